@@ -6,9 +6,8 @@ import warnings
 from pathlib import Path
 
 import onnx
-import torch
-
 import stripping
+import torch
 from exporting import export
 from recipes import RECIPES, Recipe
 

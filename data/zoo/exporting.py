@@ -9,9 +9,8 @@ import numpy as np
 import onnx
 import onnxruntime
 import torch
-from torch import Tensor, nn
-
 from recipes import Recipe
+from torch import Tensor, nn
 
 SEED = 0
 

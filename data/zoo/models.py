@@ -2,11 +2,10 @@
 
 from dataclasses import dataclass
 
+import modules
 import torch
 import transformers
 from torch import Tensor, nn
-
-import modules
 
 TOKENS = 128
 CLASSES = 1000

@@ -41,8 +41,9 @@ RECIPES = (
     Recipe("mobilenet_v2", "mobilenet", "vision", "torchscript", 13, models.mobilenet_v2),
     Recipe("efficientnet", "efficientnet", "vision", "dynamo", 19, models.efficientnet),
     Recipe("unet_block", "unet", "vision", "dynamo", 18, models.unet_block),
-    Recipe("lstm", "lstm", "small", "torchscript", 13, models.lstm),
+    Recipe("lstm", "lstm", "small", "dynamo", 18, models.lstm),
     Recipe("dlrm", "dlrm", "small", "torchscript", 16, models.dlrm),
     Recipe("preprocessing", "preprocessing", "small", "dynamo", 19, models.preprocessing),
-    Recipe("adamw", "adamw", "small", "dynamo", 18, models.adamw),
+    # Not dynamo: its optimiser takes an epsilon of 1e-8 for zero, and drops the addition.
+    Recipe("adamw", "adamw", "small", "torchscript", 13, models.adamw),
 )

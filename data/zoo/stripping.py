@@ -3,6 +3,7 @@
 import math
 
 import onnx
+from google.protobuf.message import Message
 from onnx import TensorProto
 
 MAX_INLINE_ELEMENTS = 64
@@ -42,14 +43,8 @@ def drop_weights(graph: onnx.GraphProto, location: str) -> None:
 def drop_notes(model: onnx.ModelProto) -> None:
     """Remove doc strings and metadata, which hold stack traces with the builder's paths."""
     graph = model.graph
-    for part in (
-        model,
-        graph,
-        *graph.node,
-        *graph.initializer,
-        *graph.input,
-        *graph.output,
-        *graph.value_info,
-    ):
+    values = (*graph.input, *graph.output, *graph.value_info)
+    parts: list[Message] = [model, graph, *graph.node, *graph.initializer, *values]
+    for part in parts:
         part.ClearField("doc_string")
         part.ClearField("metadata_props")
