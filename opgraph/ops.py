@@ -1,0 +1,238 @@
+"""The op table: all that the project knows about an op, in one row.
+
+A formula gives one element of the result from one element of each operand, in Python's syntax.
+It may use the operands, the attributes, and the primitives listed in `kernelgen.formula`;
+`row_sum` and its kin reduce over the attribute `axes`. Its last statement holds the results.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from functools import reduce
+from typing import Any
+
+import numpy as np
+
+from opgraph import layouts
+from opgraph import numpy_math as ref
+from opgraph.dims import Shape
+from opgraph.tensors import ANY_DTYPE, FLOATS, NUMBERS
+
+REQUIRED = None
+"""Stands for the default of an attribute that has none."""
+
+
+@dataclass(frozen=True)
+class Op:
+    kind: str
+    """`pointwise`, `reduce`, `layout` or `view`."""
+    operands: tuple[str, ...]
+    """A lone "*xs" takes any number."""
+    cost: int
+    """Rough count of vector instructions for each element."""
+    formula: str
+    reference: Callable[..., Any]
+    """NumPy, on float64 for every float type; attributes come by keyword. Views have no use for one."""
+    attrs: Mapping[str, Any] = field(default_factory=dict)
+    """Each attribute's default. Axes are never negative, and `axes` is sorted."""
+    omitted: Mapping[str, float] = field(default_factory=dict)
+    """What stands for each optional operand."""
+    dtypes: frozenset[str] = FLOATS
+    """What the operands may be. Only `condition` and `exponent` may differ from the other operands."""
+    gives_bool: bool = False
+    commutative: bool = False
+    per_channel: bool = False
+    """The operands after the first are vectors that lie along its axis 1."""
+    walks: Callable[..., list[layouts.Walk]] | None = None
+    """For a layout op that only moves elements of one operand: how each result walks that operand."""
+    shape: Callable[..., Shape] | None = None
+    """For other layout ops and views: the result's shape."""
+
+
+def _pointwise(operands: str, cost: int, formula: str, reference: Callable[..., Any], **rest: Any) -> Op:
+    return Op("pointwise", tuple(operands.split()), cost, formula, reference, **rest)
+
+
+def _comparison(formula: str, reference: Callable[..., Any], **rest: Any) -> Op:
+    return _pointwise("a b", 1, formula, reference, dtypes=ANY_DTYPE, gives_bool=True, **rest)
+
+
+def _logical(formula: str, reference: Callable[..., Any]) -> Op:
+    return _pointwise("a b", 1, formula, reference, dtypes=frozenset({"bool"}), commutative=True)
+
+
+def _variadic(formula: str, ufunc: Callable[..., Any]) -> Op:
+    return _pointwise("*xs", 1, formula, lambda *xs: reduce(ufunc, xs), dtypes=NUMBERS, commutative=True)
+
+
+def _reduction(cost: int, formula: str, reference: Callable[..., Any]) -> Op:
+    """The reference may keep or drop the reduced axes: results are given their shape afterwards."""
+    attrs = {"axes": REQUIRED, "keepdims": 1}
+    return Op("reduce", ("x",), cost, formula, lambda x, axes, keepdims: reference(x, axes), attrs)
+
+
+def _row_op(operands: str, cost: int, formula: str, reference: Callable[..., Any], **rest: Any) -> Op:
+    """A composite that reduces along `axes` and broadcasts back."""
+    attrs = {"axes": REQUIRED} | rest.pop("attrs", {})
+    return Op("reduce", tuple(operands.split()), cost, formula, reference, attrs, **rest)
+
+
+def _layout(attrs: str, reference: Callable[..., Any], operands: str = "x", **rest: Any) -> Op:
+    return Op("layout", (operands,), 0, "", reference, dict.fromkeys(attrs.split()), {}, ANY_DTYPE, **rest)
+
+
+def _view(attrs: str, shape: Callable[..., Shape]) -> Op:
+    required = dict.fromkeys(attrs.split())
+    return Op("view", ("x",), 0, "", lambda x, **_: x, required, {}, ANY_DTYPE, shape=shape)
+
+
+_GELU_ERF = "0.5 * x * (1 + erf(x * 0.7071067811865476))"
+_GELU_TANH = "0.5 * x * (1 + tanh(x * fma(x * x, 0.035677408136300125, 0.7978845608028654)))"
+_SOFTPLUS = "max(x, 0) + log1p(exp_negative(-abs(x)))"
+_NORMED = "d = x - row_mean(x); y = d * (1 / sqrt(row_mean(d * d) + epsilon)) * scale + bias"
+_RMS_NORMED = "y = x * (1 / sqrt(row_mean(x * x) + epsilon)) * scale"
+_EPSILON = {"epsilon": 1e-5}
+
+# fmt: off
+OPS: dict[str, Op] = {
+    "Add": _pointwise("a b", 1, "a + b", np.add, dtypes=NUMBERS, commutative=True),
+    "Sub": _pointwise("a b", 1, "a - b", np.subtract, dtypes=NUMBERS),
+    "Mul": _pointwise("a b", 1, "a * b", np.multiply, dtypes=NUMBERS, commutative=True),
+    "Div": _pointwise("a b", 6, "a / b", np.divide),
+    "Pow": _pointwise("x exponent", 4, "pow(x, exponent)", np.power),
+    "Min": _variadic("min(*xs)", np.minimum),
+    "Max": _variadic("max(*xs)", np.maximum),
+    "Sum": _variadic("sum(*xs)", np.add),
+    "Mean": _pointwise("*xs", 2, "sum(*xs) / count(*xs)", lambda *xs: sum(xs) / len(xs), commutative=True),
+    "Neg": _pointwise("x", 1, "-x", np.negative, dtypes=NUMBERS),
+    "Abs": _pointwise("x", 1, "abs(x)", np.abs, dtypes=NUMBERS),
+    "Sign": _pointwise("x", 4, "where(x > 0, 1, where(x < 0, -1, x))", np.sign, dtypes=NUMBERS),
+    "Floor": _pointwise("x", 1, "floor(x)", np.floor),
+    "Ceil": _pointwise("x", 1, "ceil(x)", np.ceil),
+    "Round": _pointwise("x", 1, "rint(x)", np.rint),
+    "Reciprocal": _pointwise("x", 6, "1 / x", np.reciprocal),
+    "Sqrt": _pointwise("x", 8, "sqrt(x)", np.sqrt),
+    "Exp": _pointwise("x", 16, "exp(x)", np.exp),
+    "Log": _pointwise("x", 24, "log(x)", np.log),
+    "Sin": _pointwise("x", 20, "sin(x)", np.sin),
+    "Cos": _pointwise("x", 20, "cos(x)", np.cos),
+    "Erf": _pointwise("x", 20, "erf(x)", ref.erf),
+    "Tanh": _pointwise("x", 18, "tanh(x)", np.tanh),
+    "Sigmoid": _pointwise("x", 18, "sigmoid(x)", ref.sigmoid),
+    "Softplus": _pointwise("x", 44, _SOFTPLUS, lambda x: np.logaddexp(x, 0)),
+    "Softsign": _pointwise("x", 8, "x / (1 + abs(x))", lambda x: x / (1 + np.abs(x))),
+    "Mish": _pointwise("x", 64, f"x * tanh({_SOFTPLUS})", lambda x: x * np.tanh(np.logaddexp(x, 0))),
+    "Relu": _pointwise("x", 1, "max(x, 0)", lambda x: np.maximum(x, 0), dtypes=NUMBERS),
+    "PRelu": _pointwise("x slope", 3, "where(x < 0, x * slope, x)", lambda x, s: np.where(x < 0, x * s, x)),
+    "LeakyRelu": _pointwise(
+        "x", 3, "where(x < 0, x * alpha, x)", lambda x, alpha: np.where(x < 0, x * alpha, x),
+        attrs={"alpha": 0.01}),
+    "ThresholdedRelu": _pointwise(
+        "x", 2, "where(x > alpha, x, 0)", lambda x, alpha: np.where(x > alpha, x, 0), attrs={"alpha": 1.0}),
+    "Elu": _pointwise(
+        "x", 18, "where(x < 0, alpha * (exp_negative(min(x, 0)) - 1), x)",
+        lambda x, alpha: np.where(x < 0, alpha * np.expm1(x), x), attrs={"alpha": 1.0}),
+    "Celu": _pointwise(
+        "x", 26, "max(x, 0) + min(alpha * (exp(x / alpha) - 1), 0)",
+        lambda x, alpha: np.maximum(x, 0) + np.minimum(alpha * np.expm1(x / alpha), 0), attrs={"alpha": 1.0}),
+    "Selu": _pointwise(
+        "x", 20, "gamma * where(x > 0, x, alpha * (exp_negative(min(x, 0)) - 1))",
+        lambda x, alpha, gamma: gamma * np.where(x > 0, x, alpha * np.expm1(x)),
+        attrs={"alpha": 1.6732631921768188, "gamma": 1.0507010221481323}),
+    "HardSigmoid": _pointwise(
+        "x", 4, "min(max(x * alpha + beta, 0), 1)", lambda x, alpha, beta: np.clip(x * alpha + beta, 0, 1),
+        attrs={"alpha": 0.2, "beta": 0.5}),
+    "HardSwish": _pointwise(
+        "x", 5, "x * min(max(x * 0.16666666666666666 + 0.5, 0), 1)",
+        lambda x: x * np.clip(x / 6 + 0.5, 0, 1)),
+    "Swish": _pointwise(
+        "x", 20, "x * sigmoid(x * alpha)", lambda x, alpha: x * ref.sigmoid(x * alpha), attrs={"alpha": 1.0}),
+    "QuickGelu": _pointwise(
+        "x", 20, "x * sigmoid(x * alpha)", lambda x, alpha: x * ref.sigmoid(x * alpha),
+        attrs={"alpha": 1.702}),
+    "Gelu": _pointwise(
+        "x", 24, f"{_GELU_TANH} if approximate == 'tanh' else {_GELU_ERF}", ref.gelu,
+        attrs={"approximate": "none"}),
+    "BiasGelu": _pointwise("a bias", 25, f"x = a + bias; {_GELU_ERF}", lambda a, bias: ref.gelu(a + bias)),
+    "FastGelu": _pointwise(
+        "a bias", 25, f"x = a + bias; {_GELU_TANH}", lambda a, bias: ref.gelu(a + bias, "tanh"),
+        omitted={"bias": -0.0}),
+    "Clip": _pointwise(
+        "x low high", 2, "min(max(x, low), high)", lambda x, low, high: np.minimum(np.maximum(x, low), high),
+        omitted={"low": -math.inf, "high": math.inf}),
+    "BatchNormalization": _pointwise(
+        "x scale bias mean variance", 3, "fma(x - mean, scale / sqrt(variance + epsilon), bias)",
+        lambda x, scale, bias, mean, var, epsilon: (x - mean) / np.sqrt(var + epsilon) * scale + bias,
+        attrs=_EPSILON, per_channel=True),
+    "Cast": _pointwise("x", 1, "cast(x, to)", ref.cast, attrs={"to": REQUIRED}, dtypes=ANY_DTYPE),
+    "Where": _pointwise("condition a b", 1, "where(condition, a, b)", np.where, dtypes=ANY_DTYPE),
+    "Equal": _comparison("a == b", np.equal, commutative=True),
+    "Less": _comparison("a < b", np.less),
+    "LessOrEqual": _comparison("a <= b", np.less_equal),
+    "Greater": _comparison("a > b", np.greater),
+    "GreaterOrEqual": _comparison("a >= b", np.greater_equal),
+    "IsNaN": _pointwise("x", 1, "x != x", np.isnan, gives_bool=True),
+    "Not": _pointwise("x", 1, "~x", np.logical_not, dtypes=frozenset({"bool"})),
+    "And": _logical("a & b", np.logical_and),
+    "Or": _logical("a | b", np.logical_or),
+    "Xor": _logical("a != b", np.logical_xor),
+
+    "ReduceSum": _reduction(1, "row_sum(x)", np.sum),
+    "ReduceMean": _reduction(1, "row_mean(x)", np.mean),
+    "GlobalAveragePool": _reduction(1, "row_mean(x)", np.mean),
+    "ReduceMax": _reduction(2, "row_max(x)", np.max),
+    "GlobalMaxPool": _reduction(2, "row_max(x)", np.max),
+    "ReduceMin": _reduction(2, "row_min(x)", np.min),
+    "ReduceProd": _reduction(1, "row_product(x)", np.prod),
+    "ReduceL1": _reduction(2, "row_sum(abs(x))", lambda x, axes: np.abs(x).sum(axes)),
+    "ReduceL2": _reduction(2, "sqrt(row_sum(x * x))", lambda x, axes: np.sqrt((x * x).sum(axes))),
+    "ReduceSumSquare": _reduction(2, "row_sum(x * x)", lambda x, axes: (x * x).sum(axes)),
+    "ReduceLogSum": _reduction(1, "log(row_sum(x))", lambda x, axes: np.log(x.sum(axes))),
+    "ReduceLogSumExp": _reduction(
+        18, "peak = min(max(row_peak(x), -3.4028235e38), 3.4028235e38); peak + log(row_sum(exp(x - peak)))",
+        ref.log_sum_exp),
+    "Softmax": _row_op("x", 18, "e = exp_negative(x - row_peak(x)); e * (1 / row_sum(e))", ref.softmax),
+    "LogSoftmax": _row_op("x", 18, "d = x - row_peak(x); d - log(row_sum(exp_negative(d)))", ref.log_softmax),
+    "LayerNormalization": _row_op(
+        "x scale bias", 8, f"{_NORMED}; y", ref.layer_norm, attrs=_EPSILON, omitted={"bias": -0.0}),
+    "InstanceNormalization": _row_op(
+        "x scale bias", 8, f"{_NORMED}; y", ref.layer_norm, attrs=_EPSILON, per_channel=True),
+    "RMSNormalization": _row_op("x scale", 4, f"{_RMS_NORMED}; y", ref.rms_norm, attrs=_EPSILON),
+    "SimplifiedLayerNormalization": _row_op("x scale", 4, f"{_RMS_NORMED}; y", ref.rms_norm, attrs=_EPSILON),
+    # The two below may have a second result: the sum that they normalise.
+    "SkipLayerNormalization": _row_op(
+        "a skip scale bias shift", 10, f"x = a + skip + shift; {_NORMED}; y, x",
+        lambda a, skip, scale, bias, shift, **attrs: (
+            ref.layer_norm(a + skip + shift, scale, bias, **attrs), a + skip + shift),
+        attrs={"epsilon": 1e-12}, omitted={"bias": -0.0, "shift": -0.0}),
+    "SkipSimplifiedLayerNormalization": _row_op(
+        "a skip scale shift", 6, f"x = a + skip + shift; {_RMS_NORMED}; y, x",
+        lambda a, skip, scale, shift, **attrs: (
+            ref.rms_norm(a + skip + shift, scale, **attrs), a + skip + shift),
+        attrs={"epsilon": 1e-12}, omitted={"shift": -0.0}),
+
+    "Transpose": _layout("perm", lambda x, perm: x.transpose(perm), walks=layouts.transpose),
+    "Slice": _layout("axes starts ends steps", ref.slice_, walks=layouts.slice_),
+    "Split": _layout(
+        "axis sizes", lambda x, axis, sizes: tuple(np.split(x, np.cumsum(sizes)[:-1], axis)),
+        walks=layouts.split),
+    # ONNX's Gather, when its index is one constant scalar.
+    "GatherAt": _layout("axis index", lambda x, axis, index: x.take(index, axis), walks=layouts.gather_at),
+    "Expand": _layout(
+        "shape", lambda x, shape: np.broadcast_to(x, np.broadcast_shapes(x.shape, shape)),
+        walks=layouts.expand),
+    "Tile": _layout("repeats", lambda x, repeats: np.tile(x, repeats), walks=layouts.tile),
+    "ReorderInput": _layout("block channels_last", ref.reorder_input, walks=layouts.reorder_input),
+    "ReorderOutput": _layout("block channels_last", ref.reorder_output, walks=layouts.reorder_output),
+    "Concat": _layout("axis", lambda *xs, axis: np.concatenate(xs, axis), "*xs", shape=layouts.concat),
+    "Pad": _layout("pads value", ref.pad, shape=layouts.pad),
+
+    "Reshape": _view("shape", layouts.reshape),
+    "Flatten": _view("axis", layouts.flatten),
+    "Squeeze": _view("axes", layouts.squeeze),
+    "Unsqueeze": _view("axes", layouts.unsqueeze),
+    "Identity": _view("", lambda source: source),
+}
+# fmt: on

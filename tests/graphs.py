@@ -1,0 +1,59 @@
+"""Builds small graphs and groups for tests, without going through ONNX."""
+
+import numpy as np
+
+from opgraph.dims import symbol, symbols_in
+from opgraph.graph import Graph, Node
+from opgraph.group import cut
+from opgraph.inference import result_types
+from opgraph.ops import OPS
+from opgraph.tensors import DTYPES, TensorType
+
+
+class Builder:
+    """`b.op("Add", b.input(4, "N"), 1.5)` adds a node. A plain number becomes a literal."""
+
+    def __init__(self):
+        self.nodes, self.inputs, self.types, self.literals = [], [], {}, {}
+
+    def _value(self, tensor):
+        name = f"t{len(self.types)}"
+        self.types[name] = tensor
+        return name
+
+    def input(self, *shape, dtype="f32"):
+        dims = tuple(symbol(dim) if isinstance(dim, str) else dim for dim in shape)
+        self.inputs.append(self._value(TensorType(dtype, dims)))
+        return self.inputs[-1]
+
+    def literal(self, number, dtype="f32"):
+        name = self._value(TensorType(dtype, ()))
+        self.literals[name] = np.asarray(number).astype(DTYPES[dtype])
+        return name
+
+    def op(self, op, *operands, results=1, **attrs):
+        named = [self.types[x].dtype for x in operands if isinstance(x, str) and x]
+        dtype = next((d for d in named if d != "bool"), "f32")
+        inputs = tuple(x if isinstance(x, str) else self.literal(x, dtype) for x in operands)
+        count = len(attrs["sizes"]) if op == "Split" else results
+        attrs = {**OPS[op].attrs, **attrs}
+        outputs = tuple(map(self._value, result_types(Node(op, inputs, ("",) * count, attrs), self.types)))
+        self.nodes.append(Node(op, inputs, outputs, attrs))
+        return outputs[0] if count == 1 and op != "Split" else outputs
+
+    def opaque(self, op, *operands, like):
+        """A node that is never fused, whose result has the type of `like`."""
+        self.nodes.append(Node(op, operands, (self._value(self.types[like]),), opaque="unknown op"))
+        return self.nodes[-1].outputs[0]
+
+    def graph(self, *outputs, **sizes):
+        """With no outputs given, every result that nothing reads is one."""
+        read = {value for node in self.nodes for value in node.inputs}
+        outputs = outputs or [v for node in self.nodes for v in node.outputs if v not in read]
+        symbols = symbols_in(dim for tensor in self.types.values() for dim in tensor.shape)
+        sizes = dict.fromkeys(symbols, 16) | sizes
+        return Graph(tuple(self.nodes), tuple(self.inputs), tuple(outputs), self.types, self.literals, sizes)
+
+    def group(self, *outputs, **sizes):
+        graph = self.graph(*outputs, **sizes)
+        return cut(graph, graph.working_nodes).group
