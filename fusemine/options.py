@@ -1,0 +1,57 @@
+"""The arguments and options that several commands share."""
+
+import math
+from collections.abc import Iterable
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from opgraph.errors import FusemineError
+
+_LARGEST_SIZE = 2**63 - 1
+
+
+class TargetChoice(StrEnum):
+    auto = "auto"
+    cpu = "cpu"
+    cuda = "cuda"
+
+
+def _finite(seconds: float) -> float:
+    if not math.isfinite(seconds):
+        raise typer.BadParameter(f"{seconds} is not a number of seconds.")
+    return seconds
+
+
+Model = Annotated[Path, typer.Argument(metavar="MODEL", help="An .onnx or .onnxtxt file.")]
+Models = Annotated[
+    list[Path] | None,
+    typer.Argument(metavar="[MODELS]...", help=".onnx or .onnxtxt files, or folders. None means the zoo."),
+]
+Dims = Annotated[
+    list[str] | None,
+    typer.Option("--dim", metavar="NAME=N", help="The size of a symbolic dimension. May be repeated."),
+]
+Target = Annotated[
+    TargetChoice, typer.Option("--target", case_sensitive=False, help="auto picks cuda if a driver answers.")
+]
+Threads = Annotated[int, typer.Option("--threads", metavar="N", min=1, max=1024, help="CPU threads.")]
+Device = Annotated[int, typer.Option("--device", metavar="N", min=0, help="Which GPU.")]
+Seed = Annotated[int, typer.Option("--seed", metavar="N", min=0, max=2**32 - 1, help="Seeds random choices.")]
+Budget = Annotated[
+    float, typer.Option("--budget", metavar="SECONDS", min=0, callback=_finite, help="Time for labelling.")
+]
+
+
+def parse_dims(given: Iterable[str] | None) -> dict[str, int]:
+    sizes: dict[str, int] = {}
+    for text in given or ():
+        name, _, digits = (part.strip() for part in text.rpartition("="))
+        size = int(digits) if digits.isdecimal() and len(digits) < 20 else 0
+        if not name or not 1 <= size <= _LARGEST_SIZE:
+            raise FusemineError(f"--dim {text}: expected NAME=N, with N a whole number from 1 up, as in batch=8")
+        if sizes.setdefault(name, size) != size:
+            raise FusemineError(f"--dim {text}: {name} already has the size {sizes[name]}")
+    return sizes

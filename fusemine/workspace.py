@@ -1,0 +1,90 @@
+"""The workspace: one folder that holds a user's labels, caches, MLflow store and library."""
+
+from __future__ import annotations
+
+import json
+import os
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from opgraph.errors import FusemineError
+
+FORMAT = 1
+DEFAULT = Path(".fusemine")
+VARIABLE = "FUSEMINE_WORKSPACE"
+
+
+@dataclass(frozen=True)
+class Workspace:
+    """Nothing is written until `create` is called, so that reading leaves no folder behind."""
+
+    root: Path
+
+    @staticmethod
+    def at(folder: str | os.PathLike[str] | None = None) -> Workspace:
+        """The workspace in `folder`, or else in the one that the environment or the default names."""
+        workspace = Workspace(Path(folder or os.environ.get(VARIABLE) or DEFAULT).expanduser().absolute())
+        workspace._check_format()
+        return workspace
+
+    @property
+    def labels(self) -> Path:
+        return self.root / "labels.sqlite"
+
+    @property
+    def library(self) -> Path:
+        return self.root / "library.rules"
+
+    @property
+    def mlflow(self) -> Path:
+        return self.root / "mlflow"
+
+    @property
+    def _marker(self) -> Path:
+        return self.root / "workspace.json"
+
+    def create(self) -> None:
+        if self._marker.exists():
+            return
+        try:
+            self.root.mkdir(parents=True, exist_ok=True)
+            draft = self._marker.with_suffix(f".{os.getpid()}")
+            draft.write_text(json.dumps({"format": FORMAT}) + "\n")
+            draft.replace(self._marker)
+        except OSError as error:
+            raise FusemineError(
+                f"{self.root}: cannot make a workspace here: {error.strerror}; "
+                "name another folder with --workspace"
+            ) from error
+
+    @contextmanager
+    def cache(self) -> Iterator[Path]:
+        """A folder for built kernels and optimised graphs. Without a workspace, a temporary one."""
+        if self._marker.exists() and os.access(self.root, os.W_OK):
+            folder = self.root / "cache"
+            folder.mkdir(exist_ok=True)
+            yield folder
+        else:
+            with tempfile.TemporaryDirectory(prefix="fusemine-") as temporary:
+                yield Path(temporary)
+
+    def _check_format(self) -> None:
+        if self.root.exists() and not self.root.is_dir():
+            raise FusemineError(f"{self.root}: a workspace is a folder, and this is a file")
+        if not self._marker.exists():
+            return
+        try:
+            found = json.loads(self._marker.read_bytes())["format"]
+            is_newer = found > FORMAT
+        except (ValueError, LookupError, TypeError) as error:
+            raise FusemineError(
+                f'{self._marker}: damaged; it should hold {{"format": {FORMAT}}}'
+            ) from error
+        if is_newer:
+            raise FusemineError(
+                f"{self.root}: the workspace has format {found}, and this fusemine reads up to {FORMAT}; "
+                "upgrade fusemine, or name another folder with --workspace"
+            )
