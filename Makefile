@@ -1,0 +1,63 @@
+# Each target but gpu-check makes the environment that it needs, in .venv, from constraints.txt.
+
+PYTHON ?= python3
+BIN := .venv/bin
+
+HAS_DRIVER := $(shell $(PYTHON) -c 'import ctypes; ctypes.CDLL("libcuda.so.1"); print("yes")' 2>/dev/null)
+# The stamps' names change with the pins, the driver and this folder's path, which .venv has built in.
+PINS := $(firstword $(shell { cat constraints.txt pyproject.toml; pwd -P; echo $(HAS_DRIVER); } | cksum))
+FOR_USE := .venv/installed-$(PINS)
+FOR_TESTS := $(FOR_USE)-dev
+
+# A discovery compiles no C if it measures nothing, or measures on a GPU.
+SKIPS_C := $(or $(filter 0,$(BUDGET)),$(filter cuda,$(TARGET)),$(if $(filter cpu,$(TARGET)),,$(HAS_DRIVER)))
+
+.PHONY: discover test test-slow lint starter-rules c-compiler
+.NOTPARALLEL:
+
+discover: $(if $(SKIPS_C),,c-compiler) $(FOR_USE)
+	$(strip $(BIN)/fusemine discover $(MODELS) $(addprefix --target ,$(TARGET)) $(addprefix --budget ,$(BUDGET)))
+	@if [ -t 0 ] && [ -t 1 ]; then echo; exec $(BIN)/fusemine review; fi
+
+test: c-compiler $(FOR_TESTS)
+	$(BIN)/pytest -n auto
+
+test-slow: c-compiler $(FOR_TESTS)
+	$(BIN)/pytest -n auto -m slow
+
+lint: $(FOR_TESTS)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+starter-rules: $(FOR_USE)
+	$(BIN)/python -m discovery.starter data/labels/cpu.parquet data/rules/cpu.rules
+
+c-compiler:
+	@for name in $${CC:-cc gcc clang}; do command -v "$$name" >/dev/null && exit 0; done; \
+	echo "No C compiler was found (looked for $${CC:-cc, gcc and clang}). Install one:"; \
+	echo "  Debian, Ubuntu:  sudo apt install build-essential"; \
+	echo "  Fedora, RHEL:    sudo dnf install gcc gcc-c++"; \
+	exit 1
+
+$(FOR_USE):
+	$(call install,.$(if $(HAS_DRIVER),[cuda]))
+	@touch $@
+
+$(FOR_TESTS): extras := dev,cuda
+$(FOR_TESTS):
+	$(call install,.[$(extras)])
+	@touch $(FOR_USE) $@
+
+# An environment that was moved, or whose last install was cut short, is made afresh.
+define install
+@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' || { \
+	echo "fusemine needs Python 3.11 or later. Name one, as in: make PYTHON=python3.12"; exit 1; }
+@if [ -e .venv/unfinished ] || ! $(BIN)/python -c '' 2>/dev/null || \
+	! grep -qsF "$$(pwd -P)/.venv" $(BIN)/activate; then $(PYTHON) -m venv --clear .venv; fi
+@touch .venv/unfinished && rm -f .venv/installed-*
+@echo "Installing the pinned packages into .venv; this takes a few minutes, once."
+$(BIN)/python -m pip install --quiet --disable-pip-version-check -c constraints.txt -e '$(1)'
+@rm .venv/unfinished
+endef

@@ -1,0 +1,145 @@
+"""Logs a discovery to MLflow: one run for the whole, and one for each new candidate."""
+
+from __future__ import annotations
+
+import math
+import time
+from collections.abc import Iterable, Mapping
+from typing import TYPE_CHECKING
+
+from discovery.progress import Progress, silent
+from discovery.results import Candidate, Discovery
+from discovery.review.notes import candidate_note, discovery_note
+from discovery.review.plots import plots_of
+from discovery.review.queue import ID_PARAM, PENDING, RULE_FILE, runs_by_id, status_of
+from discovery.review.store import CANDIDATES, DISCOVERIES, Store
+from rule_export.printer import format_guard, format_pattern, format_rules
+
+if TYPE_CHECKING:
+    from mlflow import MlflowClient
+
+_NOTE_TAG = "mlflow.note.content"
+_MAX_PARAM_CHARS = 6000
+_STAGE = "logging to MLflow"
+
+
+def log_discovery(store: Store, discovery: Discovery, progress: Progress = silent) -> dict[str, str]:
+    """Gives the earlier status of each candidate that was in the queue already.
+
+    One that is still pending gets the new figures. One that has been decided stays as it was.
+    """
+    total = len(discovery.candidates)
+    progress(_STAGE, 0, total, "")
+    with store.client() as client:
+        page = _log_overview(client, store.experiment(client, DISCOVERIES), discovery)
+        experiment = store.experiment(client, CANDIDATES)
+        queued = runs_by_id(client)
+        earlier = {}
+        for rank, candidate in enumerate(discovery.candidates, start=1):
+            rule = candidate.rule
+            if rule.id in queued:
+                earlier[rule.id] = status_of(queued[rule.id])
+            else:
+                queued[rule.id] = [client.create_run(experiment, run_name=rule.name)]
+            if status_of(queued[rule.id]) == PENDING:
+                for run in queued[rule.id]:
+                    _log_candidate(client, run.info.run_id, candidate, rank, discovery, page)
+            progress(_STAGE, rank, total, "")
+    return earlier
+
+
+def _log_overview(client: MlflowClient, experiment: str, discovery: Discovery) -> str:
+    """Gives the address of the run's page."""
+    training, regions = discovery.training, discovery.regions
+    name = f"{discovery.target} discovery, {time.strftime('%Y-%m-%d %H:%M')}"
+    run = client.create_run(experiment, run_name=name).info.run_id
+    plots = plots_of(training)
+    for file, figure in plots.items():
+        client.log_figure(run, figure, file)
+    params = {
+        **training.parameters,
+        "target": discovery.target,
+        "device": discovery.device,
+        "fingerprint": discovery.device.fingerprint,
+        "labels_from": "fusemine" if discovery.shipped_labels else "workspace",
+        "seed": discovery.seed,
+        "budget_s": discovery.budget_s,
+        "models": ", ".join(model.name for model in discovery.mining.models),
+        "split": training.split,
+        "held_out": ", ".join(training.held_out),
+    }
+    metrics = {
+        "samples": discovery.samples,
+        "wins": discovery.wins,
+        "ties": discovery.ties,
+        "losses": discovery.losses,
+        "auc": training.auc,
+        "candidates": len(discovery.candidates),
+        "coverage": discovery.coverage,
+        "precision": discovery.precision,
+        "loss_share": discovery.loss_share,
+        "speedup": discovery.speedup,
+        "regions_time_share": regions.time_share if regions else None,
+    }
+    curves = {name: [value] for name, value in metrics.items()}
+    note = discovery_note(discovery, (f"get-artifact?path={file}&run_uuid={run}" for file in plots))
+    losses = {"training_loss": training.training_loss, "held_out_loss": training.held_out_loss}
+    _finish(client, run, params, {**curves, **losses}, {_NOTE_TAG: note})
+    return f"#/experiments/{experiment}/runs/{run}"
+
+
+def _log_candidate(
+    client: MlflowClient, run: str, candidate: Candidate, rank: int, discovery: Discovery, discovery_page: str
+) -> None:
+    rule = candidate.rule
+    client.log_text(run, format_rules([rule]), RULE_FILE)
+    # Params cannot change, so they hold only what the id covers, and keep its first spelling.
+    params = {
+        ID_PARAM: rule.id,
+        "target": rule.target,
+        "pattern": format_pattern(rule.pattern),
+        "guard": format_guard(rule.guard),
+        "rewrite": rule.rewrite,
+    }
+    metrics = {
+        "rank": rank,
+        "speedup": candidate.speedup,
+        "worst_speedup": candidate.worst_speedup,
+        "op_by_op_speedup": candidate.op_by_op_speedup,
+        "precision": candidate.precision,
+        "loss_share": candidate.loss_share,
+        "support": candidate.support,
+        "coverage": candidate.coverage,
+    }
+    tags = {
+        "mlflow.runName": rule.name,
+        "device": str(discovery.device),
+        _NOTE_TAG: candidate_note(candidate, discovery, discovery_page),
+    }
+    is_new = ID_PARAM not in client.get_run(run).data.params
+    _finish(client, run, params if is_new else {}, {name: [value] for name, value in metrics.items()}, tags)
+
+
+def _finish(
+    client: MlflowClient,
+    run: str,
+    params: Mapping[str, object],
+    curves: Mapping[str, Iterable[float | None]],
+    tags: Mapping[str, str],
+) -> None:
+    """A figure that was not measured is left out."""
+    from mlflow.entities import Metric, Param, RunTag
+
+    now_ms = int(time.time() * 1000)
+    client.log_batch(
+        run,
+        [
+            Metric(name, float(value), now_ms, step)
+            for name, values in curves.items()
+            for step, value in enumerate(values)
+            if value is not None and math.isfinite(value)
+        ],
+        [Param(name, str(value)[:_MAX_PARAM_CHARS]) for name, value in params.items()],
+        [RunTag(name, value) for name, value in tags.items()],
+    )
+    client.set_terminated(run)

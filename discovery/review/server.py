@@ -1,0 +1,56 @@
+"""Serves a store's MLflow pages on loopback. It runs in this process, so it can leave no orphan."""
+
+from __future__ import annotations
+
+import os
+import signal
+import socket
+from contextlib import suppress
+
+from discovery.review.store import Store, quieten_mlflow
+from opgraph.errors import FusemineError
+
+HOST = "127.0.0.1"
+_USUAL_PORTS = range(5000, 5020)
+_LIGHT_SERVER = {
+    "MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false",
+    "MLFLOW_ENABLE_AI_GATEWAY": "false",
+    "MLFLOW_MODEL_CATALOG_URI": "",
+}
+
+
+def listen(port: int | None = None) -> socket.socket:
+    """A socket on `port`, or else on the first free one from MLflow's usual port up."""
+    if port is None:
+        for usual in _USUAL_PORTS:
+            with suppress(OSError):
+                return socket.create_server((HOST, usual))
+    try:
+        return socket.create_server((HOST, port or 0))
+    except OSError as error:
+        raise FusemineError(
+            f"cannot serve on port {port}: {os.strerror(error.errno or 0).lower()}; "
+            "give another with --port, or leave it out to get a free one"
+        ) from error
+
+
+def serve(store: Store, listener: socket.socket) -> None:
+    """Answers on `listener` until Ctrl-C or SIGTERM. A request that comes early waits for its answer."""
+    # These are what `mlflow server` hands to its workers.
+    os.environ.update(
+        _LIGHT_SERVER,
+        _MLFLOW_SERVER_FILE_STORE=store.tracking_uri,
+        _MLFLOW_SERVER_REGISTRY_STORE=store.tracking_uri,
+        _MLFLOW_SERVER_ARTIFACT_ROOT=store.artifacts_uri,
+        _MLFLOW_SGI_NAME="uvicorn",
+    )
+    quieten_mlflow()
+    # uvicorn raises the signal again once it has shut down.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    with suppress(KeyboardInterrupt):
+        import uvicorn
+
+        config = uvicorn.Config(
+            "mlflow.server.fastapi_app:app", log_level="error", lifespan="off", timeout_graceful_shutdown=3
+        )
+        uvicorn.Server(config).run([listener])
