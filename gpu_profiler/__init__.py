@@ -1,0 +1,1 @@
+"""Compiles, verifies and times samples on a device, and keeps the labels."""

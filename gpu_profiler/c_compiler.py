@@ -1,0 +1,173 @@
+"""The system's C compiler, and libraries built with it into a cache that is addressed by content."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import platform
+import re
+import shlex
+import shutil
+import signal
+import subprocess
+import tempfile
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+
+from opgraph.errors import FusemineError
+from opgraph.group import digest
+
+# Contraction would round one product differently in two passes of a kernel, and softmax then gives NaN.
+_FLAGS = ("-O2", "-std=gnu11", "-ffp-contract=off", "-fno-math-errno", "-fPIC")
+_PORTABLE = ("-march=x86-64", "-mtune=haswell", "-mavx2", "-mfma", "-mf16c")
+_LINK = ("-shared", "-lm", "-pthread")
+_LANES = {"AVX512VL": 16, "AVX2": 8}
+_CACHE_FORMAT = "c-v1"
+_POLL_S = 0.004
+_INSTALL = "Install one (Debian, Ubuntu: `apt install build-essential`; Fedora: `dnf install gcc`)"
+
+
+class CompileError(FusemineError):
+    """The compiler refused a source. The message holds what it said."""
+
+
+@dataclass(frozen=True)
+class Compiler:
+    command: tuple[str, ...]
+    """The program and its flags."""
+    version: str
+    macros: frozenset[str]
+    """What it defines as 1, without the underscores: `AVX2`, `FMA` and so on tell the instructions in use."""
+
+    @property
+    def lanes(self) -> int:
+        """float32 elements in a vector."""
+        return next((lanes for macro, lanes in _LANES.items() if macro in self.macros), 4)
+
+    @property
+    def key(self) -> str:
+        """Tells apart all that can change the code, `-march=native` on two CPUs included."""
+        return digest([self.command[1:], self.version, sorted(self.macros)])
+
+    def build(self, sources: Sequence[str], cache_dir: Path) -> Path:
+        """One shared library from `sources`, which are compiled side by side. Raises `CompileError`."""
+        library = self._cached(sources, cache_dir)
+        if not library.exists():
+            with _scratch(library.parent) as scratch:
+                files = _written(sources, scratch)
+                objects = [str(file.with_suffix(".o")) for file in files]
+                compiles = [
+                    [*self.command, "-c", str(f), "-o", o] for f, o in zip(files, objects, strict=True)
+                ]
+                link = [*self.command, *objects, "-o", str(scratch / "linked"), *_LINK]
+                for commands in (compiles, [link]):
+                    if message := next(filter(None, _run_all(commands, scratch, None)), ""):
+                        raise CompileError(message)
+                (scratch / "linked").replace(library)
+        return library
+
+    def build_each(
+        self, sources: Sequence[str], cache_dir: Path, timeout_s: float | None = None
+    ) -> list[Path | CompileError]:
+        """A library for each source, built on all cores. Raises `TimeoutError`."""
+        results: list[Path | CompileError] = [self._cached([source], cache_dir) for source in sources]
+        missing = {
+            at: path for at, path in enumerate(results) if isinstance(path, Path) and not path.exists()
+        }
+        with _scratch(self.folder(cache_dir)) as scratch:
+            files = _written([sources[at] for at in missing], scratch)
+            commands = [[*self.command, str(f), "-o", str(f.with_suffix(".so")), *_LINK] for f in files]
+            for at, file, message in zip(missing, files, _run_all(commands, scratch, timeout_s), strict=True):
+                if message:
+                    results[at] = CompileError(message)
+                else:
+                    file.with_suffix(".so").replace(missing[at])
+        return results
+
+    def folder(self, cache_dir: Path) -> Path:
+        """Where this compiler's libraries lie."""
+        return cache_dir.absolute() / _CACHE_FORMAT / self.key
+
+    def _cached(self, sources: Sequence[str], cache_dir: Path) -> Path:
+        return self.folder(cache_dir) / f"{digest(list(sources))}.so"
+
+
+def find_compiler(portable: bool = False) -> Compiler:
+    """`$CC`, or else the first of cc, gcc and clang: for this CPU, or if `portable` for any with AVX2."""
+    named = os.environ.get("CC", "").strip()
+    for program, *flags in [shlex.split(named)] if named else [["cc"], ["gcc"], ["clang"]]:
+        if path := shutil.which(program):
+            native = "-march=native" if platform.machine() == "x86_64" else "-mcpu=native"
+            return _probed((path, *flags, *_FLAGS, *(_PORTABLE if portable else [native])))
+    missing = f"CC names '{named}', which is not a program" if named else "no C compiler was found"
+    raise FusemineError(f"{missing}. {_INSTALL}, or set CC to GCC or Clang.")
+
+
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+@cache
+def _probed(command: tuple[str, ...]) -> Compiler:
+    probe = subprocess.run(
+        [*command, "-dM", "-E", "-x", "c", os.devnull], capture_output=True, text=True, errors="replace"
+    )
+    version = re.search(r'#define __VERSION__ "(.*)"', probe.stdout)
+    if probe.returncode or not version:
+        said = probe.stderr.strip() or "it is neither GCC nor Clang"
+        raise FusemineError(f"the C compiler {command[0]} does not work: {said}\n{_INSTALL}, or set CC.")
+    macros = frozenset(re.findall(r"#define __(\w+)__ 1$", probe.stdout, re.MULTILINE))
+    return Compiler(command, version[1] if "clang" in macros else f"GCC {version[1]}", macros)
+
+
+@contextlib.contextmanager
+def _scratch(folder: Path) -> Iterator[Path]:
+    """A folder beside the cache's files, so that each of them appears whole or not at all."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        scratch = tempfile.TemporaryDirectory(prefix="building-", dir=folder, ignore_cleanup_errors=True)
+    except OSError as error:
+        raise FusemineError(f"{folder}: cannot write the kernel cache: {error.strerror}") from error
+    with scratch as path:
+        yield Path(path)
+
+
+def _written(sources: Sequence[str], scratch: Path) -> list[Path]:
+    files = [scratch / f"unit{at}.c" for at in range(len(sources))]
+    for file, source in zip(files, sources, strict=True):
+        file.write_text(source)
+    return files
+
+
+def _run_all(commands: Sequence[Sequence[str]], scratch: Path, timeout_s: float | None) -> list[str]:
+    """Runs one command on each core until all are done. Gives what each said if it failed, or else ""."""
+    started_at = time.monotonic()
+    logs = [scratch / f"log{at}" for at in range(len(commands))]
+    processes: list[subprocess.Popen[bytes]] = []
+    try:
+        while (running := sum(p.poll() is None for p in processes)) or len(processes) < len(commands):
+            if running < usable_cores() and (at := len(processes)) < len(commands):
+                processes.append(_start(commands[at], logs[at]))
+            elif timeout_s is not None and time.monotonic() - started_at > timeout_s:
+                raise TimeoutError
+            else:
+                time.sleep(_POLL_S)
+    finally:
+        for process in processes:
+            if process.poll() is None:
+                os.killpg(process.pid, signal.SIGKILL)
+                process.wait()
+    return [
+        f"the C compiler failed:\n{log.read_text(errors='replace')[:2000]}" if process.returncode else ""
+        for process, log in zip(processes, logs, strict=True)
+    ]
+
+
+def _start(command: Sequence[str], log: Path) -> subprocess.Popen[bytes]:
+    """In a session of its own, so that the driver can be stopped together with its passes."""
+    with log.open("wb") as output:
+        env = {**os.environ, "TMPDIR": str(log.parent)}
+        return subprocess.Popen(command, stdout=output, stderr=output, env=env, start_new_session=True)

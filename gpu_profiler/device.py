@@ -1,0 +1,122 @@
+"""What the profiler needs of a device. All else in verifying and timing is the same for both targets."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Generic, Protocol, TypeVar
+
+from gpu_profiler.labels import DeviceInfo, FailureKind, KernelInfo
+from opgraph.errors import FusemineError
+from opgraph.group import Group
+from opgraph.tensors import Array
+
+TARGETS = ("auto", "cpu", "cuda")
+
+
+class KernelFault(FusemineError):
+    """Costs one sample. After a `crash` the timing process is replaced."""
+
+    def __init__(self, kind: FailureKind, message: str) -> None:
+        super().__init__(kind, message)
+        self.kind, self.message = kind, message
+
+    def __str__(self) -> str:
+        return f"{self.kind.replace('_', ' ')}: {self.message}"
+
+
+class Kernel(Protocol):
+    """A group's source. It is pickled to the timing process."""
+
+    @property
+    def hash(self) -> str:
+        """Covers all that the compiler is given."""
+
+
+K = TypeVar("K", bound=Kernel)
+
+
+@dataclass(frozen=True)
+class Call(Generic[K]):
+    group: Group
+    kernel: K
+    offsets: tuple[int, ...]
+    """Where the group's inputs, then its outputs, lie in the arena. Each is a multiple of 256 bytes."""
+
+
+class Side(Protocol):
+    """One side of a sample, ready to run."""
+
+    @property
+    def kernels(self) -> Sequence[KernelInfo]:
+        """One for each call."""
+
+    def time_us(self, repeats: int) -> float:
+        """Runs the calls in order, `repeats` times over, and gives the time of one pass.
+
+        Python's cost is no part of it. The results are in the arena when it returns.
+        """
+
+
+class Arena(Protocol[K]):
+    """One block of the device's memory, and the means to run kernels on it. Methods raise `KernelFault`."""
+
+    def write(self, offset: int, data: Array) -> None:
+        """`data` is a flat array of bytes."""
+
+    def fill(self, offset: int, nbytes: int, byte: int) -> None: ...
+
+    def read(self, offset: int, nbytes: int) -> Array:
+        """A flat array of bytes, which need stay valid only until the arena next changes."""
+
+    def bind(self, calls: Sequence[Call[K]]) -> Side:
+        """May run the calls, to choose their launch shapes: the inputs are in place."""
+
+    def bind_runtime_op(self, group: Group, offsets: Sequence[int]) -> tuple[Side, Side]:
+        """The runtime's own op for a takeover, and an empty call to subtract. May raise `Unsupported`."""
+
+
+class Device(Protocol[K]):
+    """It is pickled to the timing process, so it holds plain values until `arena` is called there."""
+
+    @property
+    def info(self) -> DeviceInfo: ...
+
+    @property
+    def versions(self) -> Mapping[str, str]:
+        """Of the `compiler`, the `runtime` and the `timer`. A label made with others is stale."""
+
+    @property
+    def lock_name(self) -> str:
+        """Names the piece of hardware, in a form fit for a file name. One process at a time may time on it."""
+
+    @property
+    def memory_bytes(self) -> int:
+        """The largest arena that it will give."""
+
+    def kernel(self, group: Group) -> K:
+        """Raises `kernelgen.nest.Unsupported`."""
+
+    def compile(self, kernels: Sequence[K], timeout_s: float) -> Mapping[str, str]:
+        """Builds into the cache, on all cores. Gives the compiler's message by hash for each that failed.
+
+        Raises `TimeoutError` once `timeout_s` has passed.
+        """
+
+    def arena(self, nbytes: int) -> Arena[K]:
+        """Called in the timing process, once for each sample. The last arena is no longer in use."""
+
+
+def open_device(target: str, threads: int, index: int, cache_dir: Path) -> Device[Any]:
+    """`auto` is CUDA if a driver answers. `threads` is for the CPU, and `index` picks the GPU."""
+    if target not in TARGETS:
+        raise FusemineError(f"unknown target '{target}': use one of {', '.join(TARGETS)}")
+    if target != "cpu":
+        from gpu_profiler import cuda_device
+
+        if target == "cuda" or cuda_device.driver_answers():
+            return cuda_device.open_cuda(index, cache_dir)
+    from gpu_profiler.cpu_device import open_cpu
+
+    return open_cpu(threads, cache_dir)

@@ -1,0 +1,109 @@
+"""Parquet files, which move labels and their origins between machines."""
+
+from __future__ import annotations
+
+import json
+import os
+from collections.abc import Iterable
+from dataclasses import astuple
+from pathlib import Path
+from typing import Any
+
+from gpu_profiler.labels import DeviceInfo, Label, Origin
+from gpu_profiler.records import LABEL_COLUMNS, MALFORMED, compact_json, label_of, record_of
+from gpu_profiler.store import LabelStore
+from opgraph.errors import FusemineError
+
+FORMAT_VERSION = 1
+
+_VERSION_KEY = b"fusemine.labels.version"
+_SQLITE_MAGIC = b"SQLite format 3\0"
+_COLUMNS = LABEL_COLUMNS | {"origins": str}
+_REMEDY = "Nothing was imported. Write it again with `fusemine labels export`."
+
+Labelled = tuple[list[Label], dict[str, list[Origin]]]
+
+
+def export_labels(store: LabelStore, path: Path, devices: Iterable[DeviceInfo] | None = None) -> int:
+    """Writes the labels of `devices`, or of all, and gives their number. Each row names its device."""
+    import pyarrow as pa
+    import pyarrow.parquet as pq
+
+    origins = store.origins()
+    rows = [
+        {**record_of(label), "origins": compact_json(list(map(astuple, origins.get(label.sample.key, []))))}
+        for device in (store.devices() if devices is None else devices)
+        for label in store.labels(device)
+    ]
+    # Like samples side by side compress far better.
+    rows.sort(key=lambda row: (row["fingerprint"], row["threads"], row["sample"].partition('"nodes"')[2]))
+    types = {str: pa.string(), int: pa.int64(), float: pa.float64(), list: pa.list_(pa.float64())}
+    schema = pa.schema({name: types[kind] for name, kind in _COLUMNS.items()})
+    table = pa.Table.from_pylist(rows, schema.with_metadata({_VERSION_KEY: str(FORMAT_VERSION)}))
+    partial = path.parent / f".{path.name}.{os.getpid()}.partial"
+    try:
+        with partial.open("wb") as file:
+            try:
+                pq.write_table(
+                    table, file, compression="zstd", compression_level=15, write_page_checksum=True
+                )
+                file.flush()
+                partial.replace(path)
+            finally:
+                partial.unlink(missing_ok=True)
+    except OSError as error:
+        raise FusemineError(f"{path}: cannot write the labels: {error.strerror or error}") from error
+    return len(rows)
+
+
+def import_labels(store: LabelStore, path: Path) -> int:
+    """Adds a file's labels, all or none, and gives how many it holds. A second import changes nothing."""
+    labels, origins = read_labels(path)
+    store.merge(labels, origins)
+    return len(labels)
+
+
+def read_labels(path: Path) -> Labelled:
+    """The labels of a Parquet file, or of the store of a host that had no pyarrow, and their origins."""
+    try:
+        with path.open("rb") as file:
+            is_store = file.read(len(_SQLITE_MAGIC)) == _SQLITE_MAGIC
+    except OSError as error:
+        raise FusemineError(f"{path}: cannot read the labels: {error.strerror}") from error
+    if is_store:
+        with LabelStore(path) as store:
+            return [label for device in store.devices() for label in store.labels(device)], store.origins()
+    labels, origins = [], {}
+    for at, row in enumerate(_rows(path), start=1):
+        try:
+            labels.append(label_of(row))
+            origins[row["sample_key"]] = [_origin(*fields) for fields in json.loads(row["origins"])]
+        except MALFORMED as error:
+            raise FusemineError(f"{path}: label {at} is damaged: {error}. {_REMEDY}") from error
+    return labels, origins
+
+
+def _rows(path: Path) -> list[dict[str, Any]]:
+    import pyarrow as pa
+    import pyarrow.parquet as pq
+
+    try:
+        with path.open("rb") as file:
+            parquet = pq.ParquetFile(file, page_checksum_verification=True)
+            version = (parquet.schema_arrow.metadata or {}).get(_VERSION_KEY, b"")
+            if not version.isdigit():
+                raise FusemineError(f"{path}: this Parquet file does not hold fusemine's labels. {_REMEDY}")
+            if int(version) > FORMAT_VERSION:
+                raise FusemineError(
+                    f"{path}: the labels have version {int(version)}, and this fusemine reads up to "
+                    f"{FORMAT_VERSION}. Upgrade fusemine."
+                )
+            return list(parquet.read(use_threads=False).to_pylist())
+    except (pa.ArrowException, OSError, ValueError) as error:
+        raise FusemineError(f"{path}: not a Parquet file, or a damaged one ({error}). {_REMEDY}") from error
+
+
+def _origin(*fields: Any) -> Origin:
+    if tuple(map(type, fields)) != (str, str, int, bool) or not 0 <= fields[2] < 2**63:
+        raise ValueError("an origin is not a model, an architecture, a count and a flag")
+    return Origin(*fields)

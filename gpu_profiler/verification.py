@@ -1,0 +1,159 @@
+"""Compares what a kernel gave with the float64 reference.
+
+A plain tolerance settles most groups. Where it fails, the reference is run again with every value
+disturbed by about its rounding error, and each element is allowed as much as that moves it. So
+cancellation or a step such as Floor excuses the elements that it touches, and no others.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from functools import partial
+
+import ml_dtypes
+import numpy as np
+
+from gpu_profiler.inputs import draw_inputs, glance, normal_values
+from opgraph.graph import Graph, Node
+from opgraph.ops import OPS
+from opgraph.reference import evaluate
+from opgraph.tensors import DTYPES, FLOATS, Array
+
+_TOLERANCE = {"f32": 1e-5, "f16": 1e-3, "bf16": 8e-3}
+"""Relative to an element plus the output's small elements. For the half types it is one ulp."""
+_FLOAT32_DISTURBANCE = 3 * 2.0**-23
+_DISTURBED_RUNS = 12
+_REACH = 3
+"""An element may be this many times as far off as a disturbed run moved it."""
+_CHUNK = 1 << 15
+"""Elements compared at a time, so that the temporaries stay in cache."""
+
+
+class Verifier:
+    """`Verifier(group).mismatch(outputs)`, for outputs computed from `feeds`. The graph is static."""
+
+    def __init__(self, graph: Graph, seed: int = 0, feeds: Mapping[str, Array] | None = None) -> None:
+        """Inputs are drawn from `seed`, unless `feeds` gives them."""
+        self.graph = graph
+        self.feeds, expected = draw_inputs(graph, seed) if feeds is None else (feeds, evaluate(graph, feeds))
+        self._expected = [array.reshape(-1) for array in expected]
+        self._seed = seed
+        self._runs = 0
+        self._slack: list[Array | None] = [None] * len(expected)
+
+    @property
+    def inputs(self) -> list[Array]:
+        return [self.feeds[name] for name in self.graph.inputs]
+
+    def mismatch(self, outputs: Sequence[Array]) -> str:
+        """What is wrong with `outputs`, or "" if nothing is."""
+        for at, (name, output) in enumerate(zip(self.graph.outputs, outputs, strict=True)):
+            tensor, got, expected = self.graph.types[name], output.reshape(-1), self._expected[at]
+            if got.size != tensor.elements or got.dtype != DTYPES[tensor.dtype]:
+                return f"output {at} should be {tensor}, and is {output.dtype}{list(output.shape)}"
+            # As bytes, a poisoned bool is neither false nor true.
+            got = got.view(np.uint8) if tensor.dtype == "bool" else got
+            with np.errstate(all="ignore"):
+                wrong = self._unexcused(at, got, _beyond_tolerance(got, expected, tensor.dtype))
+            if wrong.size:
+                index = [int(i) for i in np.unravel_index(wrong[0], tensor.extents)]
+                return (
+                    f"{wrong.size} of {got.size} elements of output {at} are wrong: "
+                    f"at {index} it is {got[wrong[0]]}, and should be {expected[wrong[0]]}"
+                )
+        return ""
+
+    def _unexcused(self, at: int, got: Array, wrong: Array) -> Array:
+        expected, dtype = self._expected[at], self.graph.types[self.graph.outputs[at]].dtype
+        while wrong.size:
+            if (slack := self._slack[at]) is not None:
+                error = np.abs(got[wrong].astype(np.float64) - expected[wrong])
+                plain = _tolerance(expected[wrong], dtype, _small(expected))
+                moved = slack[wrong]
+                allowed = np.where(moved > 0, _REACH * moved + plain, -1)
+                wrong = wrong[~((error <= allowed) | np.isinf(moved))]
+            if not wrong.size or self._runs == _DISTURBED_RUNS:
+                break
+            self._widen()
+        return wrong
+
+    def _widen(self) -> None:
+        """Runs come in pairs of opposite sign, so that one of the two crosses any step nearby."""
+        rng = np.random.default_rng([self._seed, self._runs // 2])
+        sign = (-1) ** self._runs
+        feeds = {
+            name: _disturbed(array.astype(np.float64), "f32", 1, 0, rng, sign)
+            if self.graph.types[name].dtype in FLOATS
+            else array
+            for name, array in self.feeds.items()
+        }
+        outputs = evaluate(self.graph, feeds, partial(_disturbed_result, self.graph, rng, sign))
+        for at, (output, expected) in enumerate(zip(outputs, self._expected, strict=True)):
+            output = output.reshape(-1)
+            moved = np.abs(output.astype(np.float64, copy=False) - expected)
+            if (odd := np.flatnonzero(~np.isfinite(moved))).size:
+                moved[odd] = np.where(_same(output[odd], expected[odd]), 0, np.inf)
+            before = self._slack[at]
+            self._slack[at] = moved if before is None else np.maximum(before, moved, out=moved)
+        self._runs += 1
+
+
+def _beyond_tolerance(got: Array, expected: Array, dtype: str) -> Array:
+    """The positions at which the plain tolerance fails."""
+    if dtype not in FLOATS:
+        return np.flatnonzero(got != expected)
+    small, found = _small(expected), []
+    for start in range(0, got.size, _CHUNK):
+        have, want = got[start : start + _CHUNK].astype(np.float64), expected[start : start + _CHUNK]
+        # Strictly less, so that an infinite tolerance does not cover an infinite error.
+        close = np.abs(have - want) < _tolerance(want, dtype, small)
+        if not close.all():
+            rounded = want.astype(np.float32).astype(got.dtype).astype(np.float64)
+            found.append(start + np.flatnonzero(~close & ~_same(have, rounded)))
+    return np.concatenate(found) if found else np.empty(0, np.intp)
+
+
+def _tolerance(expected: Array, dtype: str, small: float) -> Array:
+    if dtype not in FLOATS:
+        return np.zeros(expected.shape)
+    return np.abs(expected) * _TOLERANCE[dtype] + (small * _TOLERANCE[dtype] + _underflow(dtype))
+
+
+def _underflow(dtype: str) -> float:
+    """The absolute error near zero: float32 may flush its denormals, and float16 has few digits there."""
+    return max(float(np.finfo(np.float32).tiny), float(ml_dtypes.finfo(DTYPES[dtype]).smallest_subnormal))
+
+
+def _same(a: Array, b: Array) -> Array:
+    return np.asarray((a == b) | ((a != a) & (b != b)))
+
+
+def _small(array: Array, quantile: float = 0.25) -> float:
+    """The size of the array's smaller elements. Neither a mask's huge values nor zeros sway it."""
+    sizes = np.abs(glance(array).astype(np.float64))
+    sizes = np.sort(sizes[(sizes > 0) & (sizes < 1e4)])
+    return float(sizes[int(sizes.size * quantile)]) if sizes.size else 0.0
+
+
+def _disturbed_result(graph: Graph, rng: np.random.Generator, sign: int, node: Node, result: Array) -> Array:
+    if node.kind in ("layout", "view"):
+        return result
+    terms = 1
+    if node.kind == "reduce":
+        terms = math.prod(graph.types[node.inputs[0]].extents[axis] for axis in node.attrs["axes"])
+    # An op of several steps may cancel inside, so its error follows its usual result and not each one.
+    usual = _small(result, 0.5) if node.kind == "reduce" or OPS[node.op].cost > 1 else 0
+    return _disturbed(result, graph.types[node.outputs[0]].dtype, 1 + math.sqrt(terms) / 32, usual, rng, sign)
+
+
+def _disturbed(
+    array: Array, dtype: str, growth: float, usual: float, rng: np.random.Generator, sign: int
+) -> Array:
+    """Arithmetic is float32, and its error grows with a sum's length. A half type then rounds once more."""
+    limits = ml_dtypes.finfo(DTYPES[dtype])
+    arithmetic = _FLOAT32_DISTURBANCE * growth
+    size = np.minimum(np.abs(array), float(limits.max))
+    error = size * (arithmetic + float(limits.eps) / 2) + (usual * arithmetic + _underflow(dtype))
+    moved = array + error * (sign * normal_values(array.shape, rng)) * (size > 0)
+    return np.where(np.abs(moved) > float(limits.max), moved * np.inf, moved)
