@@ -1,0 +1,108 @@
+"""Guards become rules, with a name, their evidence and a priority."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
+from itertools import count
+
+import pandas as pd
+
+from discovery.classifier import Classifier
+from discovery.guards import MAX_CONDITIONS, Guard, Standard, find_guards
+from discovery.topics import Topic
+from featurize.registry import FEATURES
+from gpu_profiler.labels import DeviceInfo
+from rule_export.priority import priority
+from rule_export.rules import COMPARISONS, Evidence, Range, Rule
+
+_TIE_WORTH = {"merge": 0.0, "pattern": 0.0, "takeover": -0.03}
+"""A merge that ties may lead on to one that wins. A takeover that ties only adds a kernel to ship."""
+_SIZE = "bytes_moved"
+_RANGED_BY_IMPORTANCE = 3
+_LEAST_WEIGHT = 0.05
+_WORDS = {"<=": "low_{feature}", ">=": "high_{feature}", "==": "{value}", "!=": "not_{value}"}
+
+
+@dataclass(frozen=True)
+class Distiller:
+    """All that rules are learned with."""
+
+    classifier: Classifier
+    device: DeviceInfo
+    standard: Standard
+    seed: int
+    mined_merges: int
+    """How many places the training merges stand for, which a rule's frequency is a share of."""
+
+
+def distil(rows_by_topic: Mapping[Topic, pd.DataFrame], distiller: Distiller) -> list[Rule]:
+    rules: list[Rule] = []
+    for topic, rows in rows_by_topic.items():
+        guards = find_guards(
+            rows,
+            distiller.classifier.win_chance(rows) >= 0.5,
+            distiller.standard,
+            room=MAX_CONDITIONS - len(topic.given),
+            tie_worth=_TIE_WORTH[topic.kind],
+            seed=distiller.seed,
+        )
+        for at, guard in enumerate(guards):
+            rule = _rule(topic, guard, rows, distiller)
+            name = f"{topic.name}_{_distinction(guard, guards[0])}" if at else topic.name
+            rules.append(replace(rule, name=_unused(name, (earlier.name for earlier in rules))))
+    return rules
+
+
+def by_topic(table: pd.DataFrame) -> dict[Topic, pd.DataFrame]:
+    topics = sorted(set(table["topic"]), key=lambda topic: (topic.kind, topic.name, topic.pattern.key))
+    return {topic: table[table["topic"] == topic] for topic in topics}
+
+
+def _rule(topic: Topic, guard: Guard, rows: pd.DataFrame, distiller: Distiller) -> Rule:
+    for condition in guard:
+        rows = rows[COMPARISONS[condition.comparison](rows[condition.feature], condition.value)]
+    size = float(rows[_SIZE].quantile(0.5, interpolation="nearest"))
+    evidence = Evidence(
+        device=str(distiller.device),
+        labels=len(rows),
+        gain_us=_two_digits(float((rows["saved_us"] / rows[_SIZE]).median()) * size),
+        scales_with=_SIZE,
+        measured_at=size,
+        ranges=_ranges(guard, rows, distiller.classifier.importance),
+    )
+    whole = (*topic.given, *guard)
+    frequency = rows["frequency"].sum() / max(distiller.mined_merges, 1)
+    rank = priority(topic.pattern, whole, frequency, rows["speedup"].median())
+    return Rule(topic.name, distiller.device.target, topic.pattern, whole, "fuse", rank, evidence)
+
+
+def _ranges(guard: Guard, rows: pd.DataFrame, importance: Mapping[str, float]) -> tuple[Range, ...]:
+    """Of the size, the guard's features, and those that the classifier leans on most."""
+    leading = [name for name in importance if name in FEATURES][:_RANGED_BY_IMPORTANCE]
+    names = {_SIZE, *leading, *(condition.feature for condition in guard)}
+    return tuple(
+        Range(
+            name,
+            float(rows[name].min()),
+            float(rows[name].max()),
+            max(round(importance.get(name, 0), 2), _LEAST_WEIGHT),
+        )
+        for name, feature in FEATURES.items()
+        if name in names and not feature.choices
+    )
+
+
+def _distinction(guard: Guard, first: Guard) -> str:
+    """Words for what sets a topic's further rule apart from its first."""
+    condition = next((c for c in guard if c not in first), None)
+    return _WORDS[condition.comparison].format(**vars(condition)) if condition else "wider"
+
+
+def _unused(name: str, taken: Iterable[str]) -> str:
+    used = set(taken)
+    return next(new for n in count(1) if (new := f"{name}_{n}" if n > 1 else name) not in used)
+
+
+def _two_digits(number: float) -> float:
+    return float(f"{number:.2g}")

@@ -1,0 +1,132 @@
+"""Each rule against labels that neither the classifier nor a surrogate saw, and against the mined models."""
+
+from __future__ import annotations
+
+import statistics
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+
+import pandas as pd
+
+from discovery.dataset import decisions
+from discovery.learning import Learned
+from discovery.miner import Mined, Mining
+from discovery.patterns import against_plans
+from discovery.results import Candidate
+from discovery.splits import Split
+from featurize import features_of
+from rule_export.matching import fires, pattern_matches
+from rule_export.rules import MergePattern, Rule
+
+MIN_SUPPORT = 5
+"""With fewer held-out labels than this, the reserved shapes judge a rule too."""
+
+_BASELINES = {
+    "merge": "its two parts, each as one kernel",
+    "takeover": "ONNX Runtime's own op",
+    "pattern": "the merge rules' plan, or the last merge where they form the whole group too",
+}
+
+
+@dataclass(frozen=True)
+class Judgement:
+    candidates: tuple[Candidate, ...]
+    """Best first."""
+    coverage: float
+    precision: float | None
+    loss_share: float | None
+
+
+def judge(learned: Learned, split: Split, mining: Mining) -> Judgement:
+    """No rule is dropped or changed for how it does here, or the figures would flatter those that stay."""
+    unseen = {"held_out": split.held_out, "reserved": split.reserved}
+    steps = {side: decisions(table) for side, table in unseen.items()}
+    wholes = {side: against_plans(table, learned.topics, learned.planned) for side, table in unseen.items()}
+    wholes = {
+        side: rows[~rows["group_key"].isin(split.training["group_key"])] for side, rows in wholes.items()
+    }
+    merges = _hits(learned.rules, mining.merges)
+    takeovers = _hits(learned.rules, mining.takeovers)
+    candidates = []
+    for rule in learned.rules:
+        kind = kind_of(rule)
+        hits, mined = (takeovers, mining.takeovers) if kind == "takeover" else (merges, mining.merges)
+        judged_on, rows = _judging_rows(rule, split, **(wholes if kind == "pattern" else steps))
+        op_by_op = _matching(rule, _op_by_op(pd.concat(unseen.values()))) if kind == "pattern" else rows[:0]
+        candidates.append(
+            Candidate(
+                rule=rule,
+                kind=kind,
+                judged_on=judged_on,
+                baseline=_BASELINES[kind],
+                support=len(rows),
+                precision=_share(rows, "win"),
+                loss_share=_share(rows, "loss"),
+                speedup=_speedup(rows),
+                worst_speedup=min(rows["speedup"], default=None),
+                coverage=_coverage(hits[rule.id].values(), mined),
+                op_by_op_speedup=_speedup(op_by_op),
+                models=tuple(sorted({o.model for hit in hits[rule.id].values() for o in hit.origins})),
+            )
+        )
+    candidates.sort(
+        key=lambda c: (-c.coverage * ((c.speedup or 1) - 1) * (c.kind != "pattern"), -c.rule.priority)
+    )
+    covered = {key: hit for hits in merges.values() for key, hit in hits.items()}
+    matched = {key for rule in learned.rules for key in _matching(rule, steps["held_out"]).index}
+    fired = steps["held_out"].loc[sorted(matched)]
+    coverage = _coverage(covered.values(), mining.merges)
+    return Judgement(tuple(candidates), coverage, _share(fired, "win"), _share(fired, "loss"))
+
+
+def kind_of(rule: Rule) -> str:
+    if isinstance(rule.pattern, MergePattern):
+        return "merge"
+    return "takeover" if len(rule.pattern.steps) == 1 else "pattern"
+
+
+def _judging_rows(
+    rule: Rule, split: Split, held_out: pd.DataFrame, reserved: pd.DataFrame
+) -> tuple[str, pd.DataFrame]:
+    far, near = _matching(rule, held_out), _matching(rule, reserved)
+    if len(far) >= MIN_SUPPORT or near.empty:
+        return f"held-out {split.by}s" if len(far) else "no unseen label matches", far
+    if far.empty:
+        return f"unseen shapes from the training {split.by}s", near
+    return f"held-out {split.by}s ({len(far)}) and unseen shapes from the others ({len(near)})", pd.concat(
+        [far, near]
+    )
+
+
+def _matching(rule: Rule, table: pd.DataFrame) -> pd.DataFrame:
+    rows = table.loc[[pattern_matches(rule.pattern, sample) for sample in table["sample"]]]
+    return rows.loc[[fires(rule, features) for features in rows.to_dict("records")]]
+
+
+def _op_by_op(table: pd.DataFrame) -> pd.DataFrame:
+    return table[table["launches_saved"] == table["ops"] - 1]
+
+
+def _hits(rules: Sequence[Rule], samples: Sequence[Mined]) -> Mapping[str, Mapping[str, Mined]]:
+    """By rule id, and then by sample key, the mined samples that each rule matches."""
+    featured = [(mined, features_of(mined.sample)) for mined in samples]
+    return {
+        rule.id: {
+            mined.sample.key: mined
+            for mined, features in featured
+            if pattern_matches(rule.pattern, mined.sample) and fires(rule, features)
+        }
+        for rule in rules
+    }
+
+
+def _coverage(hits: Iterable[Mined], mined: Iterable[Mined]) -> float:
+    return sum(hit.frequency for hit in hits) / max(sum(each.frequency for each in mined), 1)
+
+
+def _share(rows: pd.DataFrame, verdict: str) -> float | None:
+    return float((rows["verdict"] == verdict).mean()) if len(rows) else None
+
+
+def _speedup(rows: pd.DataFrame) -> float | None:
+    return statistics.geometric_mean(rows["speedup"]) if len(rows) else None

@@ -1,0 +1,54 @@
+"""A table of labels becomes rules: first for merges and takeovers, and then for patterns on top of those."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+
+import pandas as pd
+
+from discovery.classifier import Classifier
+from discovery.dataset import decisions
+from discovery.distillation import Distiller, by_topic, distil
+from discovery.guards import Standard
+from discovery.patterns import against_plans, baselines, pattern_topics
+from discovery.topics import Topic
+from gpu_profiler.labels import DeviceInfo, Label
+from opgraph.group import Group
+from opgraph.sample import Sample
+from rule_export.rules import Rule
+
+Labeller = Callable[[Iterable[Sample]], Mapping[str, Label]]
+"""Gives labels by sample key: those that it has, or can still measure, of the samples asked for."""
+
+
+@dataclass(frozen=True)
+class Learned:
+    rules: tuple[Rule, ...]
+    topics: Mapping[str, Topic]
+    """The patterns that were tried, by structure."""
+    planned: Mapping[Group, Label]
+    """Their groups against the plans of the merge rules."""
+
+
+def learn_rules(
+    table: pd.DataFrame,
+    training: pd.DataFrame,
+    classifier: Classifier,
+    labeller: Labeller,
+    *,
+    device: DeviceInfo,
+    standard: Standard,
+    seed: int,
+) -> Learned:
+    """Learns from `training` alone. The rest of `table` only gets its baselines measured, for judging."""
+    mined_merges = int(training["frequency"][training["launches_saved"] == 1].sum())
+    distiller = Distiller(classifier, device, standard, seed, mined_merges)
+    rules = distil(by_topic(decisions(training)), distiller)
+
+    topics = pattern_topics(training)
+    wanted = baselines(table, list(topics), rules, device.target)
+    labels = labeller(wanted.values())
+    planned = {group: labels[sample.key] for group, sample in wanted.items() if sample.key in labels}
+    rules += distil(by_topic(against_plans(training, topics, planned)), distiller)
+    return Learned(tuple(rules), topics, planned)

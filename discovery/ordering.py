@@ -1,0 +1,143 @@
+"""The order in which samples get the budget. Every prefix of it is a useful training set.
+
+Time is shared out between kinds of sample, and within a kind between classes of group. Within a class
+the architectures take turns, and each offers its frequent and costly samples first, one for each
+structure before a second of any: a sample is most uncertain while nothing like it has been measured.
+No label has a say, so a rerun meets the same order and goes on where the last one stopped.
+"""
+
+from __future__ import annotations
+
+import heapq
+import math
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from dataclasses import replace
+from itertools import zip_longest
+
+from discovery.miner import Mined, Mining, structure_of
+from discovery.sweeps import HUGE_SWEEPS, SWEEPS, Sweep, swept
+from opgraph.group import family_of
+from opgraph.legality import LIMITS, Limits
+from opgraph.sample import Sample
+
+LEADING_PATTERNS = 12
+PATTERN_OPS = range(3, 17)
+"""Two ops are a merge, and a reviewer cannot read a pattern of many more than a dozen."""
+MAX_ELEMENTS = 2**26
+"""Over all of a group's values, which verifying holds as float64. A larger sample is only swept."""
+
+# What a label costs, roughly. These only order the samples.
+_LABEL_S, _OP_S, _ELEMENT_S = 0.06, 0.005, 15e-9
+
+Stream = Iterator[Mined]
+
+
+def in_order(mining: Mining) -> Stream:
+    """Each mined sample and each of its sweeps, once. Sweeps are made only as they are asked for."""
+    limits = LIMITS[mining.target]
+    merges = _classes(mining.merges, lambda mined: _families(mined.sample))
+    takeovers = _classes(mining.takeovers, lambda mined: mined.sample.group.nodes[0].op)
+    last_merges = _last_merges(mining)
+    shares = [
+        (30, _shared_out(map(iter, merges))),
+        (32, _shared_out(_sweeps(members, SWEEPS, limits) for members in merges)),
+        (7, _shared_out(map(iter, takeovers))),
+        (11, _shared_out(_sweeps(members, SWEEPS, limits) for members in takeovers)),
+        (6, iter(_by_worth(mining.patterns))),
+        (2, _shared_out(map(iter, last_merges))),
+        (5, _shared_out(_sweeps(members, SWEEPS, limits) for members in last_merges)),
+        (7, _shared_out(_sweeps(members, HUGE_SWEEPS, limits) for members in merges + takeovers)),
+    ]
+    mined_by_key = {m.sample.key: m for m in (*mining.patterns, *mining.merges, *mining.takeovers)}
+    given = set()
+    for mined in _weighted_merge(shares):
+        if mined.sample.key not in given:
+            given.add(mined.sample.key)
+            yield mined_by_key.get(mined.sample.key, mined)
+
+
+def leading_patterns(mining: Mining) -> list[list[Mined]]:
+    """For each of the structures that matter most, its pattern samples."""
+    sized = (mined for mined in mining.patterns if len(mined.sample.parts) in PATTERN_OPS)
+    structures = _grouped(_by_worth(sized), lambda mined: structure_of(mined.sample.group))
+    return sorted(structures, key=lambda members: -sum(map(_worth, members)))[:LEADING_PATTERNS]
+
+
+def elements_in(sample: Sample) -> int:
+    return sum(tensor.elements for tensor in sample.group.types.values())
+
+
+def _cost_s(mined: Mined) -> float:
+    return _LABEL_S + _OP_S * len(mined.sample.group.nodes) + _ELEMENT_S * elements_in(mined.sample)
+
+
+def _worth(mined: Mined) -> float:
+    """Grows with frequency and size, until a sample is so large that it costs more than it tells."""
+    return mined.frequency * math.sqrt(elements_in(mined.sample)) / _cost_s(mined)
+
+
+def _by_worth(samples: Iterable[Mined]) -> list[Mined]:
+    return sorted(samples, key=lambda mined: (-_worth(mined), mined.sample.key))
+
+
+def _families(sample: Sample) -> tuple[str, ...]:
+    return tuple(family_of(sample.group.nodes[at].kind for at in part) for part in sample.parts)
+
+
+def _last_merges(mining: Mining) -> list[list[Mined]]:
+    """For each leading pattern, the merges that complete it."""
+    by_group = {
+        members[0].sample.group: members for members in _grouped(mining.merges, lambda m: m.sample.group)
+    }
+    return [
+        [merge for pattern in patterns for merge in by_group[pattern.sample.group]]
+        for patterns in leading_patterns(mining)
+    ]
+
+
+def _classes(samples: Iterable[Mined], class_of: Callable[[Mined], Hashable]) -> list[list[Mined]]:
+    return [
+        _in_turns(
+            _in_turns(_grouped(own, lambda mined: structure_of(mined.sample.group)))
+            for own in _grouped(members, lambda mined: mined.origins[0].architecture)
+        )
+        for members in _grouped(_by_worth(samples), class_of)
+    ]
+
+
+def _grouped(samples: Iterable[Mined], key: Callable[[Mined], Hashable]) -> list[list[Mined]]:
+    groups: defaultdict[Hashable, list[Mined]] = defaultdict(list)
+    for mined in samples:
+        groups[key(mined)].append(mined)
+    return list(groups.values())
+
+
+def _in_turns(lists: Iterable[list[Mined]]) -> list[Mined]:
+    return [mined for turn in zip_longest(*lists) for mined in turn if mined]
+
+
+def _sweeps(samples: Sequence[Mined], sweeps: Sequence[Sweep], limits: Limits) -> Stream:
+    """Every sample under every sweep, with both changing at each step."""
+    for lap in range(len(sweeps)):
+        for at, mined in enumerate(samples):
+            if sample := swept(mined.sample, sweeps[(at + lap) % len(sweeps)], limits):
+                yield Mined(sample, tuple(replace(origin, own_shapes=False) for origin in mined.origins))
+
+
+def _shared_out(streams: Iterable[Stream]) -> Stream:
+    return _weighted_merge((1, stream) for stream in streams)
+
+
+def _weighted_merge(shares: Iterable[tuple[float, Stream]]) -> Stream:
+    """Interleaves streams so that, at any point, each has had about its share of the time."""
+
+    def stamped(share: float, stream: Stream) -> Iterator[tuple[float, Mined]]:
+        spent_s = 0.0
+        for mined in stream:
+            if elements_in(mined.sample) <= MAX_ELEMENTS:
+                spent_s += _cost_s(mined)
+                yield spent_s / share, mined
+
+    merged = heapq.merge(*(stamped(*pair) for pair in shares), key=lambda stamp: stamp[0])
+    return (mined for _, mined in merged)

@@ -1,0 +1,107 @@
+"""What a discovery found, as plain values. A figure that was not measured is None."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from discovery.miner import Mining
+from gpu_profiler.labels import DeviceInfo
+from gpu_profiler.profiling import Counts
+from rule_export.rules import Rule
+
+
+@dataclass(frozen=True)
+class Training:
+    """The classifier, and how it does on labels that it never saw."""
+
+    parameters: Mapping[str, str | int | float]
+    split: str
+    """What the held-out labels differ in: `architecture`, or `structure` when there are too few."""
+    held_out: tuple[str, ...]
+    """The architectures that no training label came from."""
+    training_labels: int
+    held_out_labels: int
+    training_loss: tuple[float, ...]
+    """Binary cross-entropy after each boosting round."""
+    held_out_loss: tuple[float, ...]
+    auc: float | None
+    calibration: tuple[tuple[float, float], ...]
+    """For each bin of held-out labels: the mean predicted chance of a win, and the share that won."""
+    importance: Mapping[str, float]
+    """Each feature's share of the gain, largest first."""
+
+
+@dataclass(frozen=True)
+class Candidate:
+    rule: Rule
+    kind: str
+    """`merge`, `pattern` or `takeover`."""
+    judged_on: str
+    """In words, the unseen labels that `support` to `worst_speedup` come from."""
+    baseline: str
+    """In words, what `speedup` is measured against."""
+    support: int
+    """How many of those labels the rule matches."""
+    precision: float | None
+    """The share of them that won."""
+    loss_share: float | None
+    speedup: float | None
+    """Their geometric mean."""
+    worst_speedup: float | None
+    coverage: float
+    """The share of the mined merges that the rule matches; for a takeover rule, of the mined ops."""
+    op_by_op_speedup: float | None
+    """For a pattern rule, over one kernel for each op. Never trained on."""
+    models: tuple[str, ...]
+    """The mined models that it matches in."""
+
+
+@dataclass(frozen=True)
+class RegionSpeedup:
+    speedup: float
+    """Op-by-op time over time under the rules, weighted by how often each region occurs."""
+    models: tuple[str, ...]
+    held_out: bool
+    """False if every mined model was trained on, so that the regions had to come from those."""
+    regions: int
+    measured_regions: int
+    """Only these count in `speedup`."""
+    time_share: float | None
+    """The measured regions' share of those models' time, by ONNX Runtime's profiler."""
+
+
+@dataclass(frozen=True)
+class Discovery:
+    target: str
+    device: DeviceInfo
+    """The one device that every label describes."""
+    shipped_labels: bool
+    """Whether the labels came with fusemine, and not from the workspace."""
+    seed: int
+    budget_s: float
+    mining: Mining
+    counts: Counts
+    """What this run measured, reused and failed on."""
+    wins: int
+    ties: int
+    losses: int
+    training: Training
+    candidates: tuple[Candidate, ...]
+    """Best first."""
+    coverage: float
+    """The share of the mined legal merges, at the models' own shapes, that some rule matches."""
+    precision: float | None
+    """The share of wins among the unseen labels that some rule matches."""
+    loss_share: float | None
+    regions: RegionSpeedup | None
+    notes: tuple[str, ...]
+    """Sentences that the user should read beside the figures."""
+
+    @property
+    def samples(self) -> int:
+        return self.wins + self.ties + self.losses
+
+    @property
+    def speedup(self) -> float | None:
+        return self.regions.speedup if self.regions else None

@@ -1,0 +1,114 @@
+"""A sample at other shapes, so that the labels lie on both sides of every guard."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from discovery.axes import Axis, Extents, common_extent, tied_axes, with_extent
+from opgraph.group import Group
+from opgraph.layouts import ShapeError
+from opgraph.legality import Limits, why_illegal
+from opgraph.plan import Planner
+from opgraph.sample import Sample, sample_of
+
+KIB, MIB = 2**10, 2**20
+
+
+@dataclass(frozen=True)
+class Sweep:
+    largest_bytes: int
+    """The size that the group's largest tensor is brought near to."""
+    inner_extent: int = 0
+    """If not 0, that tensor's last extent."""
+    broadcast: Callable[[Extents], Extents] | None = None
+    """Shrinks the inputs that only the producer reads, so that the consumer broadcasts its result."""
+
+
+def _one_row(shape: Extents) -> Extents:
+    return (1,) * (len(shape) - 1) + shape[-1:]
+
+
+def _one_column(shape: Extents) -> Extents:
+    return shape[:-1] + (1,) * bool(shape)
+
+
+def _one_slab(shape: Extents) -> Extents:
+    outermost = next((axis for axis, extent in enumerate(shape) if extent > 1), None)
+    return tuple(1 if axis == outermost else extent for axis, extent in enumerate(shape))
+
+
+SWEEPS = (
+    Sweep(4 * KIB),
+    Sweep(256 * KIB, broadcast=_one_row),
+    Sweep(2 * MIB),
+    Sweep(128 * KIB, inner_extent=3),
+    Sweep(32 * KIB),
+    Sweep(1 * MIB, broadcast=_one_slab),
+    Sweep(512 * KIB, inner_extent=16384),
+    Sweep(256),
+    Sweep(512 * KIB, inner_extent=8),
+    Sweep(256 * KIB, broadcast=_one_column),
+    Sweep(256 * KIB),
+    Sweep(16 * KIB, broadcast=_one_row),
+    Sweep(256 * KIB, inner_extent=49),
+    Sweep(64 * KIB, inner_extent=20),
+)
+"""Neighbours differ widely, so that any few in a row already say something."""
+
+HUGE_SWEEPS = (Sweep(8 * MIB), Sweep(24 * MIB))
+"""With the group's other tensors, these outgrow a core's share of the last-level cache."""
+
+
+def swept(sample: Sample, sweep: Sweep, limits: Limits) -> Sample | None:
+    """None if the sample's ops do not allow the sweep."""
+    try:
+        group = _resized(sample.group, sweep)
+        if sweep.broadcast:
+            group = _broadcast(Sample(group, sample.parts), sweep.broadcast)
+    except ShapeError:
+        return None
+    return (
+        None if why_illegal(Planner(group), group.working_nodes, limits) else sample_of(group, sample.parts)
+    )
+
+
+def largest_bytes(group: Group) -> int:
+    return max(tensor.nbytes for tensor in group.types.values())
+
+
+def _resized(group: Group, sweep: Sweep) -> Group:
+    """Changes the outer axes first, as a batch or a sequence would."""
+    largest = max(group.types, key=lambda value: group.types[value].nbytes)
+    tied = tied_axes(group)
+    free: list[frozenset[Axis]] = [axes for (value, _), axes in tied.items() if value == largest]
+    if sweep.inner_extent and free:
+        inner = free.pop()
+        group = with_extent(group, inner, sweep.inner_extent)
+        free = [axes for axes in free if axes != inner]
+    for axes in dict.fromkeys(free):
+        growth = sweep.largest_bytes / largest_bytes(group)
+        if 0.7 < growth < 1.4:
+            break
+        # Attention scores have the sequence on two axes, and grow with its square.
+        extent = common_extent(group, axes) * growth ** (1 / free.count(axes))
+        with contextlib.suppress(ShapeError):
+            group = with_extent(group, axes, max(2, round(extent)))
+    return group
+
+
+def _broadcast(sample: Sample, shrink: Callable[[Extents], Extents]) -> Group:
+    """In a takeover, the op's last operand stands for the producer."""
+    group = sample.group
+    if sample.is_takeover:
+        shrunk = set(group.inputs[-1:])
+    else:
+        shrunk = {value for value in group.inputs if group.readers[value] <= set(sample.parts[0])}
+    shapes = [group.types[value].extents for value in group.inputs]
+    changed = group.with_shapes(
+        [shrink(s) if x in shrunk else s for x, s in zip(group.inputs, shapes, strict=True)]
+    )
+    if changed == group or largest_bytes(changed) != largest_bytes(group):
+        raise ShapeError("nothing would be broadcast")
+    return changed
