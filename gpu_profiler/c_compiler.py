@@ -23,6 +23,8 @@ from opgraph.group import digest
 # Contraction would round one product differently in two passes of a kernel, and softmax then gives NaN.
 _FLAGS = ("-O2", "-std=gnu11", "-ffp-contract=off", "-fno-math-errno", "-fPIC")
 _PORTABLE = ("-march=x86-64", "-mtune=haswell", "-mavx2", "-mfma", "-mf16c")
+_IS_X86 = platform.machine() == "x86_64"
+_BASELINE = ("-march=x86-64", "-mno-sse3") if _IS_X86 else ()
 _LINK = ("-shared", "-lm", "-pthread")
 _LANES = {"AVX512VL": 16, "AVX2": 8}
 _CACHE_FORMAT = "c-v1"
@@ -52,17 +54,20 @@ class Compiler:
         """Tells apart all that can change the code, `-march=native` on two CPUs included."""
         return digest([self.command[1:], self.version, sorted(self.macros)])
 
-    def build(self, sources: Sequence[str], cache_dir: Path) -> Path:
-        """One shared library from `sources`, which are compiled side by side. Raises `CompileError`."""
-        library = self._cached(sources, cache_dir)
+    def build(self, sources: Sequence[str], cache_dir: Path, baseline: Sequence[str] = ()) -> Path:
+        """One shared library from `sources`, which are compiled side by side. Raises `CompileError`.
+
+        The `baseline` sources are linked in too, compiled so that any CPU of this architecture runs them.
+        """
+        library = self._cached([list(sources), list(baseline)], cache_dir)
         if not library.exists():
             with _scratch(library.parent) as scratch:
-                files = _written(sources, scratch)
-                objects = [str(file.with_suffix(".o")) for file in files]
+                files = _written([*sources, *baseline], scratch)
                 compiles = [
-                    [*self.command, "-c", str(f), "-o", o] for f, o in zip(files, objects, strict=True)
+                    [*self.command, *(_BASELINE if at >= len(sources) else ()), "-c", file.name]
+                    for at, file in enumerate(files)
                 ]
-                link = [*self.command, *objects, "-o", str(scratch / "linked"), *_LINK]
+                link = [*self.command, *(f"{file.stem}.o" for file in files), "-o", "linked", *_LINK]
                 for commands in (compiles, [link]):
                     if message := next(filter(None, _run_all(commands, scratch, None)), ""):
                         raise CompileError(message)
@@ -73,13 +78,13 @@ class Compiler:
         self, sources: Sequence[str], cache_dir: Path, timeout_s: float | None = None
     ) -> list[Path | CompileError]:
         """A library for each source, built on all cores. Raises `TimeoutError`."""
-        results: list[Path | CompileError] = [self._cached([source], cache_dir) for source in sources]
+        results: list[Path | CompileError] = [self._cached(source, cache_dir) for source in sources]
         missing = {
             at: path for at, path in enumerate(results) if isinstance(path, Path) and not path.exists()
         }
         with _scratch(self.folder(cache_dir)) as scratch:
             files = _written([sources[at] for at in missing], scratch)
-            commands = [[*self.command, str(f), "-o", str(f.with_suffix(".so")), *_LINK] for f in files]
+            commands = [[*self.command, f.name, "-o", f"{f.stem}.so", *_LINK] for f in files]
             for at, file, message in zip(missing, files, _run_all(commands, scratch, timeout_s), strict=True):
                 if message:
                     results[at] = CompileError(message)
@@ -91,8 +96,8 @@ class Compiler:
         """Where this compiler's libraries lie."""
         return cache_dir.absolute() / _CACHE_FORMAT / self.key
 
-    def _cached(self, sources: Sequence[str], cache_dir: Path) -> Path:
-        return self.folder(cache_dir) / f"{digest(list(sources))}.so"
+    def _cached(self, content: object, cache_dir: Path) -> Path:
+        return self.folder(cache_dir) / f"{digest(content)}.so"
 
 
 def find_compiler(portable: bool = False) -> Compiler:
@@ -100,8 +105,10 @@ def find_compiler(portable: bool = False) -> Compiler:
     named = os.environ.get("CC", "").strip()
     for program, *flags in [shlex.split(named)] if named else [["cc"], ["gcc"], ["clang"]]:
         if path := shutil.which(program):
-            native = "-march=native" if platform.machine() == "x86_64" else "-mcpu=native"
-            return _probed((path, *flags, *_FLAGS, *(_PORTABLE if portable else [native])))
+            native = "-march=native" if _IS_X86 else "-mcpu=native"
+            return _probed(
+                (str(Path(path).absolute()), *flags, *_FLAGS, *(_PORTABLE if portable else [native]))
+            )
     missing = f"CC names '{named}', which is not a program" if named else "no C compiler was found"
     raise FusemineError(f"{missing}. {_INSTALL}, or set CC to GCC or Clang.")
 
@@ -170,4 +177,6 @@ def _start(command: Sequence[str], log: Path) -> subprocess.Popen[bytes]:
     """In a session of its own, so that the driver can be stopped together with its passes."""
     with log.open("wb") as output:
         env = {**os.environ, "TMPDIR": str(log.parent)}
-        return subprocess.Popen(command, stdout=output, stderr=output, env=env, start_new_session=True)
+        return subprocess.Popen(
+            command, cwd=log.parent, stdout=output, stderr=output, env=env, start_new_session=True
+        )

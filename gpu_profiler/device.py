@@ -59,9 +59,7 @@ class Side(Protocol):
         """
 
 
-class Arena(Protocol[K]):
-    """One block of the device's memory, and the means to run kernels on it. Methods raise `KernelFault`."""
-
+class Memory(Protocol):
     def write(self, offset: int, data: Array) -> None:
         """`data` is a flat array of bytes."""
 
@@ -69,6 +67,10 @@ class Arena(Protocol[K]):
 
     def read(self, offset: int, nbytes: int) -> Array:
         """A flat array of bytes, which need stay valid only until the arena next changes."""
+
+
+class Arena(Memory, Protocol[K]):
+    """One block of the device's memory, and the means to run kernels on it. Methods raise `KernelFault`."""
 
     def bind(self, calls: Sequence[Call[K]]) -> Side:
         """May run the calls, to choose their launch shapes: the inputs are in place."""
@@ -89,7 +91,7 @@ class Device(Protocol[K]):
 
     @property
     def lock_name(self) -> str:
-        """Names the piece of hardware, in a form fit for a file name. One process at a time may time on it."""
+        """Names the hardware, in a form fit for a file name. One process at a time may time on it."""
 
     @property
     def memory_bytes(self) -> int:

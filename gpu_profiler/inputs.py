@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping
 from functools import cache
+from typing import Any
 
 import ml_dtypes
 import numpy as np
@@ -12,6 +13,8 @@ from opgraph.graph import Graph, Node
 from opgraph.inference import operand_names
 from opgraph.reference import evaluate
 from opgraph.tensors import DTYPES, FLOATS, Array, TensorType
+
+FLOAT_LIMITS: dict[str, Any] = {name: ml_dtypes.finfo(DTYPES[name]) for name in FLOATS}  # type: ignore[no-untyped-call]
 
 _Draw = Callable[[Array], Array]
 
@@ -123,10 +126,10 @@ def _evaluate_if_fit(graph: Graph, feeds: Mapping[str, Array]) -> list[Array]:
 
 
 def _allowed_range(graph: Graph, names: tuple[str, ...]) -> tuple[float, float]:
-    """What the values' own type holds, and each integer type that they are cast to: beyond, C is undefined."""
+    """What the values' type holds, and each integer type that they are cast to: beyond, C is undefined."""
     readers = (graph.nodes[at] for name in names for at in graph.consumers.get(name, []))
     casts = {node.attrs["to"] for node in readers if node.op == "Cast"} - FLOATS - {"bool"}
-    limits = [ml_dtypes.finfo(DTYPES[graph.types[names[0]].dtype]), *(np.iinfo(DTYPES[to]) for to in casts)]
+    limits = [FLOAT_LIMITS[graph.types[names[0]].dtype], *(np.iinfo(DTYPES[to]) for to in casts)]
     return max(float(limit.min) for limit in limits), min(float(limit.max) for limit in limits)
 
 

@@ -75,6 +75,10 @@ def label_of(record: Record) -> Label:
         raise ValueError("its sides were not timed in the same rounds")
     if not all(0 < us < math.inf for us in fused_us + unfused_us) or not record["subtracted_us"] >= 0:
         raise ValueError("a time is not a positive number")
+    if not all(
+        isinstance(n, int | float) for k in (fused_kernel, *unfused_kernels) for n in k.resources.values()
+    ):
+        raise ValueError("a kernel's resources are not numbers")
     if record["target"] not in LIMITS or record["threads"] < 1 or not math.isfinite(record["measured_at"]):
         raise ValueError("its target, thread count or date is impossible")
     return Label(

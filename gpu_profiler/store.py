@@ -31,7 +31,8 @@ _TABLES = {
     " PRIMARY KEY (sample_key, model, own_shapes)",
 }
 _ADD_LABEL = (
-    f"INSERT INTO labels VALUES ({', '.join(f':{name}' for name in LABEL_COLUMNS)}) ON CONFLICT DO UPDATE SET "
+    f"INSERT INTO labels VALUES ({', '.join(f':{name}' for name in LABEL_COLUMNS)})"
+    + " ON CONFLICT DO UPDATE SET "
     + ", ".join(f"{name} = excluded.{name}" for name in LABEL_COLUMNS)
 )
 
@@ -85,7 +86,7 @@ class LabelStore:
             self._insert_origins(origins)
 
     def merge(self, labels: Iterable[Label], origins: Origins) -> int:
-        """Takes all or nothing, and gives how many labels were new. Of two for one sample, the later stays."""
+        """Takes all or nothing, and gives how many labels were new. Of two for a sample, the later stays."""
         with self._transaction():
             added = sum(
                 self._insert(label, f"{_ADD_LABEL} WHERE excluded.measured_at > measured_at")
@@ -195,13 +196,14 @@ class LabelStore:
 
     @contextmanager
     def _explained(self, *also: type[Exception]) -> Iterator[None]:
+        damage = (sqlite3.DatabaseError, *also)
         try:
             yield
         except (sqlite3.OperationalError, OSError) as error:
             raise FusemineError(
                 f"{self.path}: cannot use the label store: {error}. Check that its folder can be written."
             ) from error
-        except (sqlite3.DatabaseError, *also) as error:
+        except damage as error:
             raise FusemineError(
                 f"{self.path}: the label store is damaged: {error}. Move it away to start a new one."
             ) from error

@@ -9,22 +9,21 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping, Sequence
-from functools import partial
 
-import ml_dtypes
 import numpy as np
 
-from gpu_profiler.inputs import draw_inputs, glance, normal_values
+from gpu_profiler.inputs import FLOAT_LIMITS, draw_inputs, glance, normal_values
 from opgraph.graph import Graph, Node
+from opgraph.numpy_math import cast
 from opgraph.ops import OPS
 from opgraph.reference import evaluate
 from opgraph.tensors import DTYPES, FLOATS, Array
 
 _TOLERANCE = {"f32": 1e-5, "f16": 1e-3, "bf16": 8e-3}
 """Relative to an element plus the output's small elements. For the half types it is one ulp."""
-_FLOAT32_DISTURBANCE = 3 * 2.0**-23
-_DISTURBED_RUNS = 12
-_REACH = 3
+_FLOAT32_DISTURBANCE = 4 * 2.0**-23
+_DISTURBED_RUNS = 16
+_REACH = 1.5
 """An element may be this many times as far off as a disturbed run moved it."""
 _CHUNK = 1 << 15
 """Elements compared at a time, so that the temporaries stay in cache."""
@@ -71,24 +70,18 @@ class Verifier:
                 error = np.abs(got[wrong].astype(np.float64) - expected[wrong])
                 plain = _tolerance(expected[wrong], dtype, _small(expected))
                 moved = slack[wrong]
-                allowed = np.where(moved > 0, _REACH * moved + plain, -1)
-                wrong = wrong[~((error <= allowed) | np.isinf(moved))]
+                # Beside a pole, an element that rounding moves by half its size may be anything at all.
+                unbounded = np.isinf(moved) | (moved > np.maximum(np.abs(expected[wrong]) / 2, 1))
+                wrong = wrong[~(unbounded | ((moved > 0) & (error <= _REACH * moved + plain)))]
             if not wrong.size or self._runs == _DISTURBED_RUNS:
                 break
             self._widen()
         return wrong
 
     def _widen(self) -> None:
-        """Runs come in pairs of opposite sign, so that one of the two crosses any step nearby."""
-        rng = np.random.default_rng([self._seed, self._runs // 2])
-        sign = (-1) ** self._runs
-        feeds = {
-            name: _disturbed(array.astype(np.float64), "f32", 1, 0, rng, sign)
-            if self.graph.types[name].dtype in FLOATS
-            else array
-            for name, array in self.feeds.items()
-        }
-        outputs = evaluate(self.graph, feeds, partial(_disturbed_result, self.graph, rng, sign))
+        disturbance = _Disturbance(self.graph, self._seed, self._runs)
+        feeds = {name: disturbance.feed(name, array) for name, array in self.feeds.items()}
+        outputs = evaluate(self.graph, feeds, disturbance.result)
         for at, (output, expected) in enumerate(zip(outputs, self._expected, strict=True)):
             output = output.reshape(-1)
             moved = np.abs(output.astype(np.float64, copy=False) - expected)
@@ -122,7 +115,7 @@ def _tolerance(expected: Array, dtype: str, small: float) -> Array:
 
 def _underflow(dtype: str) -> float:
     """The absolute error near zero: float32 may flush its denormals, and float16 has few digits there."""
-    return max(float(np.finfo(np.float32).tiny), float(ml_dtypes.finfo(DTYPES[dtype]).smallest_subnormal))
+    return max(float(np.finfo(np.float32).tiny), float(FLOAT_LIMITS[dtype].smallest_subnormal))
 
 
 def _same(a: Array, b: Array) -> Array:
@@ -136,24 +129,42 @@ def _small(array: Array, quantile: float = 0.25) -> float:
     return float(sizes[int(sizes.size * quantile)]) if sizes.size else 0.0
 
 
-def _disturbed_result(graph: Graph, rng: np.random.Generator, sign: int, node: Node, result: Array) -> Array:
-    if node.kind in ("layout", "view"):
-        return result
-    terms = 1
-    if node.kind == "reduce":
-        terms = math.prod(graph.types[node.inputs[0]].extents[axis] for axis in node.attrs["axes"])
-    # An op of several steps may cancel inside, so its error follows its usual result and not each one.
-    usual = _small(result, 0.5) if node.kind == "reduce" or OPS[node.op].cost > 1 else 0
-    return _disturbed(result, graph.types[node.outputs[0]].dtype, 1 + math.sqrt(terms) / 32, usual, rng, sign)
+class _Disturbance:
+    """One disturbed run. Runs come in pairs of opposite sign, so that one of the two crosses a step nearby."""
 
+    def __init__(self, graph: Graph, seed: int, run: int) -> None:
+        self._graph, self._pair = graph, run // 2
+        self._rng = np.random.default_rng([seed, self._pair])
+        self._scale = (-1) ** run * min(3, 1 + self._pair / 2)
 
-def _disturbed(
-    array: Array, dtype: str, growth: float, usual: float, rng: np.random.Generator, sign: int
-) -> Array:
-    """Arithmetic is float32, and its error grows with a sum's length. A half type then rounds once more."""
-    limits = ml_dtypes.finfo(DTYPES[dtype])
-    arithmetic = _FLOAT32_DISTURBANCE * growth
-    size = np.minimum(np.abs(array), float(limits.max))
-    error = size * (arithmetic + float(limits.eps) / 2) + (usual * arithmetic + _underflow(dtype))
-    moved = array + error * (sign * normal_values(array.shape, rng)) * (size > 0)
-    return np.where(np.abs(moved) > float(limits.max), moved * np.inf, moved)
+    def feed(self, name: str, array: Array) -> Array:
+        """Inputs are exact, but a kernel may sum them in any order."""
+        if self._graph.types[name].dtype not in FLOATS:
+            return array
+        return self._moved(array.astype(np.float64), _FLOAT32_DISTURBANCE, 0)
+
+    def result(self, node: Node, result: Array) -> Array:
+        if node.kind in ("layout", "view"):
+            return result
+        dtype, relative = self._graph.types[node.outputs[0]].dtype, _FLOAT32_DISTURBANCE
+        if node.kind == "reduce":
+            extents = self._graph.types[node.inputs[0]].extents
+            relative *= 1 + math.sqrt(math.prod(extents[axis] for axis in node.attrs["axes"])) / 32
+        # An op of several steps may cancel inside, so its error follows its usual result, and not each one.
+        absolute = relative * _small(result, 0.5) if node.kind == "reduce" or OPS[node.op].cost > 1 else 0
+        if dtype != "f32":
+            # Real rounding has a bias that noise lacks, but only values that a side stores are rounded.
+            if self._pair == 0 or self._rng.random() < 0.3:
+                return np.asarray(cast(self._moved(result, relative, absolute), dtype))
+            relative, absolute = relative + float(FLOAT_LIMITS[dtype].eps) / 2, absolute + _underflow(dtype)
+        # A mask's lowest finite value must stay finite, and a value beyond it may overflow.
+        largest = float(FLOAT_LIMITS[dtype].max)
+        moved = np.clip(self._moved(result, relative, absolute), -largest, largest)
+        return np.where(np.abs(result) > largest, result * np.inf, moved)
+
+    def _moved(self, array: Array, relative: float, absolute: float) -> Array:
+        """Zeros and infinities stay as they are."""
+        noise = np.clip(normal_values(array.shape, self._rng), -1, 1) * self._scale
+        return np.asarray(
+            array + noise * (np.minimum(np.abs(array), 1e300) * relative + absolute * (array != 0))
+        )

@@ -1,0 +1,70 @@
+"""A group's buffers in an arena, with poisoned outputs and guard zones that show a stray write."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from gpu_profiler.device import KernelFault, Memory
+from gpu_profiler.trial import GUARD_BYTES, Slot
+from opgraph.group import Group
+from opgraph.tensors import DTYPES, Array
+
+_POISON = 0xFF
+"""NaN in every float type, and no bool. It also surrounds the inputs, so that a stray read shows."""
+_FENCE = 0xA5
+"""Surrounds all else. It differs from the poison, which a stray read could carry into a stray write."""
+
+
+@dataclass(frozen=True)
+class HostMemory:
+    memory: Array
+    """Flat bytes."""
+
+    def write(self, offset: int, data: Array) -> None:
+        self.memory[offset : offset + data.size] = data
+
+    def fill(self, offset: int, nbytes: int, byte: int) -> None:
+        self.memory[offset : offset + nbytes] = byte
+
+    def read(self, offset: int, nbytes: int) -> Array:
+        return self.memory[offset : offset + nbytes]
+
+    def pointers(self, offsets: Sequence[int]) -> list[int]:
+        return [self.memory.ctypes.data + offset for offset in offsets]
+
+
+class GuardedBuffers:
+    def __init__(self, arena: Memory, group: Group, slots: Sequence[Slot], inputs: Sequence[Array]) -> None:
+        """`slots` holds the static group's inputs, then its outputs, then any others."""
+        self._arena, self._group, self._slots = arena, group, slots
+        self._inputs = [np.ascontiguousarray(array).reshape(-1).view(np.uint8) for array in inputs]
+        self._guards = [
+            (at, offset, _POISON if at < len(inputs) else _FENCE)
+            for at, slot in enumerate(slots)
+            for offset in (slot.offset - GUARD_BYTES, slot.offset + slot.nbytes)
+        ]
+        for slot, data in zip(slots, self._inputs, strict=False):
+            arena.write(slot.offset, data)
+        for _, offset, byte in self._guards:
+            arena.fill(offset, GUARD_BYTES, byte)
+
+    def poison(self) -> None:
+        for slot in self._slots[len(self._inputs) :]:
+            self._arena.fill(slot.offset, slot.nbytes, _POISON)
+
+    def outputs(self) -> list[Array]:
+        """Valid until the arena next changes. Raises `KernelFault` if anything else was written."""
+        for at, offset, byte in self._guards:
+            if (self._arena.read(offset, GUARD_BYTES) != byte).any():
+                raise KernelFault("mismatch", f"it wrote outside buffer {at}")
+        for at, (slot, data) in enumerate(zip(self._slots, self._inputs, strict=False)):
+            if not np.array_equal(self._arena.read(slot.offset, slot.nbytes), data):
+                raise KernelFault("mismatch", f"it wrote to input {at}")
+        tensors = (self._group.types[name] for name in self._group.outputs)
+        return [
+            self._arena.read(slot.offset, slot.nbytes).view(DTYPES[tensor.dtype]).reshape(tensor.extents)
+            for tensor, slot in zip(tensors, self._slots[len(self._inputs) :], strict=False)
+        ]

@@ -1,0 +1,127 @@
+"""Labels samples on a device."""
+
+from __future__ import annotations
+
+import math
+import time
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from gpu_profiler.batches import BatchRunner, Budget
+from gpu_profiler.device import Device, KernelFault
+from gpu_profiler.labels import Failure, Label, Timing
+from gpu_profiler.measurement import Measurement, Outcome, Refusal
+from gpu_profiler.staleness import KnownResults, generator_hash, versions_of
+from gpu_profiler.store import LabelStore
+from gpu_profiler.trial import Trial, trial_of
+from opgraph.errors import FusemineError
+from opgraph.sample import Sample
+
+
+@dataclass(frozen=True)
+class Counts:
+    """What became of the samples that were reached. Each is counted once."""
+
+    measured: int = 0
+    reused: int = 0
+    failures: int = 0
+    """`LabelStore.failures` tells why."""
+    unsupported: int = 0
+    """No kernel can be generated for the group or for one of its parts."""
+    too_large: int = 0
+    elapsed_s: float = 0.0
+
+
+def profile(
+    samples: Iterable[Sample],
+    device: Device[Any],
+    store: LabelStore,
+    budget_s: float = math.inf,
+    progress: Callable[[Counts], None] | None = None,
+) -> Counts:
+    """Labels the samples that lack a fresh label, in order, until they or the budget run out.
+
+    Each label is stored as it is made, so an interrupt loses none. Samples are taken a batch ahead.
+    """
+    budget = Budget(budget_s)
+    known = KnownResults(store, device)
+    tally: Counter[str] = Counter()
+
+    def count(what: str) -> None:
+        tally[what] += 1
+        if progress:
+            progress(Counts(**tally, elapsed_s=budget.spent_s))
+
+    def missing() -> Iterator[tuple[Sample, Trial]]:
+        seen = set()
+        for sample in samples:
+            if budget.left_s <= 0:
+                return
+            if sample.key in seen:
+                continue
+            seen.add(sample.key)
+            if known.has_fresh_label(sample):
+                count("reused")
+            elif known.will_fail_again(sample):
+                count("failures")
+            else:
+                yield sample, trial_of(sample)
+
+    def keep(sample: Sample, outcome: Outcome) -> None:
+        if isinstance(outcome, Measurement):
+            store.add(_label(sample, outcome, device))
+            count("measured")
+        elif isinstance(outcome, KernelFault):
+            tools = (versions_of(device), generator_hash())
+            store.add_failure(Failure(sample, device.info, outcome.kind, outcome.message, *tools))
+            count("failures")
+        else:
+            count("too_large" if outcome.too_large else "unsupported")
+
+    BatchRunner(device, budget, keep).run(missing())
+    return Counts(**tally, elapsed_s=budget.spent_s)
+
+
+def measure(sample: Sample, device: Device[Any]) -> Label:
+    """A fresh label, which is not stored. Raises `FusemineError` if the sample cannot be labelled."""
+    [outcome] = run_trials([trial_of(sample)], device)
+    if isinstance(outcome, KernelFault):
+        raise outcome
+    if isinstance(outcome, Refusal):
+        raise FusemineError(f"the group cannot be timed on {device.info}: {outcome.reason}")
+    assert outcome
+    return _label(sample, outcome, device)
+
+
+def compare_plans(
+    trials: Sequence[Trial], device: Device[Any], budget_s: float = math.inf
+) -> list[Timing | None]:
+    """Verifies and times each trial's two plans. None stands for one that failed or was not reached."""
+    return [o.timing if isinstance(o, Measurement) else None for o in run_trials(trials, device, budget_s)]
+
+
+def run_trials(
+    trials: Sequence[Trial], device: Device[Any], budget_s: float = math.inf
+) -> list[Outcome | None]:
+    """None stands for a trial that the budget did not reach."""
+    outcomes: dict[int, Outcome] = {}
+    BatchRunner[int](device, Budget(budget_s), outcomes.__setitem__).run(enumerate(trials))
+    return [outcomes.get(at) for at in range(len(trials))]
+
+
+def _label(sample: Sample, measurement: Measurement, device: Device[Any]) -> Label:
+    timing = measurement.timing
+    return Label(
+        timing.fused_rounds_us,
+        timing.unfused_rounds_us,
+        timing.subtracted_us,
+        sample=sample,
+        device=device.info,
+        fused_kernel=measurement.fused_kernels[0],
+        unfused_kernels=measurement.unfused_kernels,
+        versions=versions_of(device),
+        generator=generator_hash(),
+        measured_at=time.time(),
+    )

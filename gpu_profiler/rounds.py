@@ -1,0 +1,70 @@
+"""Times two sides in alternating rounds, until the verdict is settled or the time is up."""
+
+from __future__ import annotations
+
+import math
+import statistics
+import time
+
+from gpu_profiler.device import Side
+from gpu_profiler.labels import TIE_MARGIN, Timing
+
+ROUNDS_VERSION = 1
+"""Part of each label's timer version. Raise it when a change to rounds or layout can move a time."""
+
+_ROUND_US = 300.0
+_MAX_REPEATS = 20_000
+_MIN_ROUNDS = 7
+_MAX_ROUNDS = 63
+_SETTLED_NOISE = 0.02
+_CLEARANCE = 0.02
+"""A repeat, on other pages and at another time, moves a speedup by about this much beyond its noise."""
+_SHARPEN_S = 0.03
+"""How long a clear verdict may go on, to bring its noise down."""
+_DECIDE_S = 0.25
+"""How long an unclear one may."""
+
+
+def time_sides(fused: Side, unfused: Side, empty_call: Side | None = None) -> Timing:
+    """`empty_call` is timed in the same rounds, and taken off the unfused side."""
+    sides = [fused, unfused, *filter(None, [empty_call])]
+    repeats = [_repeats(side) for side in sides]
+    rounds_us: list[list[float]] = [[] for _ in sides]
+    started_at = time.monotonic()
+    while True:
+        done = len(rounds_us[0])
+        if done >= _MIN_ROUNDS and done % 2:
+            timing = _timing(*rounds_us)
+            if done >= _MAX_ROUNDS or time.monotonic() - started_at >= _time_deserved_s(timing):
+                return timing
+        for side, count, times_us in zip(sides, repeats, rounds_us, strict=True):
+            times_us.append(side.time_us(count))
+
+
+def _repeats(side: Side) -> int:
+    """How many runs fill a round. A single run is mostly the clock's own cost, so a short one is redone."""
+    repeats = 1
+    for _ in range(3):
+        run_us = side.time_us(repeats)
+        if run_us * repeats >= _ROUND_US / 2:
+            break
+        repeats = min(_MAX_REPEATS, math.ceil(_ROUND_US / max(run_us, 1e-3)))
+    return repeats
+
+
+def _timing(fused_us: list[float], unfused_us: list[float], empty_us: list[float] | None = None) -> Timing:
+    subtracted_us = statistics.median(empty_us) if empty_us else 0.0
+    # An op too quick to stand out from the empty call must still have a positive time.
+    net_us = [max(us - subtracted_us, us / 100) for us in unfused_us]
+    return Timing(tuple(map(_rounded, fused_us)), tuple(map(_rounded, net_us)), _rounded(subtracted_us))
+
+
+def _rounded(us: float) -> float:
+    """More digits would be noise, and would double the size of a label."""
+    return float(f"{us:.4g}")
+
+
+def _time_deserved_s(timing: Timing) -> float:
+    if abs(timing.difference - TIE_MARGIN) < timing.noise + _CLEARANCE:
+        return _DECIDE_S
+    return _SHARPEN_S if timing.noise > _SETTLED_NOISE else 0.0
