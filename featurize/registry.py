@@ -1,0 +1,150 @@
+"""The feature table. Every feature follows from ops, shapes and types, so a guard may use any."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+
+from featurize.analysis import Analysis
+from featurize.work import Work
+from opgraph.ops import OPS
+from opgraph.sample import Sample
+from opgraph.tensors import DTYPES
+
+Value = float | str
+FAMILIES = ("pointwise", "reduce", "layout")
+
+
+@dataclass(frozen=True)
+class Feature:
+    name: str
+    unit: str
+    """`category`; `share` or `ratio`, which are real numbers; or `bytes`, `elements`, `count` or `flag`."""
+    meaning: str
+    function: Callable[[Analysis], Value]
+    least: float = 0
+    choices: tuple[str, ...] = ()
+    """The values of a category."""
+
+    @property
+    def most(self) -> float:
+        return 1 if self.unit in ("share", "flag") else math.inf
+
+    @property
+    def is_whole(self) -> bool:
+        return self.unit not in ("category", "share", "ratio")
+
+
+def _part_features(role: str, position: str, part: Callable[[Analysis], Work]) -> list[Feature]:
+    def intensity(a: Analysis) -> float:
+        return part(a).flops / max(part(a).bytes_moved, 1)
+
+    whose = f"the {position} part"
+    return [
+        Feature(f"{role}_class", "category", f"Family of {whose}", lambda a: part(a).family, 0, FAMILIES),
+        Feature(f"{role}_ops", "count", f"Ops in {whose}", lambda a: len(part(a).evaluations), 1),
+        Feature(f"{role}_bytes", "bytes", f"Read and written by {whose}", lambda a: part(a).bytes_moved),
+        Feature(f"{role}_intensity", "ratio", f"Flops of {whose} for each byte that it moves", intensity),
+    ]
+
+
+# fmt: off
+_TABLE = [
+    Feature("dtype", "category", "Element type of the largest input or output, floats first",
+            lambda a: a.main_type.dtype, choices=tuple(DTYPES)),
+    Feature("family", "category", "`reduce` if any op is, else `layout` if any op is, else `pointwise`",
+            lambda a: a.group.family, choices=FAMILIES),
+    Feature("ops", "count", "Ops in the group, views apart",
+            lambda a: len(a.group.working_nodes), least=1),
+    Feature("inputs", "count", "Tensors that the fused kernel reads",
+            lambda a: len(a.group.inputs)),
+    Feature("outputs", "count", "Tensors that the fused kernel writes",
+            lambda a: len(a.group.outputs), least=1),
+    Feature("output_shapes", "count", "Different shapes among the outputs",
+            lambda a: len({a.group.types[value].shape for value in a.group.outputs}), least=1),
+    Feature("elements", "elements", "Size of the largest value in the group",
+            lambda a: a.elements, least=1),
+    Feature("bytes_moved", "bytes", "Read and written by the fused kernel",
+            lambda a: a.fused.bytes_moved),
+    Feature("working_set", "bytes", "Size of all the tensors that the unfused side touches",
+            lambda a: a.bytes_of({value for part in a.parts for value in (*part.inputs, *part.outputs)})),
+    Feature("bytes_saved", "bytes", "Read and written by the parts, less `bytes_moved`",
+            lambda a: a.bytes_saved),
+    Feature("saved_share", "share", "`bytes_saved` over what the parts read and write",
+            lambda a: a.bytes_saved / max(a.unfused_bytes, 1)),
+    Feature("launches_saved", "count", "Parts, less one",
+            lambda a: len(a.sample.parts) - 1),
+    Feature("edge_bytes", "bytes", "Size of the values that pass between the parts; 0 for siblings",
+            lambda a: a.bytes_of(a.edge_values)),
+    Feature("edge_outputs", "count", "Values between the parts that the fused kernel must still write",
+            lambda a: len(a.edge_values.intersection(a.group.outputs))),
+    Feature("flops", "count", "Arithmetic instructions of the fused kernel, by the op table's costs",
+            lambda a: a.fused.flops),
+    Feature("arithmetic_intensity", "ratio", "`flops` over `bytes_moved`",
+            lambda a: a.fused.flops / max(a.fused.bytes_moved, 1)),
+    Feature("max_op_cost", "count", "Instructions for each element of the costliest op: Add is 1, Exp 16",
+            lambda a: max(OPS[node.op].cost for node in a.group.nodes)),
+    Feature("recompute", "ratio", "Most times that an op runs fused for each time that it runs unfused",
+            lambda a: a.recompute, least=1),
+    Feature("recompute_cost", "ratio", "Instructions that fusing repeats, over those of the unfused side",
+            lambda a: a.repeated_instructions / max(a.instructions(a.unfused_evaluations), 1)),
+    Feature("recompute_per_byte", "ratio", "Instructions that fusing repeats, over `bytes_saved`",
+            lambda a: a.repeated_instructions / max(a.bytes_saved, 1)),
+    Feature("reductions", "count", "Reduce ops; a composite such as Softmax is one",
+            lambda a: len(a.nodes("reduce"))),
+    Feature("reduce_extent", "elements", "Length of each reduced row; 0 without a reduction",
+            lambda a: a.reduction_extent(reduced=True)),
+    Feature("reduce_rows", "count", "Rows that are reduced; 0 without a reduction",
+            lambda a: a.reduction_extent(reduced=False)),
+    Feature("reduce_innermost", "flag", "1 if a reduction runs along the innermost axis",
+            lambda a: int(a.reduces_innermost)),
+    Feature("broadcasts", "count", "Operands that are broadcast, literals apart",
+            lambda a: sum(access.indexing is not None for access in a.accesses_by("pointwise", "reduce"))),
+    Feature("layout_ops", "count", "Layout ops",
+            lambda a: len(a.nodes("layout"))),
+    Feature("transposes", "count", "Results of layout ops whose innermost loop skips or reverses elements",
+            lambda a: sum(access.is_strided for access in a.accesses_by("layout"))),
+    Feature("concat_pieces", "count", "Operands of all the Concats",
+            lambda a: sum(len(node.inputs) for node in a.group.nodes if node.op == "Concat")),
+    Feature("inner_stride", "elements", "Longest step of a layout op's innermost loop; 1 without one",
+            lambda a: max([1, *(abs(x.stride) for x in a.accesses_by("layout"))]), least=1),
+    Feature("contiguous_run", "elements", "Fewest neighbours that a layout op reads in a row, or `elements`",
+            lambda a: min([a.elements, *(1 if x.is_strided else x.run for x in a.accesses_by("layout"))]),
+            least=1),
+    Feature("inner_extent", "elements", "Shortest innermost loop of a broadcast, layout op or reduction",
+            lambda a: a.inner_extent, least=1),
+    Feature("alignment", "bytes", "Largest power of two, up to 64, that divides inner loops and offsets",
+            lambda a: a.alignment, least=1),
+    Feature("live_values", "count", "Most values that are held at once",
+            lambda a: a.live_values, least=1),
+    Feature("register_pressure", "count", "Estimate of a CUDA thread's registers, from live values and buffers",
+            lambda a: a.register_pressure),
+    *_part_features("producer", "first", lambda a: a.parts[0]),
+    *_part_features("consumer", "last", lambda a: a.parts[-1]),
+]
+# fmt: on
+
+FEATURES: Mapping[str, Feature] = {feature.name: feature for feature in _TABLE}
+
+
+class _LazyFeatures(Mapping[str, Value]):
+    def __init__(self, sample: Sample) -> None:
+        self._analysis = Analysis(sample)
+        self._values: dict[str, Value] = {}
+
+    def __getitem__(self, name: str) -> Value:
+        if name not in self._values:
+            self._values[name] = FEATURES[name].function(self._analysis)
+        return self._values[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(FEATURES)
+
+    def __len__(self) -> int:
+        return len(FEATURES)
+
+
+def features_of(sample: Sample) -> Mapping[str, Value]:
+    """Every feature of a sample with static shapes. Each is computed when it is first read."""
+    return _LazyFeatures(sample)

@@ -1,0 +1,99 @@
+"""Reads rule files, and checks what parsing cannot: whether each rule can fire, alone and among the rest."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from opgraph.errors import FusemineError
+from rule_export.guards import can_hold, facts_of
+from rule_export.overlap import overlaps
+from rule_export.parser import read_rules
+from rule_export.printer import format_guard
+from rule_export.problems import Problem, RuleError, Source
+from rule_export.rules import Condition, Rule
+
+_NEEDED_OPS = {"batch": "sibling matmuls", "fold": "an op with constant weights"}
+"""The rewrites that no op of the op table can take."""
+
+
+@dataclass(frozen=True)
+class Report:
+    rules: tuple[Rule, ...]
+    """Empty if the text does not parse."""
+    problems: tuple[Problem, ...]
+    """In the order of the text."""
+
+    @property
+    def errors(self) -> tuple[Problem, ...]:
+        return tuple(problem for problem in self.problems if problem.severity == "error")
+
+
+def check_file(path: Path) -> Report:
+    return check_text(_read(path), str(path))
+
+
+def check_text(text: str, name: str = "<rules>") -> Report:
+    source = Source(text, name)
+    try:
+        rules = read_rules(source)
+    except RuleError as error:
+        return Report((), error.problems)
+    _report_errors(source, rules)
+    for rule, message in overlaps(rules):
+        source.report(rule.at, message, "warning")
+    return Report(tuple(rules), tuple(source.problems))
+
+
+def load_rules(path: Path) -> list[Rule]:
+    """The rules of a file. Raises `RuleError` if it has errors; warnings are `check_file`'s to give."""
+    return require_valid(_read(path), str(path))
+
+
+def require_valid(text: str, name: str) -> list[Rule]:
+    source = Source(text, name)
+    rules = read_rules(source)
+    _report_errors(source, rules)
+    if source.problems:
+        raise RuleError(source.problems)
+    return rules
+
+
+def _read(path: Path) -> str:
+    try:
+        return path.read_text(encoding="utf-8")
+    except OSError as error:
+        raise FusemineError(
+            f"{path}: cannot read it: {error.strerror}; give the path of a rule file"
+        ) from error
+    except UnicodeDecodeError as error:
+        raise FusemineError(f"{path}: is not UTF-8 text; give a rule file, saved as UTF-8") from error
+
+
+def _report_errors(source: Source, rules: Sequence[Rule]) -> None:
+    named: dict[tuple[str, str], Rule] = {}
+    for rule in rules:
+        if (first := named.setdefault((rule.target, rule.name), rule)) is not rule:
+            source.report(rule.at, f"line {first.at.line} has a rule named {rule.name!r} too; rename one")
+        if needed := _NEEDED_OPS.get(rule.rewrite):
+            source.report(
+                rule.at,
+                f"'{rule.rewrite}' needs {needed}, and no op that fusemine fuses can take it; "
+                "use 'fuse' or 'keep'",
+            )
+        _report_impossible(source, facts_of(rule.pattern), rule.guard)
+
+
+def _report_impossible(source: Source, facts: Sequence[Condition], guard: Sequence[Condition]) -> None:
+    for at, condition in enumerate(guard):
+        stated = [c for c in guard[: at + 1] if c.feature == condition.feature]
+        known = [fact for fact in facts if fact.feature == condition.feature]
+        if not can_hold(stated):
+            cause = f"no sample has {format_guard(stated)}"
+        elif not can_hold([*known, *stated]):
+            cause = f"every match of the pattern has {format_guard(known)}"
+        else:
+            continue
+        source.report(condition.at, f"the guard can never hold: {cause}; change or drop the condition")
+        return

@@ -1,0 +1,134 @@
+"""Whether a rule speaks for a sample: its pattern, then its guard, then its measured range."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Mapping, Sequence
+
+from featurize import features_of
+from featurize.registry import Value
+from opgraph.graph import Graph
+from opgraph.group import Group, family_of
+from opgraph.sample import Sample
+from rule_export.rules import (
+    ANYTHING,
+    CONSTANT,
+    OMITTED,
+    Call,
+    Condition,
+    MergePattern,
+    OpPattern,
+    Pattern,
+    Range,
+    Rule,
+)
+from rule_export.search import Search
+
+Features = Mapping[str, Value]
+
+MAX_MATCH_COST = 2.0
+"""In doublings: a rule abstains beyond four times its measured range."""
+
+
+def matches(rule: Rule, sample: Sample, features: Features | None = None) -> bool:
+    """Whether the rule fires on exactly this sample. Pass `features` to save computing them again."""
+    if not pattern_matches(rule.pattern, sample):
+        return False
+    return fires(rule, features_of(sample) if features is None else features)
+
+
+def fires(rule: Rule, features: Features) -> bool:
+    """Whether a rule whose pattern matches has its say."""
+    return all(condition.holds(features) for condition in rule.guard) and not abstains(rule, features)
+
+
+def pattern_matches(pattern: Pattern, sample: Sample) -> bool:
+    if isinstance(pattern, MergePattern):
+        merge = merge_pattern_of(sample.group, sample.parts)
+        return merge is not None and covers(pattern, merge)
+    whole = len(pattern.steps) == len(sample.group.working_nodes)
+    return whole and any(Search(sample.group).matches(pattern))
+
+
+def covers(general: MergePattern, particular: MergePattern) -> bool:
+    """Whether `general` matches every merge that `particular` does."""
+    classes = (particular.first, particular.second)
+    orders = (classes, classes[::-1]) if general.siblings else (classes,)
+    return general.siblings == particular.siblings and any(
+        general.first in (first, "any") and general.second in (second, "any") for first, second in orders
+    )
+
+
+def merge_pattern_of(graph: Graph, parts: Sequence[Sequence[int]]) -> MergePattern | None:
+    """The merge of two parts, given in run order. None unless an edge or a shared input links them."""
+    if len(parts) != 2:
+        return None
+    first, second = (family_of(graph.nodes[at].kind for at in part) for part in parts)
+    first_reads, second_reads = (tensors_read(graph, part) for part in parts)
+    if any(value in second_reads for at in parts[0] for value in graph.nodes[at].outputs):
+        return MergePattern(first, second)
+    if first_reads & second_reads:
+        return MergePattern(min(first, second), max(first, second), siblings=True)
+    return None
+
+
+def tensors_read(graph: Graph, nodes: Sequence[int]) -> set[str]:
+    """The stored values that `nodes` read, literals apart."""
+    values = (value for at in nodes for value in graph.nodes[at].inputs)
+    return {graph.storage(value) for value in values if value and value not in graph.literals}
+
+
+def pattern_of(group: Group) -> OpPattern:
+    """The group's ops and wiring. It leaves out shapes, attributes and the values of constants."""
+    uses = Counter(group.storage(v) for at in group.working_nodes for v in group.nodes[at].inputs)
+    terms: dict[str, Call | str] = {"": OMITTED, **dict.fromkeys(group.literals, CONSTANT)}
+    terms |= {name: name for name in group.inputs}
+    calls: list[Call] = []
+    named = 0
+    for node in (group.nodes[at] for at in group.working_nodes):
+        operands = [terms[group.storage(value)] for value in node.inputs]
+        while operands[-1] == OMITTED:
+            operands.pop()
+        if len(node.outputs) == 1 and uses[node.outputs[0]] == 1:
+            terms[node.outputs[0]] = Call(node.op, tuple(operands))
+            continue
+        results = []
+        for value in node.outputs:
+            terms[value] = name = f"t{named}" if uses[value] else ANYTHING
+            results.append(name)
+            named += name != ANYTHING
+        while results and results[-1] == ANYTHING:
+            results.pop()
+        calls.append(Call(node.op, tuple(operands), results=tuple(results)))
+    return OpPattern(tuple(calls))
+
+
+def failed_conditions(rule: Rule, features: Features) -> list[Condition]:
+    return [condition for condition in rule.guard if not condition.holds(features)]
+
+
+def distance(measured: Range, features: Features) -> float:
+    """How far a match lies outside a range, in doublings of one more than the feature."""
+    value = float(features[measured.feature])
+    nearest = min(max(value, measured.low), measured.high)
+    return abs(math.log2((value + 1) / (nearest + 1)))
+
+
+def match_cost(rule: Rule, features: Features) -> float:
+    """The mean distance from the rule's measured ranges, weighted by importance. 0 without evidence."""
+    ranges = [r for r in rule.evidence.ranges if r.weight] if rule.evidence else []
+    return sum(r.weight * distance(r, features) for r in ranges) / (sum(r.weight for r in ranges) or 1)
+
+
+def abstains(rule: Rule, features: Features) -> bool:
+    """A veto never does: in doubt, ops stay as they are."""
+    return rule.rewrite != "keep" and match_cost(rule, features) > MAX_MATCH_COST
+
+
+def expected_gain_us(rule: Rule, features: Features) -> float:
+    """The rule's median measured saving, scaled to the match's size. 0 without evidence."""
+    if (evidence := rule.evidence) is None:
+        return 0.0
+    scale = float(features[evidence.scales_with]) / evidence.measured_at if evidence.scales_with else 1
+    return evidence.gain_us * scale

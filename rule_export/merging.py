@@ -1,0 +1,130 @@
+"""A plan in the making, and the loop that runs merge rules on it to a fixpoint."""
+
+from __future__ import annotations
+
+import heapq
+from bisect import bisect_left
+from collections.abc import Callable, Collection, Iterable
+
+from opgraph.group import Group, cut
+from opgraph.legality import Limits, why_illegal
+from opgraph.plan import Planner
+from rule_export.judge import Judge, Offer, Parts
+from rule_export.matching import tensors_read
+from rule_export.plans import Nodes, PlannedGroup
+
+_SIBLING_WINDOW = 4
+"""A reader is paired with this many readers on each side. Pairing all would be quadratic."""
+_MAX_EAGER_PAIRS = 16
+"""A group with more neighbours is not judged against them all again after each merge."""
+
+
+class Draft:
+    """Groups that only grow, each with the offers that formed it."""
+
+    def __init__(
+        self, judge: Judge, limits: Limits, buildable: Callable[[Group], bool], suspects: Collection[int]
+    ) -> None:
+        """`buildable` is asked at each merge that touches one of the nodes `suspects`."""
+        self.judge = judge
+        self.planner = Planner(judge.graph)
+        self._limits = limits
+        self._buildable = buildable
+        self._suspects = suspects
+        self._taken: dict[Nodes, list[Offer]] = {}
+        self._judged: set[Parts] = set()
+        self._readers = {value: sorted(readers) for value, readers in judge.graph.readers.items()}
+
+    def why_not(self, nodes: Collection[int]) -> str:
+        """Why the groups that hold `nodes` cannot become one, or "" if they can."""
+        if reason := why_illegal(self.planner, nodes, self._limits):
+            return reason
+        whole = self.planner.nodes_with(nodes)
+        if any(at in self._suspects for at in whole) and not self._buildable(
+            cut(self.judge.graph, whole).group
+        ):
+            return "no kernel can be generated for it"
+        return ""
+
+    def take(self, offer: Offer) -> Nodes:
+        """Merge the groups that hold the offer's nodes. The caller has asked `why_not`."""
+        nodes = nodes_of(offer.parts)
+        earlier = [taken for group in self.planner.groups(nodes) for taken in self._taken.pop(group, [])]
+        merged = self.planner.merge(nodes)
+        self._taken[merged] = [*earlier, offer]
+        return merged
+
+    def offers_in(self, group: Nodes) -> list[Offer]:
+        return self._taken.get(group, [])
+
+    def planned_groups(self) -> tuple[PlannedGroup, ...]:
+        return tuple(
+            PlannedGroup(
+                group,
+                tuple({offer.rule.id: offer.rule for offer in offers}.values()),
+                sum(offer.gain_us for offer in offers),
+            )
+            for group in self.planner.groups()
+            if (offers := self.offers_in(group))
+        )
+
+    def pairs_around(self, group: Nodes) -> list[Parts]:
+        """The group with each fusable neighbour, in run order."""
+        nodes = self.judge.graph.nodes
+        if nodes[group[0]].opaque:
+            return []
+        others = [*self.planner.producers(group[0]), *self.planner.consumers(group[0])]
+        if self.judge.has_sibling_rules:
+            others += self._siblings(group)
+        leaders = dict.fromkeys(other[0] for other in others if other != group and not nodes[other[0]].opaque)
+        return [tuple(self.planner.groups([group[0], leader])) for leader in leaders]
+
+    def merge_to_fixpoint(self) -> None:
+        """Ends, since a pair of groups is judged once and each merge leaves one group fewer."""
+        changed = [group[0] for group in self.planner.groups()]
+        while changed:
+            queue = self._offers(pair for g in self.planner.groups(changed) for pair in self.pairs_around(g))
+            heapq.heapify(queue)
+            changed = []
+            while queue:
+                offer = self._refreshed(heapq.heappop(queue), queue)
+                if offer is None or self.why_not(nodes_of(offer.parts)):
+                    continue
+                merged = self.take(offer)
+                if len(pairs := self.pairs_around(merged)) > _MAX_EAGER_PAIRS:
+                    changed.append(merged[0])
+                    continue
+                for new in self._offers(pairs):
+                    heapq.heappush(queue, new)
+
+    def _refreshed(self, offer: Offer, queue: list[Offer]) -> Offer | None:
+        """The offer for its groups as they now are. If that has lost precedence, it queues again."""
+        parts = tuple(self.planner.groups(part[0] for part in offer.parts))
+        if sorted(parts) == sorted(offer.parts):
+            return offer
+        for new in self._offers([parts] if len(parts) == 2 else []):
+            if new.precedence <= offer.precedence:
+                return new
+            heapq.heappush(queue, new)
+        return None
+
+    def _offers(self, pairs: Iterable[Parts]) -> list[Offer]:
+        offers = []
+        for parts in pairs:
+            # Legality would refuse these too, but only after their features had been worked out.
+            if parts not in self._judged and sum(map(len, parts)) <= self._limits.max_ops:
+                self._judged.add(parts)
+                offers.append(self.judge.merge(parts))
+        return [offer for offer in offers if isinstance(offer, Offer)]
+
+    def _siblings(self, group: Nodes) -> list[Nodes]:
+        near = []
+        for at in group:
+            for value in tensors_read(self.judge.graph, [at]):
+                own = bisect_left(self._readers[value], at)
+                near += self._readers[value][max(own - _SIBLING_WINDOW, 0) : own + _SIBLING_WINDOW + 1]
+        return self.planner.groups(near)
+
+
+def nodes_of(parts: Parts) -> Nodes:
+    return tuple(sorted(at for part in parts for at in part))

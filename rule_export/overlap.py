@@ -1,0 +1,109 @@
+"""Finds the rules that can fire on the same ops: overlapping, conflicting and shadowed ones."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from itertools import combinations
+
+import numpy as np
+
+from opgraph.graph import Graph, Node
+from opgraph.ops import OPS
+from opgraph.tensors import Array, TensorType
+from rule_export.guards import can_hold, facts_of, implies
+from rule_export.matching import covers
+from rule_export.rules import (
+    ANYTHING,
+    CLASSES,
+    CONSTANT,
+    OMITTED,
+    Condition,
+    MergePattern,
+    OpPattern,
+    Pattern,
+    Rule,
+)
+from rule_export.search import Search
+
+
+def overlaps(rules: Sequence[Rule]) -> Iterator[tuple[Rule, str]]:
+    """For each pair of rules that meet, the rule to look at and what to know about it."""
+    for pair in combinations(rules, 2):
+        strong, weak = sorted(pair, key=lambda rule: (rule.rewrite != "keep", -rule.priority))
+        if strong.target != weak.target or not _meet(strong, weak):
+            continue
+        other = f"{strong.name!r} (line {strong.at.line})"
+        if _shadows(strong, weak):
+            yield (
+                weak,
+                f"{weak.name!r} is shadowed by {other}, which always decides first; narrow or drop one",
+            )
+        elif strong.rewrite != weak.rewrite:
+            yield weak, f"{weak.name!r} conflicts with {other}; where both hold, '{strong.rewrite}' wins"
+        elif strong.rewrite != "keep":
+            first = "larger expected gain" if strong.priority == weak.priority else "higher priority"
+            yield weak, f"{weak.name!r} overlaps {other}; where both hold, the {first} goes first"
+
+
+def _known(rule: Rule) -> list[Condition]:
+    return [*facts_of(rule.pattern), *rule.guard]
+
+
+def _meet(a: Rule, b: Rule) -> bool:
+    if isinstance(a.pattern, OpPattern) and isinstance(b.pattern, OpPattern):
+        # Each guard then describes its own ops, and says nothing of the other's.
+        differ = len(a.pattern.steps) != len(b.pattern.steps)
+        nested = _found_in(a.pattern, b.pattern) or _found_in(b.pattern, a.pattern)
+        return nested and (differ or can_hold([*_known(a), *_known(b)]))
+    if isinstance(a.pattern, MergePattern) and isinstance(b.pattern, MergePattern):
+        merges = [MergePattern(first, second, a.pattern.siblings) for first in CLASSES for second in CLASSES]
+        shared = any(covers(a.pattern, merge) and covers(b.pattern, merge) for merge in merges)
+        return shared and can_hold([*_known(a), *_known(b)])
+    return False
+
+
+def _shadows(strong: Rule, weak: Rule) -> bool:
+    may_abstain = strong.rewrite != "keep" and strong.evidence and strong.evidence.ranges
+    gain_decides = (
+        strong.rewrite == weak.rewrite == "fuse" and strong.priority == weak.priority and weak.evidence
+    )
+    if may_abstain or gain_decides:
+        return False
+    return _generalises(strong.pattern, weak.pattern) and implies(_known(weak), strong.guard)
+
+
+def _generalises(general: Pattern, particular: Pattern) -> bool:
+    if isinstance(general, OpPattern) and isinstance(particular, OpPattern):
+        return len(general.steps) == len(particular.steps) and _found_in(general, particular)
+    return (
+        isinstance(general, MergePattern)
+        and isinstance(particular, MergePattern)
+        and covers(general, particular)
+    )
+
+
+def _found_in(inner: OpPattern, outer: OpPattern) -> bool:
+    """Whether every match of `outer` holds a match of `inner`."""
+    if any(step.op in CLASSES for step in outer.steps):
+        return inner.key == outer.key
+    return any(Search(_plainest_match(outer)).matches(inner))
+
+
+def _plainest_match(pattern: OpPattern) -> Graph:
+    """A graph that has what the pattern asks for, and NaN, which equals nothing, where it does not ask."""
+    nodes = []
+    literals: dict[str, Array] = {}
+    for step in pattern.steps:
+        inputs = []
+        for slot, operand in enumerate(step.operands):
+            name = f"{step.results[0]}.{slot}"
+            if isinstance(operand, float) or operand == CONSTANT:
+                literals[name] = np.asarray(operand if isinstance(operand, float) else math.nan)
+            elif operand != ANYTHING:
+                name = "" if operand == OMITTED else str(operand)
+            inputs.append(name)
+        attrs = dict.fromkeys(OPS[step.op].attrs, math.nan) | dict(step.attrs)
+        nodes.append(Node(step.op, tuple(inputs), step.results, attrs))
+    types = {value: TensorType("f32", ()) for node in nodes for value in node.inputs}
+    return Graph(tuple(nodes), (), (), types, literals)

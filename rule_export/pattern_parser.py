@@ -1,0 +1,145 @@
+"""A pattern's syntax tree becomes a pattern, checked against the op table."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+from opgraph.legality import LIMITS
+from opgraph.ops import OPS
+from opgraph.tensors import ANY_DTYPE, DTYPES, NUMBERS
+from rule_export.problems import RuleError, Source
+from rule_export.rules import (
+    ANYTHING,
+    CLASSES,
+    PLACEHOLDERS,
+    Attribute,
+    Call,
+    MergePattern,
+    OpPattern,
+    Pattern,
+)
+from rule_export.search import connected_steps
+
+if TYPE_CHECKING:
+    from lark import Token
+
+    from rule_export.syntax import Syntax
+
+_MAX_OPS = max(limits.max_ops for limits in LIMITS.values())
+_WORD_ATTRIBUTES = {"to": tuple(DTYPES), "approximate": ("none", "tanh")}
+_OPERAND_DTYPES = {"condition": frozenset({"bool"}), "exponent": NUMBERS}
+
+
+def read_pattern(source: Source, clause: Syntax) -> Pattern:
+    keyword, *statements = clause.children
+    if statements[0].data == "merge":
+        first, link, second = statements[0].children
+        for word in (first, second):
+            source.knows(word, "class", CLASSES)
+        return MergePattern(str(first), str(second), siblings=link == "||")
+    if (count := sum(tree.data == "call" for tree in clause.iter_subtrees())) > _MAX_OPS:
+        source.report(keyword, f"the pattern has {count} ops, and a kernel holds {_MAX_OPS}; split it")
+        raise RuleError(source.problems)
+    reader = _CallReader(source)
+    pattern = OpPattern(tuple(map(reader.statement, statements)))
+    if reader.well_named and len(connected_steps(pattern)) < len(pattern.steps):
+        source.report(keyword, "the pattern's ops are not connected; let them share a named value")
+    return pattern
+
+
+class _CallReader:
+    def __init__(self, source: Source) -> None:
+        self.well_named = True
+        self._source = source
+        self._dtypes: dict[str, frozenset[str]] = {}
+        """What each value that is named so far may be."""
+
+    def statement(self, tree: Syntax) -> Call:
+        *names, body = tree.children
+        call = self._call(body, tuple(map(str, names)))
+        for name in (name for name in names if name != ANYTHING):
+            if name in self._dtypes or name in PLACEHOLDERS:
+                self._source.report(
+                    name, f"'{name}' is in use already; name a result once, before it is read"
+                )
+                self.well_named = False
+            self._dtypes[name] = _result_dtypes(call)
+        op = OPS.get(call.op)
+        most = 2 if op and "skip" in op.operands else 1
+        if op and call.op != "Split" and len(names) > most:
+            self._source.report(names[most], f"{call.op} gives {_counted(most, 'result')}, not {len(names)}")
+        return call
+
+    def _call(self, tree: Syntax, results: tuple[str, ...] = ()) -> Call:
+        op, *arguments = tree.children
+        given: list[Any] = [a for a in arguments if isinstance(a, str) or a.data == "call"]
+        settings = [a for a in arguments if not isinstance(a, str) and a.data == "attribute"]
+        operands = tuple(map(self._operand, given))
+        if not self._source.knows(op, "op", [*OPS, *CLASSES]):
+            return Call(str(op), operands, (), results)
+        if op in OPS:
+            self._check_operands(op, operands)
+        return Call(str(op), operands, self._attributes(op, settings), results)
+
+    def _operand(self, argument: Syntax | Token) -> Call | str | float:
+        if not isinstance(argument, str):
+            return self._call(argument)
+        if argument.type == "NUMBER":
+            return float(argument)
+        self._dtypes.setdefault(argument, ANY_DTYPE)
+        return str(argument)
+
+    def _check_operands(self, word: Token, operands: Sequence[Call | str | float]) -> None:
+        op = OPS[word]
+        if op.kind == "view":
+            self._source.report(word, f"{word} is a view, and patterns see through views; leave it out")
+        names = ("xs",) * max(len(operands), 1) if op.operands == ("*xs",) else op.operands
+        if not len(names) - len(op.omitted) <= len(operands) <= len(names):
+            signature = ", ".join(f"[{name}]" if name in op.omitted else name for name in op.operands)
+            found = _counted(len(operands), "operand")
+            self._source.report(word, f"{word} takes ({signature}), and is given {found}")
+        for name, operand in zip(names, operands, strict=False):
+            allowed = _OPERAND_DTYPES.get(name, op.dtypes)
+            if allowed.isdisjoint(dtypes := self._operand_dtypes(operand)):
+                wanted, found = ("/".join(sorted(side)) for side in (allowed, dtypes))
+                self._source.report(word, f"{word}'s operand '{name}' must be {wanted}, and is {found}")
+
+    def _operand_dtypes(self, operand: Call | str | float) -> frozenset[str]:
+        if isinstance(operand, Call):
+            return _result_dtypes(operand)
+        return self._dtypes[operand] if isinstance(operand, str) else ANY_DTYPE
+
+    def _attributes(self, op: Token, settings: Sequence[Syntax]) -> tuple[tuple[str, Attribute], ...]:
+        attrs: dict[str, Attribute] = {}
+        for key, value in (setting.children for setting in settings):
+            if key in attrs:
+                self._source.report(key, f"'{key}' is given twice; keep one")
+            elif self._source.knows(key, f"{op} attribute", OPS[op].attrs if op in OPS else ()):
+                attrs[str(key)] = self._attribute(key, value)
+        return tuple(attrs.items())
+
+    def _attribute(self, key: Token, value: Syntax | Token) -> Attribute:
+        if isinstance(value, str) and value.type != "NUMBER":
+            word = value.update(value=json.loads(value)) if value.type == "STRING" else value
+            if key in _WORD_ATTRIBUTES:
+                self._source.knows(word, f"value of {key}", _WORD_ATTRIBUTES[key])
+            else:
+                self._source.report(value, f"'{key}' takes numbers, not a word")
+            return str(word)
+        if key in _WORD_ATTRIBUTES:
+            self._source.report(key, f"'{key}' takes a word: {', '.join(_WORD_ATTRIBUTES[key])}")
+        return float(value) if isinstance(value, str) else tuple(map(float, value.children))
+
+
+def _result_dtypes(call: Call) -> frozenset[str]:
+    if call.op not in OPS:
+        return ANY_DTYPE
+    if OPS[call.op].gives_bool:
+        return frozenset({"bool"})
+    return ANY_DTYPE.intersection([dict(call.attrs).get("to")]) or OPS[call.op].dtypes
+
+
+def _counted(count: int, noun: str) -> str:
+    return f"{count} {noun}{'' if count == 1 else 's'}"
