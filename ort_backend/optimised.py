@@ -1,0 +1,139 @@
+"""A model as ONNX Runtime's own optimisations leave it."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+import tempfile
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+
+import onnx
+import onnx_ir as ir
+import onnxruntime as ort
+from onnx import GraphProto, ModelProto
+
+from opgraph.errors import FusemineError
+from opgraph.graph import Graph
+from opgraph.model_files import ModelError, read_model
+from opgraph.onnx_in import import_model
+from ort_backend.protos import names_read, needed_nodes, nested_nodes, refill, subgraphs
+from ort_backend.sessions import Level, RuntimeRefusal, nchwc_block, open_session, session_options
+from ort_backend.weights import SMALL_TENSOR_BYTES, StandIn, absent_files, data_files, gather_weights, zeros
+
+_CACHE_VERSION = 1
+_FIRST_IR_WITH_DEFAULTS = 4
+
+
+def optimised_graph(path: Path, dims: Mapping[str, int], cache_dir: Path) -> Graph:
+    """The static graph that is left to fuse. Raises `FusemineError` if ONNX Runtime refuses the model."""
+    return import_model(read_model(optimised_structure(path, cache_dir)), dims, nchwc_block=nchwc_block()).graph
+
+
+def optimised_structure(path: Path, cache_dir: Path) -> Path:
+    """A file that holds the optimised model without its weights, cached by the content of the model's files."""
+    original = read_proto(path)
+    cached = cache_dir / f"optimised-{_CACHE_VERSION}" / f"{_content_key(path, original)}.onnx"
+    with suppress(ModelError):  # The entry is absent, or damaged.
+        read_model(cached)
+        return cached
+    cached.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=cached.parent) as scratch:
+        source = loadable(path, original, Path(scratch), zeros)
+        structure = Path(scratch, "structure.onnx")
+        onnx.save(optimise(path, source, original, "all", Path(scratch)), structure)
+        structure.replace(cached)
+    return cached
+
+
+def read_proto(path: Path) -> ModelProto:
+    """A model file of either form, sorted and inlined, without its external data."""
+    model = ir.to_proto(read_model(path))
+    if model.ir_version < _FIRST_IR_WITH_DEFAULTS:
+        # Until then constants had to be listed as inputs, and could not be fed.
+        constants = {tensor.name for tensor in model.graph.initializer}
+        refill(model.graph.input, (value for value in model.graph.input if value.name not in constants))
+        model.ir_version = _FIRST_IR_WITH_DEFAULTS
+    return model
+
+
+def loadable(path: Path, model: ModelProto, scratch: Path, stand_in: StandIn) -> Path:
+    """A file that ONNX Runtime can load: `path` itself, unless it is text or lacks its weights."""
+    if path.suffix.lower() != ".onnxtxt" and not absent_files(model, path.parent):
+        return path
+    copy = ModelProto()
+    copy.CopyFrom(model)
+    gather_weights(copy, path.parent, scratch / "source.data", stand_in)
+    onnx.save(copy, scratch / "source.onnx")
+    return scratch / "source.onnx"
+
+
+def optimise(path: Path, source: Path, original: ModelProto, level: Level, scratch: Path) -> ModelProto:
+    """The optimised model, with the interface of `original` and its weights in a file in `scratch`."""
+    model = runtime_graph(path, source, level, scratch)
+    _restore_interface(model, original)
+    _settle(model.graph, original.graph)
+    return model
+
+
+def runtime_graph(path: Path, source: Path, level: Level, scratch: Path) -> ModelProto:
+    """What ONNX Runtime saves for `source`, which is the user's model `path` or is made from it."""
+    saved = scratch / f"optimised-{level}.onnx"
+    options = session_options(level)
+    options.optimized_model_filepath = os.fspath(saved)
+    for key, value in {
+        "optimized_model_external_initializers_file_name": f"{saved.name}.data",
+        "optimized_model_external_initializers_min_size_in_bytes": SMALL_TENSOR_BYTES,
+        "disable_prepacking": 1,
+    }.items():
+        options.add_session_config_entry(f"session.{key}", str(value))
+    try:
+        open_session(source, options)
+    except RuntimeRefusal as error:
+        raise FusemineError(f"{path}: ONNX Runtime {ort.__version__} cannot load it: {error}") from error
+    return onnx.load(saved, load_external_data=False)
+
+
+def _content_key(path: Path, model: ModelProto) -> str:
+    key = hashlib.sha256(f"{ort.__version__} {nchwc_block()}".encode())
+    for file in filter(Path.is_file, [path, *data_files(model, path.parent)]):
+        with file.open("rb") as content:
+            key.update(hashlib.file_digest(content, "sha256").digest())
+    return key.hexdigest()[:32]
+
+
+def _restore_interface(model: ModelProto, original: ModelProto) -> None:
+    """Optimising rewrites declared dimensions, and before IR 4 it lists new constants as inputs."""
+    model.ir_version = original.ir_version
+    refill(model.graph.input, original.graph.input)
+    refill(model.graph.output, original.graph.output)
+    refill(model.metadata_props, original.metadata_props)
+
+
+def _settle(graph: GraphProto, original: GraphProto) -> None:
+    """Fix the order of the nodes and the names that ONNX Runtime made up: both vary from run to run."""
+    refill(graph.node, needed_nodes(graph.node, (value.name for value in graph.output)))
+    known = {value.name for value in (*original.input, *original.initializer)}
+    known |= {name for node in nested_nodes(original.node) for name in (node.name, *node.output)}
+    known |= {name for node in graph.node if subgraphs(node) for name in names_read(node)}
+    known.discard("")
+    names = {"": ""}
+
+    def settled(name: str, hint: str, at: int) -> str:
+        fresh = f"{hint}.{at}"
+        while name not in known and fresh in known:
+            fresh += "_"
+        return name if name in known else fresh
+
+    for at, node in enumerate(graph.node):
+        node.name = settled(node.name, node.op_type, at)
+        for side, hint in ((node.input, "constant"), (node.output, node.op_type.lower())):
+            side[:] = [names.setdefault(name, settled(name, hint, len(names))) for name in side]
+        refill(node.attribute, sorted(node.attribute, key=lambda attr: attr.name))
+    for field in (graph.initializer, graph.value_info):
+        for value in field:
+            value.name = names.get(value.name, value.name)
+        refill(field, sorted(field, key=lambda value: value.name))
+    used = {*names.values(), *known}
+    refill(graph.value_info, (value for value in graph.value_info if value.name in used))

@@ -1,0 +1,75 @@
+"""Opens ONNX Runtime sessions on the CPU."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+import onnx
+import onnxruntime as ort
+
+from opgraph.errors import FusemineError
+from opgraph.tensors import Array
+
+Level = Literal["none", "portable", "all"]
+"""How far ONNX Runtime optimises. `portable` stops before the layouts that depend on the CPU."""
+
+Feeds = Mapping[str, Array]
+
+NCHWC_DOMAIN = "com.microsoft.nchwc"
+
+_LEVELS = {
+    "none": ort.GraphOptimizationLevel.ORT_DISABLE_ALL,
+    "portable": ort.GraphOptimizationLevel.ORT_ENABLE_EXTENDED,
+    "all": ort.GraphOptimizationLevel.ORT_ENABLE_ALL,
+}
+_ONLY_FATAL_MESSAGES = 4
+
+
+class RuntimeRefusal(FusemineError):
+    """ONNX Runtime could not load or run a model. The message is its own, and names no file."""
+
+
+def session_options(level: Level = "all", threads: int = 1, library: Path | None = None) -> Any:
+    options = ort.SessionOptions()
+    options.graph_optimization_level = _LEVELS[level]
+    options.intra_op_num_threads = threads
+    options.log_severity_level = _ONLY_FATAL_MESSAGES
+    if library:
+        options.register_custom_ops_library(str(library.absolute()))
+    return options
+
+
+def open_session(model: Path | bytes, options: Any) -> Any:
+    try:
+        return ort.InferenceSession(model, options, providers=["CPUExecutionProvider"], enable_fallback=False)
+    except Exception as error:  # its exceptions share no base class
+        raise RuntimeRefusal(" ".join(str(error).split())) from error
+
+
+def run(session: Any, feeds: Feeds) -> dict[str, Any]:
+    """The outputs by name: arrays, or lists and dicts for sequences and maps."""
+    quiet = ort.RunOptions()
+    quiet.log_severity_level = _ONLY_FATAL_MESSAGES
+    try:
+        results = session.run(None, dict(feeds), quiet)
+    except Exception as error:
+        raise RuntimeRefusal(" ".join(str(error).split())) from error
+    return {output.name: result for output, result in zip(session.get_outputs(), results, strict=True)}
+
+
+@functools.cache
+def nchwc_block() -> int | None:
+    """How many channels ONNX Runtime's blocked layout groups on this CPU, if it has that layout."""
+    padding_to_a_block = onnx.parser.parse_model(
+        f'<ir_version: 8, opset_import: ["" : 13, "{NCHWC_DOMAIN}" : 1]>'
+        f"g (float[1,4,1,1] x) => (float[1,?,1,1] y) {{ y = {NCHWC_DOMAIN}.ReorderInput(x) }}"
+    )
+    try:
+        session = open_session(padding_to_a_block.SerializeToString(), session_options("none"))
+    except RuntimeRefusal:
+        return None
+    return int(run(session, {"x": np.zeros((1, 4, 1, 1), np.float32)})["y"].size)

@@ -1,0 +1,192 @@
+"""Moves a model's weights between files, one tensor at a time, and stands in for absent ones."""
+
+from __future__ import annotations
+
+import math
+import os
+from collections import defaultdict
+from collections.abc import Callable
+from pathlib import Path
+from typing import BinaryIO
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+from onnx import ModelProto, NodeProto, TensorProto
+
+from opgraph.errors import FusemineError
+from opgraph.tensors import Array
+from ort_backend.protos import all_nodes, all_tensors
+
+SMALL_TENSOR_BYTES = 1024
+"""Smaller tensors stay in the model, where shape inference can read them."""
+
+_ALIGNMENT_BYTES = 4096  # ONNX Runtime maps a data file, so its offsets become the weights' addresses.
+_CHUNK_BYTES = 1 << 24
+_LARGEST_MODEL_BYTES = 2**31 - 1
+
+StandIn = Callable[[TensorProto], Array | None]
+"""Gives the values of a tensor whose file is absent. None means zeros, which take no room on disk."""
+
+
+def data_files(model: ModelProto, folder: Path) -> list[Path]:
+    """The files that the external tensors of a model in `folder` point at, present or not."""
+    locations = {_external(t).get("location", "") for t in all_tensors(model) if _is_external(t)}
+    return [folder / location for location in sorted(locations)]
+
+
+def absent_files(model: ModelProto, folder: Path) -> list[Path]:
+    return [path for path in data_files(model, folder) if not path.is_file()]
+
+
+def gather_weights(model: ModelProto, folder: Path, target: Path, stand_in: StandIn | None = None) -> None:
+    """Copy the large tensors of a model in `folder` to the file `target`, and point the model there."""
+    with target.open("wb") as out:
+        for tensor in all_tensors(model):
+            if not _is_external(tensor) and not tensor.HasField("raw_data"):
+                continue
+            size_bytes = _size_bytes(tensor)
+            if size_bytes < SMALL_TENSOR_BYTES and not _is_external(tensor):
+                continue
+            offset = out.seek(-out.tell() % _ALIGNMENT_BYTES, os.SEEK_CUR)
+            _write(tensor, folder, out, stand_in)
+            out.truncate(out.seek(offset + size_bytes))
+            _point_at(tensor, target.name, offset, size_bytes)
+    _embed(model, target.parent, under_bytes=SMALL_TENSOR_BYTES)
+
+
+def save_with_weights(model: ModelProto, path: Path, data: Path, external: bool) -> None:
+    """Save a model whose weights were gathered in `data`. Unless `external`, they move in if they fit."""
+    fits = model.ByteSize() + data.stat().st_size < _LARGEST_MODEL_BYTES
+    if (fits and not external) or not data_files(model, data.parent):
+        _embed(model, data.parent)
+        data.unlink()
+    onnx.save(model, path, format="protobuf")
+
+
+def _embed(model: ModelProto, folder: Path, under_bytes: float = math.inf) -> None:
+    for tensor in filter(_is_external, all_tensors(model)):
+        if _size_bytes(tensor) < under_bytes:
+            with _opened(tensor, folder) as source:
+                tensor.raw_data = source.read(_size_bytes(tensor))
+            tensor.ClearField("external_data")
+            tensor.ClearField("data_location")
+
+
+def zeros(_: TensorProto) -> None:
+    """The stand-in for when only a model's structure matters."""
+
+
+def drawn_by_use(model: ModelProto, seed: int) -> StandIn:
+    """Seeded weights that keep activations near 1: neither overflowing nor denormal, which is slow."""
+    random = np.random.default_rng(seed)
+    readers: defaultdict[str, list[NodeProto]] = defaultdict(list)
+    for node in all_nodes(model):
+        for name in node.input:
+            readers[name].append(node)
+
+    def draw(tensor: TensorProto) -> Array | None:
+        dtype = ir.DataType(tensor.data_type)
+        if not dtype.is_floating_point():
+            return None
+        mean, deviation = _distribution(tensor.name, list(tensor.dims), readers)
+        values = random.random(math.prod(tensor.dims), np.float32)
+        values -= 0.5
+        values *= deviation * math.sqrt(12)
+        values += mean
+        return values.astype(dtype.numpy(), copy=False)
+
+    return draw
+
+
+_PASSES_ON = frozenset({"Identity", "Cast", "Reshape", "Unsqueeze", "Squeeze", "Expand", "Transpose"})
+_POSITIVE_OPERANDS = {
+    "Mul": (0, 1),
+    "Div": (1,),
+    "Sqrt": (0,),
+    "Log": (0,),
+    "Pow": (0,),
+    "Reciprocal": (0,),
+    "BatchNormalization": (1, 4),
+    "GroupNormalization": (1,),
+    "InstanceNormalization": (1,),
+    "LayerNormalization": (1,),
+    "RMSNormalization": (1,),
+    "SimplifiedLayerNormalization": (1,),
+    "SkipLayerNormalization": (2,),
+    "SkipSimplifiedLayerNormalization": (2,),
+}
+"""Where gains, divisors and variances go in."""
+
+
+def _distribution(name: str, dims: list[int], readers: dict[str, list[NodeProto]]) -> tuple[float, float]:
+    """The mean and standard deviation that suit the first telling use of a weight."""
+    for node in readers.get(name, []):
+        slot = list(node.input).index(name)
+        if slot == 0 and node.op_type in _PASSES_ON:
+            shape = dims[::-1] if node.op_type == "Transpose" else dims
+            return _distribution(node.output[0], shape, readers)
+        if slot in _POSITIVE_OPERANDS.get(node.op_type, ()):
+            return 1, 0.1
+        if len(dims) > 1 and (fan_in := _fan_in(node, slot, dims)):
+            return 0, 1 / math.sqrt(fan_in)
+    return 0, 0.1
+
+
+def _fan_in(node: NodeProto, slot: int, dims: list[int]) -> int | None:
+    if node.op_type.endswith("Conv"):
+        return math.prod(dims[1:])
+    if node.op_type == "ConvTranspose":
+        return dims[0] * math.prod(dims[2:])
+    if node.op_type in ("LSTM", "GRU", "RNN"):
+        return dims[-1]
+    if node.op_type.endswith(("MatMul", "Gemm")) and slot < 2:
+        transposed = any(attr.name == f"trans{'AB'[slot]}" and attr.i for attr in node.attribute)
+        return dims[-2 if (slot == 1) != transposed else -1]
+    return None
+
+
+def _write(tensor: TensorProto, folder: Path, out: BinaryIO, stand_in: StandIn | None) -> None:
+    if not _is_external(tensor):
+        out.write(tensor.raw_data)
+    elif stand_in and not (folder / _external(tensor).get("location", "")).is_file():
+        if (values := stand_in(tensor)) is not None:
+            out.write(values.view(np.uint8).data)
+    else:
+        with _opened(tensor, folder) as source:
+            for left in range(_size_bytes(tensor), 0, -_CHUNK_BYTES):
+                out.write(source.read(min(left, _CHUNK_BYTES)))
+
+
+def _opened(tensor: TensorProto, folder: Path) -> BinaryIO:
+    """The tensor's data file, at its first byte."""
+    entries = _external(tensor)
+    location, offset = Path(entries.get("location", "")), entries.get("offset", "0")
+    path = folder / location
+    if location.is_absolute() or ".." in location.parts:
+        raise FusemineError(f"{path}: external data must lie in the model's folder; move it there")
+    if not offset.isdecimal() or path.stat().st_size < int(offset) + _size_bytes(tensor):
+        raise FusemineError(f"{path}: it ends before the tensor {tensor.name!r} does; fetch the file again")
+    source = path.open("rb")
+    source.seek(int(offset))
+    return source
+
+
+def _point_at(tensor: TensorProto, location: str, offset: int, size_bytes: int) -> None:
+    tensor.ClearField("raw_data")
+    tensor.ClearField("external_data")
+    tensor.data_location = onnx.TensorProto.EXTERNAL
+    for key, value in {"location": location, "offset": offset, "length": size_bytes}.items():
+        tensor.external_data.add(key=key, value=str(value))
+
+
+def _is_external(tensor: TensorProto) -> bool:
+    return tensor.data_location == TensorProto.EXTERNAL
+
+
+def _external(tensor: TensorProto) -> dict[str, str]:
+    return {entry.key: entry.value for entry in tensor.external_data}
+
+
+def _size_bytes(tensor: TensorProto) -> int:
+    return math.ceil(math.prod(tensor.dims) * ir.DataType(tensor.data_type).itemsize)
