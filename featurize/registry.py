@@ -118,7 +118,7 @@ _TABLE = [
             lambda a: a.alignment, least=1),
     Feature("live_values", "count", "Most values that are held at once",
             lambda a: a.live_values, least=1),
-    Feature("register_pressure", "count", "Estimate of a CUDA thread's registers, from live values and buffers",
+    Feature("register_pressure", "count", "Estimated CUDA registers a thread, from live values and buffers",
             lambda a: a.register_pressure),
     *_part_features("producer", "first", lambda a: a.parts[0]),
     *_part_features("consumer", "last", lambda a: a.parts[-1]),

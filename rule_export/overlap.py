@@ -29,7 +29,7 @@ from rule_export.search import Search
 
 def overlaps(rules: Sequence[Rule]) -> Iterator[tuple[Rule, str]]:
     """For each pair of rules that meet, the rule to look at and what to know about it."""
-    for pair in combinations(rules, 2):
+    for pair in combinations([rule for rule in rules if can_hold(_known(rule))], 2):
         strong, weak = sorted(pair, key=lambda rule: (rule.rewrite != "keep", -rule.priority))
         if strong.target != weak.target or not _meet(strong, weak):
             continue

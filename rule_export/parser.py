@@ -109,11 +109,13 @@ def _quantity(source: Source, token: Token, what: str, unit: str) -> float:
 def _evidence(source: Source, tree: Syntax) -> Evidence:
     lines = tree.children[1:]
     clauses = _once_each(source, (line for line in lines if line.data != "range"))
-    gain = _gain(source, clauses["gain"]) if "gain" in clauses else (0, "", 1)
+    gain_us, scales_with, measured_at = _gain(source, clauses["gain"]) if "gain" in clauses else (0, "", 1)
     return Evidence(
         json.loads(clauses["device"].children[1]) if "device" in clauses else "",
         _whole(source, clauses["labels"], most=10**12) if "labels" in clauses else 0,
-        *gain,
+        gain_us,
+        scales_with,
+        measured_at,
         tuple(_range(source, line) for line in lines if line.data == "range"),
     )
 

@@ -81,7 +81,8 @@ def closest(word: str, known: Collection[str]) -> str | None:
 
 
 def advice(word: str, known: Collection[str]) -> str:
-    if suggestion := closest(word, known):
+    # Of two choices the closer may be the wrong one: 'gpu' is nearer to 'cpu' than to 'cuda'.
+    if len(known) != 2 and (suggestion := closest(word, known)):
         return f"did you mean {suggestion!r}?"
     if not known:
         return "leave it out"
