@@ -12,7 +12,7 @@ FOR_TESTS := $(FOR_USE)-dev
 # A discovery compiles no C if it measures nothing, or measures on a GPU.
 SKIPS_C := $(or $(filter 0,$(BUDGET)),$(filter cuda,$(TARGET)),$(if $(filter cpu,$(TARGET)),,$(HAS_DRIVER)))
 
-.PHONY: discover test test-slow lint starter-rules c-compiler
+.PHONY: discover test test-slow lint starter-rules cuda-compile gpu-check c-compiler
 .NOTPARALLEL:
 
 discover: $(if $(SKIPS_C),,c-compiler) $(FOR_USE)
@@ -34,6 +34,14 @@ lint: $(FOR_TESTS)
 starter-rules: $(FOR_USE)
 	$(BIN)/python -m discovery.starter data/labels/cpu.parquet data/rules/cpu.rules
 
+cuda-compile: $(FOR_TESTS)
+	$(BIN)/python benchmarks/compile_cuda.py
+
+# For a GPU host with no network: it installs nothing, and uses .venv only if that was finished.
+gpu-check:
+	$(if $(wildcard .venv/installed-*),$(BIN)/python,$(PYTHON)) -m fusemine.gpu_check \
+		$(if $(OUT),--out "$(OUT)") $(addprefix --device ,$(DEVICE)) $(addprefix --budget ,$(BUDGET))
+
 c-compiler:
 	@for name in $${CC:-cc gcc clang}; do command -v "$$name" >/dev/null && exit 0; done; \
 	echo "No C compiler was found (looked for $${CC:-cc, gcc and clang}). Install one:"; \
@@ -41,13 +49,14 @@ c-compiler:
 	echo "  Fedora, RHEL:    sudo dnf install gcc gcc-c++"; \
 	exit 1
 
+$(FOR_USE): EXTRAS := $(if $(HAS_DRIVER),[cuda])
 $(FOR_USE):
-	$(call install,.$(if $(HAS_DRIVER),[cuda]))
+	$(install)
 	@touch $@
 
-$(FOR_TESTS): extras := dev,cuda
+$(FOR_TESTS): EXTRAS := [dev,cuda]
 $(FOR_TESTS):
-	$(call install,.[$(extras)])
+	$(install)
 	@touch $(FOR_USE) $@
 
 # An environment that was moved, or whose last install was cut short, is made afresh.
@@ -58,6 +67,6 @@ define install
 	! grep -qsF "$$(pwd -P)/.venv" $(BIN)/activate; then $(PYTHON) -m venv --clear .venv; fi
 @touch .venv/unfinished && rm -f .venv/installed-*
 @echo "Installing the pinned packages into .venv; this takes a few minutes, once."
-$(BIN)/python -m pip install --quiet --disable-pip-version-check -c constraints.txt -e '$(1)'
+$(BIN)/python -m pip install --quiet --disable-pip-version-check -c constraints.txt -e '.$(EXTRAS)'
 @rm .venv/unfinished
 endef

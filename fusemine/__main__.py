@@ -1,10 +1,39 @@
 """The command line: `fusemine`, and `python -m fusemine`."""
 
-from fusemine.commandline import group
+import signal
+
+from fusemine.commandline import Command, group
+from fusemine.commands import apply, bench, discover, explain, export, kernel, labels, mine, review, rules
 
 
 def main() -> None:
-    app = group("Finds operator-fusion rules by measurement.", {})
+    app = group(
+        "Measures which operator fusions pay on a device, and turns the answer into rules.",
+        {
+            "discover": discover.discover,
+            "mine": mine.mine,
+            "profile": discover.profile,
+            "time": kernel.time,
+            "kernel": kernel.kernel,
+            "review": review.review,
+            "export": export.export,
+            "apply": apply.apply,
+            "explain": explain.explain,
+            "bench": bench.bench,
+        },
+    )
+    label_commands = {"export": labels.export, "import": labels.import_}
+    app.add_typer(group("Move labels between machines.", label_commands), name="labels")
+    rule_commands: dict[str, Command] = {
+        "list": rules.list_,
+        "show": rules.show,
+        "approve": rules.approve,
+        "reject": rules.reject,
+        "check": rules.check,
+    }
+    app.add_typer(group("The queue of candidates, and the library.", rule_commands), name="rules")
+    # A kill then cleans up as Ctrl-C does.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
     app()
 
 

@@ -54,6 +54,7 @@ def _with_shared_options(command: Command) -> Callable[..., None]:
 
     _workspace, *own = inspect.signature(command, eval_str=True).parameters.values()
     run.__signature__ = inspect.Signature([*own, *_SHARED])  # type: ignore[attr-defined]
+    run.__annotations__ = {parameter.name: parameter.annotation for parameter in (*own, *_SHARED)}
     return run
 
 

@@ -5,10 +5,15 @@ from __future__ import annotations
 import json
 import math
 import os
+import shlex
+import shutil
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, redirect_stdout
+from pathlib import Path
 from typing import Any
+
+from fusemine.workspace import Workspace
 
 _STDOUT, _STDERR = 1, 2
 
@@ -28,6 +33,12 @@ def note(text: str) -> None:
     print(printable(text), file=sys.stderr, flush=True)
 
 
+def note_defaults(sizes: Mapping[str, int]) -> None:
+    if sizes:
+        taken = ", ".join(f"{name}={size}" for name, size in sizes.items())
+        note(f"Symbolic dimensions were given default sizes: {taken}. --dim NAME=N gives others.")
+
+
 def table(columns: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     """Print aligned columns. A heading that starts with ">" aligns its column to the right."""
     lines = [[heading.removeprefix(">") for heading in columns]]
@@ -41,6 +52,17 @@ def table(columns: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
 
 def count(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def command_line(workspace: Workspace, *words: object) -> str:
+    """A command that works as pasted: it starts fusemine as this run did, in the same workspace."""
+    program, on_path = Path(sys.argv[0]), shutil.which("fusemine")
+    if program.name != "fusemine":
+        start = [sys.executable, "-m", "fusemine"]
+    else:
+        start = ["fusemine" if on_path and program.samefile(on_path) else sys.argv[0]]
+    named = [] if workspace.is_default else ["--workspace", str(workspace.root)]
+    return shlex.join([*start, *map(str, words), *named])
 
 
 @contextmanager

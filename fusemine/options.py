@@ -1,6 +1,5 @@
 """The arguments and options that several commands share."""
 
-import math
 from collections.abc import Iterable
 from enum import StrEnum
 from pathlib import Path
@@ -19,16 +18,10 @@ class TargetChoice(StrEnum):
     cuda = "cuda"
 
 
-def _finite(seconds: float) -> float:
-    if not math.isfinite(seconds):
-        raise typer.BadParameter(f"{seconds} is not a number of seconds.")
-    return seconds
-
-
 Model = Annotated[Path, typer.Argument(metavar="MODEL", help="An .onnx or .onnxtxt file.")]
 Models = Annotated[
     list[Path] | None,
-    typer.Argument(metavar="[MODELS]...", help=".onnx or .onnxtxt files, or folders. None means the zoo."),
+    typer.Argument(metavar="MODELS", help=".onnx or .onnxtxt files, or folders. None means the zoo."),
 ]
 Dims = Annotated[
     list[str] | None,
@@ -41,7 +34,8 @@ Threads = Annotated[int, typer.Option("--threads", metavar="N", min=1, max=1024,
 Device = Annotated[int, typer.Option("--device", metavar="N", min=0, help="Which GPU.")]
 Seed = Annotated[int, typer.Option("--seed", metavar="N", min=0, max=2**32 - 1, help="Seeds random choices.")]
 Budget = Annotated[
-    float, typer.Option("--budget", metavar="SECONDS", min=0, callback=_finite, help="Time for labelling.")
+    float | None,
+    typer.Option("--budget", metavar="SECONDS", min=0, help="Time for labelling. By default, a few minutes."),
 ]
 
 
@@ -51,7 +45,9 @@ def parse_dims(given: Iterable[str] | None) -> dict[str, int]:
         name, _, digits = (part.strip() for part in text.rpartition("="))
         size = int(digits) if digits.isdecimal() and len(digits) < 20 else 0
         if not name or not 1 <= size <= _LARGEST_SIZE:
-            raise FusemineError(f"--dim {text}: expected NAME=N, with N a whole number from 1 up, as in batch=8")
+            raise FusemineError(
+                f"--dim {text}: expected NAME=N, with N a whole number from 1 up, as in batch=8"
+            )
         if sizes.setdefault(name, size) != size:
             raise FusemineError(f"--dim {text}: {name} already has the size {sizes[name]}")
     return sizes

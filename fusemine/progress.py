@@ -28,14 +28,14 @@ class ProgressLine:
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
         if error is None:
-            self._finish_stage()
+            self.finish_stage()
         elif self._live:
             self._write("")
 
     def __call__(self, stage: str, done: float, total: float, remark: str) -> None:
         now = time.monotonic()
         if stage != self._stage:
-            self._finish_stage()
+            self.finish_stage()
             self._stage, self._started, self._first_done = stage, now, done
             self._shown = 0.0 if self._live else now
         self._remark = remark
@@ -51,7 +51,8 @@ class ProgressLine:
             words.append(f"({duration(left_s)} left)")
         self._write(" ".join([*words, remark]), stays=not self._live)
 
-    def _finish_stage(self) -> None:
+    def finish_stage(self) -> None:
+        """Ends the line, so that something else can be printed."""
         if self._stage:
             took = f"{self._stage}: done in {duration(time.monotonic() - self._started)}"
             self._write(f"{took}, {self._remark}" if self._remark else took, stays=True)

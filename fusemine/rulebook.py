@@ -46,7 +46,7 @@ def load_rules(
 
 
 def approved_rules(workspace: Workspace, warn: Warn = warnings.warn) -> list[Rule]:
-    _pick_up_decisions(workspace, warn)
+    update_library(workspace, warn)
     return Library(workspace.library).rules()
 
 
@@ -60,13 +60,15 @@ def rules_in_use(
     rules = approved_rules(workspace, warn)
     files = sorted(shipped.RULES.glob("*.rules")) if starter else []
     beneath = tuple(rule for file in files for rule in check.load_rules(file))
-    layers = f"{count(len(rules), 'approved rule')} from the library, and {count(len(beneath), 'starter rule')}"
+    layers = (
+        f"{count(len(rules), 'approved rule')} from the library, and {count(len(beneath), 'starter rule')}"
+    )
     return RulesInUse(tuple(rules), beneath, layers)
 
 
 def list_rules(workspace: Workspace, warn: Warn) -> list[Listed]:
     """The queue, best first, and then any rules that only the library has."""
-    entries = _pick_up_decisions(workspace, warn)
+    entries = update_library(workspace, warn)
     library = {rule.id: rule for rule in Library(workspace.library).rules()}
     listed = []
     for entry in entries:
@@ -79,7 +81,8 @@ def list_rules(workspace: Workspace, warn: Warn) -> list[Listed]:
 
 def find_rules(listed: Sequence[Listed], prefixes: Iterable[str]) -> list[Listed]:
     """The rule whose id starts with each prefix. Raises unless every prefix names exactly one."""
-    found, problems = {}, []
+    found: dict[str, Listed] = {}
+    problems = []
     for given in prefixes:
         prefix = given.strip().lower()
         matches = {item.rule.id: item for item in listed if prefix and item.rule.id.startswith(prefix)}
@@ -110,14 +113,17 @@ def decide(workspace: Workspace, prefixes: Iterable[str], status: str, warn: War
     return rules
 
 
-def _pick_up_decisions(workspace: Workspace, warn: Warn) -> list[Entry]:
+def update_library(workspace: Workspace, warn: Warn) -> list[Entry]:
+    """Picks up new decisions from MLflow, and gives the queue."""
     entries = read_queue(Store(workspace.mlflow))
     for entry in entries:
         for problem in entry.problems:
             warn(problem)
     library = Library(workspace.library)
     held = {rule.id for rule in library.rules()} if entries else set()
-    approved = [entry for entry in entries if entry.status == APPROVED and entry.rule and entry.id not in held]
+    approved = [
+        entry for entry in entries if entry.status == APPROVED and entry.rule and entry.id not in held
+    ]
     rejected = [entry for entry in entries if entry.status == REJECTED and entry.id in held]
     if approved or rejected:
         library.change(

@@ -31,6 +31,11 @@ class Workspace:
         return workspace
 
     @property
+    def is_default(self) -> bool:
+        """Whether a command finds it without `--workspace`, in this environment or another."""
+        return self.root == DEFAULT.absolute() and not os.environ.get(VARIABLE)
+
+    @property
     def labels(self) -> Path:
         return self.root / "labels.sqlite"
 
@@ -71,6 +76,12 @@ class Workspace:
             with tempfile.TemporaryDirectory(prefix="fusemine-") as temporary:
                 yield Path(temporary)
 
+    def refuse_as_output(self, path: Path) -> None:
+        """Raises if writing `path` would destroy a part of the workspace."""
+        parts = (self.labels, self.library, self.mlflow, self._marker)
+        if any(path.resolve().is_relative_to(part.resolve()) for part in parts):
+            raise FusemineError(f"{path}: is a part of the workspace; write to another file")
+
     def _check_format(self) -> None:
         if self.root.exists() and not self.root.is_dir():
             raise FusemineError(f"{self.root}: a workspace is a folder, and this is a file")
@@ -80,9 +91,7 @@ class Workspace:
             found = json.loads(self._marker.read_bytes())["format"]
             is_newer = found > FORMAT
         except (ValueError, LookupError, TypeError) as error:
-            raise FusemineError(
-                f'{self._marker}: damaged; it should hold {{"format": {FORMAT}}}'
-            ) from error
+            raise FusemineError(f'{self._marker}: damaged; it should hold {{"format": {FORMAT}}}') from error
         if is_newer:
             raise FusemineError(
                 f"{self.root}: the workspace has format {found}, and this fusemine reads up to {FORMAT}; "

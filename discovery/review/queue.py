@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import json
-import tempfile
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
+from urllib.parse import unquote, urlsplit
 
 from discovery.review.store import CANDIDATES, Store
 from opgraph.errors import FusemineError
@@ -48,7 +48,7 @@ def read_queue(store: Store) -> list[Entry]:
     if not store.exists():
         return []
     with store.client() as client:
-        return [_entry(client, rule_id, runs) for rule_id, runs in runs_by_id(client).items()]
+        return [_entry(rule_id, runs) for rule_id, runs in runs_by_id(client).items()]
 
 
 def record_decision(store: Store, runs: Iterable[str], status: str) -> None:
@@ -81,6 +81,11 @@ def runs_by_id(client: MlflowClient) -> dict[str, list[Run]]:
     return dict(found)
 
 
+def rule_file(run: Run) -> Path:
+    """Not through the client, which would remember the place by run id, and so mix up a store and its copy."""
+    return Path(unquote(urlsplit(run.info.artifact_uri).path, errors="surrogateescape"), RULE_FILE)
+
+
 def status_of(runs: Sequence[Run]) -> str:
     """Where runs disagree, the rejection stands."""
     decisions = set(map(_decision, runs))
@@ -101,7 +106,7 @@ def _runs(client: MlflowClient) -> Iterator[Run]:
             return
 
 
-def _entry(client: MlflowClient, rule_id: str, runs: Sequence[Run]) -> Entry:
+def _entry(rule_id: str, runs: Sequence[Run]) -> Entry:
     rule, problems = None, []
     for run in runs:
         if _decision(run) not in ("", PENDING, APPROVED, REJECTED):
@@ -110,22 +115,15 @@ def _entry(client: MlflowClient, rule_id: str, runs: Sequence[Run]) -> Entry:
                 f"which decides nothing; set it to {APPROVED} or {REJECTED}"
             )
         try:
-            rule = rule or _checked_rule(client, run, rule_id)
+            rule = rule or _checked_rule(run, rule_id)
         except FusemineError as error:
             problems.append(f"rule {rule_id} cannot be approved: {error}")
     run_ids = tuple(run.info.run_id for run in runs)
     return Entry(rule_id, status_of(runs), rule, runs[0].data.metrics, run_ids, tuple(problems))
 
 
-def _checked_rule(client: MlflowClient, run: Run, rule_id: str) -> Rule:
-    from mlflow.exceptions import MlflowException
-
-    where = f"{RULE_FILE} of its MLflow run {run.info.run_id}"
-    with tempfile.TemporaryDirectory() as scratch:
-        try:
-            rules = load_rules(Path(client.download_artifacts(run.info.run_id, RULE_FILE, scratch)))
-        except (MlflowException, OSError, FusemineError) as error:
-            raise FusemineError(f"{where} is missing or damaged") from error
+def _checked_rule(run: Run, rule_id: str) -> Rule:
+    rules = load_rules(rule_file(run))
     if [rule.id for rule in rules] != [rule_id]:
-        raise FusemineError(f"{where} was changed, and no longer has that id")
+        raise FusemineError(f"{rule_file(run)}: was changed, and no longer has that id")
     return rules[0]

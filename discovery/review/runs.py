@@ -11,41 +11,36 @@ from discovery.progress import Progress, silent
 from discovery.results import Candidate, Discovery
 from discovery.review.notes import candidate_note, discovery_note
 from discovery.review.plots import plots_of
-from discovery.review.queue import ID_PARAM, PENDING, RULE_FILE, runs_by_id, status_of
+from discovery.review.queue import ID_PARAM, PENDING, rule_file, runs_by_id, status_of
 from discovery.review.store import CANDIDATES, DISCOVERIES, Store
+from rule_export.library import write_atomically
 from rule_export.printer import format_guard, format_pattern, format_rules
 
 if TYPE_CHECKING:
     from mlflow import MlflowClient
+    from mlflow.entities import Run
 
 _NOTE_TAG = "mlflow.note.content"
 _MAX_PARAM_CHARS = 6000
 _STAGE = "logging to MLflow"
 
 
-def log_discovery(store: Store, discovery: Discovery, progress: Progress = silent) -> dict[str, str]:
-    """Gives the earlier status of each candidate that was in the queue already.
-
-    One that is still pending gets the new figures. One that has been decided stays as it was.
-    """
+def log_discovery(store: Store, discovery: Discovery, progress: Progress = silent) -> None:
+    """A candidate that is queued already gets the new figures, unless it has been decided."""
     total = len(discovery.candidates)
     progress(_STAGE, 0, total, "")
     with store.client() as client:
         page = _log_overview(client, store.experiment(client, DISCOVERIES), discovery)
         experiment = store.experiment(client, CANDIDATES)
         queued = runs_by_id(client)
-        earlier = {}
         for rank, candidate in enumerate(discovery.candidates, start=1):
             rule = candidate.rule
-            if rule.id in queued:
-                earlier[rule.id] = status_of(queued[rule.id])
-            else:
+            if rule.id not in queued:
                 queued[rule.id] = [client.create_run(experiment, run_name=rule.name)]
             if status_of(queued[rule.id]) == PENDING:
                 for run in queued[rule.id]:
-                    _log_candidate(client, run.info.run_id, candidate, rank, discovery, page)
+                    _log_candidate(client, run, candidate, rank, discovery, page)
             progress(_STAGE, rank, total, "")
-    return earlier
 
 
 def _log_overview(client: MlflowClient, experiment: str, discovery: Discovery) -> str:
@@ -89,10 +84,11 @@ def _log_overview(client: MlflowClient, experiment: str, discovery: Discovery) -
 
 
 def _log_candidate(
-    client: MlflowClient, run: str, candidate: Candidate, rank: int, discovery: Discovery, discovery_page: str
+    client: MlflowClient, run: Run, candidate: Candidate, rank: int, discovery: Discovery, discovery_page: str
 ) -> None:
     rule = candidate.rule
-    client.log_text(run, format_rules([rule]), RULE_FILE)
+    rule_file(run).parent.mkdir(parents=True, exist_ok=True)
+    write_atomically(rule_file(run), format_rules([rule]))
     # Params cannot change, so they hold only what the id covers, and keep its first spelling.
     params = {
         ID_PARAM: rule.id,
@@ -116,8 +112,8 @@ def _log_candidate(
         "device": str(discovery.device),
         _NOTE_TAG: candidate_note(candidate, discovery, discovery_page),
     }
-    is_new = ID_PARAM not in client.get_run(run).data.params
-    _finish(client, run, params if is_new else {}, {name: [value] for name, value in metrics.items()}, tags)
+    curves = {name: [value] for name, value in metrics.items()}
+    _finish(client, run.info.run_id, {} if run.data.params else params, curves, tags)
 
 
 def _finish(

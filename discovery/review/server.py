@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import os
-import signal
 import socket
+import warnings
 from contextlib import suppress
 
 from discovery.review.store import Store, quieten_mlflow
 from opgraph.errors import FusemineError
 
-HOST = "127.0.0.1"
+_HOST = "127.0.0.1"
 _USUAL_PORTS = range(5000, 5020)
 _LIGHT_SERVER = {
     "MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false",
@@ -24,9 +24,9 @@ def listen(port: int | None = None) -> socket.socket:
     if port is None:
         for usual in _USUAL_PORTS:
             with suppress(OSError):
-                return socket.create_server((HOST, usual))
+                return socket.create_server((_HOST, usual))
     try:
-        return socket.create_server((HOST, port or 0))
+        return socket.create_server((_HOST, port or 0))
     except OSError as error:
         raise FusemineError(
             f"cannot serve on port {port}: {os.strerror(error.errno or 0).lower()}; "
@@ -34,8 +34,12 @@ def listen(port: int | None = None) -> socket.socket:
         ) from error
 
 
+def address_of(listener: socket.socket) -> str:
+    return f"http://{_HOST}:{listener.getsockname()[1]}"
+
+
 def serve(store: Store, listener: socket.socket) -> None:
-    """Answers on `listener` until Ctrl-C or SIGTERM. A request that comes early waits for its answer."""
+    """Answers on `listener` until Ctrl-C. A request that comes early waits for its answer."""
     # These are what `mlflow server` hands to its workers.
     os.environ.update(
         _LIGHT_SERVER,
@@ -46,8 +50,7 @@ def serve(store: Store, listener: socket.socket) -> None:
     )
     quieten_mlflow()
     # uvicorn raises the signal again once it has shut down.
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
-    with suppress(KeyboardInterrupt):
+    with suppress(KeyboardInterrupt), warnings.catch_warnings(action="ignore"):
         import uvicorn
 
         config = uvicorn.Config(

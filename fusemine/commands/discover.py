@@ -1,0 +1,147 @@
+"""`discover`, and `profile`, which is its labelling alone."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+from fusemine import console, options
+from fusemine.commands.mine import print_mining
+from fusemine.commands.rules import print_table
+from fusemine.progress import ProgressLine
+from fusemine.workspace import Workspace
+
+if TYPE_CHECKING:
+    from discovery.results import Discovery
+    from fusemine.discovering import Prepared
+    from gpu_profiler.profiling import Counts
+
+_SHOWN_CANDIDATES = 10
+_SHOWN_FAILURES = 5
+
+
+def discover(
+    workspace: Workspace,
+    models: options.Models = None,
+    target: options.Target = options.TargetChoice.auto,
+    budget: options.Budget = None,
+    seed: options.Seed = 0,
+    dim: options.Dims = None,
+    threads: options.Threads = 1,
+    device: options.Device = 0,
+) -> dict[str, Any]:
+    """Mine, measure and learn, and queue candidate rules in MLflow.
+
+    With --budget 0 it measures nothing, and learns from the workspace's labels or else the shipped ones.
+    """
+    from fusemine.discovering import prepare
+
+    dims = options.parse_dims(dim)
+    with (
+        ProgressLine() as progress,
+        prepare(workspace, models, dims, target, budget, threads, device, progress, console.note) as prepared,
+    ):
+        progress.finish_stage()
+        print_mining(prepared.mining)
+        found, summary = prepared.discover(seed, progress)
+        progress.finish_stage()
+        _print_counts(found.counts, prepared)
+    _print_figures(found)
+    _print_candidates(found, workspace)
+    return {**vars(summary), "candidates": len(summary.candidates)}
+
+
+def profile(
+    workspace: Workspace,
+    models: options.Models = None,
+    target: options.Target = options.TargetChoice.auto,
+    budget: options.Budget = None,
+    dim: options.Dims = None,
+    threads: options.Threads = 1,
+    device: options.Device = 0,
+) -> dict[str, Any]:
+    """Mine and measure, and keep the labels. A rerun measures only what is missing or stale."""
+    from discovery.labelling import label
+    from fusemine.discovering import prepare
+    from gpu_profiler.profiling import Counts
+
+    dims = options.parse_dims(dim)
+    with (
+        ProgressLine() as progress,
+        prepare(workspace, models, dims, target, budget, threads, device, progress, console.note) as prepared,
+    ):
+        progress.finish_stage()
+        print_mining(prepared.mining)
+        counts = Counts()
+        if prepared.device:
+            counts = label(prepared.mining, prepared.device, prepared.labels, prepared.budget_s, progress)
+        progress.finish_stage()
+        _print_counts(counts, prepared)
+    picked = prepared.mining.target
+    learn = console.command_line(workspace, "discover", *models or (), "--target", picked, "--budget", 0)
+    console.say(f"Next: {learn}")
+    return {
+        "target": picked,
+        "measured": counts.measured,
+        "reused": counts.reused,
+        "failures": counts.failures,
+    }
+
+
+def _print_counts(counts: Counts, prepared: Prepared) -> None:
+    left_out = {"with no kernel": counts.unsupported, "too large": counts.too_large}
+    others = "".join(f", {number:,} {why}" for why, number in left_out.items() if number)
+    console.say(
+        f"Samples: {counts.measured:,} measured, {counts.reused:,} reused, {counts.failures:,} failed{others}."
+    )
+    if counts.failures and prepared.device:
+        for failure in prepared.labels.failures(prepared.device.info)[:_SHOWN_FAILURES]:
+            ops = " ".join(node.op for node in failure.sample.group.nodes)
+            cause, _, _ = failure.message.partition("\n")
+            console.note(f"failed ({failure.kind}): {ops}: {cause}")
+
+
+def _print_figures(found: Discovery) -> None:
+    from discovery.review.notes import percent, times
+
+    training, regions = found.training, found.regions
+    auc = "n/a" if training.auc is None else f"{training.auc:.3f}"
+    speedup = times(found.speedup)
+    if regions:
+        speedup += f" over op by op, on {console.count(regions.measured_regions, 'region')}"
+        if regions.time_share:
+            speedup += f" that take {percent(regions.time_share)} of their models' time"
+    lines = {
+        "device": found.device,
+        "labels": f"{found.samples:,}: {found.wins:,} win, {found.ties:,} tie, {found.losses:,} loss",
+        "AUC": f"{auc} on {training.held_out_labels:,} labels, held out by {training.split}",
+        "coverage": f"{percent(found.coverage)} of the mined merges, at {percent(found.precision)} precision",
+        "region speedup": speedup,
+    }
+    console.say()
+    for name, text in lines.items():
+        console.say(f"{name:<16}{text}")
+    for note in found.notes:
+        console.say(note)
+    console.say()
+
+
+def _print_candidates(found: Discovery, workspace: Workspace) -> None:
+    from discovery.review.queue import PENDING, queue_path
+    from discovery.review.server import address_of, listen
+    from discovery.review.store import Store
+    from fusemine.rulebook import list_rules
+
+    ids = {candidate.rule.id for candidate in found.candidates}
+    listed = [item for item in list_rules(workspace, console.note) if item.rule.id in ids]
+    pending = sum(item.status == PENDING for item in listed)
+    best = f" The best {_SHOWN_CANDIDATES}:" if len(listed) > _SHOWN_CANDIDATES else ""
+    console.say(f"{console.count(len(listed), 'candidate')}, {pending:,} to review.{best}")
+    if listed:
+        print_table(listed[:_SHOWN_CANDIDATES])
+    store = Store(workspace.mlflow)
+    with listen() as free:
+        address = address_of(free) + queue_path(store)
+        review = console.command_line(workspace, "review", "--port", free.getsockname()[1])
+    console.say(f"\nMLflow store  {store.tracking_uri}")
+    console.say(f"Review queue  {address} (once it is served)")
+    console.say(f"Next: {review}")

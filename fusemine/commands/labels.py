@@ -1,0 +1,46 @@
+"""`labels export` and `labels import`."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from fusemine import console
+from fusemine.workspace import Workspace
+
+File = Annotated[Path, typer.Argument(metavar="FILE", help="A Parquet file.")]
+
+
+def export(workspace: Workspace, file: File) -> dict[str, Any]:
+    """Write the workspace's labels, of every device, as Parquet."""
+    from gpu_profiler.parquet import export_labels
+    from gpu_profiler.store import LabelStore
+
+    workspace.refuse_as_output(file)
+    with LabelStore(workspace.labels if workspace.labels.exists() else None) as store:
+        if not store.devices():
+            console.note(
+                f"{workspace.root} has no labels; `{console.command_line(workspace, 'profile')}` makes some."
+            )
+        exported = export_labels(store, file)
+    console.say(f"Wrote {console.count(exported, 'label')} to {file}.")
+    return {"labels": exported}
+
+
+def import_(workspace: Workspace, file: File) -> dict[str, Any]:
+    """Add a Parquet file's labels to the workspace."""
+    from gpu_profiler.parquet import read_labels
+    from gpu_profiler.store import LabelStore
+
+    labels, origins = read_labels(file)
+    workspace.create()
+    with LabelStore(workspace.labels) as store:
+        added = store.merge(labels, origins)
+        console.say(
+            f"Read {console.count(len(labels), 'label')} from {file}; {added:,} new. The workspace has:"
+        )
+        console.table([">labels", "device"], ((f"{n:,}", device) for device, n in store.devices().items()))
+    for target in sorted({label.device.target for label in labels}):
+        learn = console.command_line(workspace, "discover", "--target", target, "--budget", 0)
+        console.say(f"To learn from them: {learn}")
+    return {"labels": len(labels)}

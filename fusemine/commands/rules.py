@@ -1,0 +1,144 @@
+"""`rules list`, `show`, `approve`, `reject` and `check`."""
+
+from __future__ import annotations
+
+import textwrap
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from fusemine import console
+from fusemine.workspace import Workspace
+from opgraph.errors import FusemineError
+
+if TYPE_CHECKING:
+    from fusemine.rulebook import Listed
+    from rule_export.rules import Rule
+
+Ids = Annotated[list[str], typer.Argument(metavar="ID", help="Rule ids, or their first characters.")]
+_SUMMARY_CHARS = 90
+_PROBLEM_KEYS = ("severity", "line", "column", "message")
+
+
+def list_(workspace: Workspace) -> list[dict[str, Any]]:
+    """List the candidates, best first, and the library's rules."""
+    from fusemine.rulebook import list_rules
+
+    listed = list_rules(workspace, console.note)
+    if listed:
+        print_table(listed)
+    else:
+        console.say(
+            f"{workspace.root} has no rules; `{console.command_line(workspace, 'discover')}` finds some."
+        )
+    return [_json(item.rule, item.status) for item in listed]
+
+
+def show(
+    workspace: Workspace,
+    rule_id: Annotated[str, typer.Argument(metavar="ID", help="A rule's id, or its first characters.")],
+) -> dict[str, Any]:
+    """Print one rule with its evidence."""
+    from fusemine.rulebook import find_rules, list_rules
+    from rule_export.printer import format_rule
+
+    [item] = find_rules(list_rules(workspace, console.note), [rule_id])
+    console.say(f"# {item.rule.id}, {item.status}")
+    for name, value in sorted(item.metrics.items()):
+        console.say(f"# {name:<17}{round(value, 3):g}")
+    console.say(format_rule(item.rule))
+    return {**_json(item.rule, item.status), "metrics": item.metrics}
+
+
+def approve(workspace: Workspace, ids: Ids) -> list[dict[str, Any]]:
+    """Put candidates into the library."""
+    decided = _decide(workspace, ids, "approved")
+    console.say(f"Next: {console.command_line(workspace, 'export')}")
+    return decided
+
+
+def reject(workspace: Workspace, ids: Ids) -> list[dict[str, Any]]:
+    """Turn candidates down, and take them out of the library."""
+    return _decide(workspace, ids, "rejected")
+
+
+def check(
+    workspace: Workspace,
+    file: Annotated[
+        Path | None, typer.Argument(metavar="FILE", help="A rule file. None means the library.")
+    ] = None,
+) -> Iterator[dict[str, Any]]:
+    """Report a rule file's errors, and rules that overlap or shadow each other."""
+    from fusemine.rulebook import update_library
+    from rule_export.check import check_file
+
+    if file is None:
+        try:
+            update_library(workspace, console.note)
+        except FusemineError as error:  # Perhaps the very error that the check is about to place.
+            console.note(f"New decisions were not picked up: {str(error).splitlines()[0]}")
+        if not workspace.library.exists():
+            console.say("The library is empty.")
+            yield {"rules": 0, "errors": 0, "problems": []}
+            return
+    path = file or workspace.library
+    report = check_file(path)
+    for problem in report.problems:
+        console.note(str(problem))
+    errors = len(report.errors)
+    yield {
+        "rules": len(report.rules),
+        "errors": errors,
+        "problems": [{key: getattr(p, key) for key in _PROBLEM_KEYS} for p in report.problems],
+    }
+    if errors:
+        raise FusemineError(f"{path}: has {console.count(errors, 'error')}")
+    warnings = console.count(len(report.problems), "warning")
+    console.say(f"{path}: {console.count(len(report.rules), 'rule')}, no errors, {warnings}.")
+
+
+def print_table(listed: Sequence[Listed]) -> None:
+    from discovery.review.notes import percent, times
+
+    console.table(
+        ["id", "status", "target", ">speedup", ">precision", ">support", ">coverage", "rule"],
+        (
+            [
+                item.rule.id,
+                item.status,
+                item.rule.target,
+                times(item.metrics.get("speedup")),
+                percent(item.metrics.get("precision")),
+                f"{item.metrics['support']:,.0f}" if "support" in item.metrics else "n/a",
+                percent(item.metrics.get("coverage")),
+                _summary(item.rule),
+            ]
+            for item in listed
+        ),
+    )
+
+
+def _summary(rule: Rule) -> str:
+    from rule_export.printer import format_guard, format_pattern
+
+    text = " if ".join(filter(None, [format_pattern(rule.pattern), format_guard(rule.guard)]))
+    return textwrap.shorten(
+        text if rule.rewrite == "fuse" else f"{rule.rewrite} {text}", _SUMMARY_CHARS, placeholder=" ..."
+    )
+
+
+def _decide(workspace: Workspace, ids: list[str], status: str) -> list[dict[str, Any]]:
+    from fusemine.rulebook import decide
+
+    rules = decide(workspace, ids, status, console.note)
+    for rule in rules:
+        console.say(f"{status} {rule.id} {rule.name}")
+    return [_json(rule, status) for rule in rules]
+
+
+def _json(rule: Rule, status: str) -> dict[str, Any]:
+    from rule_export.printer import format_rule
+
+    return {"id": rule.id, "status": status, "text": format_rule(rule)}

@@ -1,0 +1,159 @@
+"""A discovery in a workspace: pick the device, mine, label, learn, and queue the candidates."""
+
+from __future__ import annotations
+
+import logging
+import math
+import os
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from discovery.labelling import DEFAULT_BUDGET_S
+from discovery.miner import Mining, mine
+from discovery.progress import Progress, silent
+from discovery.review.store import Store
+from fusemine import shipped
+from fusemine.console import count
+from fusemine.targets import pick_target
+from fusemine.workspace import Workspace
+from gpu_profiler.device import Device, open_device
+from gpu_profiler.store import LabelStore
+from opgraph.errors import FusemineError
+from opgraph.model_files import find_models
+
+if TYPE_CHECKING:
+    from discovery.results import Discovery
+    from rule_export.rules import Rule
+
+_log = logging.getLogger("fusemine")
+
+
+@dataclass(frozen=True)
+class Discovered:
+    """A figure that was not measured is None."""
+
+    target: str
+    device: str
+    """The device that the labels describe."""
+    samples: int
+    wins: int
+    ties: int
+    losses: int
+    failures: int
+    auc: float | None
+    """The classifier's, on held-out labels."""
+    candidates: tuple[Rule, ...]
+    """Best first. They wait in MLflow for a person's decision."""
+    coverage: float
+    precision: float | None
+    speedup: float | None
+    """Region speedup, which is not a whole model's."""
+    tracking_uri: str
+    notes: tuple[str, ...]
+    """What to know before trusting the figures."""
+
+    @staticmethod
+    def of(found: Discovery, tracking_uri: str) -> Discovered:
+        return Discovered(
+            target=found.target,
+            device=str(found.device),
+            samples=found.samples,
+            wins=found.wins,
+            ties=found.ties,
+            losses=found.losses,
+            failures=found.counts.failures,
+            auc=found.training.auc,
+            candidates=tuple(candidate.rule for candidate in found.candidates),
+            coverage=found.coverage,
+            precision=found.precision,
+            speedup=found.speedup,
+            tracking_uri=tracking_uri,
+            notes=(*(bad.reason for bad in found.mining.skipped), *found.mining.notes, *found.notes),
+        )
+
+
+@dataclass(frozen=True)
+class Prepared:
+    """All that labelling and learning start from."""
+
+    workspace: Workspace
+    mining: Mining
+    labels: LabelStore
+    device: Device[Any] | None
+    """None when the budget is 0."""
+    budget_s: float
+
+    def discover(self, seed: int, progress: Progress) -> tuple[Discovery, Discovered]:
+        # Labelling alone must run without XGBoost and MLflow.
+        from discovery import pipeline
+        from discovery.review.runs import log_discovery
+
+        found = pipeline.discover(
+            self.mining,
+            self.labels,
+            self.device,
+            budget_s=self.budget_s,
+            seed=seed,
+            shipped_labels=sorted(shipped.LABELS.glob("*.parquet")),
+            progress=progress,
+        )
+        store = Store(self.workspace.mlflow)
+        log_discovery(store, found, progress)
+        return found, Discovered.of(found, store.tracking_uri)
+
+
+def discover(
+    models: str | os.PathLike[str] | Iterable[str | os.PathLike[str]] = (),
+    *,
+    target: str = "auto",
+    budget_s: float | None = None,
+    seed: int = 0,
+    dims: Mapping[str, int] | None = None,
+    threads: int = 1,
+    device: int = 0,
+    workspace: str | os.PathLike[str] | None = None,
+) -> Discovered:
+    """What `fusemine discover` does. `models` are files or folders, and none means the zoo."""
+    paths = [Path(models)] if isinstance(models, str | os.PathLike) else list(map(Path, models))
+    home = Workspace.at(workspace)
+    with prepare(home, paths, dims or {}, target, budget_s, threads, device) as prepared:
+        return prepared.discover(seed, silent)[1]
+
+
+@contextmanager
+def prepare(
+    workspace: Workspace,
+    models: Sequence[Path] | None,
+    dims: Mapping[str, int],
+    target: str,
+    budget_s: float | None,
+    threads: int,
+    gpu: int,
+    progress: Progress = silent,
+    tell: Callable[[str], None] = _log.info,
+) -> Iterator[Prepared]:
+    """What can fail quickly comes first: a missing model, compiler or GPU."""
+    budget_s = DEFAULT_BUDGET_S if budget_s is None else budget_s
+    if not 0 <= budget_s < math.inf:
+        raise FusemineError(f"budget {budget_s}: give a finite number of seconds, 0 or more")
+    models = models or [shipped.ZOO]
+    find_models(models)
+    workspace.create()
+    with workspace.cache() as cache, LabelStore(workspace.labels) as labels:
+        if target == "auto" and not budget_s:
+            target = next((info.target for info in labels.devices()), "cpu")
+            tell(f"Target auto picked {target}: nothing is measured, and most labels at hand are for it.")
+        target = pick_target(target, tell)
+        device = open_device(target, threads, gpu, cache) if budget_s else None
+        if device:
+            tell(f"Measuring on {device.info}, for up to {budget_s:g} s.")
+        try:
+            mining = mine(models, dims, target=target, cache_dir=cache, progress=progress)
+            yield Prepared(workspace, mining, labels, device, budget_s)
+        except KeyboardInterrupt as interrupt:
+            kept = count(sum(labels.devices().values()), "label")
+            interrupt.add_note(f"Kept {kept} in {workspace.root}; the same command goes on from there.")
+            raise

@@ -1,0 +1,92 @@
+"""A discovery with made-up figures, and a real MLflow store that holds it."""
+
+import atexit
+import shutil
+import tempfile
+from dataclasses import replace
+from functools import cache
+from pathlib import Path
+
+from discovery.miner import mine
+from discovery.results import Candidate, Discovery, Training
+from discovery.review.queue import runs_by_id
+from discovery.review.runs import log_discovery
+from discovery.review.store import Store
+from gpu_profiler.labels import DeviceInfo
+from gpu_profiler.profiling import Counts
+from rule_export.parser import parse_rules
+
+RULES = parse_rules("""
+rule chain for cpu { pattern pointwise -> pointwise  guard bytes_saved >= 4 KiB  rewrite fuse  priority 60 }
+rule silu for cpu { pattern Mul(x, Sigmoid(x))  rewrite fuse  priority 80 }
+rule into_reduce for cuda { pattern pointwise -> reduce  rewrite fuse  priority 50 }
+""")
+HOSTILE = "`x` <img src=x> [red]\x1b[2J"
+
+
+def discovery(rules=RULES, speedup=1.5):
+    candidate = Candidate(
+        rule=rules[0],
+        kind="merge",
+        judged_on="held-out architectures",
+        baseline="its two parts",
+        support=40,
+        precision=0.9,
+        loss_share=0.0,
+        speedup=speedup,
+        worst_speedup=None,
+        coverage=0.25,
+        op_by_op_speedup=None,
+        models=(HOSTILE,),
+    )
+    training = Training(
+        parameters={"max_depth": 4},
+        split="architecture",
+        held_out=("bert",),
+        training_labels=80,
+        held_out_labels=40,
+        training_loss=(0.6, 0.4, 0.3),
+        held_out_loss=(0.65, 0.5, 0.45),
+        auc=0.875,
+        calibration=((0.1, 0.2), (0.9, 0.8)),
+        importance={"bytes_saved": 0.7, "recompute": 0.3},
+    )
+    return Discovery(
+        target="cpu",
+        device=DeviceInfo("cpu", "Made-up CPU", "abc123"),
+        shipped_labels=False,
+        seed=0,
+        budget_s=10,
+        mining=mine([Path(__file__).parents[2] / "cases" / "scaled_softmax.onnxtxt"]),
+        counts=Counts(measured=120),
+        wins=90,
+        ties=20,
+        losses=10,
+        training=training,
+        candidates=tuple(replace(candidate, rule=rule) for rule in rules),
+        coverage=0.5,
+        precision=0.9,
+        loss_share=0.0,
+        regions=None,
+        notes=(),
+    )
+
+
+def filled_store(folder):
+    """A copy, because MLflow takes seconds to make a store."""
+    shutil.copytree(_original().folder, folder)
+    return Store(folder)
+
+
+def set_tag(store, rule, value):
+    """As MLflow's page does."""
+    with store.client() as client:
+        client.set_tag(runs_by_id(client)[rule.id][0].info.run_id, "review", value)
+
+
+@cache
+def _original():
+    store = Store(Path(tempfile.mkdtemp()))
+    atexit.register(shutil.rmtree, store.folder)
+    log_discovery(store, discovery())
+    return store
