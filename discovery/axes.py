@@ -34,7 +34,7 @@ def tied_axes(group: Group) -> dict[Axis, frozenset[Axis]]:
 
 
 def common_extent(group: Group, axes: frozenset[Axis]) -> int:
-    """The extent that each of `axes` is a multiple of: the number of heads, for a hidden axis and its split."""
+    """What each of `axes` is a multiple of: for a hidden axis and its heads, the number of heads."""
     return math.gcd(*(group.types[value].extents[axis] for value, axis in axes))
 
 

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -43,10 +45,14 @@ class Classifier:
     def win_chance(self, table: pd.DataFrame) -> NDArray[np.float32]:
         return np.asarray(self.booster.predict(_matrix(table)))
 
-    @property
+    @cached_property
     def importance(self) -> dict[str, float]:
-        gains: Mapping[str, Any] = self.booster.get_score(importance_type="total_gain")
-        return {name: gains[name] / sum(gains.values()) for name in sorted(gains, key=lambda n: -gains[n])}
+        """Each feature's share of the gain, largest first. Empty if there was nothing to tell apart."""
+        by_column: Mapping[str, Any] = self.booster.get_score(importance_type="total_gain")
+        gains: Counter[str] = Counter()
+        for column, gain in by_column.items():
+            gains[column.partition("=")[0]] += gain
+        return {name: gain / gains.total() for name, gain in gains.most_common()}
 
 
 def train(table: pd.DataFrame, seed: int, **watched: pd.DataFrame) -> Classifier:

@@ -37,6 +37,6 @@ def decisions(table: pd.DataFrame) -> pd.DataFrame:
     return table[table["launches_saved"] <= 1]
 
 
-def feature_columns(table: pd.DataFrame) -> pd.DataFrame:
+def feature_columns(table: pd.DataFrame, features: Iterable[str] = FEATURES) -> pd.DataFrame:
     """The features as numbers. A category becomes a flag for each choice, named as in `dtype=f16`."""
-    return pd.get_dummies(table[list(FEATURES)], prefix_sep="=", dtype=float)
+    return pd.get_dummies(table[list(features)], prefix_sep="=", dtype=float)

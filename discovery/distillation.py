@@ -41,7 +41,7 @@ def distil(rows_by_topic: Mapping[Topic, pd.DataFrame], distiller: Distiller) ->
     for topic, rows in rows_by_topic.items():
         guards = find_guards(
             rows,
-            distiller.classifier.win_chance(rows) >= 0.5,
+            distiller.classifier,
             distiller.standard,
             room=MAX_CONDITIONS - len(topic.given),
             tie_worth=_TIE_WORTH[topic.kind],
@@ -79,7 +79,7 @@ def _rule(topic: Topic, guard: Guard, rows: pd.DataFrame, distiller: Distiller) 
 
 def _ranges(guard: Guard, rows: pd.DataFrame, importance: Mapping[str, float]) -> tuple[Range, ...]:
     """Of the size, the guard's features, and those that the classifier leans on most."""
-    leading = [name for name in importance if name in FEATURES][:_RANGED_BY_IMPORTANCE]
+    leading = list(importance)[:_RANGED_BY_IMPORTANCE]
     names = {_SIZE, *leading, *(condition.feature for condition in guard)}
     return tuple(
         Range(

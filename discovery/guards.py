@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache, reduce
 from itertools import product
@@ -18,13 +18,25 @@ import pandas as pd
 from numpy.typing import NDArray
 from sklearn.tree import DecisionTreeClassifier
 
+from discovery.classifier import Classifier
 from discovery.dataset import feature_columns
 from featurize.registry import FEATURES
 from rule_export.rules import COMPARISONS, Condition
 
 MAX_CONDITIONS = 4
-_TREES = 8
-_LEAF_LABELS = 3
+_SURROGATES = (
+    (1, 1.0),
+    (2, 1.0),
+    (4, 1.0),
+    (8, 1.0),
+    (16, 1.0),
+    (None, 1.0),
+    (16, 0.3),
+    (None, 0.3),
+    (None, 0.3),
+)
+"""For each tree: how many of the classifier's leading features it sees, and the share that a split tries."""
+_LEAF_LABELS = 2
 
 # A label is worth the logarithm of its speedup, within these bounds: no one label may buy a condition.
 _LEAST_WORTH, _MOST_WORTH = -0.5, 0.2
@@ -55,7 +67,7 @@ CLEAR_WINS = Standard(win_speedup=1.1, loss_weight=6, max_loss_share=0.04, min_w
 
 
 def find_guards(
-    rows: pd.DataFrame, would_fuse: Mask, standard: Standard, *, room: int, tie_worth: float, seed: int
+    rows: pd.DataFrame, classifier: Classifier, standard: Standard, *, room: int, tie_worth: float, seed: int
 ) -> list[Guard]:
     """Guards of at most `room` conditions for the rows of one topic, the most useful first."""
     lost = (rows["verdict"] == "loss").to_numpy()
@@ -63,18 +75,22 @@ def find_guards(
     gain = np.log(rows["speedup"].to_numpy()).clip(_LEAST_WORTH, _MOST_WORTH)
     worth = np.select([won, lost], [gain, gain * standard.loss_weight], tie_worth)
     all_wins = worth[won].sum()
+    doubts = _doubts(classifier.importance)
 
     @cache
     def where(condition: Condition) -> Mask:
         return np.asarray(COMPARISONS[condition.comparison](rows[condition.feature], condition.value))
 
     pool = {}
-    for guard in _possible_guards(rows, would_fuse, np.abs(worth) + 1e-3, room, seed):
+    for guard in _possible_guards(rows, classifier, np.abs(worth) + 1e-3, room, seed):
         mask = reduce(operator.and_, map(where, guard), np.ones(len(rows), bool))
         if lost[mask].sum() <= standard.max_loss_share * mask.sum():
+            length = sum(doubts[condition.feature] for condition in guard)
             # A reviewer approves rules one by one, so each pays for all the harm that it matches.
-            cost = len(guard) * (_CONDITION_COST + _CONDITION_SHARE * all_wins) - worth[mask & ~won].sum()
-            pool[guard] = mask, cost
+            pool[guard] = (
+                mask,
+                length * (_CONDITION_COST + _CONDITION_SHARE * all_wins) - worth[mask & ~won].sum(),
+            )
     chosen: list[Guard] = []
     while pool:
         earned = {guard: worth[mask & won].sum() - cost for guard, (mask, cost) in pool.items()}
@@ -87,17 +103,24 @@ def find_guards(
     return chosen
 
 
+def _doubts(importance: Mapping[str, float]) -> dict[str, float]:
+    """From 0.5 to 2. A feature that matters in no other topic is likely to fit this one by accident."""
+    most = max(importance.values(), default=1)
+    return {name: 2 - 1.5 * math.sqrt(importance.get(name, 0) / most) for name in FEATURES}
+
+
 def _possible_guards(
-    rows: pd.DataFrame, would_fuse: Mask, weights: Floats, room: int, seed: int
+    rows: pd.DataFrame, classifier: Classifier, weights: Floats, room: int, seed: int
 ) -> list[Guard]:
-    columns = feature_columns(rows)
+    would_fuse = classifier.win_chance(rows) >= 0.5
+    ranked = list(classifier.importance)
     found: dict[Guard, None] = {(): None}
-    for at in range(_TREES):
-        # The first tree sees every feature. The others find what it would have used in their absence.
+    for at, (leading, tried_share) in enumerate(_SURROGATES if ranked else ()):
+        columns = feature_columns(rows, ranked[:leading])
         tree = DecisionTreeClassifier(
             max_depth=room,
             min_samples_leaf=_LEAF_LABELS,
-            max_features=0.4 if at else None,
+            max_features=tried_share,
             random_state=(seed + at) % 2**32,
         ).fit(columns.to_numpy(), would_fuse, sample_weight=weights)
         for path in _paths(tree, columns, 0, ()):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import pandas as pd
@@ -12,14 +12,13 @@ from discovery.dataset import decisions
 from discovery.distillation import Distiller, by_topic, distil
 from discovery.guards import Standard
 from discovery.patterns import against_plans, baselines, pattern_topics
+from discovery.sources import Source
 from discovery.topics import Topic
-from gpu_profiler.labels import DeviceInfo, Label
+from gpu_profiler.labels import Label
 from opgraph.group import Group
-from opgraph.sample import Sample
 from rule_export.rules import Rule
 
-Labeller = Callable[[Iterable[Sample]], Mapping[str, Label]]
-"""Gives labels by sample key: those that it has, or can still measure, of the samples asked for."""
+_SHARE_OF_BUDGET_LEFT = 0.25
 
 
 @dataclass(frozen=True)
@@ -35,20 +34,18 @@ def learn_rules(
     table: pd.DataFrame,
     training: pd.DataFrame,
     classifier: Classifier,
-    labeller: Labeller,
-    *,
-    device: DeviceInfo,
+    source: Source,
     standard: Standard,
     seed: int,
 ) -> Learned:
     """Learns from `training` alone. The rest of `table` only gets its baselines measured, for judging."""
     mined_merges = int(training["frequency"][training["launches_saved"] == 1].sum())
-    distiller = Distiller(classifier, device, standard, seed, mined_merges)
+    distiller = Distiller(classifier, source.info, standard, seed, mined_merges)
     rules = distil(by_topic(decisions(training)), distiller)
 
     topics = pattern_topics(training)
-    wanted = baselines(table, list(topics), rules, device.target)
-    labels = labeller(wanted.values())
+    wanted = baselines(table, list(topics), rules, source.info.target)
+    labels = source.labels_for(wanted.values(), "measuring patterns", _SHARE_OF_BUDGET_LEFT)
     planned = {group: labels[sample.key] for group, sample in wanted.items() if sample.key in labels}
     rules += distil(by_topic(against_plans(training, topics, planned)), distiller)
     return Learned(tuple(rules), topics, planned)

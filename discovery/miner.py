@@ -13,12 +13,11 @@ from discovery.merges import Place, fusable_nodes, walk
 from discovery.progress import Progress, silent
 from gpu_profiler.labels import Origin
 from opgraph.errors import FusemineError
-from opgraph.graph import Graph
+from opgraph.graph import Graph, Node
 from opgraph.group import Group, digest
 from opgraph.legality import LIMITS, Limits, why_illegal
 from opgraph.model_files import find_models
 from opgraph.onnx_in import Imported, load
-from opgraph.ops import OPS
 from opgraph.plan import Planner
 from opgraph.sample import Sample, sample_of
 
@@ -57,9 +56,10 @@ class Mining:
     models: tuple[Model, ...]
     skipped: tuple[Skipped, ...]
     notes: tuple[str, ...]
-    """One sentence for each model that ONNX Runtime could not optimise."""
+    """A sentence for each unused `--dim`, and for each model that ONNX Runtime could not optimise."""
     target: str
     dims: Mapping[str, int]
+    cache_dir: Path | None
     merges: tuple[Mined, ...]
     patterns: tuple[Mined, ...]
     """Whole regions, or the largest legal groups in them, against one kernel for each op."""
@@ -78,21 +78,19 @@ class Mining:
     @property
     def unknown_ops(self) -> dict[str, int]:
         """How many nodes there are of each op that the op table lacks, such as MatMul."""
-        ops = (node.op for model in self.models for node in model.graph.nodes)
-        return dict(Counter(op for op in ops if op not in OPS).most_common())
+        return dict(Counter(node.op for node in self._opaque_nodes("unknown op")).most_common())
 
     @property
     def unknown_shapes(self) -> int:
-        """How many nodes have a result whose shape could not be resolved."""
-        return sum(
-            any(value and value not in model.graph.types for value in node.outputs)
-            for model in self.models
-            for node in model.graph.nodes
-        )
+        """How many nodes would be fusable if their shapes could be resolved."""
+        return len(self._opaque_nodes("unknown shape"))
 
     @property
     def defaulted(self) -> dict[str, int]:
         return {name: size for model in self.models for name, size in model.defaulted.items()}
+
+    def _opaque_nodes(self, reason: str) -> list[Node]:
+        return [node for model in self.models for node in model.graph.nodes if node.opaque.startswith(reason)]
 
 
 def mine(
@@ -107,7 +105,11 @@ def mine(
     dims = dict(dims or {})
     imported, skipped = _import_all(paths, dims, progress)
     traits = [traits_of(path, i.graph, i.metadata.get(METADATA_KEY, "")) for path, i in imported.items()]
-    models, notes = [], []
+    models: list[Model] = []
+    used = {name for each in imported.values() for name in each.dims}
+    notes = [
+        f"No model has the dimension {name!r}, so its --dim did nothing." for name in dims if name not in used
+    ]
     tallies = _Tally(), _Tally(), _Tally()
     for path, name, architecture in zip(
         imported, _names(list(imported)), architectures_of(traits), strict=True
@@ -125,7 +127,13 @@ def mine(
         _mine_model(models[-1], LIMITS[target], *tallies)
     progress("mining", len(models), len(models), "")
     return Mining(
-        tuple(models), tuple(skipped), tuple(notes), target, dims, *(tally.mined() for tally in tallies)
+        tuple(models),
+        tuple(skipped),
+        tuple(notes),
+        target,
+        dims,
+        cache_dir,
+        *(tally.mined() for tally in tallies),
     )
 
 

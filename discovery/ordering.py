@@ -16,9 +16,10 @@ from dataclasses import replace
 from itertools import zip_longest
 
 from discovery.miner import Mined, Mining, structure_of
-from discovery.sweeps import HUGE_SWEEPS, SWEEPS, Sweep, swept
+from discovery.sweeps import BROADCAST_SWEEPS, HUGE_SWEEPS, SWEEPS, Sweep, swept
 from opgraph.group import family_of
 from opgraph.legality import LIMITS, Limits
+from opgraph.ops import OPS
 from opgraph.sample import Sample
 
 LEADING_PATTERNS = 12
@@ -37,13 +38,15 @@ def in_order(mining: Mining) -> Stream:
     """Each mined sample and each of its sweeps, once. Sweeps are made only as they are asked for."""
     limits = LIMITS[mining.target]
     merges = _classes(mining.merges, lambda mined: _families(mined.sample))
+    costly_producers = [[m for m in members if _has_costly_producer(m.sample)] for members in merges]
     takeovers = _classes(mining.takeovers, lambda mined: mined.sample.group.nodes[0].op)
     last_merges = _last_merges(mining)
     shares = [
         (30, _shared_out(map(iter, merges))),
-        (32, _shared_out(_sweeps(members, SWEEPS, limits) for members in merges)),
-        (7, _shared_out(map(iter, takeovers))),
-        (11, _shared_out(_sweeps(members, SWEEPS, limits) for members in takeovers)),
+        (28, _shared_out(_sweeps(members, SWEEPS, limits) for members in merges)),
+        (6, _shared_out(_sweeps(members, BROADCAST_SWEEPS, limits) for members in costly_producers)),
+        (6, _shared_out(map(iter, takeovers))),
+        (10, _shared_out(_sweeps(members, SWEEPS, limits) for members in takeovers)),
         (6, iter(_by_worth(mining.patterns))),
         (2, _shared_out(map(iter, last_merges))),
         (5, _shared_out(_sweeps(members, SWEEPS, limits) for members in last_merges)),
@@ -85,6 +88,11 @@ def _families(sample: Sample) -> tuple[str, ...]:
     return tuple(family_of(sample.group.nodes[at].kind for at in part) for part in sample.parts)
 
 
+def _has_costly_producer(sample: Sample) -> bool:
+    """Models seldom broadcast such a producer, and that is where fusing loses most."""
+    return any(OPS[sample.group.nodes[at].op].cost >= OPS["Div"].cost for at in sample.parts[0])
+
+
 def _last_merges(mining: Mining) -> list[list[Mined]]:
     """For each leading pattern, the merges that complete it."""
     by_group = {
@@ -119,7 +127,9 @@ def _in_turns(lists: Iterable[list[Mined]]) -> list[Mined]:
 
 def _sweeps(samples: Sequence[Mined], sweeps: Sequence[Sweep], limits: Limits) -> Stream:
     """Every sample under every sweep, with both changing at each step."""
-    for lap in range(len(sweeps)):
+    # Streams start at different sweeps, or a short budget would meet only the first few.
+    start = int(samples[0].sample.key, 16) if samples else 0
+    for lap in range(start, start + len(sweeps)):
         for at, mined in enumerate(samples):
             if sample := swept(mined.sample, sweeps[(at + lap) % len(sweeps)], limits):
                 yield Mined(sample, tuple(replace(origin, own_shapes=False) for origin in mined.origins))

@@ -3,13 +3,17 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import pandas as pd
+
+from discovery.dataset import decisions, label_table
 from discovery.labelling import label_samples
-from discovery.progress import Progress
+from discovery.progress import Progress, silent
 from gpu_profiler.device import Device
 from gpu_profiler.labels import DeviceInfo, Label
 from gpu_profiler.parquet import import_labels
@@ -17,6 +21,7 @@ from gpu_profiler.store import LabelStore
 from opgraph.errors import FusemineError
 from opgraph.sample import Sample
 
+MIN_LABELS = 12
 HOW_TO_GET_LABELS = (
     "Measure more with a larger --budget or more models, or bring some in with `fusemine labels import FILE`."
 )
@@ -30,19 +35,35 @@ class Source:
     info: DeviceInfo
     device: Device[Any] | None = None
     left_s: float = 0.0
+    progress: Progress = silent
     shipped: bool = False
-    notes: list[str] = field(default_factory=list)
+    notes: tuple[str, ...] = ()
 
-    def labels_for(
-        self, samples: Iterable[Sample], stage: str, share: float, progress: Progress
-    ) -> dict[str, Label]:
-        """Spends at most `share` of the budget that is left on those that have no label yet."""
+    def labels_for(self, samples: Iterable[Sample], stage: str, share: float) -> dict[str, Label]:
+        """By key. It spends at most `share` of the budget that is left on the samples without a label."""
         wanted = {sample.key: sample for sample in samples}
         if self.device and wanted and self.left_s > 0:
-            started = time.monotonic()
-            label_samples(stage, wanted.values(), self.device, self.store, share * self.left_s, progress)
-            self.left_s -= time.monotonic() - started
+            counts = label_samples(
+                stage, wanted.values(), self.device, self.store, share * self.left_s, self.progress
+            )
+            self.left_s -= counts.elapsed_s
         return {key: label for key in wanted if (label := self.store.label(self.info, key))}
+
+    @contextmanager
+    def spending(self) -> Iterator[None]:
+        """Takes the time of other measuring out of the budget."""
+        started_at = time.monotonic()
+        yield
+        self.left_s -= time.monotonic() - started_at
+
+    def table(self) -> pd.DataFrame:
+        table = label_table(self.store.labels(self.info), self.store.origins())
+        if (found := len(decisions(table))) < MIN_LABELS:
+            raise FusemineError(
+                f"too few labels to learn from: {self.info} has {found}, and it takes {MIN_LABELS}. "
+                + HOW_TO_GET_LABELS
+            )
+        return table
 
 
 def stored_source(store: LabelStore, target: str, shipped_files: Sequence[Path]) -> Source:
@@ -65,4 +86,4 @@ def stored_source(store: LabelStore, target: str, shipped_files: Sequence[Path])
         f"The {devices[other]:,} labels of {other} were left out: devices are never mixed."
         for other in others
     ]
-    return Source(store, info, shipped=shipped, notes=notes)
+    return Source(store, info, shipped=shipped, notes=tuple(notes))

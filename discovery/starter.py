@@ -7,16 +7,14 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Sequence
-from functools import partial
 from pathlib import Path
 
 import pandas as pd
 
 from discovery.classifier import train
-from discovery.dataset import decisions, label_table
+from discovery.dataset import decisions
 from discovery.guards import CLEAR_WINS
 from discovery.learning import learn_rules
-from discovery.progress import silent
 from discovery.sources import Source
 from gpu_profiler.parquet import import_labels
 from gpu_profiler.store import LabelStore
@@ -25,21 +23,17 @@ from rule_export.exporters import export
 from rule_export.rules import Rule
 
 
-def read_table(path: Path) -> tuple[pd.DataFrame, Source]:
+def read_source(path: Path) -> Source:
     store = LabelStore()
     import_labels(store, path)
     if len(devices := list(store.devices())) != 1:
         raise FusemineError(f"{path}: it holds the labels of {len(devices)} devices. Give those of one.")
-    return label_table(store.labels(devices[0]), store.origins()), Source(store, devices[0])
+    return Source(store, devices[0])
 
 
 def starter_rules(table: pd.DataFrame, source: Source, seed: int = 0) -> list[Rule]:
     """Learns from every row: these rules are for use, and a discovery has already judged the method."""
-    stored = partial(source.labels_for, stage="", share=0, progress=silent)
-    classifier = train(decisions(table), seed)
-    learned = learn_rules(
-        table, table, classifier, stored, device=source.info, standard=CLEAR_WINS, seed=seed
-    )
+    learned = learn_rules(table, table, train(decisions(table), seed), source, CLEAR_WINS, seed)
     return sorted(learned.rules, key=lambda rule: (-rule.priority, rule.name))
 
 
@@ -48,7 +42,8 @@ def main(arguments: Sequence[str]) -> str | None:
     if len(arguments) != 2:
         return "usage: python -m discovery.starter LABELS.parquet OUT.rules"
     try:
-        export(starter_rules(*read_table(Path(arguments[0]))), "rules", Path(arguments[1]))
+        source = read_source(Path(arguments[0]))
+        export(starter_rules(source.table(), source), "rules", Path(arguments[1]))
     except FusemineError as error:
         return str(error)
     return None

@@ -57,6 +57,8 @@ SWEEPS = (
 )
 """Neighbours differ widely, so that any few in a row already say something."""
 
+BROADCAST_SWEEPS = tuple(sweep for sweep in SWEEPS if sweep.broadcast)
+
 HUGE_SWEEPS = (Sweep(8 * MIB), Sweep(24 * MIB))
 """With the group's other tensors, these outgrow a core's share of the last-level cache."""
 

@@ -54,4 +54,4 @@ def _single_op(group: Group) -> OpPattern:
 
 
 def _snake_case(op: str) -> str:
-    return re.sub(r"(?<=[a-z])(?=[A-Z])", "_", op).lower()
+    return re.sub(r"(?<=.)(?=[A-Z][a-z])", "_", op).lower()

@@ -1,0 +1,43 @@
+"""The pipeline on real kernels and real timings. Nothing here depends on how fast they are."""
+
+import pytest
+
+from discovery.labelling import label
+from discovery.miner import mine
+from discovery.ordering import in_order
+from discovery.pipeline import discover
+from gpu_profiler.device import open_device
+from gpu_profiler.store import LabelStore
+from tests.discovery.made_up import ZOO
+
+pytestmark = pytest.mark.slow
+
+GATE = """<ir_version: 8, opset_import: ["" : 17]>
+gate (float[32,64] x, float[32,64] z) => (float[32,64] y) { a = Tanh(x) b = Mul(a, z) y = Relu(b) }"""
+
+
+def test_a_rerun_goes_on_where_the_last_one_stopped(tmp_path):
+    mining = mine([ZOO / "lstm.onnx"])
+    device, store = open_device("cpu", 1, 0, tmp_path), LabelStore()
+    first = label(mining, device, store, 6)
+    second = label(mining, device, store, 6)
+    assert first.measured and second.measured and second.reused == first.measured
+    labelled = {each.sample.key for each in store.labels(device.info)}
+    assert labelled <= store.origins().keys()
+    assert next(in_order(mining)).sample.key in labelled
+
+
+def test_a_model_goes_the_whole_way_and_its_labels_give_the_same_rules_again(tmp_path):
+    (tmp_path / "gate.onnxtxt").write_text(GATE)
+    mining = mine([tmp_path / "gate.onnxtxt"], cache_dir=tmp_path)
+    stages = set()
+    store, device = LabelStore(), open_device("cpu", 1, 0, tmp_path)
+    found = discover(mining, store, device, budget_s=120, progress=lambda stage, *_: stages.add(stage))
+    assert {"labelling", "learning", "measuring regions"} <= stages
+    assert found.samples == found.counts.measured and not found.counts.failures
+    assert found.regions.measured_regions == 1 and not found.regions.held_out
+    assert found.regions.time_share == pytest.approx(1)
+
+    again = discover(mining, store, None, budget_s=0)
+    assert (again.candidates, again.speedup) == (found.candidates, found.speedup)
+    assert again.regions.time_share is None
