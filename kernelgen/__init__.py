@@ -1,0 +1,1 @@
+"""A group becomes C or CUDA source: group -> loop nest -> schedule -> text."""

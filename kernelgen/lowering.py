@@ -1,0 +1,212 @@
+"""A group becomes a loop nest: its outputs are shared out among stages, and each stage into passes."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from functools import lru_cache, partial
+
+from kernelgen.domains import Domains, TooManyPieces
+from kernelgen.elements import Elements
+from kernelgen.indices import Index, Var
+from kernelgen.nest import Access, Expr, Nest, Pass, Stage, Store, Unsupported, make, operands_first
+from opgraph.dims import Dim, product, size_of
+from opgraph.group import Group
+
+_SPARE_PIECES = 40
+"""How many pieces a range may be cut into, beyond one for each operand of a concat."""
+_SHORT_ROW = 4096
+"""Pieces of a row share its loops while the row fits the first-level cache, in elements."""
+_MAX_REPEATS = 8
+"""How many times over a reduction may be computed, unless it is small anyway."""
+_SMALL_WORK = 1 << 16
+_GUESSED_SIZE = 64
+
+
+@dataclass
+class _Draft:
+    """A stage whose variables still have the names that lowering gave them."""
+
+    rows: tuple[Var, ...]
+    stores: list[tuple[tuple[Var, ...], Store]] = field(default_factory=list)
+    """Each with the loops that it needs besides the rows."""
+
+    @property
+    def totals(self) -> list[Expr]:
+        return _totals_under([store.value for _, store in self.stores])
+
+
+@lru_cache(maxsize=1024)
+def lower(group: Group) -> Nest:
+    """Raises `Unsupported` for the rare legal group that has no sensible nest."""
+    pieces = _SPARE_PIECES + sum(len(node.inputs) for node in group.nodes if node.op == "Concat")
+    reason = "its indices are too tangled"
+    for jointly, max_pieces in ((True, pieces), (False, pieces), (True, 1), (False, 1)):
+        try:
+            drafts = _drafts(Elements(group, Domains(max_pieces)), jointly)
+            _check_reductions(group, drafts)
+            return Nest(group, tuple(map(_stage, drafts)))
+        except (TooManyPieces, RecursionError):
+            continue
+        except Unsupported as error:
+            reason = str(error)
+    raise Unsupported(f"no kernel can be generated for this group: {reason}")
+
+
+def can_lower(group: Group) -> bool:
+    try:
+        lower(group)
+    except Unsupported:
+        return False
+    return True
+
+
+def _drafts(elements: Elements, jointly: bool) -> list[_Draft]:
+    """The last output leads. Others join its loops if they have its size, or are met on its way."""
+    group, pending = elements.group, list(elements.group.outputs)
+    drafts: list[_Draft] = []
+    while pending:
+        size = product(group.types[pending[-1]].shape)
+        alike = [name for name in pending if product(group.types[name].shape) == size]
+        moved = _moved_on_the_way(group, alike)
+        leaders = [name for name in alike if name not in moved] if jointly else pending[-1:]
+        pieces = elements.domains.over("o", size, partial(_stores_at, elements, leaders))
+        new = list(_share_rows([(piece.loops, stores) for piece, stores in pieces]))
+        pending = [x for x in pending if x not in leaders and not any(_attach(elements, x, d) for d in new)]
+        drafts += new
+    return drafts
+
+
+def _stores_at(elements: Elements, outputs: list[str], position: Index) -> list[Store]:
+    types = elements.group.types
+    return [Store(Access(name, types[name].dtype, position), elements.at(name, position)) for name in outputs]
+
+
+def _moved_on_the_way(group: Group, outputs: list[str]) -> set[str]:
+    """The values that reach one of `outputs` through a layout op."""
+    needed, moved = set(outputs), set[str]()
+    for node in reversed(group.nodes):
+        if needed.intersection(node.outputs):
+            needed.update(node.inputs)
+            if node.kind == "layout" or moved.intersection(node.outputs):
+                moved.update(node.inputs)
+    return moved
+
+
+def _share_rows(pieces: Sequence[tuple[tuple[Var, ...], list[Store]]]) -> Iterator[_Draft]:
+    shared = _short_rows([loops for loops, _ in pieces])
+    drafts: dict[tuple[Var, ...], _Draft] = {}
+    for loops, stores in pieces:
+        totals = _totals_under([store.value for store in stores])
+        rows = tuple(v for v in loops if any(v in total.vars for total in totals)) if totals else shared
+        own = [(tuple(v for v in loops if v not in rows), store) for store in stores]
+        if totals or shared:
+            drafts.setdefault(rows, _Draft(rows)).stores.extend(own)
+        else:
+            yield _Draft(loops, [((), store) for store in stores])
+    yield from drafts.values()
+
+
+def _short_rows(pieces: list[tuple[Var, ...]]) -> tuple[Var, ...]:
+    """The outer loops that several pieces have in common, if little lies inside them."""
+    rows: tuple[Var, ...] = ()
+    while len(pieces) > 1 and len(heads := {loops[len(rows) : len(rows) + 1] for loops in pieces}) == 1:
+        if not (head := heads.pop()):
+            break
+        rows += head
+    inside = [product(loop.extent for loop in loops[len(rows) :]) for loops in pieces]
+    return rows if sum(n if isinstance(n, int) else _SHORT_ROW + 1 for n in inside) <= _SHORT_ROW else ()
+
+
+def _attach(elements: Elements, output: str, draft: _Draft) -> bool:
+    """Store `output` from the draft's own loops, if they pass over each of its elements once."""
+    tensor, totals = elements.group.types[output], draft.totals
+    scopes = [(), *(loops for loops, _ in draft.stores), *(total.detail for total in totals)]
+    for position, value in elements.known[output].items():
+        loops = next((loops for loops in scopes if position.vars == {*draft.rows, *loops}), None)
+        if (
+            loops is not None
+            and _covers(position, product(tensor.shape))
+            and set(_totals_under([value])) <= set(totals)
+        ):
+            draft.stores.append((loops, Store(Access(output, tensor.dtype, position), value)))
+            return True
+    return False
+
+
+def _covers(position: Index, size: Dim) -> bool:
+    extents = {stride: atom.extent for atom, stride in position.terms if isinstance(atom, Var)}
+    if position.offset != 0 or len(extents) != len(position.terms):
+        return False
+    covered: Dim = 1
+    while covered in extents:
+        covered *= extents.pop(covered)
+    return not extents and covered == size
+
+
+def _totals_under(roots: list[Expr]) -> list[Expr]:
+    return [expr for expr in operands_first(roots, lambda expr: expr.depth == 0) if expr.is_total]
+
+
+def _check_reductions(group: Group, drafts: list[_Draft]) -> None:
+    sizes = dict.fromkeys(group.symbols, _GUESSED_SIZE)
+    largest = max(size_of(product(tensor.shape), sizes) for tensor in group.types.values())
+    for draft in drafts:
+        for total in draft.totals:
+            work = size_of(product(loop.extent for loop in draft.rows + total.detail), sizes)
+            if not total.vars <= set(draft.rows) or work > max(_SMALL_WORK, _MAX_REPEATS * largest):
+                raise Unsupported("a reduction would be computed again for every element that reads it")
+
+
+def _stage(draft: _Draft) -> Stage:
+    rename = _Renamer(draft.rows)
+    passes: defaultdict[tuple[int, tuple[Var, ...]], tuple[list[Expr], list[Store]]]
+    passes = defaultdict(lambda: ([], []))
+    for total in dict.fromkeys(rename.expr(total, ()) for total in draft.totals):
+        passes[total.depth - 1, total.detail][0].append(total)
+    for loops, store in draft.stores:
+        own, depth = _numbered("j", loops), store.value.depth
+        depth = min((d for d, other in passes if other == own and d >= depth), default=depth)
+        passes[depth, own][1].append(
+            Store(rename.access(store.access, loops), rename.expr(store.value, loops))
+        )
+    order = sorted(passes, key=lambda key: key[0])
+    return Stage(
+        _numbered("i", draft.rows),
+        tuple(Pass(key[1], tuple(passes[key][0]), tuple(passes[key][1])) for key in order),
+    )
+
+
+def _numbered(prefix: str, loops: tuple[Var, ...]) -> tuple[Var, ...]:
+    return tuple(Var(f"{prefix}{at}", loop.extent) for at, loop in enumerate(loops))
+
+
+class _Renamer:
+    """Names variables by their place, so that equal work in two passes becomes one expression."""
+
+    def __init__(self, rows: tuple[Var, ...]) -> None:
+        self._rows = rows
+        self._done: defaultdict[tuple[Var, ...], dict[Expr, Expr]] = defaultdict(dict)
+
+    def index(self, index: Index, loops: tuple[Var, ...]) -> Index:
+        names = map(Index.of, _numbered("i", self._rows) + _numbered("j", loops))
+        return index.substitute(dict(zip(self._rows + loops, names, strict=True)))
+
+    def access(self, access: Access, loops: tuple[Var, ...]) -> Access:
+        return replace(access, index=self.index(access.index, loops))
+
+    def expr(self, root: Expr, loops: tuple[Var, ...]) -> Expr:
+        done = self._done[loops]
+        for expr in operands_first([root], lambda expr: expr.is_total or expr in done):
+            if expr in done:
+                continue
+            if expr.is_total:
+                body = self.expr(expr.args[0], expr.detail)
+                done[expr] = make(expr.op, expr.kind, body, detail=_numbered("j", expr.detail))
+            elif expr.op in ("load", "below"):
+                renamed = self.access if expr.op == "load" else self.index
+                done[expr] = make(expr.op, expr.kind, detail=renamed(expr.detail, loops))
+            else:
+                done[expr] = make(expr.op, expr.kind, *map(done.__getitem__, expr.args), detail=expr.detail)
+        return done[root]
