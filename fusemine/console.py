@@ -8,7 +8,7 @@ import os
 import shlex
 import shutil
 import sys
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, redirect_stdout
 from pathlib import Path
 from typing import Any
@@ -33,12 +33,6 @@ def note(text: str) -> None:
     print(printable(text), file=sys.stderr, flush=True)
 
 
-def note_defaults(sizes: Mapping[str, int]) -> None:
-    if sizes:
-        taken = ", ".join(f"{name}={size}" for name, size in sizes.items())
-        note(f"Symbolic dimensions were given default sizes: {taken}. --dim NAME=N gives others.")
-
-
 def table(columns: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     """Print aligned columns. A heading that starts with ">" aligns its column to the right."""
     lines = [[heading.removeprefix(">") for heading in columns]]
@@ -52,6 +46,18 @@ def table(columns: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
 
 def count(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def format_sizes(sizes: Mapping[str, int]) -> str:
+    return " ".join(f"{name}={size}" for name, size in sizes.items())
+
+
+def size_notes(given: Iterable[str], used: Container[str], defaulted: Mapping[str, int]) -> list[str]:
+    """What to say of each `--dim` that names nothing, and of the dimensions that had none."""
+    notes = [f"There is no dimension {name!r}, so its --dim is unused." for name in given if name not in used]
+    if defaulted:
+        notes.append(f"Took the default sizes {format_sizes(defaulted)}; --dim NAME=N gives others.")
+    return notes
 
 
 def command_line(workspace: Workspace, *words: object) -> str:

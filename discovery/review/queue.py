@@ -27,7 +27,7 @@ RULE_FILE = "rule.txt"
 """An artifact, because MLflow cuts long params and tags short."""
 
 _VIEW = "review"
-_VIEW_METRICS = ("rank", "speedup", "worst_speedup", "precision", "support", "coverage")
+_VIEW_METRICS = ("speedup", "precision", "support", "coverage", "worst_speedup", "rank")
 _VIEW_PARAMS = ("pattern", "guard", ID_PARAM)
 
 
@@ -65,7 +65,12 @@ def queue_path(store: Store) -> str:
         *(f"metrics.`{name}`" for name in _VIEW_METRICS),
         *(f"params.`{name}`" for name in _VIEW_PARAMS),
     ]
-    state = {"selectedColumns": columns, "orderByKey": "metrics.`rank`", "orderByAsc": True}
+    state = {
+        "selectedColumns": columns,
+        "columnOrder": columns,
+        "orderByKey": "metrics.`rank`",
+        "orderByAsc": True,
+    }
     view = {"name": "Review queue", "createdAt": 0, "state": json.dumps(state)}
     with store.client() as client:
         experiment = store.experiment(client, CANDIDATES)
@@ -82,7 +87,7 @@ def runs_by_id(client: MlflowClient) -> dict[str, list[Run]]:
 
 
 def rule_file(run: Run) -> Path:
-    """Not through the client, which would remember the place by run id, and so mix up a store and its copy."""
+    """Not through the client, which remembers places by run id, and so mixes up a store and its copy."""
     return Path(unquote(urlsplit(run.info.artifact_uri).path, errors="surrogateescape"), RULE_FILE)
 
 

@@ -92,9 +92,7 @@ class Store:
         """The id of the experiment, which is made or restored if need be."""
         found = client.get_experiment_by_name(name)
         if found is None:
-            # A new experiment opens on MLflow's GenAI pages unless it says what it is.
-            kind = {"mlflow.experimentKind": "custom_model_development"}
-            return client.create_experiment(name, self.artifacts_uri, kind)
+            return client.create_experiment(name, self.artifacts_uri)
         if found.lifecycle_stage != "active":
             client.restore_experiment(found.experiment_id)
         return str(found.experiment_id)

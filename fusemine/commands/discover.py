@@ -90,9 +90,8 @@ def profile(
 def _print_counts(counts: Counts, prepared: Prepared) -> None:
     left_out = {"with no kernel": counts.unsupported, "too large": counts.too_large}
     others = "".join(f", {number:,} {why}" for why, number in left_out.items() if number)
-    console.say(
-        f"Samples: {counts.measured:,} measured, {counts.reused:,} reused, {counts.failures:,} failed{others}."
-    )
+    reached = f"{counts.measured:,} measured, {counts.reused:,} reused, {counts.failures:,} failed"
+    console.say(f"Samples: {reached}{others}.")
     if counts.failures and prepared.device:
         for failure in prepared.labels.failures(prepared.device.info)[:_SHOWN_FAILURES]:
             ops = " ".join(node.op for node in failure.sample.group.nodes)
@@ -101,19 +100,19 @@ def _print_counts(counts: Counts, prepared: Prepared) -> None:
 
 
 def _print_figures(found: Discovery) -> None:
-    from discovery.review.notes import percent, times
+    from discovery.review.notes import decimal, percent, times
 
     training, regions = found.training, found.regions
-    auc = "n/a" if training.auc is None else f"{training.auc:.3f}"
     speedup = times(found.speedup)
     if regions:
         speedup += f" over op by op, on {console.count(regions.measured_regions, 'region')}"
         if regions.time_share:
             speedup += f" that take {percent(regions.time_share)} of their models' time"
+    held_out = f"{training.held_out_labels:,} labels, held out by {training.split}"
     lines = {
         "device": found.device,
         "labels": f"{found.samples:,}: {found.wins:,} win, {found.ties:,} tie, {found.losses:,} loss",
-        "AUC": f"{auc} on {training.held_out_labels:,} labels, held out by {training.split}",
+        "AUC": f"{decimal(training.auc)} on {held_out}",
         "coverage": f"{percent(found.coverage)} of the mined merges, at {percent(found.precision)} precision",
         "region speedup": speedup,
     }

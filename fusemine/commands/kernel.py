@@ -83,9 +83,8 @@ def kernel(
 
 
 def _c_kernel(group: Group) -> dict[str, Any]:
-    from kernelgen.c_kernel import c_kernel, c_source
-
     from gpu_profiler.c_compiler import find_compiler
+    from kernelgen.c_kernel import c_kernel, c_source
 
     try:
         lanes = find_compiler().lanes
@@ -114,9 +113,8 @@ def _group_in(path: Path, dims: dict[str, int], target: str) -> Group:
     from opgraph.plan import Planner
 
     imported = load(path, dims)
-    console.note_defaults(imported.defaulted)
-    if unused := dims.keys() - imported.dims.keys():
-        console.note(f"--dim {', '.join(sorted(unused))}: {path} has no such dimension.")
+    for remark in console.size_notes(dims, imported.dims, imported.defaulted):
+        console.note(remark)
     graph = imported.graph
     if not graph.working_nodes:
         raise FusemineError(f"{path}: needs no kernel: it has only views and constants")

@@ -34,9 +34,9 @@ def mine(workspace: Workspace, models: options.Models = None, dim: options.Dims 
 
 
 def print_mining(mining: Mining) -> None:
-    for remark in (*(f"skipped {bad.reason}" for bad in mining.skipped), *mining.notes):
+    skipped = [f"Skipped {bad.reason}" for bad in mining.skipped]
+    for remark in (*skipped, *mining.notes, *console.size_notes((), (), mining.defaulted)):
         console.note(remark)
-    console.note_defaults(mining.defaulted)
     found = (
         f"{console.count(mining.groups, 'distinct group')} in {console.count(len(mining.models), 'model')}"
     )

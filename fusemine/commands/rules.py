@@ -100,7 +100,7 @@ def check(
 
 
 def print_table(listed: Sequence[Listed]) -> None:
-    from discovery.review.notes import percent, times
+    from discovery.review.notes import percent, summary, times
 
     console.table(
         ["id", "status", "target", ">speedup", ">precision", ">support", ">coverage", "rule"],
@@ -113,19 +113,10 @@ def print_table(listed: Sequence[Listed]) -> None:
                 percent(item.metrics.get("precision")),
                 f"{item.metrics['support']:,.0f}" if "support" in item.metrics else "n/a",
                 percent(item.metrics.get("coverage")),
-                _summary(item.rule),
+                textwrap.shorten(summary(item.rule), _SUMMARY_CHARS, placeholder=" ..."),
             ]
             for item in listed
         ),
-    )
-
-
-def _summary(rule: Rule) -> str:
-    from rule_export.printer import format_guard, format_pattern
-
-    text = " if ".join(filter(None, [format_pattern(rule.pattern), format_guard(rule.guard)]))
-    return textwrap.shorten(
-        text if rule.rewrite == "fuse" else f"{rule.rewrite} {text}", _SUMMARY_CHARS, placeholder=" ..."
     )
 
 

@@ -7,6 +7,10 @@ import sys
 from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
+ABSENT_ON_GPU_HOSTS = (
+    *("xgboost", "mlflow", "lark", "onnx_shape_inference", "scipy", "sklearn"),
+    *("matplotlib", "pandas", "rich", "pyarrow"),
+)
 _BLOCKER = """
 import sys
 class Blocker:

@@ -96,7 +96,7 @@ def test_mine_skips_bad_files_and_states_default_sizes(tmp_path):
     found = json.loads(done.stdout)
     assert (found["models"], found["groups"], found["families"]) == (1, 1, {"pointwise": 1})
     assert [bad["path"] for bad in found["skipped"]] == ["bad \x1b[2J.onnx"]
-    assert "default sizes: N=" in done.stderr
+    assert "default sizes N=" in done.stderr
     assert "\x1b" not in done.stderr
     assert not (tmp_path / ".fusemine").exists()
 
