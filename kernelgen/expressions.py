@@ -31,6 +31,12 @@ class Dialect:
         form = self.forms.get(f"{op}.{kind}", self.forms.get(op))
         return form.format(*args) if form else f"fm_{op}({', '.join(args)})"
 
+    def variant(self, expr: Expr) -> str:
+        """A target may have a quicker form, "op.number", for when the last arg is a finite float."""
+        last = expr.args[-1]
+        is_number = (last.op, last.kind) == ("const", "float") and math.isfinite(last.value)
+        return "number" if is_number and f"{expr.op}.number" in self.forms else last.kind
+
     def constant(self, expr: Expr) -> str:
         if expr.kind != "float":
             # The least int64 has no literal of its own.
@@ -122,4 +128,4 @@ class Writer:
                 self.bind(expr, self.dialect.call("size", "float", f"(float)({expr.detail})"))
             elif not expr.is_total and all(arg in self.names for arg in expr.args):
                 args = (self.names[arg] for arg in expr.args)
-                self.bind(expr, self.dialect.call(expr.op, expr.args[-1].kind, *args))
+                self.bind(expr, self.dialect.call(expr.op, self.dialect.variant(expr), *args))

@@ -10,7 +10,7 @@ from opgraph.layouts import ShapeError, broadcast_shape
 from opgraph.ops import OPS
 from opgraph.tensors import ANY_DTYPE, NUMBERS, TensorType
 
-_OWN_DTYPES = {"condition": frozenset({"bool"}), "exponent": NUMBERS}
+OWN_DTYPES = {"condition": frozenset({"bool"}), "exponent": NUMBERS}
 
 
 def operand_names(node: Node) -> tuple[str, ...]:
@@ -56,9 +56,9 @@ def _result_dtype(node: Node, types: Mapping[str, TensorType]) -> str:
     if not given or len(node.inputs) > len(operands) or needed - given.keys():
         raise ShapeError("it has the wrong number of operands")
     for at, dtype in given.items():
-        if dtype not in _OWN_DTYPES.get(operands[at], op.dtypes):
+        if dtype not in OWN_DTYPES.get(operands[at], op.dtypes):
             raise ShapeError(f"no kernel runs it on {dtype}")
-    dtypes = {dtype for at, dtype in given.items() if operands[at] not in _OWN_DTYPES}
+    dtypes = {dtype for at, dtype in given.items() if operands[at] not in OWN_DTYPES}
     if len(dtypes) > 1:
         raise ShapeError(f"its operands mix {' and '.join(sorted(dtypes))}")
     result: str = "bool" if op.gives_bool else node.attrs.get("to", dtypes.pop())

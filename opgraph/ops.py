@@ -50,6 +50,11 @@ class Op:
     shape: Callable[..., Shape] | None = None
     """For other layout ops and views: the result's shape."""
 
+    def __post_init__(self) -> None:
+        # ONNX keeps float attributes as float32, and a default must give the same key as one spelled out.
+        stored = {k: float(np.float32(v)) if isinstance(v, float) else v for k, v in self.attrs.items()}
+        object.__setattr__(self, "attrs", stored)
+
 
 def _pointwise(operands: str, cost: int, formula: str, reference: Callable[..., Any], **rest: Any) -> Op:
     return Op("pointwise", tuple(operands.split()), cost, formula, reference, **rest)

@@ -1,0 +1,176 @@
+// Moving vectors to and from tensors of each element type. Nothing here touches an element past `count`.
+
+typedef float fm_f32_element;
+typedef uint16_t fm_f16_element, fm_bf16_element;
+typedef int64_t fm_i64_element;
+typedef int32_t fm_i32_element;
+typedef int8_t fm_i8_element;
+typedef uint8_t fm_u8_element, fm_bool_element;
+
+typedef fm_float fm_f32_stored;
+typedef FM_VECTOR(uint16_t) fm_f16_stored;
+typedef fm_f16_stored fm_bf16_stored;
+typedef fm_long fm_i64_stored;
+typedef fm_int fm_i32_stored;
+typedef FM_VECTOR(int8_t) fm_i8_stored;
+typedef FM_VECTOR(uint8_t) fm_u8_stored;
+typedef fm_u8_stored fm_bool_stored;
+
+#define FM_SCRATCH(name, count) float name[count] __attribute__((aligned(64), unused))
+
+FM_INLINE float *fm_allocate(int64_t count) { return aligned_alloc(64, (count / 16 + 2) * 64); }
+
+#define fm_widen_f32(x) (x)
+#define fm_widen_i32(x) (x)
+#define fm_widen_i64(x) (x)
+#define fm_narrow_f32(x) (x)
+#define fm_narrow_i32(x) (x)
+#define fm_narrow_i64(x) (x)
+
+#if FM_AVX512
+FM_INLINE fm_int fm_widen_u8(fm_u8_stored x) { return (fm_int)_mm512_cvtepu8_epi32((__m128i)x); }
+FM_INLINE fm_float fm_widen_f16(fm_f16_stored x) { return _mm512_cvtph_ps((__m256i)x); }
+#elif FM_AVX2
+FM_INLINE fm_int fm_widen_u8(fm_u8_stored x) { return (fm_int)_mm256_cvtepu8_epi32(_mm_cvtsi64_si128((int64_t)x)); }
+FM_INLINE fm_float fm_widen_f16(fm_f16_stored x) { return _mm256_cvtph_ps((__m128i)x); }
+#else
+FM_INLINE fm_int fm_widen_u8(fm_u8_stored x) { return FM_AS(fm_int, x); }
+FM_INLINE fm_float fm_widen_f16(fm_f16_stored x) {
+    const fm_int_bits bits = FM_AS(fm_int_bits, x), size = (bits & 0x7fff) << 13;
+    const fm_int_bits special = (fm_int_bits)(size >= 0x0f800000) & 0x7f800000;
+    return (fm_float)((fm_int_bits)((fm_float)size * 0x1p112f) | special | (bits & 0x8000) << 16);
+}
+#endif
+
+#ifdef FM_X86
+FM_INLINE fm_f16_stored fm_narrow_f16(fm_float x) { return (fm_f16_stored)FM_X86(cvtps_ph)(x, 0); }
+#else
+FM_INLINE fm_f16_stored fm_narrow_f16(fm_float x) {
+    const fm_float size = fm_trough(fm_abs(x), fm_all(65536.0f));
+    const fm_int bits = (fm_int)size;
+    const fm_int normal = (bits - 0x38000000 + 0xfff + (bits >> 13 & 1)) >> 13;
+    const fm_int denormal = (fm_int)(size + 0.5f) - 0x3f000000;  // the sum's last place is 2^-24
+    const fm_int half = FM_PICK(size < 0x1p-14f, denormal, normal) | ((x != x) & 0x200);
+    return FM_AS(fm_f16_stored, half | ((fm_int)x >> 16 & 0x8000));
+}
+#endif
+
+FM_INLINE fm_float fm_widen_bf16(fm_bf16_stored x) { return (fm_float)(FM_AS(fm_int_bits, x) << 16); }
+FM_INLINE fm_bf16_stored fm_narrow_bf16(fm_float x) {
+    const fm_int_bits bits = (fm_int_bits)x, nearest_even = (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+    return FM_AS(fm_bf16_stored, FM_PICK((fm_int_bits)(x != x), 0x7fc0, nearest_even));
+}
+
+FM_INLINE fm_int fm_widen_i8(fm_i8_stored x) { return (fm_widen_u8((fm_u8_stored)x) ^ 128) - 128; }
+FM_INLINE fm_bool fm_widen_bool(fm_bool_stored x) { return fm_widen_u8(x) != 0; }
+FM_INLINE fm_u8_stored fm_narrow_u8(fm_int x) { return FM_AS(fm_u8_stored, FM_AS(fm_f16_stored, x)); }
+FM_INLINE fm_i8_stored fm_narrow_i8(fm_int x) { return (fm_i8_stored)fm_narrow_u8(x); }
+FM_INLINE fm_bool_stored fm_narrow_bool(fm_bool x) { return fm_narrow_u8(-x); }
+
+// Masked moves, for elements of four bytes. On AVX2 a masked store is slower than a copy of known size.
+#if FM_AVX512
+#define FM_MASKED_LOAD(to, from, count) (*(fm_float *)(to) = _mm512_maskz_loadu_ps((1u << (count)) - 1, from))
+#define FM_MASKED_STORE(to, from, count) _mm512_mask_storeu_ps(to, (1u << (count)) - 1, *(fm_float *)(from))
+#elif FM_AVX2
+#define FM_MASKED_LOAD(to, from, count) \
+    (*(fm_float *)(to) = _mm256_maskload_ps(from, (__m256i)fm_first_lanes(count)))
+#define FM_MASKED_STORE(to, from, count)                                    \
+    (__builtin_constant_p(count) ? (void)memcpy(to, from, (count) * 4)      \
+                                 : _mm256_maskstore_ps(to, (__m256i)fm_first_lanes(count), *(fm_float *)(from)))
+#else
+#define FM_MASKED_LOAD FM_COPY
+#define FM_MASKED_STORE FM_COPY
+#endif
+#define FM_COPY(to, from, count) memcpy(to, from, (count) * sizeof *p)  // p is the tensor, in FM_MOVES
+
+// `element` may use `lane`.
+#define FM_EACH_LANE(T, count, element) ({                               \
+    fm_##T##_stored each_lane = {0};                                     \
+    for (int lane = 0; lane < (count); lane++) each_lane[lane] = (element); \
+    fm_widen_##T(each_lane);                                             \
+})
+#define FM_STRIDED(p, lane) ((lane) < count ? p[(lane) * stride] : 0)
+
+#define FM_MOVES(T, value, load_first, store_first)                                                \
+    FM_INLINE value fm_load_##T(const fm_##T##_element *p) {                                       \
+        fm_##T##_stored x;                                                                         \
+        memcpy(&x, p, sizeof x);                                                                   \
+        return fm_widen_##T(x);                                                                    \
+    }                                                                                              \
+    FM_INLINE value fm_load_first_##T(const fm_##T##_element *p, int count) {                      \
+        fm_##T##_stored x = {0};                                                                   \
+        load_first(&x, p, count);                                                                  \
+        return fm_widen_##T(x);                                                                    \
+    }                                                                                              \
+    FM_INLINE value fm_splat_##T(const fm_##T##_element *p) {                                      \
+        return fm_widen_##T(FM_ALL(fm_##T##_stored, *p));                                          \
+    }                                                                                              \
+    FM_INLINE value fm_gather_##T(const fm_##T##_element *p, int64_t stride, int count) {          \
+        const fm_##T##_stored x = {FM_LIST(FM_STRIDED, p)};                                        \
+        return fm_widen_##T(x);                                                                    \
+    }                                                                                              \
+    FM_INLINE void fm_store_##T(fm_##T##_element *p, value v) {                                    \
+        const fm_##T##_stored x = fm_narrow_##T(v);                                                \
+        memcpy(p, &x, sizeof x);                                                                   \
+    }                                                                                              \
+    FM_INLINE void fm_store_first_##T(fm_##T##_element *p, int count, value v) {                   \
+        const fm_##T##_stored x = fm_narrow_##T(v);                                                \
+        store_first(p, &x, count);                                                                 \
+    }                                                                                              \
+    FM_INLINE void fm_scatter_##T(fm_##T##_element *p, int64_t stride, int count, value v) {       \
+        const fm_##T##_stored x = fm_narrow_##T(v);                                                \
+        _Pragma("GCC unroll 16") for (int lane = 0; lane < FM_LANES; lane++)                       \
+            if (lane < count) p[lane * stride] = x[lane];                                          \
+    }
+
+FM_MOVES(f32, fm_float, FM_MASKED_LOAD, FM_MASKED_STORE)
+FM_MOVES(f16, fm_float, FM_COPY, FM_COPY)
+FM_MOVES(bf16, fm_float, FM_COPY, FM_COPY)
+FM_MOVES(i64, fm_long, FM_COPY, FM_COPY)
+FM_MOVES(i32, fm_int, FM_COPY, FM_COPY)
+FM_MOVES(i8, fm_int, FM_COPY, FM_COPY)
+FM_MOVES(u8, fm_int, FM_COPY, FM_COPY)
+FM_MOVES(bool, fm_bool, FM_COPY, FM_COPY)
+
+// Transposes work on squares of eight, whatever the width: wider shuffles gain little.
+typedef float fm_eight __attribute__((vector_size(32)));
+typedef int32_t fm_eight_indices __attribute__((vector_size(32)));
+#define FM_MIX(a, b, ...) FM_SHUFFLE(fm_eight_indices, a, b, __VA_ARGS__)
+
+FM_INLINE void fm_transpose_square(float *to, int64_t to_pitch, const float *from, int64_t from_pitch) {
+    fm_eight a[8], b[8];
+    _Pragma("GCC unroll 8") for (int i = 0; i < 8; i++) memcpy(&a[i], from + i * from_pitch, 32);
+    _Pragma("GCC unroll 4") for (int i = 0; i < 8; i += 2) {
+        b[i] = FM_MIX(a[i], a[i + 1], 0, 8, 1, 9, 4, 12, 5, 13);
+        b[i + 1] = FM_MIX(a[i], a[i + 1], 2, 10, 3, 11, 6, 14, 7, 15);
+    }
+    _Pragma("GCC unroll 4") for (int i = 0; i < 8; i += 2) {
+        const int first = (i & 4) + (i >> 1 & 1);
+        a[i] = FM_MIX(b[first], b[first + 2], 0, 1, 8, 9, 4, 5, 12, 13);
+        a[i + 1] = FM_MIX(b[first], b[first + 2], 2, 3, 10, 11, 6, 7, 14, 15);
+    }
+    _Pragma("GCC unroll 4") for (int i = 0; i < 4; i++) {
+        const fm_eight low = FM_MIX(a[i], a[i + 4], 0, 1, 2, 3, 8, 9, 10, 11);
+        const fm_eight high = FM_MIX(a[i], a[i + 4], 4, 5, 6, 7, 12, 13, 14, 15);
+        memcpy(to + i * to_pitch, &low, 32);
+        memcpy(to + (i + 4) * to_pitch, &high, 32);
+    }
+}
+
+// `from` has `rows` rows of `columns`. The last square of a row or column overlaps the one before it.
+static __attribute__((noinline, unused)) void fm_transpose(
+    float *to, int64_t to_pitch, const float *from, int64_t from_pitch, int64_t rows, int64_t columns
+) {
+    if (rows < 8 || columns < 8) {
+        for (int64_t r = 0; r < rows; r++)
+            for (int64_t c = 0; c < columns; c++) to[c * to_pitch + r] = from[r * from_pitch + c];
+        return;
+    }
+    // Squares of 16 use up whole cache lines on both sides.
+    for (int64_t top = 0; top < rows; top += 16)
+        for (int64_t column = 0; column < columns; column += 8)
+            for (int64_t row = top; row < fm_least(top + 16, rows); row += 8) {
+                const int64_t r = fm_least(row, rows - 8), c = fm_least(column, columns - 8);
+                fm_transpose_square(to + c * to_pitch + r, to_pitch, from + r * from_pitch + c, from_pitch);
+            }
+}

@@ -1,0 +1,186 @@
+"""How a stage runs on a CPU: which loop fills the lanes, what is tiled or kept, and what a task holds."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Container, Iterable, Mapping
+from dataclasses import dataclass, field
+
+from kernelgen.formula import PRIMITIVE_COSTS
+from kernelgen.indices import Var
+from kernelgen.nest import Access, Expr, Pass, Stage, operands_first
+from opgraph.dims import Dim
+
+# Sizes are in elements, and costs in vector instructions.
+_TASK_SIZE = 4096
+_GUESSED_EXTENT = 64
+_TRANSPOSE_SIDE = 8
+_TILE_ROWS = 16
+"""One cache line of each strided row."""
+_TILE_COLUMNS = 128
+_LONGEST_TILED_ROW = 2048
+_MOST_TILES = 4
+_TILED_ACCESS_COST = 4
+_FOLD_COST = 10
+_LONGEST_KEPT_ROW = 32768
+_MOST_KEPT = 4
+_WORTH_KEEPING = 3
+_MOST_COLUMNS = 512
+
+Loops = tuple[Var, ...]
+
+
+@dataclass(frozen=True)
+class Schedule:
+    rows: Loops
+    """Outermost first."""
+    passes: tuple[Pass, ...]
+    vectors: Mapping[Loops, Var]
+    """For the passes with these loops, the variable that runs across the lanes."""
+    columns: Var | None = None
+    """A row variable that runs across the lanes in every pass. It is not among `rows`."""
+    tiles: Mapping[Access, Var] = field(default_factory=dict)
+    """Accesses that are contiguous along the last row, not their vector variable, and so are transposed."""
+    blocks: dict[Var, int] = field(default_factory=dict)
+    """The variables that are shared out among tasks, with how many steps each task takes."""
+
+
+def schedule(stage: Stage, lanes: int) -> Schedule:
+    """The cheapest way to fill the lanes, by a count of instructions."""
+    if any(one.loops for one in stage.passes) or not stage.rows:
+        options = [_along(stage, lanes), *(_across(stage, row) for row in stage.rows)]
+    else:
+        options = [_pointwise(stage, row) for row in reversed(stage.rows)]
+    best = min(options, key=lambda option: _cost(option, lanes))
+    _share_out(best, stage.rows)
+    return best
+
+
+def guess(extent: Dim) -> int:
+    return extent if isinstance(extent, int) else _GUESSED_EXTENT
+
+
+def work_cost(roots: Iterable[Expr], loops: Loops, at_hand: Container[Expr] = ()) -> int:
+    """The instructions that one turn of `loops` spends on `roots`."""
+    return sum(
+        1 if expr in at_hand else PRIMITIVE_COSTS.get(expr.op, 1)
+        for expr in operands_first(roots, lambda expr: expr.is_total or expr in at_hand)
+        if not expr.vars.isdisjoint(loops)
+    )
+
+
+def kept_rows(passes: Iterable[Pass]) -> dict[Expr, Pass]:
+    """The values that are cheaper to keep for a later pass than to compute again, with their first pass."""
+    first: dict[tuple[Loops, Expr], Pass] = {}
+    kept: dict[Expr, Pass] = {}
+    for one in passes:
+        if len(one.loops) != 1 or guess(one.extent) > _LONGEST_KEPT_ROW:
+            continue
+
+        def worth_keeping(expr: Expr, loops: Loops = one.loops) -> bool:
+            seen = expr.kind == "float" and (loops, expr) in first
+            return seen and (expr in kept or work_cost([expr], loops, kept) >= _WORTH_KEEPING)
+
+        for expr in list(operands_first(one.roots, lambda expr: expr.is_total or worth_keeping(expr))):
+            if len(kept) < _MOST_KEPT and worth_keeping(expr):
+                kept.setdefault(expr, first[one.loops, expr])
+        for expr in operands_first(one.roots, lambda expr: expr.is_total or expr in kept):
+            first.setdefault((one.loops, expr), one)
+    return kept
+
+
+def _accesses(one: Pass) -> list[Access]:
+    return one.loads + [store.access for store in one.stores]
+
+
+def _pointwise(stage: Stage, vector: Var) -> Schedule:
+    [one] = stage.passes
+    rows = tuple(row for row in stage.rows if row != vector)
+    return _tiled(rows, (Pass((vector,), (), one.stores),), {(vector,): vector}, stage.rows)
+
+
+def _along(stage: Stage, lanes: int) -> Schedule:
+    vectors = {}
+    for loops in {one.loops for one in stage.passes} - {()}:
+        alike = [one for one in stage.passes if one.loops == loops]
+        costs = {loop: sum(_pass_cost(one, loop, (), lanes) for one in alike) for loop in reversed(loops)}
+        vectors[loops] = min(costs, key=costs.__getitem__)
+    return _tiled(stage.rows, stage.passes, vectors, stage.rows)
+
+
+def _across(stage: Stage, columns: Var) -> Schedule:
+    rows = tuple(row for row in stage.rows if row != columns)
+    return Schedule(rows, stage.passes, {one.loops: columns for one in stage.passes}, columns)
+
+
+def _tiled(rows: Loops, passes: tuple[Pass, ...], vectors: Mapping[Loops, Var], divisible: Loops) -> Schedule:
+    """Move innermost the row along which most strided accesses are contiguous, and tile those."""
+    strided = {
+        access: vector
+        for one in passes
+        for vector in one.loops
+        if one.loops == (vector,) and guess(vector.extent) >= _TRANSPOSE_SIDE
+        if vector in divisible or (isinstance(vector.extent, int) and vector.extent <= _LONGEST_TILED_ROW)
+        for access in _accesses(one)
+        if access.dtype == "f32" and access.index.stride(vector) not in (0, 1, None)
+    }
+    wide = [row for row in rows if guess(row.extent) >= _TRANSPOSE_SIDE]
+    votes = Counter(row for access in strided for row in wide if access.index.stride(row) == 1)
+    if not votes:
+        return Schedule(rows, passes, vectors)
+    [(last, _)] = votes.most_common(1)
+    tiles = [(access, vector) for access, vector in strided.items() if access.index.stride(last) == 1]
+    order = (*(row for row in rows if row != last), last)
+    return Schedule(order, passes, vectors, tiles=dict(tiles[:_MOST_TILES]))
+
+
+def _cost(option: Schedule, lanes: int) -> float:
+    per_row = 0.0
+    for one in option.passes:
+        per_row += _pass_cost(one, option.vectors.get(one.loops), option.tiles, lanes)
+        if option.columns:
+            per_row += 2 * len(one.totals) * _turns(one.loops, option.columns, lanes)
+        else:
+            per_row += _FOLD_COST * len(one.totals)
+    return per_row * _turns(option.rows, None, lanes)
+
+
+def _pass_cost(one: Pass, vector: Var | None, tiles: Container[Access], lanes: int) -> float:
+    moving = (vector,) if vector else ()
+    per_turn = work_cost(one.roots, moving) + len(one.totals) + len(one.stores)
+    for access in _accesses(one):
+        if vector and access.index.stride(vector) not in (0, 1):
+            per_turn += _TILED_ACCESS_COST if access in tiles else 2 * min(lanes, guess(vector.extent))
+    return per_turn * _turns(one.loops, vector, lanes)
+
+
+def _turns(loops: Loops, vector: Var | None, lanes: int) -> float:
+    # A partial vector costs more than a whole one.
+    turns = guess(vector.extent) // lanes + 1.5 * (guess(vector.extent) % lanes > 0) if vector else 1
+    for loop in loops:
+        turns *= 1 if loop == vector else guess(loop.extent)
+    return turns
+
+
+def _share_out(option: Schedule, divisible: Loops) -> None:
+    """From the inside out, a task takes whole loops until it is big enough to hide its own set-up."""
+    inside = sum(guess(one.extent) for one in option.passes)
+    wishes: dict[Var, int] = {}
+    if option.columns:
+        revisited = sum(bool(one.loops) for one in option.passes) > 1
+        columns = (
+            _TASK_SIZE * 4 // inside // _GUESSED_EXTENT * _GUESSED_EXTENT if revisited else _MOST_COLUMNS
+        )
+        wishes[option.columns] = min(max(columns, _GUESSED_EXTENT), _MOST_COLUMNS)
+    elif vector := next((v for v in option.vectors.values() if v in divisible), None):
+        inside = 1
+        wishes[vector] = _TILE_COLUMNS if option.tiles else _TASK_SIZE
+    if option.tiles:
+        wishes[option.rows[-1]] = _TILE_ROWS if inside <= _LONGEST_TILED_ROW else _TRANSPOSE_SIDE
+    blocks = {}
+    for var in dict.fromkeys([*wishes, *reversed(option.rows)]):
+        steps = wishes.get(var, max(_TASK_SIZE // inside, 1))
+        if not isinstance(var.extent, int) or steps < var.extent:
+            blocks[var] = steps
+        inside *= min(steps, guess(var.extent))
+    option.blocks.update(reversed(blocks.items()))

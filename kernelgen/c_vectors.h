@@ -1,0 +1,125 @@
+// Vectors of FM_LANES values, in the extensions that GCC and Clang share.
+// Each intrinsic has a plain twin, so every width is right on every CPU.
+
+#include <stdint.h>
+#include <stdlib.h>
+#include <string.h>
+
+#pragma GCC diagnostic ignored "-Wpsabi"
+
+#if FM_LANES == 16 && defined(__AVX512F__)
+#include <immintrin.h>
+#define FM_AVX512 1
+#define FM_X86(name) _mm512_##name
+#elif FM_LANES == 8 && defined(__AVX2__) && defined(__FMA__) && defined(__F16C__)
+#include <immintrin.h>
+#define FM_AVX2 1
+#define FM_X86(name) _mm256_##name
+#endif
+
+#define FM_INLINE static inline __attribute__((always_inline, unused))
+#define FM_VECTOR(type) type __attribute__((vector_size(FM_LANES * sizeof(type))))
+
+typedef FM_VECTOR(float) fm_float;
+typedef FM_VECTOR(int32_t) fm_int;
+typedef FM_VECTOR(int64_t) fm_long;
+typedef FM_VECTOR(uint32_t) fm_int_bits;
+typedef FM_VECTOR(uint64_t) fm_long_bits;
+typedef fm_int fm_bool;  // all ones or all zeros
+
+// f(0), f(1), .. one for each lane.
+#define FM_FOUR(f, a, n) f(a, n), f(a, n + 1), f(a, n + 2), f(a, n + 3)
+#if FM_LANES == 4
+#define FM_LIST(f, a) FM_FOUR(f, a, 0)
+#elif FM_LANES == 8
+#define FM_LIST(f, a) FM_FOUR(f, a, 0), FM_FOUR(f, a, 4)
+#else
+#define FM_LIST(f, a) FM_FOUR(f, a, 0), FM_FOUR(f, a, 4), FM_FOUR(f, a, 8), FM_FOUR(f, a, 12)
+#endif
+#define FM_SAME(a, lane) (a)
+#define FM_PARTNER(distance, lane) ((lane) ^ (distance) % FM_LANES)
+
+#ifdef __clang__
+#define FM_SHUFFLE(index_type, a, b, ...) __builtin_shufflevector(a, b, __VA_ARGS__)
+#else
+#define FM_SHUFFLE(index_type, a, b, ...) __builtin_shuffle(a, b, (index_type){__VA_ARGS__})
+#endif
+
+#define FM_ALL(type, x) ((type){FM_LIST(FM_SAME, x)})
+#define FM_AS(type, x) __builtin_convertvector(x, type)
+#define FM_PICK(mask, a, b) (((mask) & (a)) | (~(mask) & (b)))
+#define FM_WRAPPING(type, a, op, b) ((type)((type##_bits)(a) op (type##_bits)(b)))
+#define FM_BY_LANE(call) ({                                  \
+    fm_float by_lane;                                        \
+    for (int i = 0; i < FM_LANES; i++) by_lane[i] = (call);  \
+    by_lane;                                                 \
+})
+
+FM_INLINE int64_t fm_least(int64_t a, int64_t b) { return a < b ? a : b; }
+FM_INLINE int64_t fm_clamp(int64_t i, int64_t extent) { return i < 0 ? 0 : fm_least(i, extent - 1); }
+
+FM_INLINE float fm_float_with_bits(uint32_t bits) {
+    float x;
+    memcpy(&x, &bits, sizeof x);
+    return x;
+}
+
+FM_INLINE fm_float fm_all(float x) { return FM_ALL(fm_float, x); }
+FM_INLINE fm_float fm_add(fm_float a, fm_float b) { return a + b; }
+FM_INLINE fm_float fm_mul(fm_float a, fm_float b) { return a * b; }
+FM_INLINE fm_float fm_abs(fm_float x) { return (fm_float)((fm_int)x & 0x7fffffff); }
+FM_INLINE fm_bool fm_first_lanes(int count) { return (fm_int){FM_LIST(FM_PARTNER, 0)} < count; }
+
+FM_INLINE fm_float fm_where(fm_bool mask, fm_float a, fm_float b) {
+    return (fm_float)FM_PICK(mask, (fm_int)a, (fm_int)b);
+}
+
+FM_INLINE fm_float fm_first(int count, fm_float x, fm_float others) {
+    return fm_where(fm_first_lanes(count), x, others);
+}
+
+// fm_peak and fm_trough give b if either is NaN, as x86's max and min do.
+#ifdef FM_X86
+FM_INLINE fm_float fm_peak(fm_float a, fm_float b) { return FM_X86(max_ps)(a, b); }
+FM_INLINE fm_float fm_trough(fm_float a, fm_float b) { return FM_X86(min_ps)(a, b); }
+FM_INLINE fm_float fm_fma(fm_float a, fm_float b, fm_float c) { return FM_X86(fmadd_ps)(a, b, c); }
+FM_INLINE fm_float fm_sqrt(fm_float x) { return FM_X86(sqrt_ps)(x); }
+FM_INLINE fm_float fm_floor(fm_float x) { return FM_X86(floor_ps)(x); }
+FM_INLINE fm_float fm_ceil(fm_float x) { return FM_X86(ceil_ps)(x); }
+#else
+FM_INLINE fm_float fm_peak(fm_float a, fm_float b) { return fm_where(a > b, a, b); }
+FM_INLINE fm_float fm_trough(fm_float a, fm_float b) { return fm_where(a < b, a, b); }
+FM_INLINE fm_float fm_fma(fm_float a, fm_float b, fm_float c) { return a * b + c; }
+FM_INLINE fm_float fm_sqrt(fm_float x) { return FM_BY_LANE(__builtin_sqrtf(x[i])); }
+FM_INLINE fm_float fm_floor(fm_float x) { return FM_BY_LANE(__builtin_floorf(x[i])); }
+FM_INLINE fm_float fm_ceil(fm_float x) { return FM_BY_LANE(__builtin_ceilf(x[i])); }
+#endif
+
+#if FM_AVX512
+FM_INLINE fm_float fm_rint(fm_float x) { return _mm512_roundscale_ps(x, _MM_FROUND_NO_EXC); }
+FM_INLINE int fm_any(fm_bool mask) { return _mm512_test_epi32_mask((__m512i)mask, (__m512i)mask); }
+#elif FM_AVX2
+FM_INLINE fm_float fm_rint(fm_float x) { return _mm256_round_ps(x, _MM_FROUND_NO_EXC); }
+FM_INLINE int fm_any(fm_bool mask) { return _mm256_movemask_ps((__m256)mask); }
+#else
+FM_INLINE fm_float fm_rint(fm_float x) { return FM_BY_LANE(__builtin_rintf(x[i])); }
+#endif
+
+// These pass a NaN on from either side: all ones is a NaN.
+FM_INLINE fm_float fm_max(fm_float a, fm_float b) { return (fm_float)((fm_int)fm_peak(a, b) | (a != a)); }
+FM_INLINE fm_float fm_min(fm_float a, fm_float b) { return (fm_float)((fm_int)fm_trough(a, b) | (a != a)); }
+
+// Leaves the whole vector's total in every lane.
+#define FM_FOLD_STEP(x, combine, distance) \
+    if (distance < FM_LANES) x = combine(x, FM_SHUFFLE(fm_int, x, x, FM_LIST(FM_PARTNER, distance)))
+#define FM_FOLD_LANES(x, combine)  \
+    FM_FOLD_STEP(x, combine, 8);   \
+    FM_FOLD_STEP(x, combine, 4);   \
+    FM_FOLD_STEP(x, combine, 2);   \
+    FM_FOLD_STEP(x, combine, 1)
+
+// The first accumulator's new value goes to the back of the queue. Unrolling removes the moves.
+#define FM_TAKE_TURNS_1(a, next) a = (next)
+#define FM_TAKE_TURNS_2(a, b, next) { const fm_float last = (next); a = b; b = last; }
+#define FM_TAKE_TURNS_3(a, b, c, next) { const fm_float last = (next); a = b; b = c; c = last; }
+#define FM_TAKE_TURNS_4(a, b, c, d, next) { const fm_float last = (next); a = b; b = c; c = d; d = last; }
