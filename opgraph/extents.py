@@ -88,7 +88,7 @@ class Extents:
         if len(numbers) > 1:
             raise ShapeError(f"extents {numbers} do not broadcast")
         if numbers or len(dims) < 2:
-            return (numbers or list(dims) or [1])[0]
+            return numbers[0] if numbers else next(iter(dims), 1)
         # `table[:n]` meets `n`, as position embeddings do: the model runs only while the table lasts.
         for dim in [dim for dim in dims if self._unclamped.get(dim) in dims - {dim}]:
             self.implied[str(dim)] = self._unclamped[dim]

@@ -71,7 +71,7 @@ def computed_contents(call: Call, settled: Node | None, extents: Extents) -> dic
             results = _results(call, settled, extents)
             pairs = zip(outputs, results if isinstance(results, tuple) else [results], strict=False)
             return {name: _typed(result, call.types[name]) for name, result in pairs}
-    except (AttributeError, *MALFORMED):  # NumPy looks for `sqrt` and its kin as methods of an object.
+    except MALFORMED:
         return {}
 
 
@@ -79,12 +79,12 @@ def _results(call: Call, settled: Node | None, extents: Extents) -> Any:
     arrays = [call.contents.get(name) for name in (settled or call).inputs]
     if call.op in _FOLDERS:
         return _FOLDERS[call.op](call)
-    symbolic = any(array is not None and array.dtype == object for array in arrays)
+    symbolic_or_empty = any(a is not None and (a.dtype == object or not a.size) for a in arrays)
     if call.op in _ON_EXTENTS and call.dtype() in _INDEX_DTYPES:
         each = np.frompyfunc(lambda a, b: _ON_EXTENTS[call.op](extents, a, b), 2, 1)
         return reduce(each, (call.content(at).astype(object) for at in range(len(arrays))))
     if settled is None or (
-        symbolic and OPS[settled.op].kind not in ("layout", "view") and call.op not in _EXACT
+        symbolic_or_empty and OPS[settled.op].kind not in ("layout", "view") and call.op not in _EXACT
     ):
         raise ValueError("the op is not folded")
     if settled.op == "Cast":
@@ -182,4 +182,4 @@ _ON_EXTENTS: dict[str, Callable[[Extents, Dim, Dim], Dim]] = {
 """Integer ops whose NumPy reference would be wrong, or fail, on run-time extents."""
 
 _EXACT = frozenset({"Add", "Sub", "Mul", "Neg", "Sum", "Where", "Cast", "ReduceSum", "ReduceProd"})
-"""Ops whose NumPy reference is right on run-time extents."""
+"""Ops whose NumPy reference is right on run-time extents, and on empty tensors."""

@@ -51,8 +51,8 @@ def choose_sizes(shapes: Iterable[Shape], dims: Mapping[str, int]) -> tuple[dict
     }
     sizes |= defaulted
     for name in list(defaulted):
-        if size := _evaluated(name, sizes):
-            sizes[name] = size
+        if evaluated := _evaluated(name, sizes):
+            sizes[name] = evaluated
             del defaulted[name]
     return sizes, defaulted
 

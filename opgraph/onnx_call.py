@@ -12,7 +12,7 @@ from opgraph.tensors import Array, TensorType
 MICROSOFT = "com.microsoft"
 NCHWC = "com.microsoft.nchwc"
 
-MALFORMED = (ValueError, LookupError, TypeError, ArithmeticError)
+MALFORMED = (ValueError, LookupError, TypeError, AttributeError, ArithmeticError)
 """What a rule raises on a node whose operands or attributes are not as its op's schema says."""
 
 

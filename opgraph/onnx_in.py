@@ -123,7 +123,7 @@ class _Walk:
 
     def _store(self, name: str, tensor: ir.TensorProtocol) -> None:
         try:
-            stored = TensorType(DTYPE_NAMES[tensor.dtype], tensor.shape.numpy())
+            stored = TensorType(DTYPE_NAMES[tensor.dtype], tuple(tensor.shape.numpy()))
         except MALFORMED:
             return
         if min(stored.extents, default=0) >= 0:
@@ -198,9 +198,9 @@ class _Walk:
     def _type_opaque(self, origin: ir.Node, call: Call) -> None:
         inferred = inferred_types(origin, call, self.opsets, self.extents)
         for name, value in zip(call.outputs, origin.outputs, strict=True):
-            tensor = inferred.get(name) or declared_type(value, self.extents, self.dynamic)
-            if name and tensor and (self.symbolic or tensor.is_static):
-                self.types[name] = tensor
+            for tensor in (inferred.get(name), declared_type(value, self.extents, self.dynamic)):
+                if name and tensor and (self.symbolic or tensor.is_static):
+                    self.types.setdefault(name, tensor)
 
     def _hides_an_edge(self, call: Call, settled: Node) -> bool:
         """Whether an operand that became an attribute is computed, or fed, when the model runs."""

@@ -112,7 +112,7 @@ def _clip(call: Call, row: str) -> Settled:
         return Settled(node)
     if call.dtype() not in FLOATS:
         raise Opaque(f"unknown type {call.dtype()}")
-    # No file holds a name with a NUL, so these cannot collide with the model's.
+    # The NUL keeps these names apart from the model's own.
     names = {side: f"{node.outputs[0]}\0{side}" for side in call.attrs}
     with np.errstate(over="ignore"):
         literals = {names[side]: np.asarray(v + 0.0, DTYPES[call.dtype()]) for side, v in call.attrs.items()}

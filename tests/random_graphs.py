@@ -27,10 +27,22 @@ _INPUT_BOUND = 4
 _LARGE = 40
 _INTS = ("i32", "i64")
 
-_SQUASHING = "Sin Cos Erf Tanh Sigmoid Softsign HardSigmoid".split()
-_GENTLE = "Softplus Mish LeakyRelu Elu Celu Selu HardSwish Swish QuickGelu Gelu FastGelu".split()
-_STEPPED = "Sign Floor Ceil Round ThresholdedRelu IsNaN".split()
-_COMPARISONS = "Equal Less LessOrEqual Greater GreaterOrEqual".split()
+_SQUASHING = ["Sin", "Cos", "Erf", "Tanh", "Sigmoid", "Softsign", "HardSigmoid"]
+_GENTLE = [
+    "Softplus",
+    "Mish",
+    "LeakyRelu",
+    "Elu",
+    "Celu",
+    "Selu",
+    "HardSwish",
+    "Swish",
+    "QuickGelu",
+    "Gelu",
+    "FastGelu",
+]
+_STEPPED = ["Sign", "Floor", "Ceil", "Round", "ThresholdedRelu", "IsNaN"]
+_COMPARISONS = ["Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual"]
 _REDUCTIONS = [op for op in OPS if "keepdims" in OPS[op].attrs]
 _NORMS = [op for op in OPS if OPS[op].kind == "reduce" and "epsilon" in OPS[op].attrs]
 _NEVER_ROUNDING = {*_STEPPED, "Neg", "Abs", "Relu", "Min", "Max", "Clip", "Where", "ReduceMax", "ReduceMin"}
@@ -127,7 +139,9 @@ class _Grower(Builder):
         """`bound` is the result's largest magnitude: by default, that of the operands."""
         if all(x in self.literals for x in operands):
             raise ShapeError("it would be folded")
-        if (op == "Celu" and self.dtype(operands[0]) != "f32") or ("Gelu" in op and not self.shape(operands[0])):
+        if (op == "Celu" and self.dtype(operands[0]) != "f32") or (
+            "Gelu" in op and not self.shape(operands[0])
+        ):
             raise ShapeError("ONNX Runtime has no such kernel")
         for name, default in OPS[op].attrs.items():
             if isinstance(default, float):
@@ -225,7 +239,7 @@ class _Grower(Builder):
             )
 
     def arithmetic(self, x):
-        op = self.rng.choice("Add Add Sub Sub Mul Mul Mul Min Max Sum Mean".split())
+        op = self.rng.choice(["Add", "Add", "Sub", "Sub", "Mul", "Mul", "Mul", "Min", "Max", "Sum", "Mean"])
         x = self.floating(x) if op in ("Sum", "Mean") else self.numeric(x)
         count = self.rng.randint(1, 2) if OPS[op].operands == ("*xs",) else 1
         operands = [x, *(self.partner(x) for _ in range(count))]

@@ -1,0 +1,53 @@
+"""Random graphs tie together the writer, the importer, the reference and ONNX Runtime."""
+
+import numpy as np
+import pytest
+
+from opgraph.group import cut
+from opgraph.onnx_out import to_onnx
+from opgraph.ops import OPS
+from opgraph.reference import evaluate
+from tests.graphs import Builder
+from tests.opgraph.onnx_runs import graph_of, nchwc_block, session
+from tests.random_graphs import MAX_OPS, random_feeds, random_graph, random_group, tolerance
+
+QUICK_AND_LONG = [range(120), pytest.param(range(120, 1500), marks=pytest.mark.slow)]
+
+
+@pytest.mark.parametrize("seeds", QUICK_AND_LONG)
+def test_the_reference_agrees_with_onnx_runtime(seeds):
+    block = nchwc_block()
+    for seed in seeds:
+        graph = random_graph(seed, dynamic=seed % 3 == 0, nchwc_block=block)
+        proto, feeds, slack = to_onnx(graph), random_feeds(graph, seed), tolerance(graph)
+        static = graph_of(proto, graph.sizes, nchwc_block=block)
+        for got, wanted in zip(evaluate(static, feeds), session(proto).run(None, feeds), strict=True):
+            assert got.shape == wanted.shape, seed
+            np.testing.assert_allclose(
+                got * 1.0, wanted * 1.0, slack, slack, equal_nan=False, err_msg=f"seed {seed}"
+            )
+
+
+@pytest.mark.parametrize("seeds", QUICK_AND_LONG)
+def test_a_group_keeps_its_key_through_onnx(seeds):
+    for seed in seeds:
+        group = random_group(seed, dynamic=seed % 3 == 0, nchwc_block=8)
+        # Today's ONNX needs three ops for a Softmax over several axes.
+        if not any("Softmax" in node.op and len(node.attrs["axes"]) > 1 for node in group.nodes):
+            graph = graph_of(to_onnx(group), symbolic=True, nchwc_block=8)
+            assert cut(graph, graph.working_nodes).group.key == group.key, seed
+
+
+def test_random_graphs_cover_the_op_table_and_repeat():
+    graphs = [random_graph(seed, nchwc_block=8) for seed in range(500)]
+    assert {node.op for graph in graphs for node in graph.nodes} == OPS.keys()
+    assert all(2 <= len(graph.nodes) <= MAX_OPS for graph in graphs)
+    assert random_graph(7, nchwc_block=8).nodes == graphs[7].nodes
+
+
+def test_an_opaque_node_cannot_be_written():
+    b = Builder()
+    x = b.input(4)
+    b.opaque("Mystery", x, like=x)
+    with pytest.raises(ValueError, match="Mystery is opaque"):
+        to_onnx(b.graph())
