@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ctypes
-import os
 import tempfile
 from dataclasses import dataclass
 from functools import cache
@@ -54,10 +53,6 @@ def compile_cuda(source: str, sm: int, cache_dir: Path) -> Cubin:
                 draft.write_bytes(products[suffix])
                 draft.replace(path.with_suffix(suffix))
     return Cubin(path)
-
-
-def compiler_threads() -> int:
-    return len(os.sched_getaffinity(0))
 
 
 @cache

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 _WARP_WIDTH = 32
@@ -70,6 +71,17 @@ def read_resources(ptxas_log: str, function: str, threads: int, sm: int) -> Reso
         raise ValueError(f"the compiler's log does not describe {function}: {ptxas_log!r}")
     registers, spilled, shared = (int(report[name] or 0) for name in ("registers", "spilled", "shared"))
     return Resources(registers, spilled, shared, threads, occupancy(registers, shared, threads, sm))
+
+
+def worst_of(functions: Sequence[Resources]) -> Resources:
+    """For a kernel that takes several launches."""
+    return Resources(
+        max(function.registers for function in functions),
+        max(function.spill_bytes for function in functions),
+        max(function.shared_bytes for function in functions),
+        max(function.threads for function in functions),
+        min(function.occupancy for function in functions),
+    )
 
 
 def occupancy(registers: int, shared_bytes: int, threads: int, sm: int) -> float:
