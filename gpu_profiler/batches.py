@@ -134,7 +134,7 @@ class BatchRunner(Generic[Tag]):
         )
         return int(max(_FIRST_BATCH, min(_LARGEST_BATCH, wanted)))
 
-    def _job(self, trial: Trial) -> Job | Refusal:
+    def _job(self, trial: Trial) -> Job | Outcome:
         arena_bytes = trial.layout.nbytes
         host_bytes = trial.reference_bytes + arena_bytes
         for needed, limit in ((arena_bytes, self._device.memory_bytes), (host_bytes, _HOST_BYTES)):
@@ -145,6 +145,9 @@ class BatchRunner(Generic[Tag]):
             return Job(trial, {step.group.key: self._kernel(step.group) for step in steps})
         except Unsupported as error:
             return Refusal(str(error))
+        # A fault in the generator costs one sample, as one in a kernel does.
+        except Exception as error:
+            return KernelFault("compile_error", f"its source could not be generated: {error!r}")
 
     def _submit(self, batch: Iterable[tuple[Tag, Job]] = ()) -> None:
         self._submitted.extend(batch)

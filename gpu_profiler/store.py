@@ -196,7 +196,7 @@ class LabelStore:
 
     @contextmanager
     def _explained(self, *also: type[Exception]) -> Iterator[None]:
-        damage = (sqlite3.DatabaseError, *also)
+        damage: tuple[type[Exception], ...] = (sqlite3.DatabaseError, *also)
         try:
             yield
         except (sqlite3.OperationalError, OSError) as error:

@@ -130,7 +130,7 @@ def _small(array: Array, quantile: float = 0.25) -> float:
 
 
 class _Disturbance:
-    """One disturbed run. Runs come in pairs of opposite sign, so that one of the two crosses a step nearby."""
+    """One disturbed run. Runs come in pairs of opposite sign, so that one of them crosses a step nearby."""
 
     def __init__(self, graph: Graph, seed: int, run: int) -> None:
         self._graph, self._pair = graph, run // 2

@@ -18,6 +18,7 @@ FAULTS = {
     "syntax": "not C",
     "hungry": "return 1;",
     "unsupported": "",
+    "generator": "",
 }
 LENGTHS = {name: 101 + at for at, name in enumerate(FAULTS)}
 
@@ -34,8 +35,10 @@ class FaultyDevice(CpuDevice):
             return super().kernel(group)
         if fault == "unsupported":
             raise Unsupported("no kernel")
+        if fault == "generator":
+            raise KeyError("a slip")
         source = (
-            f"int faulty_{fault}(void *const *buffers, const int64_t *sizes, int64_t part, int64_t parts) {{\n"
+            f"int faulty_{fault}(void *const *buffers, const int64_t *sizes, long part, long parts) {{\n"
             f"float *x = buffers[0], *y = buffers[1]; int n = {length};\n{FAULTS[fault]}\nreturn 0; }}\n"
         )
         return CpuKernel(CKernel(f"faulty_{fault}", source), digest(source))

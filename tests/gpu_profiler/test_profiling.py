@@ -74,7 +74,7 @@ def test_labels_are_made_once_and_again_only_when_stale(cpu, store):
 def test_each_fault_costs_one_sample_and_is_no_label(cache_dir, store):
     device = faulty_device(cache_dir)
     samples = [chain(n) for name, n in LENGTHS.items() if name != "hang"] + [chain(1 << 34), chain(64)]
-    expected = Counts(measured=1, failures=6, unsupported=1, too_large=1)
+    expected = Counts(measured=1, failures=7, unsupported=1, too_large=1)
     assert untimed(profile(samples, device, store)) == expected
     assert [label.sample for label in store.labels(device.info)] == [chain(64)]
     failures = {failure.sample.key: failure for failure in store.failures(device.info)}
@@ -84,12 +84,13 @@ def test_each_fault_costs_one_sample_and_is_no_label(cache_dir, store):
         ("scribbler", "mismatch", "wrote to input 0"),
         ("crash", "crash", ""),
         ("syntax", "compile_error", "not C"),
+        ("generator", "compile_error", "a slip"),
         ("hungry", "out_of_memory", ""),
     ]:
         assert failures[chain(LENGTHS[name]).key].kind == kind
         assert message in failures[chain(LENGTHS[name]).key].message
     lasting = [chain(LENGTHS[name]) for name in ("short", "syntax")]
-    assert profile(lasting, replace(device, cache=None), store).failures == 2
+    assert profile(lasting, replace(device, faulty_ops=0), store).failures == 2
 
 
 def test_the_unfused_side_is_verified_too(cache_dir):
@@ -189,8 +190,8 @@ def children(counts):
     print(pathlib.Path(f"/proc/self/task/{os.getpid()}/children").read_text(), flush=True)
 
 try:
-    samples = [chain(64), chain(LENGTHS["hang"])]
-    profile(samples, faulty_device(pathlib.Path(sys.argv[1])), LabelStore(pathlib.Path(sys.argv[2])), 600, children)
+    device, store = faulty_device(pathlib.Path(sys.argv[1])), LabelStore(pathlib.Path(sys.argv[2]))
+    profile([chain(64), chain(LENGTHS["hang"])], device, store, progress=children)
 except KeyboardInterrupt:
     sys.exit(130)
 """
