@@ -28,11 +28,13 @@ _FIRST_IR_WITH_DEFAULTS = 4
 
 def optimised_graph(path: Path, dims: Mapping[str, int], cache_dir: Path) -> Graph:
     """The static graph that is left to fuse. Raises `FusemineError` if ONNX Runtime refuses the model."""
-    return import_model(read_model(optimised_structure(path, cache_dir)), dims, nchwc_block=nchwc_block()).graph
+    return import_model(
+        read_model(optimised_structure(path, cache_dir)), dims, nchwc_block=nchwc_block()
+    ).graph
 
 
 def optimised_structure(path: Path, cache_dir: Path) -> Path:
-    """A file that holds the optimised model without its weights, cached by the content of the model's files."""
+    """A file with the optimised model less its weights, cached by the content of the model's files."""
     original = read_proto(path)
     cached = cache_dir / f"optimised-{_CACHE_VERSION}" / f"{_content_key(path, original)}.onnx"
     with suppress(ModelError):  # The entry is absent, or damaged.
@@ -58,9 +60,13 @@ def read_proto(path: Path) -> ModelProto:
     return model
 
 
+def is_loadable(path: Path, model: ModelProto) -> bool:
+    return path.suffix.lower() != ".onnxtxt" and not absent_files(model, path.parent)
+
+
 def loadable(path: Path, model: ModelProto, scratch: Path, stand_in: StandIn) -> Path:
     """A file that ONNX Runtime can load: `path` itself, unless it is text or lacks its weights."""
-    if path.suffix.lower() != ".onnxtxt" and not absent_files(model, path.parent):
+    if is_loadable(path, model):
         return path
     copy = ModelProto()
     copy.CopyFrom(model)

@@ -24,7 +24,7 @@ def nested_nodes(nodes: Iterable[NodeProto]) -> Iterator[NodeProto]:
 
 def all_nodes(model: ModelProto) -> Iterator[NodeProto]:
     for holder in (model.graph, *model.functions):
-        yield from nested_nodes(holder.node)  # type: ignore[attr-defined]
+        yield from nested_nodes(holder.node)
 
 
 def all_tensors(model: ModelProto) -> Iterator[TensorProto]:
@@ -67,7 +67,9 @@ def needed_nodes(nodes: Iterable[NodeProto], outputs: Iterable[str]) -> list[Nod
         elif at not in seen:
             seen.add(at)
             stack.append((at, True))
-            stack += [(producer[name], False) for name in reversed(names_read(listed[at])) if name in producer]
+            stack += [
+                (producer[name], False) for name in reversed(names_read(listed[at])) if name in producer
+            ]
     return order
 
 

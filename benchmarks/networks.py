@@ -1,0 +1,154 @@
+"""The zoo end to end: stock ONNX Runtime against the applied model, and against OpenVINO in float32.
+
+python benchmarks/held_out_rules.py data/labels/cpu.parquet RULES_FOLDER
+python benchmarks/networks.py RULES_FOLDER [MODEL ...] [--ops]
+
+Each model gets the rules that were learned without its architecture, and no starter rules.
+OpenVINO is timed if it is installed (`pip install openvino`).
+"""
+
+import argparse
+import importlib.util
+import sys
+import tempfile
+import time
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from statistics import geometric_mean
+
+import onnx
+
+import fusemine
+from fusemine import shipped
+from gpu_profiler.device import open_device
+from gpu_profiler.timer_lock import timer_lock
+from opgraph.model_files import find_models, read_model
+from ort_backend.benching import Side, op_times_ms, outside_ms, seeded_feeds, with_weights
+from ort_backend.timing import Runner, Timing, time_sides
+
+sys.modules["openvino_telemetry"] = None  # OpenVINO then takes its stub, which sends nothing.
+
+
+@dataclass(frozen=True)
+class Result:
+    name: str
+    timings: dict[int, dict[str, Timing]]
+    """By thread count, and then by side."""
+    outside_before_ms: float
+    outside_after_ms: float
+
+
+def openvino_runner(side: Side) -> Runner:
+    import openvino
+
+    settings = {
+        "INFERENCE_PRECISION_HINT": "f32",
+        "PERFORMANCE_HINT": "LATENCY",
+        "INFERENCE_NUM_THREADS": side.threads,
+        "ENABLE_HYPER_THREADING": True,  # Or two threads may become one.
+        "ENABLE_CPU_PINNING": False,  # Or it pins this thread, which runs the other sides too.
+    }
+    request = openvino.Core().compile_model(side.model, "CPU", settings).create_infer_request()
+    return partial(request.infer, dict(side.feeds), share_inputs=True, share_outputs=True)
+
+
+def measure(path: Path, rules: list[fusemine.Rule] | None, arguments: argparse.Namespace) -> Result:
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        source, _ = with_weights(path, folder, seed=0)
+        applied = fusemine.apply(
+            source, folder / "fast.onnx", rules=rules, fuse_all=rules is None, workspace=folder
+        )
+        bodies = fused_bodies(applied.model)
+        stock = Side(source, None, seeded_feeds(source, {}))
+        fused = replace(stock, model=applied.model, library=applied.library)
+        timings = {}
+        with timer_lock("cpu"):
+            for threads in arguments.threads:
+                baseline = replace(stock, threads=threads)
+                sides = {"stock": baseline.runner, "fusemine": replace(fused, threads=threads).runner}
+                if not arguments.no_openvino and importlib.util.find_spec("openvino"):
+                    sides["openvino"] = partial(openvino_runner, baseline)
+                timings[threads] = time_sides(sides, arguments.seconds, arguments.loads)
+            before, after = op_times_ms(stock), op_times_ms(fused)
+    result = Result(path.stem, timings, outside_ms(before), outside_ms(after))
+    print(
+        f"{path.stem}: {applied.groups} groups, largest error {applied.max_error:.1g}; outside matmul and "
+        f"convolution {outside_ms(before):.2f} ms ({outside_ms(before) / sum(before.values()):.0%}) "
+        f"to {outside_ms(after):.2f} ms"
+    )
+    for threads, sides in timings.items():
+        speedups = (
+            f"{side} {t.speedup.value:.3f}x ({t.speedup.low:.3f} to {t.speedup.high:.3f})"
+            for side, t in sides.items()
+        )
+        print(
+            f"  threads {threads}: stock {sides['fusemine'].baseline_ms.value:.2f} ms, {', '.join(speedups)}",
+            flush=True,
+        )
+    if arguments.ops:
+        print_ops(before, after, bodies)
+    return result
+
+
+def print_ops(before: dict[str, float], after: dict[str, float], bodies: dict[str, str]) -> None:
+    for op in before | after:
+        print(f"  {before.get(op, 0):9.3f} {after.get(op, 0):9.3f} ms  {bodies.get(op, op)}")
+
+
+def fused_bodies(model: Path) -> dict[str, str]:
+    """Each fused op, as the ops that it holds."""
+    functions = onnx.load(model, load_external_data=False).functions
+    return {f.name: f"[{' '.join(n.op_type for n in f.node if n.op_type != 'Constant')}]" for f in functions}
+
+
+def summarise(title: str, results: list[Result]) -> None:
+    print(f"\n{title}, {len(results)} models:")
+    left = geometric_mean(r.outside_after_ms / r.outside_before_ms for r in results)
+    in_all = sum(r.outside_after_ms for r in results) / sum(r.outside_before_ms for r in results)
+    print(
+        f"  time outside matmul and convolution, one thread: {left:.2f} of stock's as a geometric mean, "
+        f"and {in_all:.2f} in sum"
+    )
+    for threads, sides in results[0].timings.items():
+        for side in sides:
+            speedups = {r.name: r.timings[threads][side].speedup.value for r in results}
+            worst = min(speedups, key=speedups.get)
+            print(
+                f"  threads {threads}, {side}: geometric mean {geometric_mean(speedups.values()):.3f}x, "
+                f"worst {speedups[worst]:.3f}x ({worst})"
+            )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("rules", help="a folder of <architecture>.rules, or `fuse-all`")
+    parser.add_argument("models", nargs="*", help="names in the zoo; by default all")
+    parser.add_argument("--threads", type=int, nargs="+", default=[1, 2])
+    parser.add_argument(
+        "--seconds", type=float, default=2.5, help="of rounds, for each model and thread count"
+    )
+    parser.add_argument("--loads", type=int, default=2, help="how often each side is loaded anew")
+    parser.add_argument("--ops", action="store_true", help="print each op type's time before and after")
+    parser.add_argument("--no-openvino", action="store_true")
+    arguments = parser.parse_args()
+    started = time.monotonic()
+    with tempfile.TemporaryDirectory() as folder:
+        print(open_device("cpu", 1, 0, Path(folder)).info.name)
+    results: dict[str, list[Result]] = {}
+    for path in [shipped.ZOO / f"{name}.onnx" for name in arguments.models] or find_models([shipped.ZOO]):
+        metadata = read_model(path).metadata_props
+        file = Path(arguments.rules, f"{metadata['fusemine.architecture']}.rules")
+        rules = None if arguments.rules == "fuse-all" else fusemine.load_rules(file)
+        title = "The small graphs" if metadata["fusemine.kind"] == "small" else "The networks"
+        results.setdefault(title, []).append(measure(path, rules, arguments))
+    for title in sorted(results):
+        summarise(title, results[title])
+    print(f"{time.monotonic() - started:.0f} s")
+
+
+if __name__ == "__main__":
+    main()

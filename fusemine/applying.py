@@ -1,0 +1,131 @@
+"""Applies rules to a model: the engine plans, and the backend builds, compares and writes."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from fusemine.console import size_notes
+from fusemine.rulebook import RulesInUse, rules_in_use
+from fusemine.workspace import Workspace
+from gpu_profiler.c_compiler import CompileError, find_compiler
+from opgraph.errors import FusemineError
+from opgraph.graph import Graph
+from ort_backend.comparison import Mismatch
+from ort_backend.fusing import buildable, fuse
+from ort_backend.isolation import Crash
+from ort_backend.optimised import read_proto
+from ort_backend.preparing import prepared_model
+from ort_backend.publishing import Files, check_destination, staging
+from ort_backend.sessions import Level, RuntimeRefusal
+from ort_backend.weights import data_files
+from rule_export import engine
+from rule_export.plans import Plan
+from rule_export.rules import Rule
+
+TARGET = "cpu"
+
+_PathLike = str | os.PathLike[str]
+
+
+@dataclass(frozen=True)
+class Applied:
+    model: Path
+    library: Path | None
+    """What to give `SessionOptions.register_custom_ops_library`. None if nothing was fused."""
+    domain: str | None
+    """Of the fused nodes. The library sets a session config entry by this name."""
+    groups: int
+    nodes_before: int
+    """After ONNX Runtime's own optimisations, unless those were skipped."""
+    nodes_after: int
+    compared_at: tuple[Mapping[str, int], ...]
+    """The sizes of the symbolic dimensions in each comparison with the original."""
+    max_error: float
+    notes: tuple[str, ...]
+
+
+def apply(
+    model: _PathLike,
+    output: _PathLike,
+    *,
+    rules: Sequence[Rule] | None = None,
+    fuse_all: bool = False,
+    raw: bool = False,
+    dims: Mapping[str, int] | None = None,
+    portable: bool = False,
+    inputs: _PathLike | None = None,
+    workspace: _PathLike | None = None,
+) -> Applied:
+    """Write `model` with fused kernels to `output`, and its kernel library beside it.
+
+    Without `rules`, the workspace's approved rules apply, over the starter rules. The other
+    arguments are those of `fusemine apply`. Raises `FusemineError`, and then writes nothing.
+    """
+    if fuse_all and rules is not None:
+        raise FusemineError("fuse_all takes no rules; give one or the other")
+    space = Workspace.at(workspace)
+    chosen = None if fuse_all else rules_in_use(space) if rules is None else RulesInUse(tuple(rules), (), "")
+    given = Path(inputs) if inputs else None
+    return apply_rules(Path(model), Path(output), chosen, space, dims or {}, raw, portable, given)
+
+
+def apply_rules(
+    path: Path,
+    output: Path,
+    rules: RulesInUse | None,
+    workspace: Workspace,
+    dims: Mapping[str, int],
+    raw: bool = False,
+    portable: bool = False,
+    inputs: Path | None = None,
+) -> Applied:
+    """No `rules` means fusing all that is legal."""
+    original = read_proto(path)
+    data = data_files(original, path.parent)
+    files = Files(output.absolute())
+    check_destination(files, [path, *data, *filter(None, [inputs])])
+    compiler = find_compiler(portable)
+    level: Level = "none" if raw else "portable" if portable else "all"
+    with (
+        workspace.cache() as cache_dir,
+        staging(files) as staged,
+        prepared_model(path, original, staged.data, level, dims, inputs) as prepared,
+    ):
+        groups = [group.nodes for group in plan_for(prepared.graph, rules).groups]
+        try:
+            fused = fuse(prepared, groups, compiler, cache_dir, staged, external=bool(data))
+        except (CompileError, Crash, Mismatch, RuntimeRefusal) as error:
+            stage = (
+                "building its kernels" if isinstance(error, CompileError) else "comparing the result with it"
+            )
+            raise FusemineError(f"{path}: nothing was written, because {stage} failed: {error}") from error
+    notes = [
+        *size_notes(dims, prepared.dims, prepared.defaulted),
+        *(f"Left unfused: {describe(prepared.graph, nodes)}: {why}" for nodes, why in fused.unfused.items()),
+        *fused.comparison.notes,
+    ]
+    return Applied(
+        model=files.model,
+        library=files.library if fused.domain else None,
+        domain=fused.domain,
+        groups=fused.groups,
+        nodes_before=len(prepared.model.graph.node),
+        nodes_after=fused.nodes,
+        compared_at=tuple(fused.comparison.sizes),
+        max_error=fused.comparison.max_error,
+        notes=tuple(notes),
+    )
+
+
+def plan_for(graph: Graph, rules: RulesInUse | None) -> Plan:
+    if rules is None:
+        return engine.fuse_all(graph, TARGET, buildable=buildable)
+    return engine.plan_graph(graph, rules.rules, TARGET, starter=rules.starter, buildable=buildable)
+
+
+def describe(graph: Graph, nodes: Sequence[int]) -> str:
+    """The ops, and the value that places them in the model."""
+    return f"{' '.join(graph.nodes[at].op for at in nodes)} at {graph.nodes[nodes[-1]].outputs[0]}"

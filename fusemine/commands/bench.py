@@ -1,0 +1,106 @@
+"""`bench`: stock ONNX Runtime against the applied model."""
+
+from __future__ import annotations
+
+import tempfile
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from fusemine import console, options
+from fusemine.commands.apply import FuseAll, InputsFile, NoStarter, Portable, Raw, RulesFile, choose_rules
+from fusemine.workspace import Workspace
+
+if TYPE_CHECKING:
+    from ort_backend.benching import Side
+
+_Seconds = Annotated[
+    float, typer.Option("--seconds", metavar="N", min=0, max=86400, help="Time for the rounds.")
+]
+
+
+def bench(
+    workspace: Workspace,
+    model: options.Model,
+    rules: RulesFile = None,
+    no_starter: NoStarter = False,
+    fuse_all: FuseAll = False,
+    raw: Raw = False,
+    portable: Portable = False,
+    dim: options.Dims = None,
+    inputs: InputsFile = None,
+    threads: options.Threads = 1,
+    seconds: _Seconds = 4,
+    seed: options.Seed = 0,
+) -> dict[str, Any]:
+    """Time stock ONNX Runtime, with all its optimisations, against the applied model."""
+    from fusemine.applying import apply_rules
+    from gpu_profiler.device import open_device
+    from opgraph.errors import FusemineError
+    from ort_backend.benching import Side, max_error, seeded_feeds, with_weights
+
+    dims = options.parse_dims(dim)
+    chosen, description = choose_rules(workspace, rules, no_starter, fuse_all)
+    with tempfile.TemporaryDirectory(prefix="fusemine-") as folder:
+        source, is_drawn = with_weights(model, Path(folder), seed)
+        if is_drawn:
+            console.say(f"{model} has no weights, so both sides get the same seeded ones.")
+        try:
+            output = Path(folder, f"{source.stem}.fused.onnx")
+            applied = apply_rules(source, output, chosen, workspace, dims, raw, portable, inputs)
+        except FusemineError as error:
+            raise FusemineError(str(error).replace(str(source), str(model))) from error
+        for note in applied.notes:
+            console.note(note)
+        feeds = seeded_feeds(source, dims, inputs, seed)
+        baseline, fused = (
+            Side(source, None, feeds, threads),
+            Side(applied.model, applied.library, feeds, threads),
+        )
+        device = open_device("cpu", threads, 0, Path(folder)).info.name
+        result = {"rules": description, "groups": applied.groups, "device": device, "threads": threads}
+        result |= _measured(baseline, fused, seconds) | {"max_error": max_error(baseline, fused)}
+    _report(result)
+    return result
+
+
+def _measured(baseline: Side, fused: Side, seconds: float) -> dict[str, Any]:
+    from gpu_profiler.timer_lock import timer_lock
+    from ort_backend.benching import op_times_ms, outside_ms, peak_memory_bytes
+    from ort_backend.timing import time_sides
+
+    sides = {"baseline": baseline, "fused": fused}
+    with timer_lock("cpu"):
+        timing = time_sides({name: side.runner for name, side in sides.items()}, seconds)["fused"]
+        profiles = {name: op_times_ms(side) for name, side in sides.items()}
+    result: dict[str, Any] = {"rounds": timing.rounds}
+    estimates = {"baseline_ms": timing.baseline_ms, "fused_ms": timing.other_ms, "speedup": timing.speedup}
+    for key, estimate in estimates.items():
+        result |= {key: estimate.value, f"{key}_interval": [estimate.low, estimate.high]}
+    for name, times_ms in profiles.items():
+        result[f"{name}_peak_bytes"] = peak_memory_bytes(sides[name])
+        result[f"{name}_outside_share"] = outside_ms(times_ms) / (sum(times_ms.values()) or 1)
+    return result
+
+
+def _report(result: dict[str, Any]) -> None:
+    threads, groups = console.count(result["threads"], "thread"), console.count(result["groups"], "group")
+    console.say(f"{result['device']}, {threads}, {result['rounds']} alternating rounds, {groups} fused.\n")
+    console.table(
+        ["", ">latency, ms", ">95% interval", ">peak memory", ">outside matmul and convolution"],
+        [
+            (
+                label,
+                f"{result[f'{side}_ms']:.4g}",
+                "{:.4g} to {:.4g}".format(*result[f"{side}_ms_interval"]),
+                f"{result[f'{side}_peak_bytes'] / 2**20:,.0f} MiB",
+                f"{result[f'{side}_outside_share']:.1%}",
+            )
+            for side, label in (("baseline", "stock"), ("fused", "applied"))
+        ],
+    )
+    low, high = result["speedup_interval"]
+    doubt = ", which is within the noise" if low <= 1 <= high else ""
+    console.say(f"\nModel speedup: {result['speedup']:.3f}x (95% interval {low:.3f} to {high:.3f}){doubt}.")
+    console.say(f"Largest error: {result['max_error']:.2g}.")

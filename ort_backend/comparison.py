@@ -1,0 +1,229 @@
+"""Compares an applied model with its original, before it is written.
+
+Whole outputs alone cannot judge a kernel: a model may hide its error, or, as a quantised one does,
+blow up its last bit. So each kernel is also run on the values that it really gets, against the
+ops that it replaces.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import onnx
+from onnx import ModelProto, helper
+
+from gpu_profiler.verification import Verifier
+from opgraph.dims import size_of
+from opgraph.errors import FusemineError
+from opgraph.group import Group
+from opgraph.onnx_types import DTYPE_CODES
+from ort_backend.differences import Outputs, apart, differing_output, largest_error, repeatable_outputs
+from ort_backend.feeds import Inputs, Sizes
+from ort_backend.library import Library
+from ort_backend.preparing import Prepared
+from ort_backend.rewriting import Fusion, without_fallbacks
+from ort_backend.sessions import Feeds, Level, RuntimeRefusal, open_session, run, session_options
+
+_WATCHED_BYTES = 1 << 30
+"""Each op's first node is checked on its values, and further nodes while this much holds them."""
+_MAX_EDGE_SIZES = 6
+_THREADS = 2  # So that kernels are checked in parts, too.
+
+
+class Mismatch(FusemineError):
+    """The applied model is wrong. The message names no file."""
+
+
+@dataclass(frozen=True)
+class Comparison:
+    sizes: list[Sizes] = field(default_factory=list)
+    """Where values were compared. A static model has one entry, which is empty."""
+    max_error: float = 0
+    notes: list[str] = field(default_factory=list)
+    unfit: Mapping[int, str] = field(default_factory=dict)
+    """Fusions that must be undone, by position, and why. If there are any, nothing else was compared."""
+
+
+def compare(
+    prepared: Prepared, fusions: Sequence[Fusion], applied: ModelProto, library: Library | None
+) -> Comparison:
+    """Raises `Mismatch`, or `RuntimeRefusal` if a model cannot run. Kernels may crash: run it isolated."""
+    trials = _trials(prepared)
+    if library and (unfit := _unfit_fusions(prepared, fusions, library, trials)):
+        return Comparison(unfit=unfit)
+    names = repeatable_outputs(prepared.model)
+    notes = []
+    if len(trials) == 1 and prepared.inputs.sizes:
+        notes.append("The model runs at no second size that was tried, so it was compared at one.")
+    if random := len(prepared.model.graph.output) - len(names):
+        notes.append(f"Random ops reach {random} of the outputs; kernels were still checked one by one.")
+    results = _results(_session(prepared, without_fallbacks(applied), prepared.level, library), trials)
+    error = max(largest_error(got, trial.wanted, names) for got, trial in zip(results, trials, strict=True))
+    if name := _first_differing(results, trials, names):
+        # With the very same ops the results must agree. Then only the kernels' last bits are left.
+        if wrong := _first_differing(_results(_session(prepared, applied, "none"), trials), trials, names):
+            raise Mismatch(f"the output {wrong!r} differs from the original's even without the kernels")
+        notes.append(
+            f"Each kernel is right on its inputs, but the model amplifies rounding, as quantised ones do: "
+            f"{name!r} differs from the original's, by at most {error:.3g}."
+        )
+    return Comparison([trial.sizes for trial in trials], error, notes)
+
+
+@dataclass(frozen=True)
+class _Trial:
+    sizes: Sizes
+    feeds: Feeds
+    wanted: Outputs
+
+
+def _trials(prepared: Prepared) -> list[_Trial]:
+    """The original's outputs at the first size, and at a second if it runs at one."""
+    inputs = prepared.inputs
+    session = open_session(prepared.source, session_options(prepared.level, _THREADS))
+    feeds = inputs.feeds(inputs.sizes)
+    try:
+        trials = [_Trial(inputs.sizes, feeds, run(session, feeds))]
+    except RuntimeRefusal as error:
+        raise RuntimeRefusal(
+            f"the original does not run on the inputs to compare with: {error}\n"
+            "Give it valid ones with --inputs FILE.npz, or other sizes with --dim."
+        ) from error
+    second = next(_runs(session, inputs, inputs.other_sizes()), None) if inputs.sizes else None
+    return [*trials, second] if second else trials
+
+
+def _runs(session: Any, inputs: Inputs, candidates: Iterable[Sizes]) -> Iterator[_Trial]:
+    """The model's outputs at each of the sizes that it accepts."""
+    for sizes in candidates:
+        feeds = inputs.feeds(sizes, seed=1)
+        try:
+            yield _Trial(sizes, feeds, run(session, feeds))
+        except RuntimeRefusal:
+            continue
+
+
+def _results(session: Any, trials: Sequence[_Trial]) -> list[Outputs]:
+    return [run(session, trial.feeds) for trial in trials]
+
+
+def _first_differing(results: Sequence[Outputs], trials: Sequence[_Trial], names: list[str]) -> str | None:
+    found = (differing_output(got, trial.wanted, names) for got, trial in zip(results, trials, strict=True))
+    return next(filter(None, found), None)
+
+
+def _session(prepared: Prepared, model: ModelProto, level: Level, library: Library | None = None) -> Any:
+    path = prepared.data.with_name(f"{prepared.data.name}.trial")
+    onnx.save(model, path, format="protobuf")
+    return open_session(path, session_options(level, _THREADS, library.path if library else None))
+
+
+def _unfit_fusions(
+    prepared: Prepared, fusions: Sequence[Fusion], library: Library, trials: Sequence[_Trial]
+) -> dict[int, str]:
+    watched = _watched(fusions)
+    session = _session(prepared, _probe(prepared.model, fusions, watched), "none")
+    unfit: dict[int, str] = {}
+
+    def check_shapes(seen: Outputs) -> None:
+        for at, fusion in enumerate(fusions):
+            if reason := _shape_fault(fusion, seen):
+                unfit.setdefault(at, reason)
+
+    if prepared.inputs.sizes:
+        edges = list(prepared.inputs.edge_sizes())[:_MAX_EDGE_SIZES]
+        for edge in _runs(session, prepared.inputs, edges):
+            check_shapes(edge.wanted)
+    for trial in trials:
+        seen = run(session, trial.feeds)
+        check_shapes(seen)
+        for at in sorted(watched - unfit.keys()):
+            if reason := _value_fault(fusions[at], library, seen):
+                unfit |= {other: reason for other, f in enumerate(fusions) if f.op == fusions[at].op}
+    return unfit
+
+
+def _watched(fusions: Sequence[Fusion]) -> set[int]:
+    watched, ops, total_bytes = set(), set(), 0
+    for at, fusion in enumerate(fusions):
+        group = fusion.cut.group.sized()
+        total_bytes += sum(group.types[value].nbytes for value in (*group.inputs, *group.outputs))
+        if fusion.op not in ops or total_bytes < _WATCHED_BYTES:
+            watched.add(at)
+            ops.add(fusion.op)
+    return watched
+
+
+def _probe(model: ModelProto, fusions: Sequence[Fusion], watched: set[int]) -> ModelProto:
+    """The unfused model, whose outputs are the shapes at each fusion's edge, and the watched values."""
+    probe = ModelProto()
+    probe.CopyFrom(model)
+    edges = [[*fusion.cut.inputs, *fusion.cut.outputs] for fusion in fusions]
+    values = dict.fromkeys(value for edge in edges for value in edge)
+    shown = dict.fromkeys(value for at in sorted(watched) for value in edges[at])
+    for op, name_of, sources in (("Shape", _shape_name, values), ("Identity", _value_name, shown)):
+        probe.graph.node.extend(helper.make_node(op, [value], [name_of(value)]) for value in sources)
+        probe.graph.output.extend(onnx.ValueInfoProto(name=name_of(value)) for value in sources)
+    return probe
+
+
+def _shape_name(value: str) -> str:
+    return f"fusemine.shape_of.{value}"
+
+
+def _value_name(value: str) -> str:
+    return f"fusemine.value_of.{value}"
+
+
+def _shape_fault(fusion: Fusion, seen: Outputs) -> str:
+    """Shape inference can be wrong: it takes `x[:, :64]` to be 64 long however short `x` is."""
+    group = fusion.cut.group
+    sizes: dict[str, int] = {}
+    for own in (*group.inputs, *group.outputs):
+        inferred, actual = group.types[own].shape, seen[_shape_name(fusion.cut.values[own])].tolist()
+        if len(inferred) == len(actual):
+            bound = {str(dim): extent for dim, extent in zip(inferred, actual, strict=True)}
+            sizes = {name: bound[name] for name in group.symbols if name in bound} | sizes
+        if len(inferred) != len(actual) or [size_of(dim, sizes) for dim in inferred] != actual:
+            return f"{fusion.cut.values[own]!r} was inferred to be {group.types[own]}, but can be {actual}"
+    return ""
+
+
+def _value_fault(fusion: Fusion, library: Library, seen: Outputs) -> str:
+    """Raises `Mismatch` if the kernel is wrong. Says so if it is right and ONNX Runtime still differs."""
+    group = fusion.cut.group
+    feeds, wanted = (
+        {own: seen[_value_name(fusion.cut.values[own])] for own in side}
+        for side in (group.inputs, group.outputs)
+    )
+    options = session_options("none", _THREADS, library.path)
+    got = run(open_session(_alone(group, fusion.op.name, library.domain), options), feeds)
+    differing = {own: apart(got[own], wanted[own]) for own in wanted}
+    if not any(mask.any() for mask in differing.values()):
+        return ""
+    place = f"the kernel for {fusion.cut.outputs[0]!r} ({', '.join(node.op for node in group.nodes)})"
+    if not all(array.size for array in feeds.values()):
+        return "on empty tensors, ONNX Runtime's results differ from the kernel's"
+    verifier = Verifier(group.with_shapes([feeds[x].shape for x in group.inputs]), feeds=feeds)
+    if fault := verifier.mismatch(list(got.values())):
+        raise Mismatch(f"{place} is wrong: {fault}")
+    if fault := verifier.mismatch([np.where(differing[own], wanted[own], got[own]) for own in wanted]):
+        return f"the kernel is exact where ONNX Runtime is not, so results would change: {fault}"
+    return ""
+
+
+def _alone(group: Group, op_name: str, domain: str) -> bytes:
+    """A model of one fused node, without a fallback."""
+    inputs, outputs = (
+        [helper.make_tensor_value_info(own, DTYPE_CODES[group.types[own].dtype], None) for own in side]
+        for side in (group.inputs, group.outputs)
+    )
+    node = helper.make_node(op_name, group.inputs, group.outputs, domain=domain)
+    opsets = [helper.make_opsetid("", 13), helper.make_opsetid(domain, 1)]
+    model = helper.make_model(
+        helper.make_graph([node], "alone", inputs, outputs), opset_imports=opsets, ir_version=8
+    )
+    return bytes(model.SerializeToString())

@@ -1,0 +1,147 @@
+"""Groups become custom ops, and those a kernel library that ONNX Runtime can load."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+
+from kernelgen.c_kernel import CKernel, c_kernel, c_prelude, c_source
+
+from gpu_profiler.c_compiler import CompileError, Compiler
+from opgraph.dims import Dim, Shape, product, total
+from opgraph.group import Group, digest
+from opgraph.onnx_types import DTYPE_CODES
+from opgraph.ops import OPS
+from opgraph.tensors import DTYPES
+
+DOMAIN_PREFIX = "fusemine"
+_BYTES_A_CYCLE = 16
+
+
+@dataclass(frozen=True)
+class FusedOp:
+    name: str
+    """Hashes the group and the kernel's source, so that no library has another kernel by this name."""
+    group: Group
+    kernel: CKernel
+
+
+@dataclass(frozen=True)
+class Library:
+    path: Path
+    domain: str
+
+
+def fused_op(group: Group, lanes: int) -> FusedOp:
+    """Raises `kernelgen.nest.Unsupported`."""
+    kernel = c_kernel(group, lanes)
+    content = digest([group.key, kernel.source, c_prelude(lanes)])
+    return FusedOp(f"Fused{group.family.capitalize()}_{content}", group, kernel)
+
+
+def build_library(ops: Collection[FusedOp], compiler: Compiler, cache_dir: Path) -> Library:
+    """Raises `CompileError`."""
+    ordered = sorted(ops, key=lambda op: op.name)
+    runtime = _inlined("runtime.c")
+    domain = f"{DOMAIN_PREFIX}.{digest([[op.name for op in ordered], runtime])}"
+    sources = [c_source(batch, compiler.lanes) for batch in _batches(ordered)]
+    table = _table(ordered, domain, compiler)
+    return Library(compiler.build([*sources, table], cache_dir, baseline=[runtime]), domain)
+
+
+def failing_ops(ops: Sequence[FusedOp], compiler: Compiler, cache_dir: Path) -> dict[FusedOp, str]:
+    """The ops whose kernels do not compile, with what the compiler said.
+
+    Raises `CompileError` if the fault is the compiler's, which then fails without any kernel too.
+    """
+    batches = [[], *([op.kernel] for op in ops)]
+    empty, *results = compiler.build_each([c_source(batch, compiler.lanes) for batch in batches], cache_dir)
+    if isinstance(empty, CompileError):
+        raise empty
+    return {op: str(said) for op, said in zip(ops, results, strict=True) if isinstance(said, CompileError)}
+
+
+def is_kernel_library(path: Path) -> bool:
+    return path.is_file() and b"FUSEMINE_TRACE" in path.read_bytes()
+
+
+def _batches(ops: Sequence[FusedOp]) -> list[list[CKernel]]:
+    """Few and even, since each pays for the prelude. Their number may not vary, or the bytes would."""
+    kernels = sorted({op.kernel.name: op.kernel for op in ops}.values(), key=lambda k: len(k.source))
+    count = min(1 + len(kernels) // 4, 2 + len(kernels) // 64 * 2)
+    return [kernels[at::count] for at in range(count)]
+
+
+@cache
+def _inlined(name: str) -> str:
+    """A C file of this package, with the package's headers in place of their `#include` lines."""
+    text = Path(__file__).with_name(name).read_text()
+    return re.sub(r'^#include "(.*)"$', lambda found: _inlined(found[1]), text, flags=re.MULTILINE)
+
+
+def _table(ops: Sequence[FusedOp], domain: str, compiler: Compiler) -> str:
+    macros = " ".join(sorted(filter(str.isupper, compiler.macros)))
+    return "\n".join([
+        _inlined("op_table.h"),
+        *map(_declarations, ops),
+        f'const char fusemine_domain[] = "{domain}";',
+        f'const char fusemine_compiler_macros[] = " {macros} ";',
+        f"const size_t fusemine_op_count = {len(ops)};",
+        "const FusedOp fusemine_ops[] = {",
+        *map(_row, ops),
+        "};\n",
+    ])  # fmt: skip
+
+
+def _declarations(op: FusedOp) -> str:
+    group = op.group
+    return "\n".join([
+        f"int {op.kernel.name}(void *const *, const int64_t *, int64_t, int64_t);",
+        f"static int64_t measure_{op.name}(const int64_t *sizes, int64_t *extents) {{",
+        *(f"    const int64_t {name} = sizes[{at}];" for at, name in enumerate(group.symbols)),
+        *(f"    extents[{at}] = {dim};" for at, dim in enumerate(_output_extents(group))),
+        f"    return ({_work(group)}) / {_BYTES_A_CYCLE};",
+        "}",
+        f"static const Tensor tensors_{op.name}[] = {{",
+        *(_tensor(group, x, _input_extents(group, group.types[x].shape)) for x in group.inputs),
+        *(_tensor(group, v, "NULL") for v in group.outputs),
+        "};\n",
+    ])  # fmt: skip
+
+
+def _row(op: FusedOp) -> str:
+    group = op.group
+    counts = map(len, (group.inputs, group.outputs, group.symbols, _output_extents(group)))
+    return f'    {{"{op.name}", {op.kernel.name}, measure_{op.name}, {_listed(counts)}, tensors_{op.name}}},'
+
+
+def _tensor(group: Group, value: str, extents: str) -> str:
+    tensor = group.types[value]
+    return f"    {{{int(DTYPE_CODES[tensor.dtype])}, {len(tensor.shape)}, {extents}}},"
+
+
+def _input_extents(group: Group, shape: Shape) -> str:
+    extents = [d if isinstance(d, int) else f"SIZE({group.symbols.index(str(d))})" for d in shape]
+    return f"(const int64_t[]){{{_listed(extents)}}}" if shape else "NULL"
+
+
+def _output_extents(group: Group) -> list[Dim]:
+    return [dim for value in group.outputs for dim in group.types[value].shape]
+
+
+def _work(group: Group) -> Dim:
+    """Bytes moved, plus instructions for each element: the two take about equally long."""
+    elements = {value: product(tensor.shape) for value, tensor in group.types.items()}
+    moved = (elements[v] * DTYPES[group.types[v].dtype].itemsize for v in (*group.inputs, *group.outputs))
+    computed = (
+        elements[node.inputs[0] if node.kind == "reduce" else node.outputs[0]] * OPS[node.op].cost
+        for node in group.nodes
+    )
+    return total([*moved, *computed])
+
+
+def _listed(items: Iterable[object]) -> str:
+    return ", ".join(map(str, items))

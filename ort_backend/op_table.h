@@ -1,0 +1,28 @@
+/* What a library's generated table tells the fixed runtime about its kernels. */
+#include <stddef.h>
+#include <stdint.h>
+
+/* Two libraries in one process must never bind to each other's tables or kernels. */
+#pragma GCC visibility push(hidden)
+
+/* An input extent that is the run-time size number `index`, rather than a fixed number. */
+#define SIZE(index) (-1 - (index))
+
+typedef struct {
+    int element_type; /* as ONNX numbers them */
+    size_t rank;
+    const int64_t *extents; /* inputs only */
+} Tensor;
+
+typedef struct {
+    const char *name;
+    int (*kernel)(void *const *buffers, const int64_t *sizes, int64_t part, int64_t parts);
+    /* Writes the extents of all outputs, end to end, and returns a rough count of cycles. */
+    int64_t (*measure)(const int64_t *sizes, int64_t *extents);
+    size_t inputs, outputs, sizes, output_extents;
+    const Tensor *tensors; /* the inputs, then the outputs */
+} FusedOp;
+
+extern const char fusemine_domain[];
+extern const FusedOp fusemine_ops[];
+extern const size_t fusemine_op_count;

@@ -1,0 +1,88 @@
+"""The model that is left to fuse: optimised, imported, and with its weights in one file."""
+
+from __future__ import annotations
+
+import tempfile
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import onnx
+import onnx_ir as ir
+from onnx import ModelProto
+
+from opgraph.errors import FusemineError
+from opgraph.graph import Graph
+from opgraph.onnx_in import import_model
+from ort_backend.feeds import Inputs, inputs_of
+from ort_backend.optimised import loadable, optimise, runtime_graph
+from ort_backend.protos import all_nodes, drop_unneeded
+from ort_backend.sessions import NCHWC_DOMAIN, Level, nchwc_block
+from ort_backend.weights import absent_files, gather_weights, zeros
+
+
+@dataclass(frozen=True)
+class Prepared:
+    source: Path
+    """The original, as a file that ONNX Runtime loads."""
+    level: Level
+    model: ModelProto
+    """Sorted, and with its local functions inlined."""
+    data: Path
+    """The file that holds the weights of `model`."""
+    graph: Graph
+    dims: Mapping[str, int]
+    defaulted: Mapping[str, int]
+    """The size to decide for of each of the inputs' symbols, and those that are defaults."""
+    inputs: Inputs
+
+
+@contextmanager
+def prepared_model(
+    path: Path, original: ModelProto, data: Path, level: Level, dims: Mapping[str, int], inputs: Path | None
+) -> Iterator[Prepared]:
+    if absent := absent_files(original, path.parent):
+        raise FusemineError(
+            f"{path}: its weights are missing: there is no file {absent[0]}. Put it there, or use "
+            "`fusemine bench` and `fusemine explain`, which need no weights."
+        )
+    if level == "portable" and any(node.domain == NCHWC_DOMAIN for node in all_nodes(original)):
+        raise FusemineError(
+            f"{path}: it is already laid out for one kind of CPU; start from the original model"
+        )
+    with tempfile.TemporaryDirectory(dir=data.parent) as folder:
+        scratch = Path(folder)
+        source = loadable(path, original, scratch, zeros)
+        model = original if level == "none" else optimise(path, source, original, level, scratch)
+        weights_folder = path.parent if level == "none" else scratch
+        editable = ir.from_proto(model)
+        ir.external_data.set_base_dir(editable.graph, weights_folder)
+        imported = import_model(editable, dims, symbolic=True, nchwc_block=nchwc_block())
+        model = ir.to_proto(editable)
+        drop_unneeded(model.graph)
+        gather_weights(model, weights_folder, data)
+        graph = imported.graph
+        if level == "portable":
+            graph = _sparing_layouts(path, graph, model, data)
+        feeds = inputs_of(path, model.graph, graph, inputs)
+        yield Prepared(source, level, model, data, graph, imported.dims, imported.defaulted, feeds)
+
+
+def _sparing_layouts(path: Path, graph: Graph, model: ModelProto, data: Path) -> Graph:
+    """Makes opaque what ONNX Runtime will move into its blocked layout when it loads the model.
+
+    A kernel there would force the tensors out of that layout and back, which costs more than it saves.
+    """
+    with tempfile.TemporaryDirectory(dir=data.parent) as scratch:
+        trial = data.with_name(f"{data.name}.trial")
+        onnx.save(model, trial, format="protobuf")
+        loaded = runtime_graph(path, trial, "all", Path(scratch))
+    kept = {(node.op_type, name) for node in loaded.graph.node for name in node.output}
+    moved = {name for node in model.graph.node for name in node.output if (node.op_type, name) not in kept}
+    reason = "ONNX Runtime changes it when it loads a portable model"
+    nodes = (
+        replace(node, opaque=reason) if not node.opaque and moved.intersection(node.outputs[:1]) else node
+        for node in graph.nodes
+    )
+    return replace(graph, nodes=tuple(nodes))

@@ -1,0 +1,115 @@
+"""Replaces groups by fused nodes, each with a local function that runs when the library is not loaded."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from onnx import FunctionProto, ModelProto, NodeProto, TensorProto, ValueInfoProto, helper, numpy_helper
+
+from opgraph.graph import Graph
+from opgraph.group import Cut
+from opgraph.onnx_types import DTYPE_CODES
+from opgraph.tensors import TensorType
+from ort_backend.block_check import block_check
+from ort_backend.library import DOMAIN_PREFIX, FusedOp
+from ort_backend.protos import all_nodes, drop_unneeded, refill
+from ort_backend.sessions import NCHWC_DOMAIN, nchwc_block
+
+_FIRST_IR_WITH_FUNCTIONS = 8
+
+
+@dataclass(frozen=True)
+class Fusion:
+    nodes: tuple[int, ...]
+    """As the plan names the group."""
+    cut: Cut
+    op: FusedOp
+
+
+def rewritten(source: ModelProto, graph: Graph, fusions: Sequence[Fusion], domain: str) -> ModelProto:
+    """`graph` is `source` as imported."""
+    model = ModelProto()
+    model.CopyFrom(source)
+    if fusions:
+        model.ir_version = max(model.ir_version, _FIRST_IR_WITH_FUNCTIONS)
+    originals = _Originals(source, graph)
+    first_of_op = {fusion.op.name: fusion for fusion in reversed(fusions)}
+    model.functions.extend(originals.function(first_of_op[name], domain) for name in sorted(first_of_op))
+    typed = {value.name for value in (*model.graph.value_info, *model.graph.output)}
+    names = {node.name for node in model.graph.node}
+    for at, fusion in enumerate(fusions):
+        cut, name = fusion.cut, f"{domain}.{at}"
+        unique = "" if name in names else name
+        model.graph.node.append(
+            helper.make_node(fusion.op.name, cut.inputs, cut.outputs, unique, domain=domain)
+        )
+        model.graph.value_info.extend(_value_info(v, graph.types[v]) for v in cut.outputs if v not in typed)
+    # The fused nodes come later, so they win over the nodes that they replace. Views still read stay.
+    drop_unneeded(model.graph)
+    if any(node.domain == NCHWC_DOMAIN for node in all_nodes(model)) and (block := nchwc_block()):
+        model.graph.node.extend(block_check(block))
+    used = {"", "ai.onnx", *(node.domain for node in all_nodes(model))}
+    versions = {opset.domain: opset.version for opset in model.opset_import} | (
+        {domain: 1} if fusions else {}
+    )
+    refill(model.opset_import, (helper.make_opsetid(d, versions[d]) for d in sorted(used & versions.keys())))
+    return model
+
+
+def without_fallbacks(model: ModelProto) -> ModelProto:
+    """A copy that loads only with its library, so that only a kernel can answer."""
+    bare = ModelProto()
+    bare.CopyFrom(model)
+    refill(bare.functions, (f for f in model.functions if not f.domain.startswith(DOMAIN_PREFIX)))
+    return bare
+
+
+def _value_info(name: str, tensor: TensorType) -> ValueInfoProto:
+    """Run-time extents get no names: ONNX Runtime would take equal names as leave to share a buffer."""
+    shape = [dim if isinstance(dim, int) else None for dim in tensor.shape]
+    return helper.make_tensor_value_info(name, DTYPE_CODES[tensor.dtype], shape)
+
+
+class _Originals:
+    """Copies a group's nodes as the model spells them, so that a fallback does what the model did."""
+
+    def __init__(self, model: ModelProto, graph: Graph) -> None:
+        self._graph = graph
+        self._opsets = model.opset_import
+        self._producers = {name: node for node in model.graph.node for name in node.output}
+        self._initializers = {tensor.name: tensor for tensor in model.graph.initializer}
+
+    def function(self, fusion: Fusion, domain: str) -> FunctionProto:
+        """Its values are renamed, and all that the kernel does not take as an input is made inside."""
+        cut, group = fusion.cut, fusion.cut.group
+        own = {value: name for name, value in cut.values.items() if name not in group.literals}
+        names = {"": ""} | dict(zip(cut.inputs, group.inputs, strict=True))
+        body: list[NodeProto] = []
+        for at in cut.nodes:
+            self._copy(self._producers[self._graph.nodes[at].outputs[0]], own, names, body)
+        domains = {"", "ai.onnx", *(node.domain for node in body)}
+        opsets = sorted((o for o in self._opsets if o.domain in domains), key=lambda opset: opset.domain)
+        return helper.make_function(domain, fusion.op.name, group.inputs, group.outputs, body, opsets)
+
+    def _copy(
+        self, node: NodeProto, own: Mapping[str, str], names: dict[str, str], body: list[NodeProto]
+    ) -> None:
+        for value in node.input:
+            if value in names:
+                continue
+            if (tensor := self._constant(value)) is not None:
+                names[value] = f"k{len(names)}"
+                body.append(helper.make_node("Constant", [], [names[value]], value=tensor))
+            else:
+                self._copy(self._producers[value], own, names, body)
+        for value in node.output:
+            names.setdefault(value, own.get(value, f"k{len(names)}"))
+        inputs, outputs = ([names[value] for value in side] for side in (node.input, node.output))
+        body.append(helper.make_node(node.op_type, inputs, outputs, domain=node.domain))
+        body[-1].attribute.extend(node.attribute)
+
+    def _constant(self, value: str) -> TensorProto | None:
+        if value in self._graph.literals:
+            return numpy_helper.from_array(self._graph.literals[value])
+        return self._initializers.get(value)

@@ -1,0 +1,106 @@
+"""Bad input changes nothing, and files appear together."""
+
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import fusemine
+from fusemine import shipped
+from ort_backend.publishing import Files, staging
+from tests.ort_backend.applied import fuse_all, model_of, normal, rows, saved
+
+
+def contents(folder):
+    return {file.name: file.read_bytes() for file in folder.iterdir()}
+
+
+def refusal(path, *arguments, **options):
+    before = contents(path.parent)
+    with pytest.raises(fusemine.FusemineError) as caught:
+        fuse_all(path, *arguments, **options)
+    assert contents(path.parent) == before
+    return str(caught.value)
+
+
+def test_no_output_may_be_an_input_by_any_name(tmp_path):
+    path = saved(rows(), tmp_path / "m.onnx", save_as_external_data=True, location="fast.onnx.data")
+    (tmp_path / "soft.onnx").symlink_to(path)
+    (tmp_path / "hard.so").hardlink_to(path)
+    for name in ("m.onnx", "soft.onnx", "hard.onnx", "fast.onnx"):
+        assert "would replace the input" in refusal(path, name)
+
+
+def test_outputs_that_cannot_be_written_are_refused(tmp_path):
+    path = saved(rows(), tmp_path / "m.onnx")
+    assert "must end in .onnx" in refusal(path, "fast.so")
+    with pytest.raises(fusemine.FusemineError, match="there is no folder"):
+        fusemine.apply(path, tmp_path / "absent" / "fast.onnx", fuse_all=True)
+    (tmp_path / "fast.so").mkdir()
+    with pytest.raises(fusemine.FusemineError, match="in the way"):
+        fuse_all(path)
+
+
+def test_a_weightless_model_is_refused_by_the_name_of_its_missing_file(tmp_path):
+    with pytest.raises(fusemine.FusemineError, match=r"weights are missing.*lstm\.weights"):
+        fusemine.apply(shipped.ZOO / "lstm.onnx", tmp_path / "fast.onnx", fuse_all=True)
+    assert not contents(tmp_path)
+
+
+@pytest.mark.parametrize("raw", [False, True])
+def test_a_truncated_data_file_is_refused(tmp_path, raw):
+    path = saved(rows(), tmp_path / "m.onnx", save_as_external_data=True, location="weights")
+    (tmp_path / "weights").write_bytes(b"short")
+    assert str(tmp_path) in refusal(path, raw=raw)
+
+
+@pytest.mark.parametrize(
+    ("arrays", "complaint"),
+    [
+        ({"x": normal(2, 40)}, "no array for the input 'y'"),
+        ({"x": normal(2, 40), "y": normal(2, 40), "z": normal(1)}, "no input 'z'"),
+        ({"x": normal(2, 41), "y": normal(2, 40)}, "'x' is float32[2, 41], but the model takes"),
+        ({"x": np.array([{}])}, "not a usable .npz file"),
+    ],
+)
+def test_unfit_inputs_are_refused(tmp_path, arrays, complaint):
+    np.savez(tmp_path / "inputs.npz", **arrays)
+    assert complaint in refusal(saved(rows(), tmp_path / "m.onnx"), inputs=tmp_path / "inputs.npz")
+
+
+def test_a_model_that_the_runtime_cannot_load_is_refused(tmp_path):
+    model = model_of("g (float[4] x) => (float[4] y) { y = mine.Op(x) }", '["" : 18, "mine" : 1]')
+    assert "cannot load it" in refusal(saved(model, tmp_path / "m.onnx"))
+
+
+def test_a_compiler_that_builds_nothing_is_an_error(tmp_path, monkeypatch):
+    monkeypatch.setenv("CC", "cc -nostdinc")
+    assert "building its kernels failed" in refusal(saved(rows(), tmp_path / "m.onnx"))
+
+
+def test_only_a_library_of_ours_is_removed_when_nothing_is_fused(tmp_path):
+    files = Files(tmp_path / "fast.onnx")
+    for earlier, stays in ((b"ELF FUSEMINE_TRACE", False), (b"ELF of the user's", True)):
+        files.library.write_bytes(earlier)
+        with staging(files) as staged:
+            staged.model.write_text("new")
+        assert files.library.exists() == stays
+
+
+@pytest.mark.parametrize("failing_move", range(6))
+def test_a_failure_while_files_move_brings_the_earlier_ones_back(tmp_path, monkeypatch, failing_move):
+    files, replace, moves = Files(tmp_path / "fast.onnx"), Path.replace, iter(range(99))
+    for file in files:
+        file.write_text("earlier")
+    before = contents(tmp_path)
+
+    def move(source, target):
+        if next(moves) == failing_move:
+            raise OSError("the disk is full")
+        return replace(source, target)
+
+    monkeypatch.setattr(Path, "replace", move)
+    with pytest.raises(OSError, match="full"), staging(files) as staged:
+        for file in staged:
+            file.write_text("new")
+    assert contents(tmp_path) == before

@@ -1,0 +1,57 @@
+import numpy as np
+import onnx
+import pytest
+
+from opgraph.onnx_out import to_onnx
+from tests.ort_backend.applied import fuse_all, kernels_only, saved, session_of
+from tests.random_graphs import SIZES, random_feeds, random_graph, tolerance
+
+GRAPHS_A_MODEL = 25
+OTHER_SIZES = ({"N": 1, "M": 1}, {"N": 3, "M": 70})
+
+
+def side_by_side(models):
+    """Graphs share a model, and so a compile. Each keeps its own inputs and outputs."""
+    joined = onnx.ModelProto(ir_version=max(model.ir_version for model in models.values()))
+    joined.graph.name = "joined"
+    for seed, model in models.items():
+        joined.graph.MergeFrom(onnx.compose.add_prefix_graph(model.graph, f"{seed}/"))
+    opsets = sorted(
+        (opset.domain, opset.version) for model in models.values() for opset in model.opset_import
+    )
+    joined.opset_import.extend(onnx.helper.make_opsetid(*opset) for opset in dict(opsets).items())
+    return joined
+
+
+def check(seeds, folder):
+    graphs = {seed: random_graph(seed, dynamic=seed % 3 == 0) for seed in seeds}
+
+    def feeds_at(sizes):
+        return {
+            f"{seed}/{name}": array
+            for seed, graph in graphs.items()
+            for name, array in random_feeds(graph, seed, sizes).items()
+        }
+
+    model = side_by_side({seed: to_onnx(graph) for seed, graph in graphs.items()})
+    applied = fuse_all(saved(model, folder / "random.onnx"), raw=True, dims=SIZES)
+    assert applied.groups >= len(graphs) / 2
+    assert not [note for note in applied.notes if note.startswith("Left unfused")]
+    stock, fused, fallback = session_of(model), kernels_only(applied, threads=2), session_of(applied.model)
+    for sizes in (SIZES, *OTHER_SIZES):
+        results = (session.run(None, feeds_at(sizes)) for session in (stock, fused, fallback))
+        for output, wanted, *others in zip(model.graph.output, *results, strict=True):
+            allowed = tolerance(graphs[int(output.name.partition("/")[0])])
+            for got in others:
+                message = f"{output.name} at {sizes}"
+                np.testing.assert_allclose(got, wanted, allowed, allowed, strict=True, err_msg=message)
+
+
+def test_a_few_random_graphs(tmp_path):
+    check(range(1000, 1006), tmp_path)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("first", range(0, 1000, GRAPHS_A_MODEL))
+def test_a_thousand_random_graphs(first, tmp_path):
+    check(range(first, first + GRAPHS_A_MODEL), tmp_path)
