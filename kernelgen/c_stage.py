@@ -118,7 +118,7 @@ class StageWriter:
         if left is not None and start == "0":
             whole_stop, count = str(var.extent - left), str(left)
         else:
-            count = f"({stop} - {start}) % {self.lanes}"
+            count = f"{stop} % {self.lanes}"  # every start is a whole number of vectors
             whole_stop = stop if left == 0 else f"{stop} - {count}"
         if whole_stop != "0":
             if unroll > 1:
@@ -263,9 +263,11 @@ class StageWriter:
         return self.out.dialect.call(TOTALS[total.op][0], "float", a, b)
 
     def _pass_along(self, one: Pass, var: Var) -> None:
-        keep = {
-            e: f"&{name}[{var.name}]" for e, name in self.row_scratch.items() if self.rows_to_keep[e] is one
-        }
+        filled_by = {expr: first for expr, first in self.rows_to_keep.items() if first.loops == one.loops}
+        addresses = {expr: f"&{self.row_scratch[expr]}[{var.name}]" for expr in filled_by}
+        keep = {expr: address for expr, address in addresses.items() if filled_by[expr] is one}
+        earlier = self.plan.passes[: self.plan.passes.index(one)]
+        self.kept = {expr: address for expr, address in addresses.items() if filled_by[expr] in earlier}
         totals = {total: self.out.fresh("total") for total in one.totals}
         for total, name in totals.items():
             self.out.line(f"fm_float {name} = {self._neutral(total)};")
@@ -281,12 +283,11 @@ class StageWriter:
         for total, name in totals.items():
             self.out.line(f"FM_FOLD_LANES({name}, fm_{TOTALS[total.op][0]});")
         self.out.names.update(totals)
-        self.kept |= keep
 
     def _unroll(self, one: Pass, var: Var) -> int:
         """Light turns are unrolled: they would otherwise wait on the loop, or on one accumulator."""
         cost = work_cost(one.roots, (var,), self.kept)
-        most = var.extent // (2 * self.lanes) if isinstance(var.extent, int) else 4
+        most = var.extent // (2 * self.lanes) if isinstance(var.extent, int) else 2
         return max(min(4 if cost <= 4 else 2 if cost <= 10 else 1, most), 1)
 
     def _run(
@@ -358,7 +359,7 @@ class StageWriter:
                 self.out.line(f"fm_store_f32({self.kept[total]}, {value});")
 
         with self._loops(one.loops, one.roots):
-            self._vector_loop(var, turn, 2 * self._unroll(one, var))
+            self._vector_loop(var, turn, self._unroll(one, var))
 
 
 def _each_lane(dtype: str, lanes: _Lanes, index: Index, form: str) -> str:

@@ -6,9 +6,10 @@ import json
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
+from opgraph.inference import OWN_DTYPES
 from opgraph.legality import LIMITS
 from opgraph.ops import OPS
-from opgraph.tensors import ANY_DTYPE, DTYPES, NUMBERS
+from opgraph.tensors import ANY_DTYPE, DTYPES
 from rule_export.problems import RuleError, Source
 from rule_export.rules import (
     ANYTHING,
@@ -29,7 +30,6 @@ if TYPE_CHECKING:
 
 _MAX_OPS = max(limits.max_ops for limits in LIMITS.values())
 _WORD_ATTRIBUTES = {"to": tuple(DTYPES), "approximate": ("none", "tanh")}
-_OPERAND_DTYPES = {"condition": frozenset({"bool"}), "exponent": NUMBERS}
 
 
 def read_pattern(source: Source, clause: Syntax) -> Pattern:
@@ -101,7 +101,7 @@ class _CallReader:
             found = _counted(len(operands), "operand")
             self._source.report(word, f"{word} takes ({signature}), and is given {found}")
         for name, operand in zip(names, operands, strict=False):
-            allowed = _OPERAND_DTYPES.get(name, op.dtypes)
+            allowed = OWN_DTYPES.get(name, op.dtypes)
             if allowed.isdisjoint(dtypes := self._operand_dtypes(operand)):
                 wanted, found = ("/".join(sorted(side)) for side in (allowed, dtypes))
                 self._source.report(word, f"{word}'s operand '{name}' must be {wanted}, and is {found}")

@@ -1,0 +1,46 @@
+import pytest
+
+from kernelgen.c_kernel import c_kernel
+from kernelgen.c_schedule import kept_rows
+from kernelgen.indices import Var
+from kernelgen.lowering import lower
+from kernelgen.nest import Unsupported
+from tests.graphs import Builder
+from tests.kernelgen.test_c_kernel import SHAPES, shaped_group
+
+
+def test_a_chain_without_broadcasts_is_one_flat_loop():
+    b = Builder()
+    flat = b.op("Reshape", b.op("Add", b.input(4, 6, 5), b.input(4, 6, 5)), shape=(10, 12))
+    [stage] = lower(b.group(b.op("Relu", flat))).stages
+    assert [row.extent for row in stage.rows] == [120]
+
+
+def test_softmax_is_three_passes_that_compute_exp_once():
+    [stage] = lower(shaped_group("kept row")).stages
+    assert [[total.op for total in one.totals] for one in stage.passes] == [["row_peak"], ["row_sum"], []]
+    assert "exp_negative" in [expr.op for expr in kept_rows(stage.passes)]
+
+
+@pytest.mark.parametrize("name", ["tiled store", "sum as output", "concat into norm"])
+def test_outputs_and_pieces_share_one_stage(name):
+    assert len(lower(shaped_group(name)).stages) == 1
+
+
+@pytest.mark.parametrize("name", sorted(SHAPES.keys() - {"tangled"}))
+def test_common_layouts_need_no_division_or_select(name):
+    loads = [load for stage in lower(shaped_group(name)).stages for one in stage.passes for load in one.loads]
+    assert all(isinstance(atom, Var) for load in loads for atom, _ in load.index.terms)
+
+
+def test_a_reduction_is_never_recomputed_for_every_element():
+    b = Builder()
+    rows = b.op("Softmax", b.input(300, 300), axes=(1,))
+    group = b.group(b.op("Softmax", b.op("Transpose", rows, perm=(1, 0)), axes=(1,)))
+    with pytest.raises(Unsupported, match="computed again"):
+        lower(group)
+
+
+def test_a_constant_reaches_the_source_with_every_bit():
+    b = Builder()
+    assert "1.2345679f" in c_kernel(b.group(b.op("Sub", b.input(4), 1.2345679)), 8).source
