@@ -20,7 +20,7 @@ class ProgressLine:
 
     def __init__(self) -> None:
         self._live = sys.stderr.isatty()
-        self._stage = self._remark = ""
+        self._stage = ""
         self._started = self._shown = self._first_done = 0.0
 
     def __enter__(self) -> ProgressLine:
@@ -38,7 +38,6 @@ class ProgressLine:
             self.finish_stage()
             self._stage, self._started, self._first_done = stage, now, done
             self._shown = 0.0 if self._live else now
-        self._remark = remark
         if now - self._shown < (_REDRAW_S if self._live else _LOG_EVERY_S):
             return
         self._shown = now
@@ -55,7 +54,7 @@ class ProgressLine:
         """Ends the line, so that something else can be printed."""
         if self._stage:
             took = f"{self._stage}: done in {duration(time.monotonic() - self._started)}"
-            self._write(f"{took}, {self._remark}" if self._remark else took, stays=True)
+            self._write(took, stays=True)
             self._stage = ""
 
     def _write(self, text: str, stays: bool = False) -> None:

@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 
 _NOTE_TAG = "mlflow.note.content"
 _MAX_PARAM_CHARS = 6000
+_QUEUE_DECIMALS = 4
 _STAGE = "logging to MLflow"
 
 
@@ -107,12 +108,9 @@ def _log_candidate(
         "support": candidate.support,
         "coverage": candidate.coverage,
     }
-    tags = {
-        "mlflow.runName": rule.name,
-        "device": str(discovery.device),
-        _NOTE_TAG: candidate_note(candidate, discovery, discovery_page),
-    }
-    curves = {name: [value] for name, value in metrics.items()}
+    # No visible tag: a long one would push the page's button for adding `review` out of sight.
+    tags = {"mlflow.runName": rule.name, _NOTE_TAG: candidate_note(candidate, discovery, discovery_page)}
+    curves = {name: [round(value, _QUEUE_DECIMALS)] for name, value in metrics.items() if value is not None}
     _finish(client, run.info.run_id, {} if run.data.params else params, curves, tags)
 
 

@@ -77,7 +77,8 @@ def profile(
         progress.finish_stage()
         _print_counts(counts, prepared)
     picked = prepared.mining.target
-    learn = console.command_line(workspace, "discover", *models or (), "--target", picked, "--budget", 0)
+    same = [*(models or ()), *(f"--dim={given}" for given in dim or ()), "--target", picked]
+    learn = console.command_line(workspace, "discover", *same, "--budget", 0)
     console.say(f"Next: {learn}")
     return {
         "target": picked,
@@ -107,7 +108,7 @@ def _print_figures(found: Discovery) -> None:
     if regions:
         speedup += f" over op by op, on {console.count(regions.measured_regions, 'region')}"
         if regions.time_share:
-            speedup += f" that take {percent(regions.time_share)} of their models' time"
+            speedup += f" ({percent(regions.time_share)} of model time)"
     held_out = f"{training.held_out_labels:,} labels, held out by {training.split}"
     lines = {
         "device": found.device,

@@ -47,7 +47,7 @@ def show(
     [item] = find_rules(list_rules(workspace, console.note), [rule_id])
     console.say(f"# {item.rule.id}, {item.status}")
     for name, value in sorted(item.metrics.items()):
-        console.say(f"# {name:<17}{round(value, 3):g}")
+        console.say(f"# {name:<17}{value:g}")
     console.say(format_rule(item.rule))
     return {**_json(item.rule, item.status), "metrics": item.metrics}
 

@@ -49,7 +49,7 @@ def test_a_log_gets_few_progress_lines_with_the_time_left(capsys, monkeypatch):
             report("labelling", done, 100, f"{done} measured")
     lines = capsys.readouterr().err.splitlines()
     assert lines[0] == "labelling: 20% (1 min 20 s left) 20 measured"
-    assert lines[4:] == ["labelling: done in 1 min 40 s, 99 measured"]
+    assert lines[4:] == ["labelling: done in 1 min 40 s"]
 
 
 def test_dims_are_read():
