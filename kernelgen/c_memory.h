@@ -18,7 +18,8 @@ typedef fm_u8_stored fm_bool_stored;
 
 #define FM_SCRATCH(name, count) float name[count] __attribute__((aligned(64), unused))
 
-FM_INLINE float *fm_allocate(int64_t count) { return aligned_alloc(64, (count / 16 + 2) * 64); }
+// Whole cache lines, and so whole vectors.
+FM_INLINE int64_t fm_pitch(int64_t count) { return ((count + 15) / 16 | 1) * 16; }
 
 #define fm_widen_f32(x) (x)
 #define fm_widen_i32(x) (x)

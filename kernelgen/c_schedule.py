@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Container, Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from kernelgen.formula import PRIMITIVE_COSTS
 from kernelgen.indices import Var
@@ -26,6 +26,9 @@ _LONGEST_KEPT_ROW = 32768
 _MOST_KEPT = 4
 _WORTH_KEEPING = 3
 _MOST_COLUMNS = 512
+_LONGEST_BATCHED_ROW = 384
+_BATCH_ROWS = 16
+_WORTH_BATCHING = 8
 
 Loops = tuple[Var, ...]
 
@@ -41,7 +44,9 @@ class Schedule:
     """A row variable that runs across the lanes in every pass. It is not among `rows`."""
     tiles: Mapping[Access, Var] = field(default_factory=dict)
     """Accesses that are contiguous along the last row, not their vector variable, and so are transposed."""
-    blocks: dict[Var, int] = field(default_factory=dict)
+    batched: bool = False
+    """Short rows go through each pass a block at a time, so that none waits on its own totals."""
+    blocks: Mapping[Var, int] = field(default_factory=dict)
     """The variables that are shared out among tasks, with how many steps each task takes."""
 
 
@@ -52,8 +57,8 @@ def schedule(stage: Stage, lanes: int) -> Schedule:
     else:
         options = [_pointwise(stage, row) for row in reversed(stage.rows)]
     best = min(options, key=lambda option: _cost(option, lanes))
-    _share_out(best, stage.rows)
-    return best
+    best = replace(best, batched=_gains_from_batching(best))
+    return replace(best, blocks=_blocks(best, stage.rows))
 
 
 def guess(extent: Dim) -> int:
@@ -87,6 +92,28 @@ def kept_rows(passes: Iterable[Pass]) -> dict[Expr, Pass]:
         for expr in operands_first(one.roots, lambda expr: expr.is_total or expr in kept):
             first.setdefault((one.loops, expr), one)
     return kept
+
+
+def per_row_values(one: Pass) -> list[Expr]:
+    """What the pass's loops need that is computed, yet the same in each of their turns."""
+
+    def is_fixed(expr: Expr) -> bool:
+        return expr.kind == "float" and expr.vars.isdisjoint(one.loops)
+
+    return [expr for expr in operands_first(one.roots, is_fixed) if is_fixed(expr) and expr.args]
+
+
+def _gains_from_batching(option: Schedule) -> bool:
+    if (
+        option.columns
+        or not option.rows
+        or max(guess(one.extent) for one in option.passes) > _LONGEST_BATCHED_ROW
+    ):
+        return False
+    return any(
+        one.totals or work_cost(per_row_values(one), option.rows[-1:]) >= _WORTH_BATCHING
+        for one in option.passes
+    )
 
 
 def _accesses(one: Pass) -> list[Access]:
@@ -162,7 +189,7 @@ def _turns(loops: Loops, vector: Var | None, lanes: int) -> float:
     return turns
 
 
-def _share_out(option: Schedule, divisible: Loops) -> None:
+def _blocks(option: Schedule, divisible: Loops) -> dict[Var, int]:
     """From the inside out, a task takes whole loops until it is big enough to hide its own set-up."""
     inside = sum(guess(one.extent) for one in option.passes)
     wishes: dict[Var, int] = {}
@@ -175,7 +202,9 @@ def _share_out(option: Schedule, divisible: Loops) -> None:
     elif vector := next((v for v in option.vectors.values() if v in divisible), None):
         inside = 1
         wishes[vector] = _TILE_COLUMNS if option.tiles else _TASK_SIZE
-    if option.tiles:
+    if option.batched:
+        wishes[option.rows[-1]] = _BATCH_ROWS
+    elif option.tiles:
         wishes[option.rows[-1]] = _TILE_ROWS if inside <= _LONGEST_TILED_ROW else _TRANSPOSE_SIDE
     blocks = {}
     for var in dict.fromkeys([*wishes, *reversed(option.rows)]):
@@ -183,4 +212,4 @@ def _share_out(option: Schedule, divisible: Loops) -> None:
         if not isinstance(var.extent, int) or steps < var.extent:
             blocks[var] = steps
         inside *= min(steps, guess(var.extent))
-    option.blocks.update(reversed(blocks.items()))
+    return dict(reversed(blocks.items()))

@@ -63,14 +63,12 @@ def can_lower(group: Group) -> bool:
 
 
 def _drafts(elements: Elements, jointly: bool) -> list[_Draft]:
-    """The last output leads. Others join its loops if they have its size, or are met on its way."""
+    """The last output leads. Others join its loops if they are in step with it, or are met on its way."""
     group, pending = elements.group, list(elements.group.outputs)
     drafts: list[_Draft] = []
     while pending:
+        leaders = _in_step(group, pending) if jointly else pending[-1:]
         size = product(group.types[pending[-1]].shape)
-        alike = [name for name in pending if product(group.types[name].shape) == size]
-        moved = _moved_on_the_way(group, alike)
-        leaders = [name for name in alike if name not in moved] if jointly else pending[-1:]
         pieces = elements.domains.over("o", size, partial(_stores_at, elements, leaders))
         new = list(_share_rows([(piece.loops, stores) for piece, stores in pieces]))
         pending = [x for x in pending if x not in leaders and not any(_attach(elements, x, d) for d in new)]
@@ -83,15 +81,18 @@ def _stores_at(elements: Elements, outputs: list[str], position: Index) -> list[
     return [Store(Access(name, types[name].dtype, position), elements.at(name, position)) for name in outputs]
 
 
-def _moved_on_the_way(group: Group, outputs: list[str]) -> set[str]:
-    """The values that reach one of `outputs` through a layout op."""
-    needed, moved = set(outputs), set[str]()
-    for node in reversed(group.nodes):
-        if needed.intersection(node.outputs):
-            needed.update(node.inputs)
-            if node.kind == "layout" or moved.intersection(node.outputs):
-                moved.update(node.inputs)
-    return moved
+def _in_step(group: Group, outputs: list[str]) -> list[str]:
+    """The last output, and those that share work with it element for element: no layout op lies between."""
+    size = product(group.types[outputs[-1]].shape)
+    ties: list[set[str]] = [
+        {name for name in node.inputs + node.outputs if name and product(group.types[name].shape) == size}
+        for node in group.nodes
+        if node.kind != "layout"
+    ]
+    reached = {outputs[-1]}
+    while new := [tie for tie in ties if tie & reached and not tie <= reached]:
+        reached = reached.union(*new)
+    return [name for name in outputs if name in reached]
 
 
 def _share_rows(pieces: Sequence[tuple[tuple[Var, ...], list[Store]]]) -> Iterator[_Draft]:

@@ -1,0 +1,106 @@
+"""A scheduled stage's loads and stores, as C, and the tiles that transposed ones go through."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from kernelgen.c_loops import Lanes, Loops
+from kernelgen.c_schedule import Schedule
+from kernelgen.expressions import render_index
+from kernelgen.indices import Index, Var
+from kernelgen.nest import Access, Expr
+from opgraph.dims import Dim
+
+_FLOATS_PER_LINE = 16
+
+_Matrix = tuple[str, Dim | None]
+"""The address of a corner, and the pitch."""
+
+
+def pitch(extent: int) -> int:
+    """An odd number of cache lines, so that the rows of a scratch do not compete for one cache set."""
+    return (-(-extent // _FLOATS_PER_LINE) | 1) * _FLOATS_PER_LINE
+
+
+class Accesses:
+    def __init__(self, loops: Loops, plan: Schedule) -> None:
+        self.loops, self.out, self.plan = loops, loops.out, plan
+        self._tiles = {
+            access: (f"tile{at}", pitch(loops.most_steps(var)))
+            for at, (access, var) in enumerate(plan.tiles.items())
+        }
+
+    def load(self, expr: Expr, lanes: Lanes) -> str:
+        if expr.op == "below":
+            return _each_lane("bool", lanes, expr.detail, "{} < 0")
+        dtype, (address, stride) = expr.detail.dtype, self._locate(expr.detail, lanes)
+        if stride is None:
+            return _each_lane(dtype, lanes, expr.detail.index, expr.detail.buffer + "[{}]")
+        if stride == 0:
+            return f"fm_splat_{dtype}({address})"
+        if stride != 1:
+            return f"fm_gather_{dtype}({address}, {stride}, {lanes.count or 'FM_LANES'})"
+        return (
+            f"fm_load_first_{dtype}({address}, {lanes.count})"
+            if lanes.count
+            else f"fm_load_{dtype}({address})"
+        )
+
+    def store(self, access: Access, value: str, lanes: Lanes) -> None:
+        address, stride = self._locate(access, lanes)
+        if stride != 1:
+            self.out.line(
+                f"fm_scatter_{access.dtype}({address}, {stride}, {lanes.count or 'FM_LANES'}, {value});"
+            )
+        elif lanes.count:
+            self.out.line(f"fm_store_first_{access.dtype}({address}, {lanes.count}, {value});")
+        else:
+            self.out.line(f"fm_store_{access.dtype}({address}, {value});")
+
+    def _locate(self, access: Access, lanes: Lanes) -> tuple[str, Dim | None]:
+        if var := self.plan.tiles.get(access):
+            (name, row_pitch), taken = self._tiles[access], self.loops.steps_taken
+            return f"&{name}[{taken(self.plan.rows[-1])} * {row_pitch} + {taken(var)}]", 1
+        return f"&{access.buffer}[{render_index(access.index)}]", access.index.stride(
+            lanes.var
+        ) if lanes.var else 0
+
+    @contextmanager
+    def tiles(self) -> Iterator[None]:
+        """Fill the tiles that the last row's loop reads, and afterwards empty those that it wrote."""
+        written = [store.access for one in self.plan.passes for store in one.stores]
+        for access, var in self.plan.tiles.items():
+            name, row_pitch = self._tiles[access]
+            self.out.line(f"FM_SCRATCH({name}, {self.loops.most_steps(self.plan.rows[-1]) * row_pitch});")
+            if access not in written:
+                self._transpose(self._tiles[access], self._corner(access, var, var), var, self.plan.rows[-1])
+        yield
+        for access, var in self.plan.tiles.items():
+            if access in written:
+                self._transpose(self._corner(access, var, var), self._tiles[access], self.plan.rows[-1], var)
+
+    def transpose_directly(self) -> bool:
+        """Write the stage as a bare transpose, which needs no tile, if that is all it is."""
+        match self.plan.passes:
+            case [one] if len(one.roots) == len(one.stores) == 1 and one.stores[0].value.op == "load":
+                source, target = one.stores[0].value.detail, one.stores[0].access
+                var = self.plan.tiles.get(source)
+                if var and target.dtype == source.dtype and target.index.stride(var) == 1:
+                    row = self.plan.rows[-1]
+                    self._transpose(self._corner(target, var, row), self._corner(source, var, var), var, row)
+                    return True
+        return False
+
+    def _corner(self, access: Access, var: Var, strided: Var) -> _Matrix:
+        starts = {v: self.loops.span(v)[0] for v in (var, self.plan.rows[-1])}
+        return f"&{access.buffer}[{render_index(access.index, starts)}]", access.index.stride(strided)
+
+    def _transpose(self, to: _Matrix, source: _Matrix, rows: Var, columns: Var) -> None:
+        arguments = (*to, *source, self.loops.length(rows), self.loops.length(columns))
+        self.out.line(f"fm_transpose({', '.join(map(str, arguments))});")
+
+
+def _each_lane(dtype: str, lanes: Lanes, index: Index, form: str) -> str:
+    at = render_index(index, {lanes.var: f"({lanes.var.name} + lane)"} if lanes.var else None)
+    return f"FM_EACH_LANE({dtype}, {lanes.count or 'FM_LANES'}, {form.format(at)})"
