@@ -17,8 +17,8 @@ _GUESSED_EXTENT = 64
 _TRANSPOSE_SIDE = 8
 _TILE_ROWS = 16
 """One cache line of each strided row."""
-_TILE_COLUMNS = 128
-_LONGEST_TILED_ROW = 2048
+_TILE_SIZE = 2048
+_LONGEST_TILED_ROW = 1536
 _MOST_TILES = 4
 _TILED_ACCESS_COST = 4
 _FOLD_COST = 10
@@ -201,11 +201,15 @@ def _blocks(option: Schedule, divisible: Loops) -> dict[Var, int]:
         wishes[option.columns] = min(max(columns, _GUESSED_EXTENT), _MOST_COLUMNS)
     elif vector := next((v for v in option.vectors.values() if v in divisible), None):
         inside = 1
-        wishes[vector] = _TILE_COLUMNS if option.tiles else _TASK_SIZE
+        wishes[vector] = _TASK_SIZE
+        if option.tiles:
+            narrow = guess(option.rows[-1].extent) < _TILE_ROWS
+            wishes[vector] = _TILE_SIZE // (_TRANSPOSE_SIDE if narrow else _TILE_ROWS)
     if option.batched:
         wishes[option.rows[-1]] = _BATCH_ROWS
     elif option.tiles:
-        wishes[option.rows[-1]] = _TILE_ROWS if inside <= _LONGEST_TILED_ROW else _TRANSPOSE_SIDE
+        widest = max(v.extent if isinstance(v.extent, int) else _TILE_SIZE for v in option.tiles.values())
+        wishes[option.rows[-1]] = max(_TILE_SIZE // widest // _TILE_ROWS, 1) * _TILE_ROWS
     blocks = {}
     for var in dict.fromkeys([*wishes, *reversed(option.rows)]):
         steps = wishes.get(var, max(_TASK_SIZE // inside, 1))

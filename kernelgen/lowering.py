@@ -7,11 +7,14 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import lru_cache, partial
 
+import numpy as np
+
 from kernelgen.domains import Domains, TooManyPieces
 from kernelgen.elements import Elements
 from kernelgen.indices import Index, Var
 from kernelgen.nest import Access, Expr, Nest, Pass, Stage, Store, Unsupported, make, operands_first
 from opgraph.dims import Dim, product, size_of
+from opgraph.dims import total as total_of
 from opgraph.group import Group
 
 _SPARE_PIECES = 40
@@ -22,6 +25,8 @@ _MAX_REPEATS = 8
 """How many times over a reduction may be computed, unless it is small anyway."""
 _SMALL_WORK = 1 << 16
 _GUESSED_SIZE = 64
+_LARGEST_PIECED_OUTPUT = 1 << 24
+"""Whether pieces cover an output is checked element by element."""
 
 
 @dataclass
@@ -71,7 +76,7 @@ def _drafts(elements: Elements, jointly: bool) -> list[_Draft]:
         size = product(group.types[pending[-1]].shape)
         pieces = elements.domains.over("o", size, partial(_stores_at, elements, leaders))
         new = list(_share_rows([(piece.loops, stores) for piece, stores in pieces]))
-        pending = [x for x in pending if x not in leaders and not any(_attach(elements, x, d) for d in new)]
+        pending = [x for x in pending if x not in leaders and not _attach(elements, x, new)]
         drafts += new
     return drafts
 
@@ -120,30 +125,48 @@ def _short_rows(pieces: list[tuple[Var, ...]]) -> tuple[Var, ...]:
     return rows if sum(n if isinstance(n, int) else _SHORT_ROW + 1 for n in inside) <= _SHORT_ROW else ()
 
 
-def _attach(elements: Elements, output: str, draft: _Draft) -> bool:
-    """Store `output` from the draft's own loops, if they pass over each of its elements once."""
-    tensor, totals = elements.group.types[output], draft.totals
-    scopes = [(), *(loops for loops, _ in draft.stores), *(total.detail for total in totals)]
-    for position, value in elements.known[output].items():
-        loops = next((loops for loops in scopes if position.vars == {*draft.rows, *loops}), None)
-        if (
-            loops is not None
-            and _covers(position, product(tensor.shape))
-            and set(_totals_under([value])) <= set(totals)
-        ):
-            draft.stores.append((loops, Store(Access(output, tensor.dtype, position), value)))
-            return True
-    return False
+def _attach(elements: Elements, output: str, drafts: list[_Draft]) -> bool:
+    """Store `output` where the drafts compute it anyway, if together they meet each of its elements."""
+    tensor = elements.group.types[output]
+    found: dict[Index, tuple[_Draft, tuple[Var, ...]]] = {}
+    for draft in drafts:
+        computed = set(operands_first([store.value for _, store in draft.stores], lambda _: False))
+        scopes = [(), *(loops for loops, _ in draft.stores), *(total.detail for total in draft.totals)]
+        for position, value in elements.known[output].items():
+            fitting = [loops for loops in scopes if position.vars == {*draft.rows, *loops}]
+            if fitting and value in computed:
+                found.setdefault(position, (draft, fitting[0]))
+    chosen = _exact_cover(list(found), product(tensor.shape))
+    for position in chosen:
+        draft, loops = found[position]
+        draft.stores.append(
+            (loops, Store(Access(output, tensor.dtype, position), elements.known[output][position]))
+        )
+    return bool(chosen)
 
 
-def _covers(position: Index, size: Dim) -> bool:
-    extents = {stride: atom.extent for atom, stride in position.terms if isinstance(atom, Var)}
-    if position.offset != 0 or len(extents) != len(position.terms):
-        return False
-    covered: Dim = 1
-    while covered in extents:
-        covered *= extents.pop(covered)
-    return not extents and covered == size
+def _exact_cover(positions: list[Index], size: Dim) -> list[Index]:
+    """Some of `positions` that visit each of `range(size)` exactly once, or none."""
+    affine = [position for position in positions if all(isinstance(atom, Var) for atom, _ in position.terms)]
+    for position in affine:
+        extents = {stride: atom.extent for atom, stride in position.terms}
+        covered: Dim = 1
+        for _ in position.terms:
+            covered *= extents.pop(covered, 0)
+        if position.offset == 0 and covered == size:
+            return [position]
+    if not isinstance(size, int) or size > _LARGEST_PIECED_OUTPUT:
+        return []
+    if total_of(product(atom.extent for atom, _ in position.terms) for position in affine) != size:
+        return []
+    visits = np.zeros(size, np.uint8)
+    for position in affine:
+        extents_and_strides = [
+            (size_of(atom.extent, {}), size_of(stride, {})) for atom, stride in position.terms
+        ]
+        steps = np.ix_(*(np.arange(extent) * stride for extent, stride in extents_and_strides))
+        visits[sum(steps, np.asarray(position.offset))] = 1
+    return affine if visits.all() else []
 
 
 def _totals_under(roots: list[Expr]) -> list[Expr]:

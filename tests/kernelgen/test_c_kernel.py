@@ -59,6 +59,11 @@ SHAPES = {
     "outer and inner axes": lambda b: b.op("ReduceMax", b.input(5, 7, 67), axes=(0, 2)),
     "whole tensor": lambda b: b.op("ReduceMean", b.op("Abs", b.input(100_003)), axes=(0,)),
     "concat into norm": lambda b: layer_norm(b, b.op("Concat", b.input(40, 33), b.input(40, 70), axis=1)),
+    "pieced output": lambda b: with_inner_output(
+        b,
+        b.op("Exp", b.op("Concat", b.input(1, 40), b.input(19, 40), axis=0)),
+        lambda b, x: b.op("ReduceMean", x, axes=(1,)),
+    ),
     "growing cache": lambda b: b.op("Neg", b.op("Concat", b.input(4, "L", 8), b.input(4, 1, 8), axis=1)),
     "pad": lambda b: b.op("Pad", b.op("Exp", b.input(20, 9, 17)), pads=(0, 1, 2, 0, 3, 1), value=-2.0),
     "shifted windows": lambda b: rolled(

@@ -44,3 +44,7 @@ def test_a_reduction_is_never_recomputed_for_every_element():
 def test_a_constant_reaches_the_source_with_every_bit():
     b = Builder()
     assert "1.2345679f" in c_kernel(b.group(b.op("Sub", b.input(4), 1.2345679)), 8).source
+
+
+def test_an_output_that_is_met_in_pieces_is_not_computed_again():
+    assert all(stage.reduces for stage in lower(shaped_group("pieced output")).stages)
