@@ -22,6 +22,8 @@ from opgraph.group import Group, digest
 from opgraph.tensors import Array
 
 _TIMER_VERSION = "1"
+_REPLAY_US, _SHORTEST_REPLAY_US = 300.0, 200.0
+_MOST_REPEATS = 512
 _TUNING_REPEATS = 16
 _TUNING_BYTES = 256 << 20
 """Large kernels are repeated less, so that one trial of a launch shape moves about this much."""
@@ -158,9 +160,17 @@ class GraphSide:
 
     def __init__(self, capture: Callable[[int], Work], gpu: Gpu, kernels: Sequence[KernelInfo] = ()) -> None:
         self.kernels, self._gpu, self._capture = kernels, gpu, cache(capture)
+        self._repeats = 1
 
     def time_us(self, repeats: int) -> float:
-        return self._gpu.time_us(self._capture(repeats)) / repeats
+        """It repeats more than it is asked to, where the cost of starting a graph would otherwise show."""
+        self._repeats = max(self._repeats, repeats)
+        while True:
+            replay_us = self._gpu.time_us(self._capture(self._repeats))
+            if replay_us >= _SHORTEST_REPLAY_US or self._repeats >= _MOST_REPEATS:
+                return replay_us / self._repeats
+            wanted = self._repeats * _REPLAY_US / max(replay_us, 1)
+            self._repeats = min(_MOST_REPEATS, math.ceil(wanted))
 
 
 def resources_of(variant: Variant, cubin: Cubin, sm: int) -> Resources:

@@ -40,6 +40,17 @@ class GpuProperties:
     software: str
 
 
+@dataclass(frozen=True)
+class _Replay:
+    graph: Any
+    stream: Any
+    work: Work
+    """The graph holds bare addresses. This keeps their buffers alive."""
+
+    def __call__(self) -> None:
+        self.graph.launch(self.stream)
+
+
 def gpu_count() -> int:
     """At least 1, or it raises `NoGpu`."""
     try:
@@ -134,7 +145,7 @@ class Gpu:
         # Given source, CuPy would compile it with options of its own, such as flush-to-zero.
         kernel = self._cupy.RawModule(path=str(cubin)).get_function(function)
         typed = tuple(np.int64(x) if isinstance(x, int) else x for x in arguments)
-        return _faults()(lambda: kernel((blocks,), (threads,), typed))
+        return lambda: kernel((blocks,), (threads,), typed)
 
     @_faults()
     def array_program(self, formula: Callable[..., Any], inputs: Sequence[Array], fused: bool) -> Work:
@@ -160,8 +171,7 @@ class Gpu:
                 work()
         finally:
             graph = self._stream.end_capture()
-        # The graph holds bare addresses, so it must keep alive the buffers that `work` refers to.
-        return lambda _work=work: graph.launch(self._stream)
+        return _Replay(graph, self._stream, work)
 
     @_faults()
     def time_us(self, replay: Work) -> float:

@@ -1,4 +1,4 @@
-"""Writes what one thread does at one position: vector loads, the arithmetic on each element, vector stores."""
+"""Writes what one thread does at one position: vector loads, each element's arithmetic, vector stores."""
 
 from __future__ import annotations
 
@@ -28,7 +28,8 @@ CUDA = Dialect(
         "lt": "{} < {}", "le": "{} <= {}", "eq": "{} == {}", "ne": "{} != {}",
         "and": "{} && {}", "or": "{} || {}", "not": "!{}", "where": "{} ? {} : {}",
         "to_float": "float({})", "to_int": "int({})", "to_long": "int64({})", "to_bool": "{} != 0",
-        "round_f16": "float16({})", "round_bf16": "bfloat16({})", "round_i8": "int8({})", "round_u8": "uint8({})",
+        "round_f16": "float16({})", "round_bf16": "bfloat16({})",
+        "round_i8": "int8({})", "round_u8": "uint8({})",
     },
 )  # fmt: skip
 
@@ -61,8 +62,9 @@ class CudaWriter(Writer):
 
         A thread past the end then reads inside the buffers, and can take part in shuffles and barriers.
         """
+        last = limit - 1 if isinstance(limit, int) else f"{limit} - 1"
         self.line(f"const bool has_{name} = {wanted} < {limit};")
-        self.index(name, f"has_{name} ? {wanted} : {limit} - 1")
+        self.index(name, f"has_{name} ? {wanted} : {last}")
         return f"has_{name}"
 
     @contextmanager

@@ -136,5 +136,6 @@ def _launch(group: Group, works: Sequence[Work], parameters: Sequence[str], size
                 work.write(out)
     body = ",\n".join(f"    {parameter}" for parameter in parameters) + ")\n" + "\n".join(out.lines)
     name = f"fused_{digest([group.key, blocks, threads, body])[:12]}"
-    head = f'// Launch with {sum(blocks)} blocks.\nextern "C" __global__ void __launch_bounds__({threads}) {name}('
-    return Launch(name, sum(blocks), threads, f"\n{head}\n{body}")
+    # Without the 1, the compiler spills a few registers to reach the next step of occupancy.
+    head = f'extern "C" __global__ void __launch_bounds__({threads}, 1) {name}('
+    return Launch(name, sum(blocks), threads, f"\n// Launch with a grid of {sum(blocks)}.\n{head}\n{body}")

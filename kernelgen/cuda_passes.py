@@ -86,7 +86,7 @@ def most_kept(passes: Sequence[TeamPass]) -> int:
 
 
 def in_fewer_passes(passes: Sequence[TeamPass]) -> list[TeamPass]:
-    """For rows that must be read again in each pass: a softmax's sum, or a variance, joins the pass before."""
+    """For rows that each pass must read again: a softmax's sum, or a variance, joins the pass before."""
     homes = {one.total: at for at, each in enumerate(passes) for one in each.accumulations}
     moved: list[list[Accumulation]] = [[] for _ in passes]
     for each in passes:

@@ -41,8 +41,9 @@ _FEWEST_CHUNKS = 4
 """Fewer would not earn the second launch back."""
 _PARTIALS_PER_THREAD = 8
 _TILE_ELEMENTS = 1024
-_TILE_BUDGET_ELEMENTS = 4096
-"""For all of a kernel's tiles. Padded, and at 8 bytes each, they stay within a block's 48 KB."""
+_SMALLEST_TILE_ELEMENTS = 256
+_TILE_ROOM_BYTES = 40 << 10
+"""For all of a kernel's tiles. The rest of a block's 48 KB is for reductions."""
 _SHORTEST_TILED = 8
 
 
@@ -79,27 +80,33 @@ class Tiles:
     threads: int
 
     @property
-    def shared_elements(self) -> int:
-        return math.prod(self.sides.values()) * len(self.passes[0].saves)
+    def padded_shape(self) -> tuple[int, int]:
+        """The spare column puts the elements of a column in different banks."""
+        written, read = self.sweeps[0].loops
+        return self.sides[written], self.sides[read] + 1
+
+    @property
+    def shared_bytes(self) -> int:
+        return math.prod(self.padded_shape) * sum(8 if x.kind == "long" else 4 for x in self.passes[0].saves)
 
 
 def schedule(nest: Nest, shape: LaunchShape, sizes: Sizes) -> list[Teams | Tiles]:
     """`sizes` steer the choice, and the result is right for any."""
     chosen: list[Teams | Tiles] = []
-    room = _TILE_BUDGET_ELEMENTS
+    room_bytes = _TILE_ROOM_BYTES
     for stage in _stages(nest):
         if any(one.loops for one in stage.passes):
             chosen.append(_by_rows(stage, shape, sizes))
-        elif tiles := _tiled(stage, shape, sizes, room):
+        elif tiles := next((t for t in _tilings(stage, shape, sizes) if t.shared_bytes <= room_bytes), None):
             chosen.append(tiles)
-            room -= tiles.shared_elements
+            room_bytes -= tiles.shared_bytes
         else:
             chosen.append(_pointwise(stage, shape, sizes))
     return chosen
 
 
 def _stages(nest: Nest) -> Iterator[Stage]:
-    """Short passes share their rows for the cache's sake. Where they read across the rows, tiles do better."""
+    """Short passes share their rows for the cache's sake. If they read across the rows, tiles do better."""
     for stage in nest.stages:
         reads_across = any(
             one.loops and contiguous(row, [load]) and load.index.stride(one.loops[-1]) != 0
@@ -128,34 +135,33 @@ def _pointwise(stage: Stage, shape: LaunchShape, sizes: Sizes) -> Teams:
     return Teams(rows, passes, {(): Sweep(())}, 1, threads, across=True, rows_each=rows_each)
 
 
-def _tiled(stage: Stage, shape: LaunchShape, sizes: Sizes, room: int) -> Tiles | None:
+def _tilings(stage: Stage, shape: LaunchShape, sizes: Sizes) -> Iterator[Tiles]:
+    """The largest tiles first. There are none unless two loops are each contiguous for some access."""
+    if len(stage.rows) < 2:
+        return
     loads, stores = _accesses(stage.passes)
-    *others, written = contiguous_last(stage.rows, stores[:1]) or (None,)
-    if written is None or not others or size_of(written.extent, sizes) < _SHORTEST_TILED:
-        return None
+    *others, written = contiguous_last(stage.rows, stores[:1])
     scattered = [x for x in loads + stores if x.index.stride(written) not in (0, 1, -1)]
     *outer, read = contiguous_last(others, scattered)
-    if not (turned := contiguous(read, scattered)):
-        return None
+    turned = contiguous(read, scattered)
+    if not turned or size_of(written.extent, sizes) < _SHORTEST_TILED:
+        return
     every_store = [store for one in stage.passes for store in one.stores]
-    late = tuple(store for store in every_store if store.access not in turned)
+    early = tuple(store for store in every_store if store.access in turned)
+    late = tuple(store for store in every_store if store not in early)
     staged = tuple(e for e in operands_first(s.value for s in late) if e.op == "load" and e.detail in turned)
-    area = _TILE_ELEMENTS * shape.unroll
-    while area * len(staged) > room and area > _TILE_ELEMENTS // 4:
-        area //= 2
-    if area * len(staged) > room:
-        return None
+    passes = (TeamPass((), (), early, saves=staged), TeamPass((), (), late, restores=staged))
     longest = {var: power_of_two(size_of(var.extent, sizes)) for var in (read, written)}
-    read_side = min(longest[read], max(power_of_two(math.isqrt(area)), area // longest[written]))
-    sides = {read: read_side, written: min(longest[written], area // read_side)}
-    early = TeamPass((), (), tuple(store for store in every_store if store.access in turned), saves=staged)
-    sweeps = [
-        widest_sweep(loops, loads, stores, may_be_ragged=False)
-        for loops in ((written, read), (read, written))
-    ]
-    reading, writing = (replace(s, width=min(s.width, sides[s.loops[-1]])) for s in sweeps)
-    passes = (early, TeamPass((), (), late, restores=staged))
-    return Tiles(tuple(outer), (reading, writing), passes, sides, min(shape.threads, area // 4))
+    area = _TILE_ELEMENTS * shape.unroll
+    while area >= _SMALLEST_TILE_ELEMENTS:
+        read_side = min(longest[read], max(power_of_two(math.isqrt(area)), area // longest[written]))
+        sides = {read: read_side, written: min(longest[written], area // read_side)}
+        reading, writing = (
+            Sweep(loops, min(sides[loops[1]], widest_sweep(loops, loads, stores, may_be_ragged=False).width))
+            for loops in ((written, read), (read, written))
+        )
+        yield Tiles(tuple(outer), (reading, writing), passes, sides, min(shape.threads, area // 4))
+        area //= 2
 
 
 def _by_rows(stage: Stage, shape: LaunchShape, sizes: Sizes) -> Teams:

@@ -56,11 +56,11 @@ class TeamWork:
         teams = self.teams
         width = max(sweep.width for sweep in (teams.rows, *teams.sweeps.values()))
         if not any(one.loops for one in teams.passes):
-            return f"{teams.rows_each} x {width} elements a thread"
+            return f"pointwise, {teams.rows_each} x {width} to a thread"
         return (
-            f"{teams.team} threads a {'column' if teams.across else 'row'}"
+            f"a team of {teams.team} to a {'column' if teams.across else 'row'}"
             + f" in each of {teams.chunks} blocks" * (teams.chunks > 1)
-            + f", {width} elements at a time"
+            + f", vectors of {width}" * (width > 1)
             + ", kept in registers" * any(one.saves for one in teams.passes)
         )
 
@@ -153,10 +153,9 @@ class TeamWork:
 
     def _merge_team(self, out: CudaWriter, place: str) -> None:
         if self.teams.team > 1:
+            arguments = place + ", exchange" * self.spans_warps
             with out.unrolled("e", self.teams.rows.width):
-                out.line(
-                    f"fm_merge_team<{self.teams.team}, {self.stride}>({place}{', exchange' * self.spans_warps});"
-                )
+                out.line(f"fm_merge_team<{self.teams.team}, {self.stride}>({arguments});")
 
     def _finish(self, out: CudaWriter, total: Expr, places: Mapping[Expr, str]) -> None:
         """The totals of a vector of rows are read element by element instead."""

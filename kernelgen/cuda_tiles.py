@@ -1,4 +1,4 @@
-"""Writes a stage that transposes through tiles in shared memory, so that both its reads and writes coalesce."""
+"""Writes a stage that transposes through tiles in shared memory, so that reads and writes coalesce."""
 
 from __future__ import annotations
 
@@ -44,12 +44,10 @@ class TileWork:
         tiles = self.tiles
         names = [f"{var.name}_first" if var in tiles.sides else var.name for var in self._steps]
         out.unflatten("block", names, self._counts, list(self._steps.values()))
-        written, read = tiles.sweeps[0].loops
+        height, width = tiles.padded_shape
         arrays = {expr: out.fresh("tile") for expr in tiles.passes[0].saves}
         for expr, name in arrays.items():
-            # The spare column puts the elements of a column in different banks.
-            shape = f"[{tiles.sides[written]}][{tiles.sides[read]} + 1]"
-            out.line(f"__shared__ {CUDA.types[expr.kind]} {name}{shape};")
+            out.line(f"__shared__ {CUDA.types[expr.kind]} {name}[{height}][{width}];")
         self._write_half(out, tiles.passes[0], tiles.sweeps[0], arrays)
         out.line("__syncthreads();")
         self._write_half(out, tiles.passes[1], tiles.sweeps[1], arrays)

@@ -23,6 +23,7 @@ void run_ptx(const char *text, void *to, const void *from);
 // Declared here because <math.h> takes longer to parse than a kernel does.
 float ceilf(float), cosf(float), erff(float), expf(float), fabsf(float), floorf(float), log1pf(float),
     logf(float), rintf(float), sinf(float), sqrtf(float), tanhf(float);
+void *memcpy(void *, const void *, unsigned long);
 float fmaf(float, float, float), fmaxf(float, float), fminf(float, float), powf(float, float);
 }
 

@@ -1,0 +1,85 @@
+"""Compiles the CUDA kernels of the zoo's groups, at every launch shape, and reports errors and spills.
+
+It needs NVRTC and no GPU. With --cache, a run that was stopped goes on from there.
+"""
+
+import argparse
+import sys
+import tempfile
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from discovery.miner import mine
+from fusemine.shipped import ZOO
+from gpu_profiler.c_compiler import usable_cores
+from gpu_profiler.cuda_compiler import CudaCompileError, compile_cuda, nvrtc_version
+from gpu_profiler.cuda_device import resources_of
+from gpu_profiler.cuda_listing import LISTED_SMS
+from kernelgen.cuda_kernel import cuda_kernel
+from kernelgen.lowering import can_lower
+
+SMALL_GROUP_OPS = 16
+
+
+def zoo_groups():
+    """Every group that the profiler would build for a mined sample: the whole, and each part."""
+    mining = mine([ZOO], target="cuda")
+    samples = [mined.sample for mined in (*mining.merges, *mining.patterns)]
+    groups = {group for s in samples for group in (s.group, *(part.group for part in s.part_cuts))}
+    return sorted(groups, key=lambda group: group.key)
+
+
+def compiled(group, sm, cache_dir):
+    """The resources of each launch shape, or the compiler's complaint."""
+    kernel = cuda_kernel(group)
+    try:
+        cubin = compile_cuda(kernel.source, sm, cache_dir)
+    except CudaCompileError as error:
+        return str(error)
+    return [resources_of(variant, cubin, sm) for variant in kernel.variants]
+
+
+def report(groups, sm, cache_dir, jobs):
+    """Gives how many groups miss the target."""
+    with ThreadPoolExecutor(jobs) as pool:
+        results = dict(
+            zip(groups, pool.map(lambda group: compiled(group, sm, cache_dir), groups), strict=True)
+        )
+    errors = {group: result for group, result in results.items() if isinstance(result, str)}
+    built = {group: result for group, result in results.items() if group not in errors}
+    shapes = [resources for result in built.values() for resources in result]
+    spilling = {group: most for group in built if (most := max(r.spill_bytes for r in built[group]))}
+    small = [group for group in spilling if len(group.working_nodes) <= SMALL_GROUP_OPS]
+    over_limits = sum(not resources.occupancy for resources in shapes)
+    for group, problem in (errors | {group: f"spills {n} bytes" for group, n in spilling.items()}).items():
+        print(f"  {group.key} {' '.join(node.op for node in group.nodes)}: {problem}")
+    print(
+        f"sm_{sm}: {len(built)} of {len(groups)} groups compile, in {len(shapes)} launch shapes; "
+        f"{len(spilling)} spill, {len(small)} of them with up to {SMALL_GROUP_OPS} ops; "
+        f"{over_limits} over the limits; at most {max(r.registers for r in shapes)} registers"
+    )
+    return len(errors) + len(small) + over_limits
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--cache", type=Path, help="a folder to keep the cubins in")
+    parser.add_argument("--every", type=int, default=1, metavar="N", help="take every Nth group")
+    parser.add_argument("--jobs", type=int, default=usable_cores(), help="compilations at once")
+    options, started_at = parser.parse_args(), time.monotonic()
+    mined = zoo_groups()[:: options.every]
+    groups = list(filter(can_lower, mined))
+    print(
+        "NVRTC {}.{};".format(*nvrtc_version()),
+        f"{len(groups)} of {len(mined)} groups have a kernel",
+        flush=True,
+    )
+    with tempfile.TemporaryDirectory() as scratch:
+        misses = sum(report(groups, sm, options.cache or Path(scratch), options.jobs) for sm in LISTED_SMS)
+    print(f"{time.monotonic() - started_at:.0f} s")
+    return int(misses > 0)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,53 @@
+"""What the steps find, and the report that holds it."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, field
+from itertools import groupby
+from pathlib import Path
+
+REPORT_VERSION = 1
+
+
+@dataclass(frozen=True)
+class Finding:
+    subject: str
+    figures: Mapping[str, float] = field(default_factory=dict)
+    """Each name ends in its unit."""
+    remark: str = ""
+    failed: bool = False
+
+
+def failure(subject: str, error: BaseException | str) -> Finding:
+    return Finding(subject, remark=described(error), failed=True)
+
+
+def described(error: BaseException | str) -> str:
+    text = error if isinstance(error, str) else f"{type(error).__name__}: {error}"
+    return " ".join(text.split())[:400]
+
+
+def write_report(folder: Path, heading: Mapping[str, str], findings: Sequence[tuple[str, Finding]]) -> None:
+    """Writes report.md and report.json. Each finding comes with its step's title."""
+    lines = ["# fusemine gpu-check", "", *(f"- {name}: {value}" for name, value in heading.items())]
+    for step, own in groupby(findings, key=lambda pair: pair[0]):
+        lines += ["", f"## {step}", "", *_table([finding for _, finding in own])]
+    rows = [{"step": step, **asdict(finding)} for step, finding in findings]
+    data = json.dumps({"version": REPORT_VERSION, **heading, "findings": rows}, indent=1)
+    for name, text in (("report.md", "\n".join(lines)), ("report.json", data)):
+        draft = folder / f".{name}.partial"
+        draft.write_text(text + "\n", encoding="utf-8")
+        draft.replace(folder / name)
+
+
+def _table(findings: Sequence[Finding]) -> list[str]:
+    names = list(dict.fromkeys(name for finding in findings for name in finding.figures))
+    rows = [["", *names, "remark"], ["---"] * (len(names) + 2)]
+    for finding in findings:
+        figures = (
+            f"{round(finding.figures[name], 2):g}" if name in finding.figures else "" for name in names
+        )
+        rows.append([finding.subject, *figures, "FAILED: " * finding.failed + finding.remark])
+    return ["| " + " | ".join(cell.replace("|", "\\|") for cell in row) + " |" for row in rows]

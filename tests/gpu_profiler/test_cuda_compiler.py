@@ -1,0 +1,110 @@
+import re
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from benchmarks.compile_cuda import report, zoo_groups
+from fusemine.gpu_check import cases
+from gpu_profiler import cuda_compiler, cuda_listing
+from gpu_profiler.cuda_compiler import CudaCompileError, NvrtcMissing, compile_cuda
+from gpu_profiler.cuda_resources import occupancy, read_resources
+from kernelgen.cuda_kernel import cuda_kernel
+from kernelgen.lowering import can_lower
+from tests.random_graphs import random_group
+
+_TWO_KERNELS = """
+extern "C" __global__ void lean(float *x) { x[0] = 1; }
+extern "C" __global__ void __launch_bounds__(1024, 2) lean_not(volatile float *x) {
+    __shared__ float shared[100];
+    float kept[80];
+#pragma unroll
+    for (int at = 0; at < 80; at++) kept[at] = x[at];
+    shared[threadIdx.x] = kept[0];
+    __syncthreads();
+#pragma unroll
+    for (int at = 0; at < 80; at++) x[at] = kept[79 - at] + shared[at];
+}
+"""
+
+
+def test_resources_are_read_for_each_function(tmp_path):
+    log = compile_cuda(_TWO_KERNELS, 80, tmp_path).log
+    lean, heavy = (read_resources(log, name, 1024, 80) for name in ("lean", "lean_not"))
+    assert (lean.spill_bytes, lean.shared_bytes, lean.occupancy) == (0, 0, 1)
+    assert (heavy.registers, heavy.shared_bytes) == (32, 400) and heavy.spill_bytes > 100
+
+
+@pytest.mark.parametrize(
+    ("registers", "shared_bytes", "threads", "sm", "expected"),
+    [
+        (32, 0, 256, 80, 1),
+        (33, 0, 256, 80, 0.75),
+        (128, 0, 256, 90, 0.25),
+        (16, 0, 32, 80, 0.5),
+        (16, 0, 1024, 86, 2 / 3),
+        (16, 40 << 10, 256, 80, 0.5),
+        (16, 0, 1024, 121, 2 / 3),
+        (65, 0, 1024, 90, 0),
+        (16, 49 << 10, 256, 90, 0),
+        (16, 0, 2048, 90, 0),
+    ],
+)
+def test_occupancy(registers, shared_bytes, threads, sm, expected):
+    assert occupancy(registers, shared_bytes, threads, sm) == pytest.approx(expected)
+
+
+def test_a_source_is_compiled_once_even_by_racing_threads(tmp_path, monkeypatch):
+    with ThreadPoolExecutor(3) as pool:
+        [cubin] = set(pool.map(lambda _: compile_cuda(_TWO_KERNELS, 90, tmp_path), range(3)))
+    assert sorted(file.suffix for file in cubin.path.parent.iterdir()) == [".cu", ".cubin", ".log", ".ptx"]
+    monkeypatch.delattr(cuda_compiler, "_run_nvrtc")
+    assert compile_cuda(_TWO_KERNELS, 90, tmp_path) == cubin
+
+
+@pytest.mark.parametrize(("source", "sm", "cause"), [("nonsense", 90, "error"), ("", 20, "gpu-architecture")])
+def test_an_error_gives_the_cause_and_leaves_nothing(tmp_path, source, sm, cause):
+    with pytest.raises(CudaCompileError, match=f"sm_{sm}.*{cause}"):
+        compile_cuda(source, sm, tmp_path)
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("dtype", ["f32", "f16", "bf16"])
+@pytest.mark.parametrize("make", [cases.swiglu, cases.bias_relu, cases.layer_norm])
+def test_aligned_data_moves_128_bits_at_a_time(tmp_path, make, dtype):
+    ptx = compile_cuda(cuda_kernel(make(dtype, 4096, 1024)).source, 90, tmp_path).ptx
+    moves = re.findall(r"\b(ld|st)\.(?:global|local)(?:\.nc)?(\S+)", ptx)
+    assert {kind for kind, _ in moves} == {"ld", "st"}
+    assert {width for _, width in moves} <= {".v4.f32", ".v4.u32", ".v4.b32", ".v2.u64", ".v2.b64"}
+
+
+def test_arithmetic_is_neither_contracted_nor_flushed(tmp_path):
+    group = cases.chain("f32", [(64,)] * 2, cases.node("Mul", "x0 x1"), cases.node("Add", "v0 x1"))
+    ptx = compile_cuda(cuda_kernel(group).source, 90, tmp_path).ptx
+    assert "mul.rn.f32" in ptx and "add.rn.f32" in ptx and "fma" not in ptx and ".ftz" not in ptx
+
+
+def test_a_listing_has_source_always_and_resources_with_nvrtc(tmp_path, monkeypatch):
+    group = cases.softmax("f32", 64, 2048)
+    listing = cuda_listing.cuda_listing(group, tmp_path)
+    assert listing.source.count("__global__") == 1 and list(listing.resources) == ["sm_80", "sm_90"]
+    assert listing.resources["sm_90"].shared_bytes > 0
+
+    def missing():
+        raise NvrtcMissing
+
+    monkeypatch.setattr(cuda_compiler, "nvrtc_version", missing)
+    assert cuda_listing.cuda_listing(group, tmp_path) == cuda_listing.Listing(listing.source, {})
+
+
+@pytest.mark.slow
+def test_a_broad_sample_of_the_zoo_compiles_without_spills(tmp_path):
+    groups = list(filter(can_lower, zoo_groups()[::15]))
+    assert len(groups) > 100
+    assert [report(groups, sm, tmp_path, jobs=2) for sm in (80, 90)] == [0, 0]
+
+
+@pytest.mark.slow
+def test_random_groups_of_every_type_compile(tmp_path):
+    for seed in range(80):
+        cubin = compile_cuda(cuda_kernel(random_group(seed, dynamic=seed % 3 == 0)).source, 90, tmp_path)
+        assert "warning" not in cubin.log
