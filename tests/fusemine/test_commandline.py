@@ -67,17 +67,17 @@ def test_bad_dims_are_refused(given):
     [
         ("discover --target tpu", "tpu"),
         ("discover --budget -1", "--budget"),
-        ("discover --budget inf", "budget inf"),
+        pytest.param("discover --budget inf", "budget inf", marks=pytest.mark.slow),
         ("discover --seed -1", "--seed"),
         ("profile --threads 0", "--threads"),
         ("profile --device -1", "--device"),
         ("discover absent.onnx", "absent.onnx"),
-        ("labels import absent.parquet", "absent.parquet"),
+        pytest.param("labels import absent.parquet", "absent.parquet", marks=pytest.mark.slow),
         ("export --format tvm -o out", "rules or json"),
-        ("export -o absent/out.rules", "absent/out.rules"),
-        ("export -o .fusemine/labels.sqlite", "part of the workspace"),
-        ("rules approve abc", "'abc'"),
-        ("review", "no candidates"),
+        pytest.param("export -o absent/out.rules", "absent/out.rules", marks=pytest.mark.slow),
+        pytest.param("export -o .fusemine/labels.sqlite", "part of the workspace", marks=pytest.mark.slow),
+        pytest.param("rules approve abc", "'abc'", marks=pytest.mark.slow),
+        pytest.param("review", "no candidates", marks=pytest.mark.slow),
     ],
 )
 def test_bad_input_is_named_and_leaves_nothing(tmp_path, words, cause):

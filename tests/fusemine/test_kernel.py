@@ -2,8 +2,12 @@ import subprocess
 
 import pytest
 
+from fusemine import FusemineError
+from fusemine.commands import kernel
+from fusemine.options import TargetChoice
+from fusemine.workspace import Workspace
 from gpu_profiler.cuda_device import driver_answers
-from tests.fusemine.running import ABSENT_ON_GPU_HOSTS, error_of, run, run_json, write_graph
+from tests.fusemine.running import ABSENT_ON_GPU_HOSTS, run, run_json, write_graph
 
 without_gpu = pytest.mark.skipif(driver_answers(), reason="this host has a GPU")
 
@@ -46,7 +50,8 @@ def test_a_cuda_kernel_needs_no_device_and_shows_its_resources(tmp_path, silu):
 
 @without_gpu
 def test_measuring_on_an_absent_gpu_is_an_error(tmp_path, silu):
-    assert "GPU" in error_of(tmp_path, "time", silu, "--target", "cuda")
+    with pytest.raises(FusemineError, match="CUDA"):
+        kernel.time(Workspace.at(tmp_path), silu, TargetChoice.cuda)
 
 
 @pytest.mark.parametrize(
@@ -58,6 +63,5 @@ def test_measuring_on_an_absent_gpu_is_an_error(tmp_path, silu):
 )
 def test_a_graph_that_is_no_group_gets_the_reason(tmp_path, body, cause):
     graph = write_graph(tmp_path / "g.onnxtxt", "(float[8, 8] x) => (float[8, 8] y)", body)
-    said = error_of(tmp_path, "kernel", graph, "--target", "cpu")
-    assert "g.onnxtxt" in said
-    assert cause in said
+    with pytest.raises(FusemineError, match=f"g.onnxtxt: .*{cause}"):
+        kernel.kernel(Workspace.at(tmp_path), graph, TargetChoice.cpu)
