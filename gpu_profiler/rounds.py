@@ -12,14 +12,18 @@ from gpu_profiler.labels import TIE_MARGIN, Timing
 ROUNDS_VERSION = 1
 """Part of each label's timer version. Raise it when a change to rounds or layout can move a time."""
 
-_ROUND_US = 300.0
-_MAX_REPEATS = 20_000
+_BURST_US = 80.0
+_BURSTS = 3
+"""A round is the best of these, and so misses the system's clock tick, which takes some 10 us."""
+_LONG_PASS_US = 1000.0
+"""No burst of a longer pass misses the tick, so one makes a round."""
+_SHORTEST_PASS_US = 0.004
 _MIN_ROUNDS = 7
-_MAX_ROUNDS = 63
+_MAX_ROUNDS = 99
 _SETTLED_NOISE = 0.02
 _CLEARANCE = 0.02
 """A repeat, on other pages and at another time, moves a speedup by about this much beyond its noise."""
-_SHARPEN_S = 0.03
+_SHARPEN_S = 0.02
 """How long a clear verdict may go on, to bring its noise down."""
 _DECIDE_S = 0.25
 """How long an unclear one may."""
@@ -28,7 +32,9 @@ _DECIDE_S = 0.25
 def time_sides(fused: Side, unfused: Side, empty_call: Side | None = None) -> Timing:
     """`empty_call` is timed in the same rounds, and taken off the unfused side."""
     sides = [fused, unfused, *filter(None, [empty_call])]
-    repeats = [_repeats(side) for side in sides]
+    passes_us = [_pass_us(side) for side in sides]
+    repeats = [_repeats(us) for us in passes_us]
+    bursts = _BURSTS if max(passes_us) < _LONG_PASS_US else 1
     rounds_us: list[list[float]] = [[] for _ in sides]
     started_at = time.monotonic()
     while True:
@@ -38,18 +44,17 @@ def time_sides(fused: Side, unfused: Side, empty_call: Side | None = None) -> Ti
             if done >= _MAX_ROUNDS or time.monotonic() - started_at >= _time_deserved_s(timing):
                 return timing
         for side, count, times_us in zip(sides, repeats, rounds_us, strict=True):
-            times_us.append(side.time_us(count))
+            times_us.append(min(side.time_us(count) for _ in range(bursts)))
 
 
-def _repeats(side: Side) -> int:
-    """How many runs fill a round. A single run is mostly the clock's own cost, so a short one is redone."""
-    repeats = 1
-    for _ in range(3):
-        run_us = side.time_us(repeats)
-        if run_us * repeats >= _ROUND_US / 2:
-            break
-        repeats = min(_MAX_REPEATS, math.ceil(_ROUND_US / max(run_us, 1e-3)))
-    return repeats
+def _pass_us(side: Side) -> float:
+    """A first look. One short pass is mostly the clock's own cost, so it is taken again in a burst."""
+    once_us = side.time_us(1)
+    return side.time_us(_repeats(once_us)) if once_us < _LONG_PASS_US else once_us
+
+
+def _repeats(pass_us: float) -> int:
+    return math.ceil(_BURST_US / max(pass_us, _SHORTEST_PASS_US))
 
 
 def _timing(fused_us: list[float], unfused_us: list[float], empty_us: list[float] | None = None) -> Timing:

@@ -29,7 +29,7 @@ typedef struct {
     pthread_t thread;
 } Helper;
 
-enum { SPINS_BEFORE_YIELD = 1 << 14 };
+enum { SPINS_BEFORE_YIELD = 1 << 14, STACK_STEP_BYTES = 1344, PAGE_BYTES = 4096 };
 
 static void wait_for(atomic_long *counter, long value) {
     for (long spins = 0; atomic_load_explicit(counter, memory_order_acquire) < value; spins++) {
@@ -95,6 +95,11 @@ static double now_us(void) {
 /* The time of one pass over `calls`, or -1 if memory or threads ran out. The helpers live only this
    long, so that they never spin beside the other side of a sample. */
 double time_calls_us(const Call *calls, int64_t count, int64_t repeats, int64_t threads) {
+    /* Where the stack lies in its page differs between processes, and can move a short kernel's time by
+       a tenth through 4K aliasing. Each burst takes another place, and a round keeps its best. */
+    static unsigned bursts;
+    volatile char shift[1 + bursts++ * STACK_STEP_BYTES % PAGE_BYTES];
+    shift[0] = 0;
     Pool pool = {0};
     Helper helpers[threads];
     int64_t started = 1;

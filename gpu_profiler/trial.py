@@ -80,10 +80,11 @@ class Trial:
 
     @property
     def reference_bytes(self) -> int:
-        """An upper estimate of the host memory that verifying takes."""
+        """An estimate, on the high side, of the host memory that verifying takes."""
         elements = {name: tensor.elements for name, tensor in self.group.types.items()}
-        edge = sum(elements[name] for name in (*self.group.inputs, *self.group.outputs))
-        return 8 * (3 * edge + _REFERENCE_COPIES * max(elements.values()))
+        edge = [elements[name] for name in (*self.group.inputs, *self.group.outputs)]
+        intermediates = len(self.layout.slots) - len(edge)
+        return 8 * (3 * sum(edge) + (_REFERENCE_COPIES + intermediates) * max(elements.values()))
 
     def _step(self, part: Sequence[int]) -> Step:
         group = self.group

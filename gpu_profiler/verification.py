@@ -22,6 +22,11 @@ from opgraph.tensors import DTYPES, FLOATS, Array
 _TOLERANCE = {"f32": 1e-5, "f16": 1e-3, "bf16": 8e-3}
 """Relative to an element plus the output's small elements. For the half types it is one ulp."""
 _FLOAT32_DISTURBANCE = 4 * 2.0**-23
+_CANCEL_AGAINST_ONE = {
+    *("Gelu", "BiasGelu", "FastGelu", "QuickGelu", "Swish", "Sigmoid"),
+    *("Elu", "Selu", "Celu", "HardSigmoid", "HardSwish", "LogSoftmax"),
+}
+"""These may get a small result as the difference of two terms near 1, with the error of those."""
 _DISTURBED_RUNS = 16
 _REACH = 1.5
 """An element may be this many times as far off as a disturbed run moved it."""
@@ -151,7 +156,8 @@ class _Disturbance:
             extents = self._graph.types[node.inputs[0]].extents
             relative *= 1 + math.sqrt(math.prod(extents[axis] for axis in node.attrs["axes"])) / 32
         # An op of several steps may cancel inside, so its error follows its usual result, and not each one.
-        absolute = relative * _small(result, 0.5) if node.kind == "reduce" or OPS[node.op].cost > 1 else 0
+        usual = _small(result, 0.5) if node.kind == "reduce" or OPS[node.op].cost > 1 else 0
+        absolute = relative * max(usual, 0.5 * (node.op in _CANCEL_AGAINST_ONE))
         if dtype != "f32":
             # Real rounding has a bias that noise lacks, but only values that a side stores are rounded.
             if self._pair == 0 or self._rng.random() < 0.3:

@@ -111,6 +111,7 @@ def test_the_budget_ends_endless_work_and_blames_no_sample(cache_dir, store):
     assert untimed(profile(samples, faulty_device(cache_dir), store, budget_s=2)) == Counts()
 
 
+@pytest.mark.slow
 def test_compiling_overlaps_timing_on_a_gpu(cpu, store):
     """The batches of a CUDA device, on the only device that CI has."""
     device = replace(cpu, info=replace(cpu.info, target="cuda"))
@@ -197,7 +198,7 @@ except KeyboardInterrupt:
 """
 
 
-@pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGKILL])
+@pytest.mark.parametrize("ending", [signal.SIGINT, pytest.param(signal.SIGKILL, marks=pytest.mark.slow)])
 def test_an_interrupt_keeps_the_labels_and_leaves_no_process(cache_dir, tmp_path, ending):
     (tmp_path / "script.py").write_text(UNGUARDED_SCRIPT)
     with subprocess.Popen(

@@ -52,6 +52,7 @@ def test_a_failure_and_a_label_replace_each_other():
         assert (store.labels(DEVICE), store.failures(DEVICE)) == ([label()], [])
 
 
+@pytest.mark.slow
 def test_two_processes_create_and_fill_one_store(tmp_path):
     script = (
         "import sys, pathlib; from gpu_profiler.store import LabelStore; "

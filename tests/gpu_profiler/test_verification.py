@@ -56,6 +56,12 @@ def test_a_long_sum_in_float32_passes_and_a_dropped_element_does_not():
     assert "wrong" in verifier.mismatch([x[:, :-1].sum(axis=1)])
 
 
+def test_an_op_that_cancels_inside_passes_where_all_its_results_are_small():
+    verifier = Verifier(group_of(lambda op, x: op("Gelu", op("Sub", op("Mul", x, 0.1), 3.7)), (999,)))
+    x = verifier.inputs[0] * np.float32(0.1) - np.float32(3.7)
+    assert verifier.mismatch([x / 2 * (1 + numpy_math.erf(x / np.sqrt(2)).astype(np.float32))]) == ""
+
+
 def with_last(array, value):
     array.flat[-1] = value
     return array
