@@ -11,6 +11,7 @@ from fusemine.console import size_notes
 from fusemine.rulebook import RulesInUse, rules_in_use
 from fusemine.workspace import Workspace
 from gpu_profiler.c_compiler import CompileError, find_compiler
+from kernelgen.lowering import lowers_to_strides
 from opgraph.errors import FusemineError
 from opgraph.graph import Graph
 from ort_backend.comparison import Mismatch
@@ -123,7 +124,13 @@ def apply_rules(
 def plan_for(graph: Graph, rules: RulesInUse | None) -> Plan:
     if rules is None:
         return engine.fuse_all(graph, TARGET, buildable=buildable)
-    return engine.plan_graph(graph, rules.rules, TARGET, starter=rules.starter, buildable=buildable)
+    return engine.plan_graph(
+        graph,
+        rules.rules,
+        TARGET,
+        starter=rules.starter,
+        buildable=lambda group: buildable(group) and lowers_to_strides(group),
+    )
 
 
 def describe(graph: Graph, nodes: Sequence[int]) -> str:

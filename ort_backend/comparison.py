@@ -9,6 +9,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -60,12 +61,12 @@ def compare(
         notes.append("The model runs at no second size that was tried, so it was compared at one.")
     if random := len(prepared.model.graph.output) - len(names):
         notes.append(f"Random ops reach {random} of the outputs; kernels were still checked one by one.")
+    # The fallbacks are the original's very ops, so they must agree. Then only the kernels' last bits are left.
+    if wrong := _first_differing(_results(_session(prepared, applied, "none"), trials), trials, names):
+        raise Mismatch(f"the output {wrong!r} differs from the original's even without kernels")
     results = _results(_session(prepared, without_fallbacks(applied), prepared.level, library), trials)
     error = max(largest_error(got, trial.wanted, names) for got, trial in zip(results, trials, strict=True))
     if name := _first_differing(results, trials, names):
-        # With the very same ops the results must agree. Then only the kernels' last bits are left.
-        if wrong := _first_differing(_results(_session(prepared, applied, "none"), trials), trials, names):
-            raise Mismatch(f"the output {wrong!r} differs from the original's even without the kernels")
         notes.append(
             f"Each kernel is right on its inputs, but the model amplifies rounding, as quantised ones do: "
             f"{name!r} differs from the original's, by at most {error:.3g}."
@@ -83,7 +84,7 @@ class _Trial:
 def _trials(prepared: Prepared) -> list[_Trial]:
     """The original's outputs at the first size, and at a second if it runs at one."""
     inputs = prepared.inputs
-    session = open_session(prepared.source, session_options(prepared.level, _THREADS))
+    session = _open(prepared.source, prepared.level)
     feeds = inputs.feeds(inputs.sizes)
     try:
         trials = [_Trial(inputs.sizes, feeds, run(session, feeds))]
@@ -118,7 +119,15 @@ def _first_differing(results: Sequence[Outputs], trials: Sequence[_Trial], names
 def _session(prepared: Prepared, model: ModelProto, level: Level, library: Library | None = None) -> Any:
     path = prepared.data.with_name(f"{prepared.data.name}.trial")
     onnx.save(model, path, format="protobuf")
-    return open_session(path, session_options(level, _THREADS, library.path if library else None))
+    return _open(path, level, library)
+
+
+def _open(model: Path | bytes, level: Level, library: Library | None = None) -> Any:
+    options = session_options(level, _THREADS, library.path if library else None)
+    # A packed copy of the weights does not pay for two runs, and nor does spinning between them.
+    options.add_session_config_entry("session.disable_prepacking", "1")
+    options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+    return open_session(model, options)
 
 
 def _unfit_fusions(
@@ -199,8 +208,7 @@ def _value_fault(fusion: Fusion, library: Library, seen: Outputs) -> str:
         {own: seen[_value_name(fusion.cut.values[own])] for own in side}
         for side in (group.inputs, group.outputs)
     )
-    options = session_options("none", _THREADS, library.path)
-    got = run(open_session(_alone(group, fusion.op.name, library.domain), options), feeds)
+    got = run(_open(_alone(group, fusion.op.name, library.domain), "none", library), feeds)
     differing = {own: apart(got[own], wanted[own]) for own in wanted}
     if not any(mask.any() for mask in differing.values()):
         return ""

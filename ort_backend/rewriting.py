@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from onnx import FunctionProto, ModelProto, NodeProto, TensorProto, ValueInfoProto, helper, numpy_helper
 
@@ -17,6 +18,10 @@ from ort_backend.protos import all_nodes, drop_unneeded, refill
 from ort_backend.sessions import NCHWC_DOMAIN, nchwc_block
 
 _FIRST_IR_WITH_FUNCTIONS = 8
+_SPELLED_DEFAULTS = {
+    op: {"axis": -1, "stash_type": 1} for op in ("LayerNormalization", "SimplifiedLayerNormalization")
+}
+"""Inside a function, ONNX Runtime crashes on its own versions of these ops if an attribute is left out."""
 
 
 @dataclass(frozen=True)
@@ -106,7 +111,11 @@ class _Originals:
         for value in node.output:
             names.setdefault(value, own.get(value, f"k{len(names)}"))
         inputs, outputs = ([names[value] for value in side] for side in (node.input, node.output))
-        body.append(helper.make_node(node.op_type, inputs, outputs, domain=node.domain))
+        given = {attr.name for attr in node.attribute}
+        defaults: dict[str, Any] = {
+            k: v for k, v in _SPELLED_DEFAULTS.get(node.op_type, {}).items() if k not in given
+        }
+        body.append(helper.make_node(node.op_type, inputs, outputs, domain=node.domain, **defaults))
         body[-1].attribute.extend(node.attribute)
 
     def _constant(self, value: str) -> TensorProto | None:

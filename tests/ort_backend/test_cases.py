@@ -18,7 +18,7 @@ from tests.ort_backend.applied import fuse_all, kernels_only, saved, session_of
 
 CASES = sorted((Path(__file__).parents[1] / "cases").glob("*.onnxtxt"))
 TOLERANCES = {"float16": (2e-3, 1e-3), "float32": (1e-4, 1e-5)}
-QUICK = ("branch_captures_value", "dynamic_rows", "initializer_is_input")
+QUICK = ("branch_captures_value",)
 """Each case costs a compile, so the others are slow tests."""
 
 

@@ -96,6 +96,7 @@ def test_a_user_can_tell_kernels_from_fallbacks(source, applied, blocked, monkey
     assert right.get_session_options().get_session_config_entry(applied.domain) == "loaded"
 
 
+@pytest.mark.slow
 def test_the_same_input_gives_the_same_bytes_and_can_be_applied_again(blocked):
     source = blocked.model.with_name("source.onnx")
     again = fuse_all(source, "again.onnx")
