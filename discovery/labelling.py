@@ -11,6 +11,7 @@ from discovery.progress import Progress, silent
 from gpu_profiler.device import Device
 from gpu_profiler.profiling import Counts, profile
 from gpu_profiler.store import LabelStore
+from kernelgen.lowering import lowers_to_strides
 from opgraph.sample import Sample
 
 DEFAULT_BUDGET_S = 330.0
@@ -24,8 +25,9 @@ def label(
     def samples() -> Iterator[Sample]:
         # Origins go in first, so that no interrupt can leave a label without them.
         for mined in in_order(mining):
-            store.add_origins({mined.sample.key: mined.origins})
-            yield mined.sample
+            if lowers_to_strides(mined.sample.group):
+                store.add_origins({mined.sample.key: mined.origins})
+                yield mined.sample
 
     return label_samples("labelling", samples(), device, store, budget_s, progress)
 

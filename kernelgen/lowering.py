@@ -67,6 +67,18 @@ def can_lower(group: Group) -> bool:
     return True
 
 
+def lowers_to_strides(group: Group) -> bool:
+    """Whether the group has a kernel in which no index needs a division at run time.
+
+    Any other kernel is right, but reads its elements one by one. No feature sees that coming, so
+    rules neither learn from such groups nor form them.
+    """
+    if not can_lower(group):
+        return False
+    loads = (load for stage in lower(group).stages for one in stage.passes for load in one.loads)
+    return all(isinstance(atom, Var) for load in loads for atom, _ in load.index.terms)
+
+
 def _drafts(elements: Elements, jointly: bool) -> list[_Draft]:
     """The last output leads. Others join its loops if they are in step with it, or are met on its way."""
     group, pending = elements.group, list(elements.group.outputs)

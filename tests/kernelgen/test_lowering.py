@@ -2,8 +2,7 @@ import pytest
 
 from kernelgen.c_kernel import c_kernel
 from kernelgen.c_schedule import kept_rows
-from kernelgen.indices import Var
-from kernelgen.lowering import lower
+from kernelgen.lowering import lower, lowers_to_strides
 from kernelgen.nest import Unsupported
 from tests.graphs import Builder
 from tests.kernelgen.test_c_kernel import SHAPES, shaped_group
@@ -27,10 +26,8 @@ def test_outputs_and_pieces_share_one_stage(name):
     assert len(lower(shaped_group(name)).stages) == 1
 
 
-@pytest.mark.parametrize("name", sorted(SHAPES.keys() - {"tangled"}))
-def test_common_layouts_need_no_division_or_select(name):
-    loads = [load for stage in lower(shaped_group(name)).stages for one in stage.passes for load in one.loads]
-    assert all(isinstance(atom, Var) for load in loads for atom, _ in load.index.terms)
+def test_common_layouts_need_no_division():
+    assert [name for name in SHAPES if not lowers_to_strides(shaped_group(name))] == ["tangled"]
 
 
 def test_a_reduction_is_never_recomputed_for_every_element():
