@@ -23,8 +23,9 @@ def label_table(labels: Iterable[Label], origins: Mapping[str, Sequence[Origin]]
         structure=[structure_of(label.sample.group) for label in known],
         topic=[topic_of(label.sample) for label in known],
         verdict=[label.verdict for label in known],
-        speedup=[label.speedup for label in known],
-        saved_us=[label.unfused_us - label.fused_us for label in known],
+        # A tie's ratio is noise, and on a tiny sample it can be any number.
+        speedup=[1.0 if label.verdict == "tie" else label.speedup for label in known],
+        saved_us=[0.0 if label.verdict == "tie" else label.unfused_us - label.fused_us for label in known],
         origins=found,
         architectures=[frozenset(origin.architecture for origin in each) for each in found],
         frequency=[sum(origin.count for origin in each if origin.own_shapes) for each in found],

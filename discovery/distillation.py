@@ -9,14 +9,23 @@ from itertools import count
 import pandas as pd
 
 from discovery.classifier import Classifier
-from discovery.guards import MAX_CONDITIONS, Guard, Standard, find_guards
-from discovery.topics import Topic
+from discovery.guards import (
+    CAUSES,
+    MAX_CONDITIONS,
+    RECOMPUTING,
+    USUAL,
+    Guard,
+    Search,
+    Standard,
+    find_guards,
+    tightest,
+)
 from featurize.registry import FEATURES
 from gpu_profiler.labels import DeviceInfo
 from rule_export.priority import priority
-from rule_export.rules import COMPARISONS, Evidence, Range, Rule
+from rule_export.rules import COMPARISONS, Evidence, Pattern, Range, Rule
 
-_TIE_WORTH = {"merge": 0.0, "pattern": 0.0, "takeover": -0.03}
+_TIE_WORTH = {"merge": 0.1, "pattern": 0.0, "takeover": -0.03}
 """A merge that ties may lead on to one that wins. A takeover that ties only adds a kernel to ship."""
 _SIZE = "bytes_moved"
 _RANGED_BY_IMPORTANCE = 3
@@ -36,32 +45,42 @@ class Distiller:
     """How many places the training merges stand for, which a rule's frequency is a share of."""
 
 
-def distil(rows_by_topic: Mapping[Topic, pd.DataFrame], distiller: Distiller) -> list[Rule]:
+def distil(table: pd.DataFrame, distiller: Distiller) -> list[Rule]:
+    """Rules for each topic of the table."""
+    topics = sorted(set(table["topic"]), key=lambda topic: (topic.kind, topic.name, topic.pattern.key))
+    shared = _shared_guard(table[table["topic"].isin([t for t in topics if t.kind == "merge"])], distiller)
     rules: list[Rule] = []
-    for topic, rows in rows_by_topic.items():
-        guards = find_guards(
-            rows,
-            distiller.classifier,
-            distiller.standard,
-            room=MAX_CONDITIONS - len(topic.given),
-            tie_worth=_TIE_WORTH[topic.kind],
-            seed=distiller.seed,
-        )
+    for topic in topics:
+        given = shared if topic.kind == "merge" else topic.given
+        rows = _where(given, table[table["topic"] == topic])
+        room = MAX_CONDITIONS - len(given)
+        search = Search(distiller.standard, CAUSES, room, _TIE_WORTH[topic.kind], distiller.seed)
+        guards = find_guards(rows, distiller.classifier, search)
         for at, guard in enumerate(guards):
-            rule = _rule(topic, guard, rows, distiller)
             name = f"{topic.name}_{_distinction(guard, guards[0])}" if at else topic.name
-            rules.append(replace(rule, name=_unused(name, (earlier.name for earlier in rules))))
+            unused = _unused(name, (rule.name for rule in rules))
+            rules.append(_rule(unused, topic.pattern, tightest([*given, *guard]), rows, distiller))
     return rules
 
 
-def by_topic(table: pd.DataFrame) -> dict[Topic, pd.DataFrame]:
-    topics = sorted(set(table["topic"]), key=lambda topic: (topic.kind, topic.name, topic.pattern.key))
-    return {topic: table[table["topic"] == topic] for topic in topics}
+def _shared_guard(merges: pd.DataFrame, distiller: Distiller) -> Guard:
+    """The bound on recomputing, if any, that most helps all merges together.
+
+    Recomputing ruins a merge of any class, but one class may have too few labels to show it.
+    """
+    wary = replace(USUAL, loss_weight=2 * distiller.standard.loss_weight, max_loss_share=1)
+    search = Search(wary, RECOMPUTING, 1, _TIE_WORTH["merge"], distiller.seed)
+    return next(iter(find_guards(merges, distiller.classifier, search)), ())
 
 
-def _rule(topic: Topic, guard: Guard, rows: pd.DataFrame, distiller: Distiller) -> Rule:
+def _where(guard: Guard, rows: pd.DataFrame) -> pd.DataFrame:
     for condition in guard:
         rows = rows[COMPARISONS[condition.comparison](rows[condition.feature], condition.value)]
+    return rows
+
+
+def _rule(name: str, pattern: Pattern, guard: Guard, topic_rows: pd.DataFrame, distiller: Distiller) -> Rule:
+    rows = _where(guard, topic_rows)
     size = float(rows[_SIZE].quantile(0.5, interpolation="nearest"))
     evidence = Evidence(
         device=str(distiller.device),
@@ -71,10 +90,9 @@ def _rule(topic: Topic, guard: Guard, rows: pd.DataFrame, distiller: Distiller) 
         measured_at=size,
         ranges=_ranges(guard, rows, distiller.classifier.importance),
     )
-    whole = (*topic.given, *guard)
     frequency = rows["frequency"].sum() / max(distiller.mined_merges, 1)
-    rank = priority(topic.pattern, whole, frequency, rows["speedup"].median())
-    return Rule(topic.name, distiller.device.target, topic.pattern, whole, "fuse", rank, evidence)
+    rank = priority(pattern, guard, frequency, rows["speedup"].median())
+    return Rule(name, distiller.device.target, pattern, guard, "fuse", rank, evidence)
 
 
 def _ranges(guard: Guard, rows: pd.DataFrame, importance: Mapping[str, float]) -> tuple[Range, ...]:

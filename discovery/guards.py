@@ -24,25 +24,34 @@ from featurize.registry import FEATURES
 from rule_export.rules import COMPARISONS, Condition
 
 MAX_CONDITIONS = 4
-_SURROGATES = (
-    (1, 1.0),
-    (2, 1.0),
-    (4, 1.0),
-    (8, 1.0),
-    (16, 1.0),
-    (None, 1.0),
-    (16, 0.3),
-    (None, 0.3),
-    (None, 0.3),
-)
+CLEAR_LOSS = 0.9
+
+Bounds = Mapping[str, tuple[str, ...]]
+"""For each feature that a guard may use, the comparisons that it may use."""
+
+RECOMPUTING: Bounds = dict.fromkeys(["recompute", "recompute_cost", "recompute_per_byte"], ("<=",))
+CAUSES: Bounds = {
+    **RECOMPUTING,
+    **dict.fromkeys(["bytes_saved", "saved_share", "reduce_innermost"], (">=",)),
+    **dict.fromkeys(["inner_extent", "contiguous_run", "alignment"], (">=",)),
+    **dict.fromkeys(["inner_stride", "transposes", "concat_pieces", "reductions"], ("<=",)),
+    **dict.fromkeys(["arithmetic_intensity", "edge_outputs", "output_shapes"], ("<=",)),
+    **dict.fromkeys(["live_values", "register_pressure"], ("<=",)),
+    **dict.fromkeys(["bytes_moved", "reduce_extent"], ("<=", ">=")),
+    "dtype": ("==", "!="),
+}
+"""The bounds that have a reason to make fusing pay. Others can fit the labels, but not a new model."""
+
+_SURROGATES = ((2, 1.0), (4, 1.0), (8, 1.0), (None, 1.0), *[(None, 0.3)] * 6)
 """For each tree: how many of the classifier's leading features it sees, and the share that a split tries."""
 _LEAF_LABELS = 2
 
-# A label is worth the logarithm of its speedup, within these bounds: no one label may buy a condition.
-_LEAST_WORTH, _MOST_WORTH = -0.5, 0.2
+# A label is worth the logarithm of its speedup, within these bounds. Wins differ less than losses do.
+_WIN_WORTH, _LEAST_WORTH = (0.1, 0.2), -1.0
+_SWEPT_WEIGHT = 0.5
 # What a condition, and a further rule, must earn: a fixed worth, and a share of all that can be won.
-_CONDITION_COST, _CONDITION_SHARE = 0.2, 0.01
-_RULE_SHARE = 0.03
+_CONDITION_COST, _CONDITION_SHARE = 0.1, 0.015
+_RULE_SHARE = 0.05
 
 Guard = tuple[Condition, ...]
 Mask = NDArray[np.bool_]
@@ -58,97 +67,127 @@ class Standard:
     loss_weight: float
     """How many like wins it takes to make up for a loss."""
     max_loss_share: float
+    """Of the labels that a rule matches, how many may be clear losses."""
     min_wins: int
+    min_speedup: float
+    """The least geometric mean over the labels that a rule matches."""
+
+    def is_met_by(self, speedups: Floats) -> bool:
+        return bool(
+            len(speedups)
+            and np.mean(speedups < CLEAR_LOSS) <= self.max_loss_share
+            and np.log(speedups).mean() >= math.log(self.min_speedup)
+        )
 
 
-USUAL = Standard(win_speedup=1.0, loss_weight=4, max_loss_share=0.08, min_wins=3)
-CLEAR_WINS = Standard(win_speedup=1.1, loss_weight=6, max_loss_share=0.04, min_wins=5)
+USUAL = Standard(win_speedup=1.0, loss_weight=3, max_loss_share=0.08, min_wins=3, min_speedup=1.0)
+CLEAR_WINS = Standard(win_speedup=1.1, loss_weight=4, max_loss_share=0.05, min_wins=4, min_speedup=1.05)
 """For rules that must hold on devices that they were not measured on."""
 
 
-def find_guards(
-    rows: pd.DataFrame, classifier: Classifier, standard: Standard, *, room: int, tie_worth: float, seed: int
-) -> list[Guard]:
-    """Guards of at most `room` conditions for the rows of one topic, the most useful first."""
-    lost = (rows["verdict"] == "loss").to_numpy()
-    won = ((rows["verdict"] == "win") & (rows["speedup"] >= standard.win_speedup)).to_numpy()
-    gain = np.log(rows["speedup"].to_numpy()).clip(_LEAST_WORTH, _MOST_WORTH)
-    worth = np.select([won, lost], [gain, gain * standard.loss_weight], tie_worth)
-    all_wins = worth[won].sum()
-    doubts = _doubts(classifier.importance)
+@dataclass(frozen=True)
+class Search:
+    standard: Standard
+    bounds: Bounds
+    max_conditions: int
+    tie_worth: float
+    seed: int
+
+
+def find_guards(rows: pd.DataFrame, classifier: Classifier, search: Search) -> list[Guard]:
+    """The guards for the rows of one topic, the most useful first."""
+    standard = search.standard
+    speedups = rows["speedup"].to_numpy()
+    won = (speedups > 1) & (speedups >= standard.win_speedup)
+    if won.sum() < standard.min_wins:
+        return []
+    gains = np.log(speedups)
+    worth = np.select(
+        [won, speedups < 1],
+        [gains.clip(*_WIN_WORTH), gains.clip(_LEAST_WORTH, 0) * standard.loss_weight],
+        search.tie_worth,
+    ) * np.where(rows["frequency"] > 0, 1, _SWEPT_WEIGHT)
+    wanted = worth > 0
+    all_wanted = worth[wanted].sum()
+    doubts = _doubts(classifier.importance, search.bounds)
 
     @cache
     def where(condition: Condition) -> Mask:
         return np.asarray(COMPARISONS[condition.comparison](rows[condition.feature], condition.value))
 
     pool = {}
-    for guard in _possible_guards(rows, classifier, np.abs(worth) + 1e-3, room, seed):
+    would_fuse = (classifier.win_chance(rows) >= 0.5) | (wanted & ~won)
+    for guard in _possible_guards(rows, would_fuse, np.abs(worth) + 1e-3, list(doubts), search):
         mask = reduce(operator.and_, map(where, guard), np.ones(len(rows), bool))
-        if lost[mask].sum() <= standard.max_loss_share * mask.sum():
-            length = sum(doubts[condition.feature] for condition in guard)
+        if standard.is_met_by(speedups[mask]):
+            price = sum(doubts[c.feature] for c in guard) * (_CONDITION_COST + _CONDITION_SHARE * all_wanted)
             # A reviewer approves rules one by one, so each pays for all the harm that it matches.
-            pool[guard] = (
-                mask,
-                length * (_CONDITION_COST + _CONDITION_SHARE * all_wins) - worth[mask & ~won].sum(),
-            )
+            pool[guard] = mask, price - worth[mask & ~wanted].sum()
     chosen: list[Guard] = []
-    while pool:
-        earned = {guard: worth[mask & won].sum() - cost for guard, (mask, cost) in pool.items()}
+    while pool := {
+        guard: entry for guard, entry in pool.items() if (entry[0] & won).sum() >= standard.min_wins
+    }:
+        earned = {guard: worth[mask & wanted].sum() - cost for guard, (mask, cost) in pool.items()}
         best = max(earned, key=earned.__getitem__)
-        mask, _ = pool.pop(best)
-        if earned[best] <= _RULE_SHARE * all_wins or (mask & won).sum() < standard.min_wins:
+        if earned[best] <= _RULE_SHARE * all_wanted:
             break
         chosen.append(best)
-        won = won & ~mask
+        won, wanted = (unmatched & ~pool[best][0] for unmatched in (won, wanted))
     return chosen
 
 
-def _doubts(importance: Mapping[str, float]) -> dict[str, float]:
-    """From 0.5 to 2. A feature that matters in no other topic is likely to fit this one by accident."""
-    most = max(importance.values(), default=1)
-    return {name: 2 - 1.5 * math.sqrt(importance.get(name, 0) / most) for name in FEATURES}
+def _doubts(importance: Mapping[str, float], bounds: Bounds) -> dict[str, float]:
+    """From 0.5 to 2, the least first. What matters in no other topic may fit this one by accident."""
+    causes = {name: importance.get(name, 0) for name in bounds}
+    most = max(causes.values()) or 1
+    return {
+        name: 2 - 1.5 * math.sqrt(causes[name] / most) for name in sorted(causes, key=lambda n: -causes[n])
+    }
 
 
 def _possible_guards(
-    rows: pd.DataFrame, classifier: Classifier, weights: Floats, room: int, seed: int
+    rows: pd.DataFrame, would_fuse: Mask, weights: Floats, ranked: Sequence[str], search: Search
 ) -> list[Guard]:
-    would_fuse = classifier.win_chance(rows) >= 0.5
-    ranked = list(classifier.importance)
+    every_column = feature_columns(rows, ranked)
     found: dict[Guard, None] = {(): None}
-    for at, (leading, tried_share) in enumerate(_SURROGATES if ranked else ()):
-        columns = feature_columns(rows, ranked[:leading])
+    for at, (leading, tried_share) in enumerate(_SURROGATES):
+        columns = every_column[[name for name in every_column if name.partition("=")[0] in ranked[:leading]]]
+        values = columns.to_numpy()
         tree = DecisionTreeClassifier(
-            max_depth=room,
+            max_depth=search.max_conditions,
             min_samples_leaf=_LEAF_LABELS,
             max_features=tried_share,
-            random_state=(seed + at) % 2**32,
-        ).fit(columns.to_numpy(), would_fuse, sample_weight=weights)
-        for path in _paths(tree, columns, 0, ()):
+            random_state=(search.seed + at) % 2**32,
+        ).fit(values, would_fuse, sample_weight=weights)
+        for path in _paths(tree, list(columns), values, 0, ()):
             for picked in product(*([None, *choices] for choices in path)):
-                found[_tightest([condition for condition in picked if condition])] = None
+                found[tightest([condition for condition in picked if condition])] = None
     return list(found)
 
 
 def _paths(
-    tree: DecisionTreeClassifier, columns: pd.DataFrame, node: int, path: tuple[Guard, ...]
+    tree: DecisionTreeClassifier, names: Sequence[str], values: Floats, node: int, path: tuple[Guard, ...]
 ) -> Iterator[tuple[Guard, ...]]:
-    """For each leaf that fuses, the ways to write each step towards it."""
+    """For each leaf that fuses, the ways to write each step towards it. `values` are the node's rows."""
     nodes = tree.tree_
     if nodes.children_left[node] < 0:
         if tree.classes_[nodes.value[node].argmax()]:
             yield path
         return
-    column = columns.iloc[:, nodes.feature[node]]
-    below = column.astype(np.float32) <= nodes.threshold[node]
+    at = nodes.feature[node]
+    below = values[:, at].astype(np.float32) <= nodes.threshold[node]
     for child, side, comparison in ((nodes.children_left, below, "<="), (nodes.children_right, ~below, ">=")):
-        yield from _paths(tree, columns[side], child[node], (*path, _conditions(column[side], comparison)))
+        step = _conditions(names[at], values[side, at], comparison)
+        yield from _paths(tree, names, values[side], child[node], (*path, step))
 
 
-def _conditions(kept: pd.Series, comparison: str) -> Guard:
+def _conditions(column: str, kept: Floats, comparison: str) -> Guard:
     """The round thresholds on either side of the last value that was measured: no further is known."""
-    feature, _, choice = str(kept.name).partition("=")
+    feature, _, choice = column.partition("=")
     if choice:
         return (Condition(feature, "==" if comparison == ">=" else "!=", choice),)
+    if comparison not in CAUSES[feature]:
+        return ()
     edge = float(kept.max() if comparison == "<=" else kept.min())
     return tuple(Condition(feature, comparison, value) for value in round_neighbours(feature, edge))
 
@@ -167,7 +206,7 @@ def round_neighbours(feature: str, value: float) -> list[float]:
     return sorted({max(m for m in marks if m <= value), min(m for m in marks if m >= value)})
 
 
-def _tightest(conditions: Sequence[Condition]) -> Guard:
+def tightest(conditions: Sequence[Condition]) -> Guard:
     """One bound on each side of a feature, in the order of the feature table."""
     kept: dict[tuple[int, str, str], Condition] = {}
     for condition in conditions:

@@ -69,9 +69,7 @@ def judge(learned: Learned, split: Split, mining: Mining) -> Judgement:
                 models=tuple(sorted({o.model for hit in hits[rule.id].values() for o in hit.origins})),
             )
         )
-    candidates.sort(
-        key=lambda c: (-c.coverage * ((c.speedup or 1) - 1) * (c.kind != "pattern"), -c.rule.priority)
-    )
+    candidates.sort(key=lambda c: (-c.coverage * min((c.speedup or 1) - 1, 1), -c.rule.priority))
     covered = {key: hit for hits in merges.values() for key, hit in hits.items()}
     matched = {key for rule in learned.rules for key in _matching(rule, steps["held_out"]).index}
     fired = steps["held_out"].loc[sorted(matched)]

@@ -9,7 +9,7 @@ import pandas as pd
 
 from discovery.classifier import Classifier
 from discovery.dataset import decisions
-from discovery.distillation import Distiller, by_topic, distil
+from discovery.distillation import Distiller, distil
 from discovery.guards import Standard
 from discovery.patterns import against_plans, baselines, pattern_topics
 from discovery.sources import Source
@@ -41,11 +41,11 @@ def learn_rules(
     """Learns from `training` alone. The rest of `table` only gets its baselines measured, for judging."""
     mined_merges = int(training["frequency"][training["launches_saved"] == 1].sum())
     distiller = Distiller(classifier, source.info, standard, seed, mined_merges)
-    rules = distil(by_topic(decisions(training)), distiller)
+    rules = distil(decisions(training), distiller)
 
     topics = pattern_topics(training)
     wanted = baselines(table, list(topics), rules, source.info.target)
     labels = source.labels_for(wanted.values(), "measuring patterns", _SHARE_OF_BUDGET_LEFT)
     planned = {group: labels[sample.key] for group, sample in wanted.items() if sample.key in labels}
-    rules += distil(by_topic(against_plans(training, topics, planned)), distiller)
+    rules += distil(against_plans(training, topics, planned), distiller)
     return Learned(tuple(rules), topics, planned)

@@ -16,7 +16,7 @@ from dataclasses import replace
 from itertools import zip_longest
 
 from discovery.miner import Mined, Mining, structure_of
-from discovery.sweeps import BROADCAST_SWEEPS, HUGE_SWEEPS, SWEEPS, Sweep, swept
+from discovery.sweeps import BROADCAST_SWEEPS, HUGE_SWEEPS, SWEEPS, TAKEOVER_SWEEPS, Sweep, swept
 from opgraph.group import family_of
 from opgraph.legality import LIMITS, Limits
 from opgraph.ops import OPS
@@ -46,7 +46,7 @@ def in_order(mining: Mining) -> Stream:
         (28, _shared_out(_sweeps(members, SWEEPS, limits) for members in merges)),
         (6, _shared_out(_sweeps(members, BROADCAST_SWEEPS, limits) for members in costly_producers)),
         (6, _shared_out(map(iter, takeovers))),
-        (10, _shared_out(_sweeps(members, SWEEPS, limits) for members in takeovers)),
+        (13, _shared_out(_sweeps(members, TAKEOVER_SWEEPS, limits) for members in takeovers)),
         (6, iter(_by_worth(mining.patterns))),
         (2, _shared_out(map(iter, last_merges))),
         (5, _shared_out(_sweeps(members, SWEEPS, limits) for members in last_merges)),

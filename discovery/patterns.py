@@ -11,6 +11,7 @@ from discovery.dataset import label_table
 from discovery.ordering import LEADING_PATTERNS, PATTERN_OPS
 from discovery.topics import Topic
 from gpu_profiler.labels import Label
+from kernelgen.lowering import lowers_to_strides
 from opgraph.group import Group
 from opgraph.sample import Sample
 from rule_export.engine import plan_graph
@@ -31,7 +32,7 @@ def baselines(
 ) -> dict[Group, Sample]:
     """For each labelled group of those structures that `rules` leave in pieces: it against those pieces."""
     groups = dict.fromkeys(sample.group for sample in table["sample"][table["structure"].isin(structures)])
-    plans = {group: plan_graph(group, rules, target).order for group in groups}
+    plans = {group: plan_graph(group, rules, target, buildable=lowers_to_strides).order for group in groups}
     return {group: Sample(group, parts) for group, parts in plans.items() if len(parts) > 1}
 
 

@@ -16,13 +16,12 @@ from discovery.learning import learn_rules
 from discovery.miner import Mining
 from discovery.progress import Progress, silent
 from discovery.regions import region_speedup
-from discovery.results import Discovery, RegionSpeedup
+from discovery.results import Candidate, Discovery, RegionSpeedup
 from discovery.sources import HOW_TO_GET_LABELS, Source, stored_source
 from discovery.splits import Split, split_table
 from gpu_profiler.device import Device
 from gpu_profiler.profiling import Counts
 from gpu_profiler.store import LabelStore
-from rule_export.rules import Rule
 
 _MINED_SHARE = 0.85
 """Of the budget. The rest goes to the patterns' baselines, and then to the held-out regions."""
@@ -76,17 +75,19 @@ def discover(
         precision=judgement.precision,
         loss_share=judgement.loss_share,
         regions=regions,
-        notes=(*source.notes, *_caveats(split, learned.rules, regions)),
+        notes=(*source.notes, *_caveats(split, judgement.candidates, regions)),
     )
 
 
-def _caveats(split: Split, rules: Sequence[Rule], regions: RegionSpeedup | None) -> list[str]:
+def _caveats(split: Split, candidates: Sequence[Candidate], regions: RegionSpeedup | None) -> list[str]:
     trained, judged = (set(decisions(side)["verdict"]) for side in (split.training, split.held_out))
+    losers = [candidate.rule.name for candidate in candidates if (candidate.speedup or 1) < 1]
     caveats = {
         "With fewer than three architectures, the labels were split by structure. "
         "The figures may flatter the rules on other models.": split.by == "structure",
         f"No training label lost, so no guard has met a loss. {HOW_TO_GET_LABELS}": "loss" not in trained,
-        f"No rule has enough wins behind it. {HOW_TO_GET_LABELS}": not rules,
+        f"No rule has enough wins behind it. {HOW_TO_GET_LABELS}": not candidates,
+        f"These lost on the whole on unseen labels, so reject them: {', '.join(losers)}.": losers,
         "There is no AUC: it takes held-out labels that won and others that did not.": (
             "win" not in judged or len(judged) < 2
         ),

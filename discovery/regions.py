@@ -14,6 +14,7 @@ from discovery.results import RegionSpeedup
 from discovery.sources import Source
 from gpu_profiler.labels import Label
 from gpu_profiler.timer_lock import timer_lock
+from kernelgen.lowering import lowers_to_strides
 from opgraph.errors import FusemineError
 from opgraph.sample import Sample, sample_of
 from rule_export.engine import plan_graph
@@ -59,7 +60,7 @@ def regions_of(model: Model, rules: Sequence[Rule], target: str) -> list[Region]
     components = sorted(nx.connected_components(nx.Graph(fusable_edges(graph))), key=min)
     region_of = {at: number for number, nodes in enumerate(components) for at in nodes}
     kernels: list[list[Sample]] = [[] for _ in components]
-    for kernel in plan_graph(graph, rules, target).order:
+    for kernel in plan_graph(graph, rules, target, buildable=lowers_to_strides).order:
         if kernel[0] in region_of:
             kernels[region_of[kernel[0]]].append(sample_of(graph, [(at,) for at in kernel]))
     return [

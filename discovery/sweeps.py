@@ -59,6 +59,22 @@ SWEEPS = (
 
 BROADCAST_SWEEPS = tuple(sweep for sweep in SWEEPS if sweep.broadcast)
 
+TAKEOVER_SWEEPS = (
+    Sweep(2 * MIB),
+    Sweep(1 * MIB, inner_extent=49),
+    Sweep(512 * KIB),
+    Sweep(4 * KIB),
+    Sweep(1 * MIB, broadcast=_one_row),
+    Sweep(512 * KIB, inner_extent=3),
+    Sweep(4 * MIB),
+    Sweep(1 * MIB, inner_extent=16384),
+    Sweep(64 * KIB),
+    Sweep(1 * MIB, inner_extent=8),
+    Sweep(1 * MIB),
+    Sweep(2 * MIB, inner_extent=256),
+)
+"""Larger on the whole, because the cost of calling the runtime hides the time of a small op."""
+
 HUGE_SWEEPS = (Sweep(8 * MIB), Sweep(24 * MIB))
 """With the group's other tensors, these outgrow a core's share of the last-level cache."""
 

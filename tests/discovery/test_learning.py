@@ -107,6 +107,7 @@ def test_round_neighbours(feature, value, marks):
     assert round_neighbours(feature, value) == marks
 
 
+@pytest.mark.slow
 def test_rules_cover_ties_but_ties_alone_make_none():
     mining = mining_of("lstm", "dlrm", "unet_block")
     small_ones_tie = learn(mining, lambda s: 1.5 if features_of(s)["elements"] > 2048 else 1.0)
@@ -159,6 +160,7 @@ def test_shipped_labels_stand_in_and_devices_are_never_mixed(tmp_path):
     assert (own.shipped_labels, own.device) == (False, small)
 
 
+@pytest.mark.slow
 def test_region_speedup_comes_from_labels_or_is_none():
     assert learn(mining_of("lstm"), recomputing_loses, count=20).speedup is None
     store = store_of(small_zoo())
@@ -173,6 +175,7 @@ def test_region_speedup_comes_from_labels_or_is_none():
     assert measured.time_share is None
 
 
+@pytest.mark.slow
 def test_an_op_is_taken_over_only_where_ours_wins(tmp_path):
 
     mining = replace(mine([ZOO / "lstm.onnx"], cache_dir=tmp_path), merges=(), patterns=())
@@ -185,6 +188,7 @@ def test_an_op_is_taken_over_only_where_ours_wins(tmp_path):
     assert len({structure_of(mined.sample.group) for mined in taken}) == 1
 
 
+@pytest.mark.slow
 def test_starter_rules_keep_clear_wins_only(tmp_path):
     store = store_of(small_zoo(), lambda s: 1.5 if s.group.family == "pointwise" else 1.05, count=200)
     export_labels(store, tmp_path / "cpu.parquet")
