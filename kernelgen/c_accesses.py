@@ -9,8 +9,9 @@ from kernelgen.c_loops import Lanes, Loops
 from kernelgen.c_schedule import Schedule
 from kernelgen.expressions import render_index
 from kernelgen.indices import Index, Var
-from kernelgen.nest import Access, Expr
+from kernelgen.nest import Access, Expr, Store
 from opgraph.dims import Dim
+from opgraph.tensors import DTYPES
 
 _FLOATS_PER_LINE = 16
 
@@ -47,9 +48,14 @@ class Accesses:
             else f"fm_load_{dtype}({address})"
         )
 
-    def store(self, access: Access, value: str, lanes: Lanes) -> None:
+    def store(self, store: Store, lanes: Lanes) -> None:
+        access, value = store.access, self.out.names[store.value]
         address, stride = self._locate(access, lanes)
-        if stride != 1:
+        if stride == 1 and (source := self._narrow_source(store, lanes)):
+            self.out.line(
+                f"memcpy({address}, {source}, {lanes.count or 'FM_LANES'} * sizeof *{access.buffer});"
+            )
+        elif stride != 1:
             self.out.line(
                 f"fm_scatter_{access.dtype}({address}, {stride}, {lanes.count or 'FM_LANES'}, {value});"
             )
@@ -57,6 +63,14 @@ class Accesses:
             self.out.line(f"fm_store_first_{access.dtype}({address}, {lanes.count}, {value});")
         else:
             self.out.line(f"fm_store_{access.dtype}({address}, {value});")
+
+    def _narrow_source(self, store: Store, lanes: Lanes) -> str | None:
+        """Where the elements lie, if they are only moved and widening them would be wasted."""
+        dtype, value = store.access.dtype, store.value
+        if value.op != "load" or value.detail.dtype != dtype or DTYPES[dtype].itemsize >= 4:
+            return None
+        address, stride = self._locate(value.detail, lanes)
+        return address if stride == 1 else None
 
     def _locate(self, access: Access, lanes: Lanes) -> tuple[str, Dim | None]:
         if var := self.plan.tiles.get(access):

@@ -98,7 +98,7 @@ class StageWriter:
         for expr, address in keep.items():
             self.out.line(f"fm_store_f32({address}, {self.out.names[expr]});")
         for store in one.stores:
-            self.accesses.store(store.access, self.out.names[store.value], lanes)
+            self.accesses.store(store, lanes)
 
     def _neutral(self, total: Expr) -> str:
         return self.out.dialect.constant(constant(TOTALS[total.op][1], "float"))

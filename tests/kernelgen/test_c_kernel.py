@@ -64,6 +64,7 @@ SHAPES = {
         b.op("Exp", b.op("Concat", b.input(1, 40), b.input(19, 40), axis=0)),
         lambda b, x: b.op("ReduceMean", x, axes=(1,)),
     ),
+    "moved halves": lambda b: rolled(b, b.input(5, "N", 43, dtype="f16"), 2, 3),
     "growing cache": lambda b: b.op("Neg", b.op("Concat", b.input(4, "L", 8), b.input(4, 1, 8), axis=1)),
     "pad": lambda b: b.op("Pad", b.op("Exp", b.input(20, 9, 17)), pads=(0, 1, 2, 0, 3, 1), value=-2.0),
     "shifted windows": lambda b: rolled(
