@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from itertools import count
@@ -70,7 +71,9 @@ def _shared_guard(merges: pd.DataFrame, distiller: Distiller) -> Guard:
     """
     wary = replace(USUAL, loss_weight=2 * distiller.standard.loss_weight, max_loss_share=1)
     search = Search(wary, RECOMPUTING, 1, _TIE_WORTH["merge"], distiller.seed)
-    return next(iter(find_guards(merges, distiller.classifier, search)), ())
+    # No such bound can prevent the other losses, and they must not make every bound look worthless.
+    rows = merges[(merges["recompute"] > 1) | (merges["speedup"] >= 1)]
+    return next(iter(find_guards(rows, distiller.classifier, search)), ())
 
 
 def _where(guard: Guard, rows: pd.DataFrame) -> pd.DataFrame:
@@ -102,8 +105,8 @@ def _ranges(guard: Guard, rows: pd.DataFrame, importance: Mapping[str, float]) -
     return tuple(
         Range(
             name,
-            float(rows[name].min()),
-            float(rows[name].max()),
+            math.floor(100 * rows[name].min()) / 100,
+            math.ceil(100 * rows[name].max()) / 100,
             max(round(importance.get(name, 0), 2), _LEAST_WEIGHT),
         )
         for name, feature in FEATURES.items()

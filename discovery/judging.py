@@ -91,9 +91,8 @@ def _judging_rows(
         return f"held-out {split.by}s" if len(far) else "no unseen label matches", far
     if far.empty:
         return f"unseen shapes from the training {split.by}s", near
-    return f"held-out {split.by}s ({len(far)}) and unseen shapes from the others ({len(near)})", pd.concat(
-        [far, near]
-    )
+    both = pd.concat([far, near])
+    return f"held-out {split.by}s ({len(far)}) and unseen shapes from the others ({len(near)})", both
 
 
 def _matching(rule: Rule, table: pd.DataFrame) -> pd.DataFrame:

@@ -83,11 +83,11 @@ def _caveats(split: Split, candidates: Sequence[Candidate], regions: RegionSpeed
     trained, judged = (set(decisions(side)["verdict"]) for side in (split.training, split.held_out))
     losers = [candidate.rule.name for candidate in candidates if (candidate.speedup or 1) < 1]
     caveats = {
-        "With fewer than three architectures, the labels were split by structure. "
+        "With too few unlike architectures, the labels were split by structure. "
         "The figures may flatter the rules on other models.": split.by == "structure",
         f"No training label lost, so no guard has met a loss. {HOW_TO_GET_LABELS}": "loss" not in trained,
         f"No rule has enough wins behind it. {HOW_TO_GET_LABELS}": not candidates,
-        f"These lost on the whole on unseen labels, so reject them: {', '.join(losers)}.": losers,
+        f"On unseen labels these lost more than they won: {', '.join(losers)}.": losers,
         "There is no AUC: it takes held-out labels that won and others that did not.": (
             "win" not in judged or len(judged) < 2
         ),

@@ -9,6 +9,7 @@ from sklearn.model_selection import GroupShuffleSplit
 
 HELD_OUT_SHARE = 0.25
 MIN_ARCHITECTURES = 3
+MIN_TRAINING_SHARE = 0.2
 SHAPES_PER_RESERVED, FIRST_RESERVED = 5, 3
 _DRAWS = 64
 
@@ -26,20 +27,25 @@ class Split:
 
 
 def split_table(table: pd.DataFrame, seed: int) -> Split:
-    """A label with any origin on the held-out side is held out, so a key on both sides leaves training."""
-    by_architecture = len(frozenset().union(*table["architectures"])) >= MIN_ARCHITECTURES
-    owners = table["architectures"] if by_architecture else table["structure"].map(lambda s: frozenset({s}))
-    chosen = _draw(table, owners, seed)
-    held = ~owners.map(chosen.isdisjoint)
-    rest = table[~held]
+    """By architecture, unless there are too few, or they share so many labels that few would be left."""
+    if len(frozenset().union(*table["architectures"])) >= MIN_ARCHITECTURES:
+        chosen = _draw(table, table["architectures"], seed)
+        training, held_out, reserved = _sides(table, table["architectures"], chosen)
+        if len(training) >= MIN_TRAINING_SHARE * len(table):
+            return Split("architecture", tuple(sorted(chosen)), training, held_out, reserved)
+    structures = table["structure"].map(lambda structure: frozenset({structure}))
+    return Split("structure", (), *_sides(table, structures, _draw(table, structures, seed)))
+
+
+def _sides(
+    table: pd.DataFrame, owners: pd.Series, chosen: frozenset[str]
+) -> tuple[pd.DataFrame, pd.DataFrame, pd.DataFrame]:
+    """A label with any chosen owner is held out, so a key on both sides leaves training."""
+    kept = owners.map(chosen.isdisjoint)
+    rest = table[kept]
     shape_number = rest.groupby("structure")["group_key"].rank(method="dense")
     reserved = shape_number % SHAPES_PER_RESERVED == FIRST_RESERVED
-    sides = rest[~reserved], table[held], rest[reserved]
-    return (
-        Split("architecture", tuple(sorted(chosen)), *sides)
-        if by_architecture
-        else Split("structure", (), *sides)
-    )
+    return rest[~reserved], table[~kept], rest[reserved]
 
 
 def _draw(table: pd.DataFrame, owners: pd.Series, seed: int) -> frozenset[str]:

@@ -124,6 +124,27 @@ def test_one_architecture_is_split_by_structure_and_all_wins_give_rules():
     assert any("split by structure" in note for note in discovery.notes)
 
 
+def test_architectures_that_share_one_structure_still_give_a_rule(tmp_path):
+    for name in "abc":
+        (tmp_path / f"{name}.onnxtxt").write_text(
+            f'<ir_version: 8, opset_import: ["" : 17], metadata_props: ["fusemine.architecture" : "{name}"]>'
+            "g (float[64,64] x, float[64,64] z) => (float[64,64] y) { e = Exp(x) y = Mul(e, z) }"
+        )
+    discovery = learn(mine([tmp_path]), lambda s: 1.5)
+    assert (discovery.training.split, discovery.training.held_out_labels) == ("structure", 0)
+    [candidate] = discovery.candidates
+    assert candidate.support and candidate.judged_on.startswith("unseen shapes")
+
+
+@pytest.mark.slow
+def test_a_bound_on_recomputing_is_shared_although_other_merges_lose():
+    def speedup_of(sample):
+        return 0.5 if sample.group.family == "reduce" else recomputing_loses(sample)
+
+    rules = rules_of(learn(small_zoo(), speedup_of, count=500), "merge")
+    assert len(rules) > 2 and all("recompute" in format_guard(rule.guard) for rule in rules)
+
+
 def test_too_few_labels_say_how_to_get_more():
     with pytest.raises(FusemineError, match=r"too few labels.*Made-up CPU.*--budget"):
         learn(mining_of("lstm"), recomputing_loses, count=5)
