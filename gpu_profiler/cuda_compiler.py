@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import tempfile
+import threading
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -15,6 +16,7 @@ _CACHE_VERSION = 1
 # No contraction into FMAs: a fused kernel then rounds as its parts do.
 _OPTIONS = ("--std=c++17", "--fmad=false", "--ptxas-options=-v")
 _FIRST_CACHING_NVRTC = (12, 9)
+_LOADING = threading.Lock()
 
 
 class NvrtcMissing(FusemineError):
@@ -68,7 +70,9 @@ def _nvrtc() -> ctypes.CDLL:
     try:
         from cuda.pathfinder import load_nvidia_dynamic_lib
 
-        places = [load_nvidia_dynamic_lib("nvrtc").abs_path]
+        # A second thread could find NVRTC loaded, and use it before the first has loaded its builtins.
+        with _LOADING:
+            places = [load_nvidia_dynamic_lib("nvrtc").abs_path]
     except (ImportError, RuntimeError):
         places = ["libnvrtc.so.13", "libnvrtc.so.12"]
     for place in places:
@@ -76,7 +80,7 @@ def _nvrtc() -> ctypes.CDLL:
             return ctypes.CDLL(place)
         except OSError:
             continue
-    raise NvrtcMissing("NVRTC, CUDA's run-time compiler, was not found: pip install 'fusemine[nvrtc]'")
+    raise NvrtcMissing("NVRTC, CUDA's run-time compiler, was not found: pip install '.[nvrtc]' in a clone")
 
 
 def _run_nvrtc(source: str, sm: int) -> dict[str, bytes]:

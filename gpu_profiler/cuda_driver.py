@@ -57,7 +57,7 @@ def gpu_count() -> int:
         import cupy
     except ImportError as error:
         cause = str(error).strip().splitlines()[0]
-        raise NoGpu(f"CuPy cannot be imported ({cause}): pip install 'fusemine[cuda]'") from error
+        raise NoGpu(f"CuPy cannot be imported ({cause}): pip install '.[cuda]' in a clone") from error
     try:
         return int(cupy.cuda.runtime.getDeviceCount())
     except cupy.cuda.runtime.CUDARuntimeError as error:

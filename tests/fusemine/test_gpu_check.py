@@ -2,6 +2,7 @@
 
 import json
 import os
+import subprocess
 import sys
 import time
 from pathlib import Path
@@ -98,3 +99,11 @@ def test_every_schedule_on_a_real_gpu(tmp_path):
         pytest.skip("no GPU")
     findings = steps.verify_kernels(Setting(open_cuda(0, tmp_path), [], tmp_path, time.monotonic() + 300))
     assert [one.remark for one in findings] == ["right"] * len(cases.schedule_cases())
+
+
+def test_it_starts_with_little_but_cupy():
+    absent = "pyarrow typer rich networkx pandas scipy sklearn xgboost mlflow lark pytest onnxruntime"
+    script = f"import sys; sys.modules.update(dict.fromkeys({absent.split()})); "
+    script += "import fusemine.gpu_check.__main__; assert 'onnx' not in sys.modules; "
+    script += "import discovery.labelling, gpu_profiler.timing_process"
+    subprocess.run([sys.executable, "-c", script], check=True, cwd=MODEL.parents[2])

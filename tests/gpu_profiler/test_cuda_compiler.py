@@ -1,5 +1,8 @@
 import re
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 
@@ -59,6 +62,17 @@ def test_a_source_is_compiled_once_even_by_racing_threads(tmp_path, monkeypatch)
     assert sorted(file.suffix for file in cubin.path.parent.iterdir()) == [".cu", ".cubin", ".log", ".ptx"]
     monkeypatch.delattr(cuda_compiler, "_run_nvrtc")
     assert compile_cuda(_TWO_KERNELS, 90, tmp_path) == cubin
+
+
+def test_threads_may_race_to_load_the_compiler(tmp_path):
+    script = """
+import sys, pathlib, concurrent.futures
+from gpu_profiler.cuda_compiler import compile_cuda
+with concurrent.futures.ThreadPoolExecutor(8) as pool:
+    list(pool.map(lambda n: compile_cuda(f"// {n}", 90, pathlib.Path(sys.argv[1])), range(8)))
+"""
+    subprocess.run([sys.executable, "-c", script, tmp_path], check=True, cwd=Path(__file__).parents[2])
+    assert len(list(tmp_path.rglob("*.cubin"))) == 8
 
 
 @pytest.mark.parametrize(("source", "sm", "cause"), [("nonsense", 90, "error"), ("", 20, "gpu-architecture")])

@@ -31,7 +31,7 @@ PROPERTIES = {
     "l2CacheSize": 16 << 10,
 }
 
-state = SimpleNamespace(device=0, stream=None, error=0, clock_us=0.0, busy=False, launches=[])
+state = SimpleNamespace(device=0, stream=None, error=0, clock_us=0.0, busy=False, launches=[], writes=0)
 
 
 class CUDARuntimeError(RuntimeError):
@@ -76,6 +76,7 @@ class MemoryPointer:
 
     def memset_async(self, value, size, stream=None):
         assert size <= self.bytes.nbytes
+        state.writes += 1
         _queue(lambda: self.bytes[:size].fill(value), LAUNCH_US, stream)
 
     def copy_from_device_async(self, src, size, stream=None):
@@ -94,6 +95,7 @@ class ndarray(np.ndarray):
 
     def set(self, arr, stream=None):
         assert (type(arr), arr.dtype, arr.shape) == (np.ndarray, self.dtype, self.shape)
+        state.writes += 1
         _queue(lambda: np.copyto(self, arr), LAUNCH_US, stream)
 
     def get(self, stream=None):
@@ -163,12 +165,14 @@ class _Launch:
 
 class Graph:
     def __init__(self, captured):
+        self.writes_seen = None
         self.cost_us = GRAPH_US + np.sum([cost_us for _, cost_us in captured])
         self.actions = {getattr(action, "key", action): action for action, _ in captured}.values()
 
     def launch(self, stream=None):
-        # Repeats would give the same results, and the harness is slow.
-        actions, self.actions = self.actions, ()
+        # Until the host writes again, repeats would give the same results, and the harness is slow.
+        actions = () if self.writes_seen == state.writes else self.actions
+        self.writes_seen = state.writes
         _queue(lambda: [action() for action in actions], self.cost_us, stream)
 
 
