@@ -61,7 +61,7 @@ def compare(
         notes.append("The model runs at no second size that was tried, so it was compared at one.")
     if random := len(prepared.model.graph.output) - len(names):
         notes.append(f"Random ops reach {random} of the outputs; kernels were still checked one by one.")
-    # The fallbacks are the original's very ops, so they must agree. Then only the kernels' last bits are left.
+    # The fallbacks are the original's own ops, so they must agree. That leaves the kernels' last bits.
     if wrong := _first_differing(_results(_session(prepared, applied, "none"), trials), trials, names):
         raise Mismatch(f"the output {wrong!r} differs from the original's even without kernels")
     results = _results(_session(prepared, without_fallbacks(applied), prepared.level, library), trials)

@@ -8,9 +8,8 @@ from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
-from kernelgen.c_kernel import CKernel, c_kernel, c_prelude, c_source
-
 from gpu_profiler.c_compiler import CompileError, Compiler
+from kernelgen.c_kernel import CKernel, c_kernel, c_prelude, c_source
 from opgraph.dims import Dim, Shape, product, total
 from opgraph.group import Group, digest
 from opgraph.onnx_types import DTYPE_CODES
