@@ -89,7 +89,7 @@ def test_unseen_labels_judge_the_rules_and_never_shape_them():
 @pytest.mark.slow
 def test_a_threshold_is_round_and_has_its_unit():
     discovery = learn(small_zoo(), lambda s: 1.4 if features_of(s)["bytes_saved"] >= 65536 else 0.8, 400)
-    assert "bytes_saved >= 64 KiB" in {format_guard(rule.guard) for rule in rules_of(discovery)}
+    assert "bytes_saved >= 64 KiB" in {format_guard([c]) for rule in rules_of(discovery) for c in rule.guard}
 
 
 @pytest.mark.parametrize(
