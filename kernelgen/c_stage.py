@@ -15,6 +15,8 @@ from kernelgen.nest import TOTALS, Expr, Pass, constant
 
 _RUN_LENGTH = 16384
 """A long sum is folded after this many elements, so that its rounding error stays small."""
+_STACK_ROWS = 8448
+"""Elements of kept rows of run-time length that need no allocation: a batch of rows of 512."""
 
 Addresses = Mapping[Expr, str]
 
@@ -54,7 +56,10 @@ class StageWriter:
                 self.out.line(f"FM_SCRATCH({name}, {count} * {length});")
             else:
                 length = f"fm_pitch({one.extent})"
-                self.out.line(f"float *const {name} = aligned_alloc(64, {count} * {length} * sizeof(float));")
+                size = f"{count} * {length} * sizeof(float)"
+                self.out.line(f"FM_SCRATCH({name}_stack, {_STACK_ROWS});")
+                chosen = f"{size} <= sizeof {name}_stack ? {name}_stack : aligned_alloc(64, {size})"
+                self.out.line(f"float *const {name} = {chosen};")
                 on_heap.append(name)
             row = f" + {self.loops.steps_taken(self.abreast)} * {length}" if self.abreast else ""
             self.row_scratch[expr] = name + row
@@ -64,7 +69,8 @@ class StageWriter:
         with self.out.block(f"if ({' && '.join(on_heap)})"):
             yield
         self.out.line("else status = 1;")
-        self.out.line(" ".join(f"free({name});" for name in on_heap))
+        for name in on_heap:
+            self.out.line(f"if ({name} != {name}_stack) free({name});")
 
     @contextmanager
     def _scalar_loops(self, loops: Sequence[Var], roots: list[Expr]) -> Iterator[None]:

@@ -16,6 +16,9 @@ from opgraph.dims import Dim, Shape, Symbolic, exact_quotient, never_negative, p
 
 T = TypeVar("T")
 
+_CUTS_PER_PIECE = 3
+"""Each pass of a normalisation cuts the same row again. Far more cuts than that make a huge kernel."""
+
 
 class TooManyPieces(Exception):
     """Cutting does not settle the indices: they need real divisions and selects."""
@@ -51,10 +54,11 @@ def _cut(var: Var, at: Dim) -> _Refine:
     return _Refine(var, [((first,), Index.of(first)), ((second,), Index.of(second) + at)])
 
 
-@dataclass(frozen=True)
 class Domains:
-    max_pieces: int
-    """With 1, nothing is cut, and what is not evident is left to run time."""
+    def __init__(self, max_pieces: int) -> None:
+        """With `max_pieces` 1, nothing is cut, and what is not evident is left to run time."""
+        self.max_pieces = max_pieces
+        self._cuts_left = _CUTS_PER_PIECE * max_pieces
 
     def over(self, name: str, extent: Dim, build: Callable[[Index], T]) -> list[tuple[Piece, T]]:
         """`build` at every position of `range(extent)`, piece by piece."""
@@ -69,7 +73,8 @@ class Domains:
                 if refine.var not in piece.loops:
                     raise
                 todo += [piece.with_var_as(refine.var, *way) for way in reversed(refine.ranges)]
-                if len(todo) + len(done) > self.max_pieces:
+                self._cuts_left -= len(refine.ranges) - 1
+                if len(todo) + len(done) > self.max_pieces or self._cuts_left < 0:
                     raise TooManyPieces from None
         return done
 

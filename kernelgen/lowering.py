@@ -47,7 +47,8 @@ def lower(group: Group) -> Nest:
     """Raises `Unsupported` for the rare legal group that has no sensible nest."""
     pieces = _SPARE_PIECES + sum(len(node.inputs) for node in group.nodes if node.op == "Concat")
     reason = "its indices are too tangled"
-    for jointly, max_pieces in ((True, pieces), (False, pieces), (True, 1), (False, 1)):
+    ways = (True, False) if len(group.outputs) > 1 else (True,)
+    for max_pieces, jointly in ((limit, way) for limit in (pieces, 1) for way in ways):
         try:
             drafts = _drafts(Elements(group, Domains(max_pieces)), jointly)
             _check_reductions(group, drafts)
@@ -59,6 +60,7 @@ def lower(group: Group) -> Nest:
     raise Unsupported(f"no kernel can be generated for this group: {reason}")
 
 
+@lru_cache(maxsize=1024)
 def can_lower(group: Group) -> bool:
     try:
         lower(group)

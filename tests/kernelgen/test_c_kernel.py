@@ -85,7 +85,7 @@ SHAPES = {
 def shaped_group(name):
     b = Builder()
     outputs = SHAPES[name](b)
-    return b.group(*(outputs if isinstance(outputs, list) else [outputs]), N=37, L=301)
+    return b.group(*(outputs if isinstance(outputs, list) else [outputs]), N=37, L=601)
 
 
 def wrong_kernels(groups, cache, compiler):
