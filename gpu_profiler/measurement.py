@@ -77,5 +77,8 @@ def _verify(sides: Mapping[str, Side], buffers: GuardedBuffers, verifier: Verifi
             message = verifier.mismatch(buffers.outputs())
         except KernelFault as fault:
             raise KernelFault(fault.kind, f"the {name} side: {fault.message}") from None
+        if message and not side.kernels:
+            # It sums long rows one element after another, for example. That is no fault of a kernel.
+            raise Unsupported(f"ONNX Runtime's own op is too inexact here to be a baseline: {message}")
         if message:
             raise KernelFault("mismatch", f"the {name} side: {message}")

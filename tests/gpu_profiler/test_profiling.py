@@ -13,17 +13,19 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from gpu_profiler import batches
+from gpu_profiler import batches, runtime_op
 from gpu_profiler.c_compiler import usable_cores
 from gpu_profiler.c_runner import run_c_kernel
 from gpu_profiler.cuda_device import driver_answers
 from gpu_profiler.device import KernelFault, open_device
 from gpu_profiler.labels import KernelInfo
+from gpu_profiler.measurement import Job, Refusal, run_job
 from gpu_profiler.profiling import Counts, compare_plans, measure, profile
 from gpu_profiler.store import LabelStore
 from gpu_profiler.timer_lock import timer_lock
-from gpu_profiler.trial import Trial
+from gpu_profiler.trial import Trial, trial_of
 from opgraph.errors import FusemineError
+from opgraph.onnx_out import to_onnx
 from opgraph.sample import op_by_op
 from tests.gpu_profiler.faulty_device import LENGTHS, faulty_device
 from tests.gpu_profiler.labelled import chain
@@ -130,6 +132,17 @@ def test_a_tiny_takeover_is_timed_against_the_runtime_less_its_call(cpu):
     label = measure(chain(64, ["Neg"]), cpu)
     assert label.unfused_kernels == ()
     assert label.noise * label.fused_us >= label.subtracted_us * 0.999 > 0
+
+
+def test_a_runtime_op_that_is_wrong_is_no_baseline_and_no_failure(cache_dir, monkeypatch):
+    sample, other = chain(64, ["Neg"]), chain(64, ["Abs"])
+    monkeypatch.setattr(runtime_op, "to_onnx", lambda group: to_onnx(other.group))
+    device = open_device("cpu", 1, 0, cache_dir)
+    kernels = {sample.group.key: device.kernel(sample.group)}
+    assert not device.compile(list(kernels.values()), 60)
+    outcome = run_job(Job(trial_of(sample), kernels), device)
+    assert isinstance(outcome, Refusal)
+    assert "too inexact" in outcome.reason
 
 
 @pytest.mark.skipif(usable_cores() < 2, reason="needs two cores")
