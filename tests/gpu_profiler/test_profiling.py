@@ -136,7 +136,7 @@ def test_a_tiny_takeover_is_timed_against_the_runtime_less_its_call(cpu):
 
 def test_a_runtime_op_that_is_wrong_is_no_baseline_and_no_failure(cache_dir, monkeypatch):
     sample, other = chain(64, ["Neg"]), chain(64, ["Abs"])
-    monkeypatch.setattr(runtime_op, "to_onnx", lambda group: to_onnx(other.group))
+    monkeypatch.setattr("opgraph.onnx_out.to_onnx", lambda group: to_onnx(other.group))
     device = open_device("cpu", 1, 0, cache_dir)
     kernels = {sample.group.key: device.kernel(sample.group)}
     assert not device.compile(list(kernels.values()), 60)
