@@ -10,6 +10,7 @@ from benchmarks.compile_cuda import report, zoo_groups
 from fusemine.gpu_check import cases
 from gpu_profiler import cuda_compiler, cuda_listing
 from gpu_profiler.cuda_compiler import CudaCompileError, NvrtcMissing, compile_cuda
+from gpu_profiler.cuda_device import resources_of
 from gpu_profiler.cuda_resources import occupancy, read_resources
 from kernelgen.cuda_kernel import cuda_kernel
 from kernelgen.lowering import can_lower
@@ -119,6 +120,7 @@ def test_a_broad_sample_of_the_zoo_compiles_without_spills(tmp_path):
 
 @pytest.mark.slow
 def test_random_groups_of_every_type_compile(tmp_path):
-    for seed in range(80):
-        cubin = compile_cuda(cuda_kernel(random_group(seed, dynamic=seed % 3 == 0)).source, 90, tmp_path)
-        assert "warning" not in cubin.log
+    for group in filter(can_lower, (random_group(seed, dynamic=seed % 3 == 0) for seed in range(80))):
+        kernel = cuda_kernel(group)
+        cubin = compile_cuda(kernel.source, 90, tmp_path)
+        assert all(resources_of(variant, cubin, 90).occupancy for variant in kernel.variants)

@@ -188,18 +188,21 @@ def test_the_hard_cases(folder):
     assert len(groups) > 15 and problems_in(groups, folder) == {}
 
 
-def random_groups(seeds, dynamic):
-    return {seed: group for seed in seeds if can_lower(group := random_group(seed, dynamic))}
+def random_groups(first_seed, wanted, dynamic):
+    """The rare group that has no loop nest on either target makes way for the next."""
+    seeds = range(first_seed, first_seed + wanted + 2)
+    groups = [(seed, group) for seed in seeds if can_lower(group := random_group(seed, dynamic))]
+    assert len(groups) >= wanted
+    return dict(groups[:wanted])
 
 
 @pytest.mark.parametrize(("dynamic", "warp_width"), [(False, 32), (True, 64)])
 def test_a_few_random_groups(folder, dynamic, warp_width):
-    assert problems_in(random_groups(range(1000, 1008), dynamic), folder, warp_width, ONE_ORDER) == {}
+    assert problems_in(random_groups(1000, 8, dynamic), folder, warp_width, ONE_ORDER) == {}
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("batch", range(10))
 def test_500_random_groups_in_every_order(folder, batch):
-    groups = random_groups(range(50 * batch, 50 * batch + 50), dynamic=batch % 3 == 2)
-    assert len(groups) == 50
+    groups = random_groups(52 * batch, 50, dynamic=batch % 3 == 2)
     assert problems_in(groups, folder, warp_width=64 if batch % 2 else 32) == {}
