@@ -13,7 +13,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from gpu_profiler import batches, runtime_op
+from gpu_profiler import batches
 from gpu_profiler.c_compiler import usable_cores
 from gpu_profiler.c_runner import run_c_kernel
 from gpu_profiler.cuda_device import driver_answers
