@@ -3,14 +3,15 @@
     int NAME(void *const *buffers, const int64_t *sizes, int64_t part, int64_t parts)
 
 `buffers` holds the group's inputs and then its outputs, each dense, at any alignment; `sizes` holds
-its symbols. A call does one of `parts` independent shares, and returns 0, or 1 if memory ran out.
+its symbols. A call does one of `parts` independent shares. It returns 0, or 1 if memory ran out, or 2 if
+an index was out of range. An input that is among the kernel's `packings` is given packed.
 Compile with `-ffp-contract=off`: two passes must round the same product in the same way.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
 from functools import cache, lru_cache
 from pathlib import Path
 
@@ -18,6 +19,8 @@ from kernelgen.c_schedule import schedule
 from kernelgen.c_stage import StageWriter
 from kernelgen.expressions import Dialect, Writer, describe
 from kernelgen.lowering import lower
+from kernelgen.packing import Packing
+from opgraph.dims import Dim
 from opgraph.group import Group
 
 _HEADERS = ("c_vectors.h", "c_memory.h", "c_math.h")
@@ -56,7 +59,12 @@ _C = Dialect(
 class CKernel:
     name: str
     source: str
-    """The function alone. It needs `c_prelude` before it."""
+    """The function alone. It needs `c_prelude` before it, and then its `headers`."""
+    headers: tuple[str, ...] = ()
+    packings: Mapping[str, Packing] = field(default_factory=dict, compare=False)
+    """The constant inputs that the kernel takes packed, by their names in the group."""
+    scratch_bytes: Dim = 0
+    """The most that one call allocates."""
 
 
 @lru_cache(maxsize=1024)
@@ -77,12 +85,17 @@ def c_kernel(group: Group, lanes: int) -> CKernel:
     return CKernel(name, "\n".join(out.lines) + "\n")
 
 
-@cache
 def c_prelude(lanes: int) -> str:
-    headers = (Path(__file__).with_name(name).read_text(encoding="utf-8") for name in _HEADERS)
-    return "\n".join([f"#define FM_LANES {lanes}", *headers])
+    return "\n".join([f"#define FM_LANES {lanes}", *map(_header, _HEADERS)])
 
 
 def c_source(kernels: Iterable[CKernel], lanes: int) -> str:
     """A file that compiles by itself."""
-    return "\n".join([c_prelude(lanes), *(kernel.source for kernel in dict.fromkeys(kernels))])
+    distinct = dict.fromkeys(kernels)
+    headers = dict.fromkeys(name for kernel in distinct for name in kernel.headers)
+    return "\n".join([c_prelude(lanes), *map(_header, headers), *(kernel.source for kernel in distinct)])
+
+
+@cache
+def _header(name: str) -> str:
+    return Path(__file__).with_name(name).read_text(encoding="utf-8")
