@@ -11,7 +11,7 @@ from itertools import count
 
 import numpy as np
 
-from kernelgen.indices import Atom, Index, Var
+from kernelgen.indices import Atom, Index, Lookup, Var
 from kernelgen.nest import Expr, operands_first
 from opgraph.dims import Dim
 from opgraph.group import Group
@@ -54,12 +54,18 @@ def render_dim(dim: Dim) -> str:
 
 
 def render_index(index: Index, names: Mapping[Var, str] | None = None) -> str:
-    """`names` gives other text, safe as a factor, for some variables. A clamp needs `fm_clamp(i, extent)`."""
+    """`names` gives other text, safe as a factor, for some variables.
+
+    A clamp needs `fm_clamp(i, extent)`, and a lookup `fm_lookup(i, extent)`: `i` if it lies in
+    `range(extent)`, `i + extent` if that does, and otherwise 0. Both give 64 bits.
+    """
 
     def atom_text(atom: Atom) -> str:
         if isinstance(atom, Var):
             return (names or {}).get(atom, atom.name)
         inner = render_index(atom.index, names)
+        if isinstance(atom, Lookup):
+            return f"fm_lookup({atom.buffer}[{inner}], {atom.extent})"
         if atom.op == "clamp":
             return f"fm_clamp({inner}, {atom.bound})"
         return f"(({inner}) {'/' if atom.op == 'div' else '%'} ({atom.bound}))"
@@ -67,6 +73,11 @@ def render_index(index: Index, names: Mapping[Var, str] | None = None) -> str:
     terms = [atom_text(atom) + ("" if n == 1 else f" * {render_dim(n)}") for atom, n in index.terms]
     offset = [str(index.offset)] if index.offset != 0 or not terms else []
     return " + ".join(terms + offset).replace("+ -", "- ")
+
+
+def render_guards(guards: Iterable[Index], names: Mapping[Var, str] | None = None) -> str:
+    """The condition under which a guarded load may read."""
+    return " && ".join(f"{render_index(guard, names)} < 0" for guard in guards)
 
 
 def describe(group: Group) -> list[str]:
@@ -115,7 +126,7 @@ class Writer:
     ) -> None:
         """Give a name to each expression under `roots` that is `ready` and whose totals are finished.
 
-        `read` renders `load` and `below`, and any expression that the schedule keeps somewhere; else None.
+        `read` renders `load`, `below`, `index` and any expression that the schedule keeps; else None.
         """
         for expr in operands_first(roots, lambda e: e.is_total or e in self.names or read(e) is not None):
             if expr in self.names or not ready(expr):

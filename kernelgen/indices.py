@@ -28,7 +28,21 @@ class Derived:
     extent: Dim
 
 
-Atom = Var | Derived
+@dataclass(frozen=True)
+class Lookup:
+    """A gather's index: the integer at `index` in the input `buffer`, where a negative one counts from the end.
+
+    It stays within `range(extent)` whatever the input holds: one that is out of range stands for 0.
+    Reporting that is left to the nest's checks.
+    """
+
+    buffer: str
+    dtype: str
+    index: Index
+    extent: Dim
+
+
+Atom = Var | Derived | Lookup
 
 
 @dataclass(frozen=True)
@@ -67,7 +81,7 @@ class Index:
 
     def stride(self, var: Var) -> Dim | None:
         """How far one step of `var` moves the index, or None if that varies."""
-        if any(isinstance(atom, Derived) and var in atom.index.vars for atom, _ in self.terms):
+        if any(not isinstance(atom, Var) and var in atom.index.vars for atom, _ in self.terms):
             return None
         return dict(self.terms).get(var, 0)
 

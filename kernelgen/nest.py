@@ -18,7 +18,7 @@ from weakref import WeakValueDictionary
 
 import numpy as np
 
-from kernelgen.indices import Index, Var
+from kernelgen.indices import Index, Lookup, Var
 from opgraph.dims import Dim, product
 from opgraph.errors import FusemineError
 from opgraph.group import Group
@@ -35,8 +35,13 @@ TOTALS = {
     "row_max": ("max", -np.inf),
     "row_min": ("min", np.inf),
     "row_peak": ("peak", -np.inf),
+    "dot": ("add", 0.0),
 }
-"""Each reduction's primitive and starting value. `peak` is a max that is free to drop a NaN."""
+"""Each reduction's primitive and starting value. `peak` is a max that is free to drop a NaN.
+
+The body of a `dot` is always a `mul` of its two `factors`. It may be computed as a `row_sum` is, or
+with fused multiply-adds and in any order.
+"""
 
 
 class Unsupported(FusemineError):
@@ -49,6 +54,13 @@ class Access:
     """An input or output of the group, or a schedule's own scratch."""
     dtype: str
     index: Index
+    guards: tuple[Index, ...] = ()
+    """Only loads have any. Unless each is negative, `index` may lie outside the buffer: the load then
+    gives 0 and must read nothing. Padding other than 0 is a `where` on `below` of the same indices."""
+
+    @property
+    def vars(self) -> frozenset[Var]:
+        return self.index.vars.union(*(guard.vars for guard in self.guards))
 
 
 @dataclass(frozen=True, eq=False)
@@ -60,6 +72,7 @@ class Expr:
     | size            |       | a run-time `Dim`, as a float                |
     | load            |       | an `Access`                                 |
     | below           |       | an `Index`: true where it is negative       |
+    | index           |       | an `Index`, as a float                      |
     | a key of TOTALS | body  | the loops that it reduces over              |
     | a primitive     | args  | None                                        |
     """
@@ -78,6 +91,12 @@ class Expr:
         return self.op in TOTALS
 
     @property
+    def factors(self) -> tuple[Expr, Expr]:
+        """Of a `dot`: a matmul's left and right operands, or a convolution's image and weights."""
+        left, right = self.args[0].args
+        return left, right
+
+    @property
     def value(self) -> float:
         """Of a `const`."""
         return float(np.uint32(self.detail).view(np.float32)) if self.kind == "float" else int(self.detail)
@@ -89,8 +108,9 @@ _made: WeakValueDictionary[Hashable, Expr] = WeakValueDictionary()
 def make(op: str, kind: str, *args: Expr, detail: Hashable = None) -> Expr:
     key = (op, kind, args, detail)
     if (expr := _made.get(key)) is None:
-        index = detail.index if isinstance(detail, Access) else detail
-        free = index.vars if isinstance(index, Index) else frozenset().union(*(arg.vars for arg in args))
+        free = frozenset[Var]().union(*(arg.vars for arg in args))
+        if isinstance(detail, Access | Index):
+            free = detail.vars
         depth = max((arg.depth for arg in args), default=0)
         if isinstance(detail, tuple):
             free, depth = free - set(detail), depth + 1
@@ -169,6 +189,20 @@ class Stage:
 
 
 @dataclass(frozen=True)
+class Check:
+    """The kernel must report an error if, at any turn of `loops`, the integer that `lookup` reads lies
+    outside `range(-lookup.extent, lookup.extent)`. The loops are named i0, i1, ..
+
+    A gather's checks cover all of its indices, needed or not. A lookup is safe by itself, so checks may
+    run before, after or beside the stages, and be shared out. Only a table with no rows has no safe row.
+    """
+
+    loops: tuple[Var, ...]
+    lookup: Lookup
+
+
+@dataclass(frozen=True)
 class Nest:
     group: Group
     stages: tuple[Stage, ...]
+    checks: tuple[Check, ...] = ()
