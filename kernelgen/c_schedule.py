@@ -7,9 +7,9 @@ from collections.abc import Container, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 
 from kernelgen.formula import PRIMITIVE_COSTS
-from kernelgen.indices import Var
+from kernelgen.indices import Index, Var
 from kernelgen.nest import Access, Expr, Pass, Stage, operands_first
-from opgraph.dims import Dim
+from opgraph.dims import Dim, product
 
 # Sizes are in elements, and costs in vector instructions.
 _TASK_SIZE = 4096
@@ -29,6 +29,8 @@ _MOST_COLUMNS = 512
 _LONGEST_BATCHED_ROW = 384
 _BATCH_ROWS = 16
 _WORTH_BATCHING = 8
+_LEAST_PREFETCHED = 32768
+_STRIDED_ROWS_AHEAD = 8
 
 Loops = tuple[Var, ...]
 
@@ -61,8 +63,8 @@ def schedule(stage: Stage, lanes: int) -> Schedule:
     return replace(best, blocks=_blocks(best, stage.rows))
 
 
-def guess(extent: Dim) -> int:
-    return extent if isinstance(extent, int) else _GUESSED_EXTENT
+def guess(extent: Dim, unknown: int = _GUESSED_EXTENT) -> int:
+    return extent if isinstance(extent, int) else unknown
 
 
 def work_cost(roots: Iterable[Expr], loops: Loops, at_hand: Container[Expr] = ()) -> int:
@@ -92,6 +94,35 @@ def kept_rows(passes: Iterable[Pass]) -> dict[Expr, Pass]:
         for expr in operands_first(one.roots, lambda expr: expr.is_total or expr in kept):
             first.setdefault((one.loops, expr), one)
     return kept
+
+
+def prefetches(plan: Schedule, one: Pass) -> list[Access]:
+    """What a pass along a row asks the cache for, where the CPU's own prefetcher would be late.
+
+    In a running model most tensors start out cold. Passes take turns at reading, computing and
+    writing, so each fetches for its neighbours; and short runs of a strided operand look random.
+    """
+    if plan.columns or not plan.rows or len(one.loops) != 1 or guess(one.extent) > _TASK_SIZE:
+        return []
+    row, [var] = plan.rows[-1], one.loops
+    if guess(product(loop.extent for loop in (*plan.rows, var)), _LEAST_PREFETCHED) < _LEAST_PREFETCHED:
+        return []
+    alike = [other for other in plan.passes if other.loops == one.loops]
+    at = alike.index(one)
+    if len(alike) == 1:
+        loads, rows_ahead = [a for a in one.loads if a.index.stride(row) != var.extent], _STRIDED_ROWS_AHEAD
+    else:
+        loads, rows_ahead = alike[0].loads if at == 1 else [], _BATCH_ROWS if plan.batched else 1
+
+    def is_streamed(access: Access) -> bool:
+        return access not in plan.tiles and access.index.stride(var) == 1 and bool(access.index.stride(row))
+
+    later = {row: Index.of(row) + rows_ahead}
+    stores = [store.access for following in alike[at + 1 : at + 2] for store in following.stores]
+    return [
+        *(replace(load, index=load.index.substitute(later)) for load in filter(is_streamed, loads)),
+        *filter(is_streamed, stores),
+    ]
 
 
 def per_row_values(one: Pass) -> list[Expr]:

@@ -8,8 +8,8 @@ from functools import partial
 
 from kernelgen.c_accesses import Accesses, pitch
 from kernelgen.c_loops import Lanes, Loops, Span
-from kernelgen.c_schedule import Schedule, kept_rows, per_row_values, work_cost
-from kernelgen.expressions import Writer
+from kernelgen.c_schedule import Schedule, kept_rows, per_row_values, prefetches, work_cost
+from kernelgen.expressions import Writer, render_index
 from kernelgen.indices import Var
 from kernelgen.nest import TOTALS, Expr, Pass, constant
 
@@ -100,6 +100,8 @@ class StageWriter:
         return self.accesses.load(expr, lanes) if expr.op in ("load", "below") else None
 
     def _turn(self, one: Pass, keep: Addresses, lanes: Lanes) -> None:
+        for access in [] if lanes.count else prefetches(self.plan, one):
+            self.out.line(f"__builtin_prefetch(&{access.buffer}[{render_index(access.index)}]);")
         self.out.compute([*one.roots, *keep], partial(self._read, lanes))
         for expr, address in keep.items():
             self.out.line(f"fm_store_f32({address}, {self.out.names[expr]});")
