@@ -27,7 +27,7 @@ class Node:
 
     @property
     def kind(self) -> str:
-        """`pointwise`, `reduce`, `layout`, `view` or `opaque`."""
+        """That of its row in the op table, or `opaque`."""
         return "opaque" if self.opaque else OPS[self.op].kind
 
 
@@ -44,6 +44,8 @@ class Graph:
     """One-element constants, which kernels bake in."""
     sizes: Mapping[str, int] = field(default_factory=dict)
     """The size to decide for, for each symbol in `types`."""
+    constants: frozenset[str] = frozenset()
+    """Weights whose contents are fixed before the model runs. No literal is among them."""
 
     @cached_property
     def producer(self) -> Mapping[str, int]:

@@ -14,6 +14,7 @@ import numpy as np
 
 from opgraph.canonical import canonical_order
 from opgraph.dims import Dim, size_of, symbol, symbols_in
+from opgraph.families import family_of as family_of_nodes
 from opgraph.graph import Graph, Node
 from opgraph.inference import result_types
 from opgraph.ops import OPS
@@ -26,6 +27,9 @@ class Group(Graph):
 
     Each symbolic extent of an input is one bare symbol, and every other shape follows from the
     inputs'. So a kernel that has checked its inputs' shapes needs to trust nothing else.
+
+    `constants` holds only the inputs whose contents a kernel could use ahead of time: those that a
+    matmul reads, or all that are constant if there is a convolution to fold them into.
     """
 
     @cached_property
@@ -38,9 +42,9 @@ class Group(Graph):
     def __hash__(self) -> int:
         return hash(self.key)
 
-    @property
+    @cached_property
     def family(self) -> str:
-        return family_of(node.kind for node in self.nodes)
+        return family_of_nodes(self, self.working_nodes)
 
     @cached_property
     def symbols(self) -> list[str]:
@@ -51,7 +55,7 @@ class Group(Graph):
         inputs = {
             x: TensorType(self.types[x].dtype, tuple(s)) for x, s in zip(self.inputs, shapes, strict=True)
         }
-        return _assemble(nodes or self.nodes, inputs, self.outputs, self.literals, {})
+        return _assemble(nodes or self.nodes, inputs, self.outputs, self.literals, {}, self.constants)
 
     def sized(self, sizes: Mapping[str, int] | None = None) -> Group:
         """This group with static shapes: by default, those that it is to be decided for."""
@@ -62,7 +66,8 @@ class Group(Graph):
 
     def to_json(self) -> dict[str, Any]:
         """All that a kernel depends on. Stored labels hold this, so old forms must stay readable."""
-        return {
+        constants = {"constants": [x for x in self.inputs if x in self.constants]} if self.constants else {}
+        return constants | {
             "inputs": [
                 [self.types[x].dtype, [d if isinstance(d, int) else str(d) for d in self.types[x].shape]]
                 for x in self.inputs
@@ -97,7 +102,10 @@ class Group(Graph):
             raise ValueError("its values are not named v0, v1, ...")
         if any(node.attrs.keys() != OPS[node.op].attrs.keys() for node in nodes):
             raise ValueError("a node's attributes are not those of its op")
-        return _assemble(nodes, inputs, tuple(data["outputs"]), literals, {})
+        constants = frozenset(data.get("constants", ()))
+        if not constants <= inputs.keys():
+            raise ValueError("its constants are not among its inputs")
+        return _assemble(nodes, inputs, tuple(data["outputs"]), literals, {}, constants)
 
 
 @dataclass(frozen=True)
@@ -167,8 +175,18 @@ def cut(graph: Graph, members: Iterable[int]) -> Cut:
         operands, made = (tuple(names[value] for value in side) for side in (node.inputs, node.outputs))
         nodes.append(Node(node.op, operands, made, node.attrs))
     sizes = {str(own): size_of(dim, graph.sizes) for dim, own in symbols.items()}
-    group = _assemble(nodes, inputs, tuple(outputs), literals, sizes)
+    constants = frozenset(names[value] for value in _usable_constants(graph, working))
+    group = _assemble(nodes, inputs, tuple(outputs), literals, sizes, constants)
     return Cut(group, tuple(order), {own: value for value, own in names.items() if own})
+
+
+def _usable_constants(graph: Graph, working: set[int]) -> frozenset[str]:
+    if not graph.constants:
+        return graph.constants
+    nodes = [graph.nodes[at] for at in working]
+    if all(node.kind != "conv" for node in nodes):
+        nodes = [node for node in nodes if node.kind == "matmul"]
+    return frozenset(value for node in nodes for value in node.inputs if value in graph.constants)
 
 
 def _linking_views(graph: Graph, working: set[int]) -> set[int]:
@@ -187,6 +205,7 @@ def _assemble(
     outputs: tuple[str, ...],
     literals: Mapping[str, Array],
     sizes: Mapping[str, int],
+    constants: frozenset[str],
 ) -> Group:
     types = dict(inputs) | {c: TensorType(_DTYPE_NAMES[v.dtype], v.shape) for c, v in literals.items()}
     settled = []
@@ -196,7 +215,7 @@ def _assemble(
         # 0 and -1 let one shape be spelled in several ways, and a key needs one.
         spelled_out = "shape" in node.attrs and results[0].is_static
         settled.append(replace(node, attrs={"shape": results[0].shape}) if spelled_out else node)
-    return Group(tuple(settled), tuple(inputs), outputs, types, literals, sizes)
+    return Group(tuple(settled), tuple(inputs), outputs, types, literals, sizes, constants)
 
 
 def _read_dim(dim: Any) -> Dim:

@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from functools import lru_cache
+from typing import Any
 
 from opgraph.dims import Shape
+from opgraph.geometry import Geometry
 from opgraph.graph import Node
 from opgraph.layouts import ShapeError, broadcast_shape
 from opgraph.ops import OPS
-from opgraph.tensors import ANY_DTYPE, NUMBERS, TensorType
+from opgraph.tensors import ANY_DTYPE, FLOATS, NUMBERS, TensorType
 
-OWN_DTYPES = {"condition": frozenset({"bool"}), "exponent": NUMBERS}
+OWN_DTYPES = {"condition": frozenset({"bool"}), "exponent": NUMBERS, "indices": NUMBERS - FLOATS}
 
 
 def operand_names(node: Node) -> tuple[str, ...]:
@@ -33,6 +36,20 @@ def aligned_shapes(node: Node, types: Mapping[str, TensorType]) -> list[Shape]:
 def loop_shape(node: Node, types: Mapping[str, TensorType]) -> Shape:
     """The shape that a pointwise or reduce node runs over."""
     return broadcast_shape(aligned_shapes(node, types))
+
+
+def geometry_of(node: Node, types: Mapping[str, TensorType]) -> Geometry:
+    """Of a matmul, conv, window or gather node."""
+    shapes = [types[name].shape if name else None for name in node.inputs]
+    shapes += [None] * (len(OPS[node.op].operands) - len(shapes))
+    return _geometry(node.op, tuple(shapes), tuple(node.attrs.items()))
+
+
+@lru_cache(maxsize=4096)
+def _geometry(op: str, shapes: tuple[Shape | None, ...], attrs: tuple[tuple[str, Any], ...]) -> Geometry:
+    geometry = OPS[op].geometry
+    assert geometry
+    return geometry(*shapes, **dict(attrs))
 
 
 def result_types(node: Node, types: Mapping[str, TensorType]) -> list[TensorType]:
@@ -69,6 +86,8 @@ def _result_dtype(node: Node, types: Mapping[str, TensorType]) -> str:
 
 def _result_shapes(node: Node, types: Mapping[str, TensorType]) -> list[Shape]:
     op, shapes = OPS[node.op], aligned_shapes(node, types)
+    if op.geometry:
+        return [geometry_of(node, types).shape]
     if op.walks:
         return [walk.shape for walk in op.walks(*shapes, **node.attrs)]
     if op.shape:

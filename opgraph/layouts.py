@@ -25,13 +25,13 @@ class Walk:
     offset: Dim = 0
 
 
-def _number(dim: Dim) -> int:
+def number(dim: Dim) -> int:
     if not isinstance(dim, int):
         raise ShapeError("it cuts an axis whose size is known only at run time")
     return dim
 
 
-def _whole(dividend: Dim, divisor: Dim) -> Dim:
+def whole(dividend: Dim, divisor: Dim) -> Dim:
     quotient = exact_quotient(dividend, divisor)
     if quotient is None:
         raise ShapeError(f"{dividend} is not a multiple of {divisor}")
@@ -80,7 +80,7 @@ def slice_(source: Shape, axes: Ints, starts: Ints, ends: Ints, steps: Ints) -> 
     offset: Dim = 0
     for axis, start, end, step in zip(axes, starts, ends, steps, strict=True):
         kept = range(start, end, step)
-        if not kept or not all(0 <= at < _number(source[axis]) for at in (kept[0], kept[-1])):
+        if not kept or not all(0 <= at < number(source[axis]) for at in (kept[0], kept[-1])):
             raise ShapeError(f"{start}:{end}:{step} is not inside an axis of {source[axis]}")
         offset += strides[axis] * start
         shape[axis], strides[axis] = len(kept), strides[axis] * step
@@ -88,7 +88,7 @@ def slice_(source: Shape, axes: Ints, starts: Ints, ends: Ints, steps: Ints) -> 
 
 
 def split(source: Shape, axis: int, sizes: Ints) -> list[Walk]:
-    if sum(sizes) != _number(source[axis]):
+    if sum(sizes) != number(source[axis]):
         raise ShapeError(f"sizes {list(sizes)} do not add up to {source[axis]}")
     bounds = zip(accumulate(sizes), sizes, strict=True)
     return [slice_(source, (axis,), (end - size,), (end,), (1,))[0] for end, size in bounds]
@@ -112,15 +112,15 @@ def reorder_input(source: Shape, block: int, channels_last: int) -> list[Walk]:
     """ONNX Runtime's NCHWc layout: declared as [N, C, H, W], stored as [N, C / block, H, W, block]."""
     if channels_last:
         batch, *image, channels = source
-        grouped = (batch, product(image), _whole(channels, block), block)
+        grouped = (batch, product(image), whole(channels, block), block)
         return _permuted(grouped, (0, 2, 1, 3), (batch, channels, *image))
     batch, channels, *image = source
-    return _permuted((batch, _whole(channels, block), block, product(image)), (0, 1, 3, 2), source)
+    return _permuted((batch, whole(channels, block), block, product(image)), (0, 1, 3, 2), source)
 
 
 def reorder_output(source: Shape, block: int, channels_last: int) -> list[Walk]:
     batch, channels, *image = source
-    stored = (batch, _whole(channels, block), product(image), block)
+    stored = (batch, whole(channels, block), product(image), block)
     if channels_last:
         return _permuted(stored, (0, 2, 1, 3), (batch, *image, channels))
     return _permuted(stored, (0, 1, 3, 2), source)
@@ -143,7 +143,7 @@ def reshape(source: Shape, shape: Ints) -> Shape:
     dims = tuple(source[axis] if dim == 0 else dim for axis, dim in enumerate(shape))
     if -1 in shape:
         axis = shape.index(-1)
-        dims = _replaced(dims, axis, _whole(product(source), product(_replaced(dims, axis))))
+        dims = _replaced(dims, axis, whole(product(source), product(_replaced(dims, axis))))
     if product(dims) != product(source):
         raise ShapeError(f"{product(source)} elements do not fill shape {list(shape)}")
     return dims

@@ -2,24 +2,35 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
+from opgraph.attention import core_from
 from opgraph.dims import Dim
+from opgraph.families import connected_parts, reached_from
 from opgraph.graph import Graph, Node
-from opgraph.group import cut
+from opgraph.group import Group, cut
 from opgraph.layouts import ShapeError
+from opgraph.ops import OPS
 from opgraph.plan import Planner
+
+_PLAIN = frozenset({"pointwise", "layout"})
 
 
 @dataclass(frozen=True)
 class Limits:
     max_ops: int
     max_buffers: int
-    """Inputs and outputs together. On CUDA each is a kernel parameter, and those hold 4 KB in all."""
+    """Inputs and outputs together. Both limits hold for each part that no edge joins to the others."""
+    max_total_ops: int = 2048
+    max_total_buffers: int = 1024
+    """For all parts together. On CUDA each buffer is a kernel parameter, and those hold 4 KB in all."""
 
 
-LIMITS = {"cpu": Limits(max_ops=64, max_buffers=128), "cuda": Limits(max_ops=64, max_buffers=128)}
+LIMITS = {
+    "cpu": Limits(max_ops=64, max_buffers=128),
+    "cuda": Limits(max_ops=64, max_buffers=128, max_total_buffers=480),
+}
 
 
 def why_illegal(planner: Planner, members: Collection[int], limits: Limits) -> str:
@@ -29,10 +40,8 @@ def why_illegal(planner: Planner, members: Collection[int], limits: Limits) -> s
     for at in nodes:
         if reason := graph.nodes[at].opaque:
             return f"{graph.nodes[at].op} is opaque: {reason}"
-    if len(nodes) > limits.max_ops:
-        return f"it would hold {len(nodes)} ops, and a kernel holds {limits.max_ops}"
-    if len({_rows(graph, graph.nodes[at]) for at in nodes if graph.nodes[at].kind == "reduce"}) > 1:
-        return "its reductions run over different rows"
+    if reason := _why_too_many_ops(graph, nodes, limits) or _why_mismatched(graph, nodes):
+        return reason
     if planner.would_cycle(nodes):
         return "it would make a cycle: an op outside it lies between its ops"
     try:
@@ -41,9 +50,87 @@ def why_illegal(planner: Planner, members: Collection[int], limits: Limits) -> s
         return f"its shapes cannot be resolved: {error}"
     if not group.outputs:
         return "nothing reads its results"
-    if (buffers := len(group.inputs) + len(group.outputs)) > limits.max_buffers:
-        return f"it would take {buffers} tensors, and a kernel takes {limits.max_buffers}"
+    return _why_too_many_buffers(group, limits)
+
+
+def _why_too_many_ops(graph: Graph, nodes: Sequence[int], limits: Limits) -> str:
+    if len(nodes) > limits.max_total_ops:
+        return f"it would hold {len(nodes)} ops, and a kernel holds {limits.max_total_ops} in all"
+    if len(nodes) > limits.max_ops and (ops := max(map(len, connected_parts(graph, nodes)))) > limits.max_ops:
+        return f"it would hold {ops} ops, and a kernel holds {limits.max_ops}"
     return ""
+
+
+def _why_too_many_buffers(group: Group, limits: Limits) -> str:
+    buffers = {*group.inputs, *group.outputs}
+    if len(buffers) > limits.max_total_buffers:
+        return f"it would take {len(buffers)} tensors, and a kernel takes {limits.max_total_buffers} in all"
+    if len(buffers) > limits.max_buffers:
+        for part in connected_parts(group, group.working_nodes):
+            own = {value for at in part for value in group.nodes[at].inputs + group.nodes[at].outputs}
+            if (count := len(own & buffers)) > limits.max_buffers:
+                return f"it would take {count} tensors, and a kernel takes {limits.max_buffers}"
+    return ""
+
+
+def _why_mismatched(graph: Graph, nodes: Sequence[int]) -> str:
+    """Why no kernel runs this mix of ops. Pointwise and layout ops go with anything."""
+    kinds = {graph.nodes[at].kind for at in nodes} - _PLAIN
+    if not kinds or (kinds == {"reduce"} and not _why_rows_differ(graph, nodes)):
+        return ""
+    parts = connected_parts(graph, nodes)
+    if "conv" in kinds:
+        if len(parts) > 1 or len(_leading(graph, nodes)) > 1:
+            return "a convolution fuses only with the pointwise and layout ops before and after it"
+        return ""
+    if "matmul" in kinds:
+        return _why_matmuls_mismatched(graph, nodes, parts)
+    return next(filter(None, (_why_part_mismatched(graph, part) for part in parts)), "")
+
+
+def _leading(graph: Graph, nodes: Sequence[int]) -> list[int]:
+    return [at for at in nodes if graph.nodes[at].kind not in _PLAIN]
+
+
+def _why_matmuls_mismatched(graph: Graph, nodes: Sequence[int], parts: Sequence[Sequence[int]]) -> str:
+    leading = _leading(graph, nodes)
+    matmuls = [at for at in leading if graph.nodes[at].kind == "matmul"]
+    if not all(any(at in matmuls for at in part) for part in parts):
+        return "a matmul shares a kernel with no independent ops but other matmuls"
+    if len(matmuls) == 1 or reached_from(graph, nodes, ("matmul",)).isdisjoint(matmuls):
+        return (
+            "" if leading == matmuls else "a matmul fuses only with pointwise and layout ops, or as attention"
+        )
+    core = core_from(graph, matmuls[0])
+    if core is None or not set(leading) <= set(core.nodes) <= set(nodes):
+        return "one of its matmuls reads another, and they are not those of one attention"
+    return ""
+
+
+def _why_part_mismatched(graph: Graph, part: Sequence[int]) -> str:
+    leading = _leading(graph, part)
+    if len(leading) > 1 and any(graph.nodes[at].kind == "window" for at in leading):
+        return "a window fuses only with the pointwise and layout ops before and after it"
+    gathers = [at for at in leading if graph.nodes[at].kind == "gather"]
+    if gathers and not reached_from(graph, part, ("gather", "reduce")).isdisjoint(gathers):
+        return "a gather would read a reduction or another gather"
+    if any(_is_computed(graph, graph.nodes[at].inputs[1], part) for at in gathers):
+        return "a gather's indices would be computed in the kernel that must check them"
+    return _why_rows_differ(graph, part)
+
+
+def _is_computed(graph: Graph, value: str, part: Sequence[int]) -> bool:
+    """Whether `part` does more to make the value than to move the elements of one input."""
+    at = graph.producer.get(graph.storage(value))
+    if at is None or at not in part:
+        return False
+    node = graph.nodes[at]
+    return not OPS[node.op].walks or _is_computed(graph, node.inputs[0], part)
+
+
+def _why_rows_differ(graph: Graph, nodes: Sequence[int]) -> str:
+    rows = {_rows(graph, graph.nodes[at]) for at in nodes if graph.nodes[at].kind == "reduce"}
+    return "its reductions run over different rows" if len(rows) > 1 else ""
 
 
 def _rows(graph: Graph, node: Node) -> tuple[tuple[bool, Dim], ...]:

@@ -49,6 +49,13 @@ class Call:
     def rank(self) -> int:
         return len(self.shape())
 
+    def require(self, name: str, *allowed: Any) -> Any:
+        """The attribute `name`, whose default is the first value allowed."""
+        value = self.attrs.get(name, allowed[0])
+        if value not in allowed:
+            raise Opaque(f"unknown attribute value: {name} = {value!r}")
+        return allowed[allowed.index(value)]
+
     def content(self, at: int) -> Array:
         if self.inputs[at] not in self.contents:
             raise Opaque("run-time parameter")

@@ -236,7 +236,13 @@ class _Walk:
         }
         symbols = symbols_in(dim for tensor in types.values() for dim in tensor.shape)
         sizes = {name: self.extents.sizes[name] for name in symbols}
-        graph = Graph(tuple(node for node, _ in live), inputs, outputs, types, literals, sizes)
+        weights = self.constants.intersection(types) - literals.keys()
+        if self.symbolic:
+            # Whoever rewrites the model needs their bytes, and a computed constant has none.
+            weights.intersection_update(self.graph.initializers)
+        graph = Graph(
+            tuple(node for node, _ in live), inputs, outputs, types, literals, sizes, frozenset(weights)
+        )
         return graph, tuple(origin for _, origin in live)
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from itertools import count
 from typing import Any
 
@@ -12,9 +12,10 @@ from onnx import helper
 
 from opgraph.graph import Graph, Node
 from opgraph.onnx_types import DTYPE_CODES, type_proto
-from opgraph.ops import OPS
-from opgraph.settling import DOMAINS, SUM_OUTPUT
-from opgraph.tensors import DTYPES
+from opgraph.ops import OPS, activation_parameters
+from opgraph.resizing import is_exact_scale
+from opgraph.settling import DOMAINS, SUM_OUTPUT, op_type
+from opgraph.tensors import DTYPES, Array
 
 _OPSET = 21
 _LATER_OPSETS = {"RMSNormalization": 23, "Swish": 24}
@@ -37,7 +38,7 @@ class _Writer:
         return name
 
     def add(self, op: str, inputs: tuple[str, ...], outputs: tuple[str, ...], **attrs: Any) -> None:
-        node = helper.make_node(op, inputs, outputs, domain=DOMAINS.get(op, ""))
+        node = helper.make_node(op_type(op), inputs, outputs, domain=DOMAINS.get(op, ""))
         for name, value in attrs.items():
             kind = onnx.AttributeProto.INTS if isinstance(value, tuple) else None
             is_float = op in OPS and isinstance(OPS[op].attrs.get(name), float)
@@ -51,17 +52,19 @@ class _Writer:
         self.add(node.op, (*node.inputs, *map(self.constant, parameters)), node.outputs, **attrs)
 
 
-def to_onnx(graph: Graph) -> onnx.ModelProto:
-    """Values keep their names. Weights become inputs, after the graph's own."""
+def to_onnx(graph: Graph, weights: Mapping[str, Array] | None = None) -> onnx.ModelProto:
+    """Values keep their names. `weights` become initializers; other weights, inputs after the graph's own."""
     writer = _Writer(graph)
+    writer.constants.update(weights or {})
     for node in graph.nodes:
         if node.opaque:
             raise ValueError(f"{node.op} is opaque: {node.opaque}")
         _SPELLINGS.get(node.op, _as_it_is)(writer, node)
-    weights = (name for name in graph.consumers if name not in graph.producer and name not in graph.literals)
+    read = dict.fromkeys([*graph.inputs, *graph.consumers])
+    fed = [name for name in read if name not in graph.producer and name not in writer.constants]
     inputs, outputs = (
         [helper.make_value_info(name, type_proto(graph.types[name])) for name in names]
-        for names in (dict.fromkeys([*graph.inputs, *weights]), graph.outputs)
+        for names in (fed, graph.outputs)
     )
     constants = [onnx.numpy_helper.from_array(content, name) for name, content in writer.constants.items()]
     standard = helper.make_opsetid("", max([_OPSET, *(_LATER_OPSETS.get(n.op, 0) for n in graph.nodes)]))
@@ -145,8 +148,42 @@ def _reorder_output(writer: _Writer, node: Node) -> None:
     writer.spell(node, channels=channels, channels_last=node.attrs["channels_last"])
 
 
+def _looped(writer: _Writer, node: Node) -> None:
+    """A matmul, conv or pool. ONNX Runtime spells an activation's parameters in two ways."""
+    attrs = {
+        name: value for name, value in node.attrs.items() if not name.startswith(("activation", "block"))
+    }
+    if activation := node.attrs.get("activation"):
+        numbers = (float(node.attrs["activation_alpha"]), float(node.attrs["activation_beta"]))
+        parameters = dict(zip(activation_parameters(activation), numbers, strict=False))
+        attrs["activation"] = activation
+        if node.kind == "matmul":
+            attrs |= {f"activation_{name}": value for name, value in parameters.items()}
+        elif parameters:
+            attrs["activation_params"] = list(parameters.values())
+    writer.spell(node, **attrs)
+
+
+def _resize(writer: _Writer, node: Node) -> None:
+    up, down, shape = node.attrs["up"], node.attrs["down"], writer.types[node.outputs[0]].shape
+    attrs = {"mode": node.attrs["mode"], "coordinate_transformation_mode": node.attrs["coordinates"]}
+    if node.op == "NchwcUpsample":
+        writer.spell(node, scales=up, **attrs)
+        return
+    if all(map(is_exact_scale, down)):
+        operands: tuple[str, ...] = ("", writer.constant(np.divide(up, down), "f32"))
+    else:
+        axes = tuple(axis for axis, dim in enumerate(shape) if isinstance(dim, int))
+        operands = ("", "", writer.constant([shape[axis] for axis in axes]))
+        attrs |= {"axes": axes} if len(axes) < len(shape) else {}
+    writer.add(node.op, (*node.inputs, *operands), node.outputs, nearest_mode=node.attrs["rounding"], **attrs)
+
+
 _SPELLINGS: dict[str, Callable[[_Writer, Node], None]] = {
     **{op: _reduction for op in OPS if op.startswith("Reduce")},
+    **{op: _looped for op in OPS if OPS[op].geometry},
+    "Resize": _resize,
+    "NchwcUpsample": _resize,
     "Cast": lambda writer, node: writer.spell(node, to=DTYPE_CODES[node.attrs["to"]]),
     "GlobalAveragePool": lambda writer, node: writer.spell(node),
     "GlobalMaxPool": lambda writer, node: writer.spell(node),

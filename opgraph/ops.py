@@ -3,21 +3,23 @@
 A formula gives one element of the result from one element of each operand, in Python's syntax.
 It may use the operands, the attributes, and the primitives listed in `kernelgen.formula`;
 `row_sum` and its kin reduce over the attribute `axes`. Its last statement holds the results.
+A matmul, conv, window or gather op has a geometry instead, which holds its formula.
 """
 
 from __future__ import annotations
 
 import math
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
-from functools import reduce
+from dataclasses import dataclass, field, replace
+from functools import partial, reduce
 from typing import Any
 
 import numpy as np
 
-from opgraph import layouts
+from opgraph import layouts, numpy_geometry, products, resizing, windows
 from opgraph import numpy_math as ref
 from opgraph.dims import Shape
+from opgraph.geometry import Geometry, gather
 from opgraph.tensors import ANY_DTYPE, FLOATS, NUMBERS
 
 REQUIRED = None
@@ -27,11 +29,11 @@ REQUIRED = None
 @dataclass(frozen=True)
 class Op:
     kind: str
-    """`pointwise`, `reduce`, `layout` or `view`."""
+    """`pointwise`, `reduce`, `layout`, `view`, `matmul`, `conv`, `window` or `gather`."""
     operands: tuple[str, ...]
     """A lone "*xs" takes any number."""
     cost: int
-    """Rough count of vector instructions for each element."""
+    """Rough count of vector instructions for each element; with a geometry, for each step of its loops."""
     formula: str
     reference: Callable[..., Any]
     """NumPy, on float64 for every float type; attributes come by keyword. Views have no use for one."""
@@ -40,7 +42,7 @@ class Op:
     omitted: Mapping[str, float] = field(default_factory=dict)
     """What stands for each optional operand."""
     dtypes: frozenset[str] = FLOATS
-    """What the operands may be. Only `condition` and `exponent` may differ from the other operands."""
+    """What the operands may be. Only `condition`, `exponent` and `indices` may differ from the others."""
     gives_bool: bool = False
     commutative: bool = False
     per_channel: bool = False
@@ -49,6 +51,8 @@ class Op:
     """For a layout op that only moves elements of one operand: how each result walks that operand."""
     shape: Callable[..., Shape] | None = None
     """For other layout ops and views: the result's shape."""
+    geometry: Callable[..., Geometry] | None = None
+    """For a matmul, conv, window or gather op: from the operands' shapes and the attributes."""
 
     def __post_init__(self) -> None:
         # ONNX keeps float attributes as float32, and a default must give the same key as one spelled out.
@@ -92,6 +96,77 @@ def _view(attrs: str, shape: Callable[..., Shape]) -> Op:
     required = dict.fromkeys(attrs.split())
     return Op("view", ("x",), 0, "", lambda x, **_: x, required, {}, ANY_DTYPE, shape=shape)
 
+
+def _looped(
+    kind: str, operands: str, geometry: Callable[..., Geometry], reference: Callable[..., Any], **attrs: Any
+) -> Op:
+    names = tuple(operands.split())
+    omitted = dict.fromkeys(names[2:], -0.0)
+    return Op(kind, names, 1, "", reference, attrs, omitted, geometry=geometry)
+
+
+def activation_parameters(activation: str) -> tuple[str, ...]:
+    """What `activation_alpha` and `activation_beta` stand for."""
+    return (*OPS[activation].operands[1:], *OPS[activation].attrs) if activation else ()
+
+
+def _activated(op: Op) -> Op:
+    """The op as ONNX Runtime fuses it: followed by the pointwise op that its attribute `activation` names."""
+
+    def split(attrs: dict[str, Any]) -> tuple[str, dict[str, float]]:
+        activation, *numbers = (attrs.pop(name) for name in _NO_ACTIVATION)
+        return activation, dict(zip(activation_parameters(activation), numbers, strict=False))
+
+    def geometry(*shapes: Shape | None, **attrs: Any) -> Geometry:
+        activation, numbers = split(attrs)
+        assert op.geometry
+        plain = op.geometry(*shapes, **attrs)
+        if not activation:
+            return plain
+        formula = f"x = {plain.formula}; {OPS[activation].formula}"
+        return replace(plain, formula=formula, numbers={**plain.numbers, **numbers})
+
+    def reference(*arrays: Any, **attrs: Any) -> Any:
+        activation, numbers = split(attrs)
+        plain = op.reference(*arrays, **attrs)
+        return OPS[activation].reference(plain, *numbers.values()) if activation else plain
+
+    return replace(op, attrs={**op.attrs, **_NO_ACTIVATION}, geometry=geometry, reference=reference)
+
+
+def _blocked(op: Op) -> Op:
+    """The op's twin on ONNX Runtime's NCHWc layout."""
+    return replace(op, attrs={**op.attrs, "block": REQUIRED}, dtypes=frozenset({"f32"}))
+
+
+def _global_pool(average: bool) -> Op:
+    geometry, reference = (
+        partial(f, average=average) for f in (windows.global_pool, numpy_geometry.global_pool)
+    )
+    return _blocked(_looped("window", "x", geometry, reference))
+
+
+ACTIVATIONS = (
+    "Relu", "LeakyRelu", "ThresholdedRelu", "Elu", "Selu", "Tanh", "Sigmoid", "HardSigmoid", "HardSwish",
+    "Softplus", "Softsign", "Clip",
+)  # fmt: skip
+_NO_ACTIVATION = {"activation": "", "activation_alpha": 0.0, "activation_beta": 0.0}
+_SLIDING = dict.fromkeys(("strides", "dilations", "pads"), REQUIRED)
+_POOLING = {"kernel_shape": REQUIRED, **_SLIDING, "ceil_mode": 0}
+_GEMM = _looped(
+    "matmul", "a b c", products.gemm, numpy_geometry.gemm, alpha=1.0, beta=1.0, transA=0, transB=0
+)
+_FUSED_CONV = _activated(
+    _looped("conv", "image w bias residual", windows.conv, numpy_geometry.conv, group=1, **_SLIDING)
+)
+_MAX_POOL = _looped("window", "x", windows.max_pool, numpy_geometry.max_pool, **_POOLING)
+_AVERAGE_POOL = _looped(
+    "window", "x", windows.average_pool, numpy_geometry.average_pool, **_POOLING, count_include_pad=0
+)
+_RESIZE = _looped(
+    "window", "x", resizing.resize, numpy_geometry.resize,
+    mode="nearest", coordinates="asymmetric", rounding="floor", up=REQUIRED, down=REQUIRED,
+)  # fmt: skip
 
 _GELU_ERF = "0.5 * x * (1 + erf(x * 0.7071067811865476))"
 _GELU_TANH = "0.5 * x * (1 + tanh(x * fma(x * x, 0.035677408136300125, 0.7978845608028654)))"
@@ -233,6 +308,30 @@ OPS: dict[str, Op] = {
     "ReorderOutput": _layout("block channels_last", ref.reorder_output, walks=layouts.reorder_output),
     "Concat": _layout("axis", lambda *xs, axis: np.concatenate(xs, axis), "*xs", shape=layouts.concat),
     "Pad": _layout("pads value", ref.pad, shape=layouts.pad),
+
+    "MatMul": _looped("matmul", "a b", products.matmul, numpy_geometry.matmul),
+    "FusedMatMul": _looped(
+        "matmul", "a b", products.matmul, numpy_geometry.matmul,
+        alpha=1.0, transA=0, transB=0, transBatchA=0, transBatchB=0),
+    "Gemm": _GEMM,
+    "FusedGemm": _activated(_GEMM),
+
+    "Conv": _looped("conv", "image w bias", windows.conv, numpy_geometry.conv, group=1, **_SLIDING),
+    "FusedConv": _FUSED_CONV,
+    "NchwcConv": _blocked(_FUSED_CONV),
+
+    "MaxPool": _MAX_POOL,
+    "NchwcMaxPool": _blocked(_MAX_POOL),
+    "AveragePool": _AVERAGE_POOL,
+    "NchwcAveragePool": _blocked(_AVERAGE_POOL),
+    "NchwcGlobalMaxPool": _global_pool(average=False),
+    "NchwcGlobalAveragePool": _global_pool(average=True),
+    "Resize": _RESIZE,
+    "NchwcUpsample": _blocked(_RESIZE),
+
+    "Gather": replace(
+        _looped("gather", "x indices", gather, lambda x, indices, axis: x.take(indices, axis), axis=0),
+        dtypes=ANY_DTYPE),
 
     "Reshape": _view("shape", layouts.reshape),
     "Flatten": _view("axis", layouts.flatten),

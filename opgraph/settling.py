@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from opgraph import onnx_geometry
 from opgraph.graph import Node
 from opgraph.onnx_call import MALFORMED, MICROSOFT, NCHWC, Call, Opaque
 from opgraph.onnx_parameters import TO_THE_END, clamped, pad_widths, slice_bounds
@@ -23,6 +24,10 @@ DOMAINS = {
     "SkipSimplifiedLayerNormalization": MICROSOFT,
     "ReorderInput": NCHWC,
     "ReorderOutput": NCHWC,
+    "FusedMatMul": MICROSOFT,
+    "FusedGemm": MICROSOFT,
+    "FusedConv": MICROSOFT,
+    **{row: NCHWC for row in OPS if row.startswith("Nchwc")},
 }
 """The rows of the op table that are not in the default domain."""
 
@@ -37,11 +42,19 @@ class Settled:
     """Operands that were attributes in the file, and so are none of its values."""
 
 
+_Reader = Callable[[Call, str], Settled]
+
+
 @dataclass(frozen=True)
 class _Form:
     row: str
-    read: Callable[[Call, str], Settled]
+    read: _Reader
     known_attrs: frozenset[str]
+
+
+def op_type(row: str) -> str:
+    """The row's name in its domain."""
+    return row.removeprefix("Nchwc")
 
 
 def settle(call: Call) -> Settled:
@@ -79,14 +92,6 @@ def _node(call: Call, row: str, operands: int | None = None, **attrs: Any) -> Se
     return Settled(Node(row, call.inputs[:operands], outputs, floats | attrs))
 
 
-def _require(call: Call, name: str, *allowed: Any) -> Any:
-    """The attribute `name`, whose default is the first value allowed."""
-    value = call.attrs.get(name, allowed[0])
-    if value not in allowed:
-        raise Opaque(f"unknown attribute value: {name} = {value!r}")
-    return allowed[allowed.index(value)]
-
-
 def _numbers(dims: tuple[Any, ...], least: int | None = None) -> tuple[int, ...]:
     if not all(isinstance(dim, int) for dim in dims):
         raise Opaque("run-time parameter")
@@ -103,7 +108,7 @@ def _extent(call: Call, axis: int) -> int:
 
 
 def _gelu(call: Call, row: str) -> Settled:
-    return _node(call, row, approximate=_require(call, "approximate", "none", "tanh"))
+    return _node(call, row, approximate=call.require("approximate", "none", "tanh"))
 
 
 def _clip(call: Call, row: str) -> Settled:
@@ -131,18 +136,18 @@ def _dropout(call: Call, row: str) -> Settled:
 
 
 def _batch_norm(call: Call, row: str) -> Settled:
-    _require(call, "spatial", 1)
-    if _require(call, "training_mode", 0) or any(call.outputs[1:]):
+    call.require("spatial", 1)
+    if call.require("training_mode", 0) or any(call.outputs[1:]):
         raise Opaque("it is in training mode")
     return _node(call, row)
 
 
 def _reduction(call: Call, row: str) -> Settled:
     axes = call.axes(call.ints("axes", 1))
-    if not axes and not _require(call, "noop_with_empty_axes", 0, 1):
+    if not axes and not call.require("noop_with_empty_axes", 0, 1):
         axes = tuple(range(call.rank))
     if axes:
-        return _node(call, row, 1, axes=tuple(sorted(axes)), keepdims=_require(call, "keepdims", 1, 0))
+        return _node(call, row, 1, axes=tuple(sorted(axes)), keepdims=call.require("keepdims", 1, 0))
     if row not in ("ReduceSum", "ReduceMean", "ReduceMax", "ReduceMin", "ReduceProd"):
         raise Opaque("runtimes disagree on what it does with no axes")
     return _node(call, "Identity", 1)
@@ -159,7 +164,7 @@ def _softmax(call: Call, row: str) -> Settled:
 
 
 def _norm(call: Call, row: str) -> Settled:
-    _require(call, "stash_type", 1)
+    call.require("stash_type", 1)
     return _node(call, row, axes=_axes_from(call, call.attrs.get("axis", -1)))
 
 
@@ -190,7 +195,7 @@ def _slice(call: Call, row: str) -> Settled:
 
 def _split(call: Call, row: str) -> Settled:
     axis, count = call.axis(call.attrs.get("axis", 0)), len(call.outputs)
-    _require(call, "num_outputs", count)
+    call.require("num_outputs", count)
     extent = _extent(call, axis)
     share = -(-extent // count)
     sizes = call.ints("split", 1) or (*[share] * (count - 1), extent - share * (count - 1))
@@ -198,14 +203,24 @@ def _split(call: Call, row: str) -> Settled:
 
 
 def _gather(call: Call, row: str) -> Settled:
-    if call.shape(1) or call.inputs[1] not in call.contents:
-        raise Opaque("unknown op: its index is not one constant scalar")
-    axis, [index] = call.axis(call.attrs.get("axis", 0)), call.ints("", 1)
-    return _node(call, row, 1, axis=axis, index=range(_extent(call, axis))[index])
+    axis, known = call.axis(call.attrs.get("axis", 0)), call.contents.get(call.inputs[1])
+    if known is None or known.dtype == object:
+        return _node(call, row, axis=axis)
+    if not call.shape(1):
+        return _node(call, "GatherAt", 1, axis=axis, index=range(_extent(call, axis))[known.item()])
+    extent = call.shape()[axis]
+    if isinstance(extent, int) and ((known < -extent) | (known >= extent)).any():
+        raise Opaque("a constant index is out of range")
+    return _node(call, row, axis=axis)
+
+
+def _with(read: Callable[[Call, str], dict[str, Any]], operands: int | None = None) -> _Reader:
+    """For a row of which only the attributes need reading."""
+    return lambda call, row: _node(call, row, operands, **read(call, row))
 
 
 def _pad(call: Call, row: str) -> Settled:
-    _require(call, "mode", "constant")
+    call.require("mode", "constant")
     value = call.content(2).item() if call.has(2) else call.attrs.get("value", 0)
     if call.dtype() in FLOATS:
         value = float(np.asarray(value, DTYPES[call.dtype()]))
@@ -215,15 +230,14 @@ def _pad(call: Call, row: str) -> Settled:
 
 
 def _reorder(call: Call, row: str) -> Settled:
-    if call.nchwc_block is None:
-        raise Opaque("unknown op: its block size is that of the CPU that saved the model")
-    _require(call, "channels", call.shape()[1])
-    return _node(call, row, block=call.nchwc_block, channels_last=_require(call, "channels_last", 0, 1))
+    block = onnx_geometry.block(call, row)
+    call.require("channels", call.shape()[1])
+    return _node(call, row, **block, channels_last=call.require("channels_last", 0, 1))
 
 
 def _reshape(call: Call, row: str) -> Settled:
     shape = _numbers(tuple(call.content(1).tolist()), -1)
-    if _require(call, "allowzero", 0, 1) and 0 in shape:
+    if call.require("allowzero", 0, 1) and 0 in shape:
         raise Opaque("a tensor is empty")
     if shape.count(-1) > 1:
         raise Opaque(f"unknown attribute value: {list(shape)}")
@@ -257,12 +271,17 @@ def _unsqueeze(call: Call, row: str) -> Settled:
     return _node(call, row, 1, axes=tuple(sorted(call.axes(axes, call.rank + len(axes)))))
 
 
-def _form(row: str, read: Callable[[Call, str], Settled], attrs: str = "") -> _Form:
+def _form(row: str, read: _Reader, attrs: str = "") -> _Form:
     floats = (name for name, default in OPS[row].attrs.items() if isinstance(default, float))
     return _Form(row, read, frozenset([*attrs.split(), *floats]))
 
 
-_READERS: dict[str, tuple[Callable[[Call, str], Settled], str]] = {
+_SLIDING = "kernel_shape strides dilations pads auto_pad"
+_CONV = (_with(onnx_geometry.conv), f"{_SLIDING} group activation activation_params")
+_POOL = (_with(onnx_geometry.pool), f"{_SLIDING} ceil_mode count_include_pad storage_order")
+_UPSAMPLE = (_with(onnx_geometry.resize, 1), "mode scales coordinate_transformation_mode")
+
+_READERS: dict[str, tuple[_Reader, str]] = {
     **{row: (_reduction, "axes keepdims noop_with_empty_axes") for row in OPS if row.startswith("Reduce")},
     "Gelu": (_gelu, "approximate"),
     "Clip": (_clip, "min max"),
@@ -287,6 +306,20 @@ _READERS: dict[str, tuple[Callable[[Call, str], Settled], str]] = {
     "ReorderOutput": (_reorder, "channels_last channels"),
     "Concat": (_concat, "axis"),
     "Pad": (_pad, "mode pads value"),
+    "FusedMatMul": (_with(onnx_geometry.product), "transA transB transBatchA transBatchB"),
+    "Gemm": (_with(onnx_geometry.product), "transA transB"),
+    "FusedGemm": (_with(onnx_geometry.product), "transA transB activation activation_gamma"),
+    "Conv": (_with(onnx_geometry.conv), f"{_SLIDING} group"),
+    **dict.fromkeys(("FusedConv", "NchwcConv"), _CONV),
+    **dict.fromkeys(("MaxPool", "AveragePool", "NchwcMaxPool", "NchwcAveragePool"), _POOL),
+    **dict.fromkeys(("NchwcGlobalMaxPool", "NchwcGlobalAveragePool"), (_with(onnx_geometry.block), "")),
+    "Resize": (
+        _with(onnx_geometry.resize, 1),
+        "mode coordinate_transformation_mode nearest_mode axes antialias keep_aspect_ratio_policy "
+        "cubic_coeff_a exclude_outside extrapolation_value",
+    ),
+    "NchwcUpsample": _UPSAMPLE,
+    "Gather": (_gather, "axis"),
     "Reshape": (_reshape, "allowzero"),
     "Flatten": (_flatten, "axis"),
     "Squeeze": (_squeeze, "axes"),
@@ -295,11 +328,11 @@ _READERS: dict[str, tuple[Callable[[Call, str], Settled], str]] = {
 """The rows that ONNX spells otherwise: how to read each, and the attributes that the reader knows."""
 
 _FORMS = {
-    f"{DOMAINS[row]}:{row}" if row in DOMAINS else row: _form(row, *_READERS.get(row, (_node, "")))
+    f"{DOMAINS[row]}:{op_type(row)}" if row in DOMAINS else row: _form(row, *_READERS.get(row, (_node, "")))
     for row in OPS.keys() - {"GatherAt"}
 } | {
     f"{MICROSOFT}:Gelu": _form("Gelu", _gelu),
-    "Gather": _form("GatherAt", _gather, "axis"),
+    "Upsample": _form("Resize", *_UPSAMPLE),
     "CastLike": _form("Cast", _cast, "saturate round_mode"),
     "Dropout": _form("Identity", _dropout, "ratio seed"),
 }

@@ -15,6 +15,7 @@ class Builder:
 
     def __init__(self):
         self.nodes, self.inputs, self.types, self.literals = [], [], {}, {}
+        self.constants = set()
 
     def _value(self, tensor):
         name = f"t{len(self.types)}"
@@ -24,6 +25,11 @@ class Builder:
     def input(self, *shape, dtype="f32"):
         dims = tuple(symbol(dim) if isinstance(dim, str) else dim for dim in shape)
         self.inputs.append(self._value(TensorType(dtype, dims)))
+        return self.inputs[-1]
+
+    def weight(self, *shape, dtype="f32"):
+        """A constant. It is listed among the inputs too, so that tests draw its contents."""
+        self.constants.add(self.input(*shape, dtype=dtype))
         return self.inputs[-1]
 
     def literal(self, number, dtype="f32"):
@@ -36,10 +42,17 @@ class Builder:
         dtype = next((d for d in named if d != "bool"), "f32")
         inputs = tuple(x if isinstance(x, str) else self.literal(x, dtype) for x in operands)
         count = len(attrs["sizes"]) if op == "Split" else results
-        attrs = {**OPS[op].attrs, **attrs}
+        attrs = {**OPS[op].attrs, **self._unit_steps(op, inputs), **attrs}
         outputs = tuple(map(self._value, result_types(Node(op, inputs, ("",) * count, attrs), self.types)))
         self.nodes.append(Node(op, inputs, outputs, attrs))
         return outputs[0] if count == 1 and op != "Split" else outputs
+
+    def _unit_steps(self, op, inputs):
+        """A window moves by one pixel and has no padding, and a resize does not shrink."""
+        rank = len(self.types[inputs[0]].shape)
+        if "pads" in OPS[op].attrs and OPS[op].geometry:
+            return {"strides": (1,) * (rank - 2), "dilations": (1,) * (rank - 2), "pads": (0, 0) * (rank - 2)}
+        return {"down": (1,) * rank} if "down" in OPS[op].attrs else {}
 
     def opaque(self, op, *operands, like):
         """A node that is never fused, whose result has the type of `like`."""
@@ -52,7 +65,10 @@ class Builder:
         outputs = outputs or [v for node in self.nodes for v in node.outputs if v not in read]
         symbols = symbols_in(dim for tensor in self.types.values() for dim in tensor.shape)
         sizes = dict.fromkeys(symbols, 16) | sizes
-        return Graph(tuple(self.nodes), tuple(self.inputs), tuple(outputs), self.types, self.literals, sizes)
+        constants = frozenset(self.constants.intersection(self.inputs))
+        return Graph(
+            tuple(self.nodes), tuple(self.inputs), tuple(outputs), self.types, self.literals, sizes, constants
+        )
 
     def group(self, *outputs, **sizes):
         graph = self.graph(*outputs, **sizes)
