@@ -30,7 +30,7 @@ class Derived:
 
 @dataclass(frozen=True)
 class Lookup:
-    """A gather's index: the integer at `index` in the input `buffer`, where a negative one counts from the end.
+    """A gather's index: the integer at `index` in the input `buffer`. A negative one counts from the end.
 
     It stays within `range(extent)` whatever the input holds: one that is out of range stands for 0.
     Reporting that is left to the nest's checks.
