@@ -8,20 +8,32 @@ from dataclasses import dataclass, replace
 from functools import reduce
 
 from kernelgen.domains import Domains
-from kernelgen.formula import Formula, Place, primitive
-from kernelgen.indices import Derived, Index
-from kernelgen.nest import KINDS, TOTALS, Access, Expr, Unsupported, constant, load, make
+from kernelgen.formula import Formula, Place, length_of, primitive, total_of_pieces
+from kernelgen.indices import Derived, Index, Var
+from kernelgen.nest import KINDS, Access, Expr, Unsupported, constant, load
+from kernelgen.operands import GeometryPlace
+from kernelgen.padding import below, unpadded
 from opgraph import layouts
 from opgraph.dims import Dim, Shape, product, row_major_strides
+from opgraph.geometry import Geometry
 from opgraph.graph import Node
 from opgraph.group import Group
-from opgraph.inference import aligned_shapes, loop_shape, operand_names
+from opgraph.inference import aligned_shapes, geometry_of, loop_shape, operand_names
 from opgraph.ops import OPS
 
 _MAX_ELEMENTS = 20_000
 """Shifted copies of shifted copies multiply: past this many, the kernel would be absurd."""
 
 Reader = Callable[[Index], Expr]
+
+
+@dataclass(frozen=True)
+class Origin:
+    """Where a total of a matmul, conv or window op comes from."""
+
+    node: Node
+    span: frozenset[Var]
+    """The loops that move through the node's result. Expanded operands may leave the total fewer."""
 
 
 class Elements:
@@ -32,6 +44,8 @@ class Elements:
         self.domains = domains
         self.known: defaultdict[str, dict[Index, Expr]] = defaultdict(dict)
         """Every element that has been asked for, by value and position."""
+        self.origins: dict[Expr, Origin] = {}
+        self._geometries: dict[str, Geometry] = {}
         self._count = 0
 
     def at(self, value: str, position: Index) -> Expr:
@@ -43,14 +57,22 @@ class Elements:
             self.known[value][position] = self._compute(value, position)
         return self.known[value][position]
 
+    def note_total(self, total: Expr, node: Node, position: Index) -> None:
+        self.origins[total] = Origin(node, position.vars)
+
     def _compute(self, value: str, position: Index) -> Expr:
         dtype = self.group.types[value].dtype
         if value in self.group.literals:
             return constant(self.group.literals[value].item(), KINDS[dtype])
         if value not in self.group.producer:
-            return load(Access(value, dtype, position))
+            return load(Access(value, dtype, *unpadded(position)))
         node = self.group.nodes[self.group.producer[value]]
         op, slot = OPS[node.op], node.outputs.index(value)
+        if op.geometry:
+            if (geometry := self._geometries.get(value)) is None:
+                geometry = self._geometries[value] = geometry_of(node, self.group.types)
+            place = GeometryPlace(self, node, geometry, position)
+            return Formula(geometry.formula, geometry.numbers, KINDS[dtype]).result(slot, place)
         if op.formula:
             return self._from_formula(node, slot, position)
         shapes = aligned_shapes(node, self.group.types)
@@ -116,7 +138,7 @@ class Elements:
                 element = read(outer * span + Index.of(Derived("clamp", within, span, span)))
                 if inside:
                     break
-                undecided.append((make("below", "bool", detail=within + -span), element))
+                undecided.append((below(within + -span), element))
             within += -span
         return reduce(lambda other, arm: primitive("where", *arm, other), reversed(undecided), element)
 
@@ -151,11 +173,7 @@ class _Place:
             product(extents),
             lambda step: body(replace(self, position=self.row + domains.walk(step, extents, steps))),
         )
-        totals = [
-            make(op, "float", value, detail=piece.loops) if piece.loops else value for piece, value in pieces
-        ]
-        return reduce(lambda a, b: make(TOTALS[op][0], "float", a, b), totals)
+        return total_of_pieces(op, [(piece.loops, value) for piece, value in pieces])
 
     def row_length(self) -> Expr:
-        length = product(self.shape[axis] for axis in self.node.attrs["axes"])
-        return constant(length, "float") if isinstance(length, int) else make("size", "float", detail=length)
+        return length_of(product(self.shape[axis] for axis in self.node.attrs["axes"]))

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import ast
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from functools import cache, reduce
 from typing import Any, Protocol
 
+from kernelgen.indices import Var
 from kernelgen.nest import KINDS, TOTALS, Expr, constant, make
+from opgraph.dims import Dim
 
 PRIMITIVE_COSTS = {
     "add": 1, "sub": 1, "mul": 1, "div": 6, "fma": 1, "neg": 1, "abs": 1, "min": 2, "max": 2, "peak": 1,
@@ -93,6 +95,9 @@ class Formula:
     def _call(self, name: str, trees: list[ast.expr], place: Place) -> Expr:
         if name == "row_mean":
             return primitive("div", self._call("row_sum", trees, place), place.row_length())
+        if name == "dot":
+            # Not `primitive`, which would drop a factor of 1.
+            return place.total(name, lambda element: make("mul", "float", *self._all(trees, element)))
         if name in TOTALS:
             return place.total(name, lambda element: self._one(trees[0], element))
         if name == "cast":
@@ -122,6 +127,16 @@ def primitive(op: str, *args: Expr) -> Expr:
     if op == "div" and math.frexp(abs(number))[0] == 0.5 and 2.0**-126 <= abs(number) <= 2.0**126:
         return primitive("mul", first, constant(1 / number, "float"))
     return make(op, last.kind, *args)
+
+
+def total_of_pieces(op: str, pieces: Iterable[tuple[tuple[Var, ...], Expr]]) -> Expr:
+    """The total `op` over a row that is cut into pieces, each given as its loops and its body."""
+    totals = [make(op, "float", body, detail=loops) if loops else body for loops, body in pieces]
+    return reduce(lambda a, b: make(TOTALS[op][0], "float", a, b), totals)
+
+
+def length_of(extent: Dim) -> Expr:
+    return constant(extent, "float") if isinstance(extent, int) else make("size", "float", detail=extent)
 
 
 def cast(x: Expr, dtype: str) -> Expr:

@@ -22,10 +22,12 @@ class Derived:
     """An index that no loop runs over. It is rare and slow, and stays within `range(extent)`."""
 
     op: str
-    """`div` or `mod` by `bound`, or `clamp` into `range(bound)`."""
+    """`div` or `mod` by `bound`, or `clamp` into `range(bound)`. No finished nest holds a `pad`."""
     index: Index
     bound: Dim
     extent: Dim
+    inherent: bool = False
+    """The op needs it even when it runs alone, as a resize does."""
 
 
 @dataclass(frozen=True)
@@ -79,6 +81,16 @@ class Index:
     def vars(self) -> frozenset[Var]:
         return frozenset().union(*([a] if isinstance(a, Var) else a.index.vars for a, _ in self.terms))
 
+    @property
+    def is_affine(self) -> bool:
+        return all(isinstance(atom, Var) for atom, _ in self.terms)
+
+    @property
+    def is_tangled(self) -> bool:
+        """Whether it divides or clamps at run time only because ops were fused."""
+        inner = [atom for atom, _ in self.terms if not isinstance(atom, Var)]
+        return any(atom.index.is_tangled or (isinstance(atom, Derived) and not atom.inherent) for atom in inner)
+
     def stride(self, var: Var) -> Dim | None:
         """How far one step of `var` moves the index, or None if that varies."""
         if any(not isinstance(atom, Var) and var in atom.index.vars for atom, _ in self.terms):
@@ -94,10 +106,14 @@ class Index:
         return low, high
 
     def substitute(self, values: Mapping[Var, Index]) -> Index:
-        result = Index(offset=self.offset)
+        terms: list[tuple[Atom, Dim]] = []
+        offset = self.offset
         for atom, stride in self.terms:
-            if isinstance(atom, Var):
-                result += values.get(atom, Index.of(atom)) * stride
+            if not isinstance(atom, Var):
+                terms.append((replace(atom, index=atom.index.substitute(values)), stride))
+            elif (value := values.get(atom)) is None:
+                terms.append((atom, stride))
             else:
-                result += Index.of(replace(atom, index=atom.index.substitute(values))) * stride
-        return result
+                terms += [(inner, step * stride) for inner, step in value.terms]
+                offset += value.offset * stride
+        return Index.sum(terms, offset)
