@@ -121,13 +121,17 @@ class Domains:
         # Rounding each factor up keeps this a bound for run-time extents too.
         terms = terms_of(high - carried * divisor)
         last = total(Symbolic(((names, -(-n // divisor)),)) if names else n // divisor for names, n in terms)
-        whole = [(atom, n) for atom, stride in index.terms if (n := exact_quotient(stride, divisor)) is not None]
+        whole = [
+            (atom, n) for atom, stride in index.terms if (n := exact_quotient(stride, divisor)) is not None
+        ]
         rest = index + Index(tuple(whole)) * -divisor
         low, high = rest.bounds()
         if never_negative(low) and never_negative(divisor - 1 - high):
             return Index(tuple(whole), carried)
         match rest.terms:
-            case [(Var() as var, int(stride))] if divisor % stride == 0 and never_negative(stride - 1 - rest.offset):
+            case [(Var() as var, int(stride))] if divisor % stride == 0 and never_negative(
+                stride - 1 - rest.offset
+            ):
                 if repeats := exact_quotient(var.extent, divisor // stride):
                     raise _split(var, repeats, divisor // stride)
         return Index.of(Derived("div", index, divisor, last + 1, inherent=True)) + carried

@@ -149,7 +149,9 @@ def _attach(elements: Elements, output: str, drafts: list[Draft]) -> bool:
     found: dict[Index, tuple[Draft, Loops]] = {}
     for draft in drafts:
         # An operand of a product or window is computed as it is packed or padded, which is no place to store.
-        computed = set(operands_first([store.value for _, store in draft.stores], elements.origins.__contains__))
+        computed = set(
+            operands_first([store.value for _, store in draft.stores], elements.origins.__contains__)
+        )
         reductions = (total.detail for total in draft.totals if total not in elements.origins)
         scopes = [(), *(loops for loops, _ in draft.stores), *reductions]
         for position, value in elements.known[output].items():

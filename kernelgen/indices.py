@@ -89,7 +89,9 @@ class Index:
     def is_tangled(self) -> bool:
         """Whether it divides or clamps at run time only because ops were fused."""
         inner = [atom for atom, _ in self.terms if not isinstance(atom, Var)]
-        return any(atom.index.is_tangled or (isinstance(atom, Derived) and not atom.inherent) for atom in inner)
+        return any(
+            atom.index.is_tangled or (isinstance(atom, Derived) and not atom.inherent) for atom in inner
+        )
 
     def stride(self, var: Var) -> Dim | None:
         """How far one step of `var` moves the index, or None if that varies."""

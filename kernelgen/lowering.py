@@ -64,7 +64,9 @@ def _spreads_product(stage: Stage) -> bool:
 def _nest_or_reason(group: Group) -> Nest | str:
     try:
         outputs = list(group.outputs)
-        parts = [[group.nodes[at] for at in sorted(part)] for part in connected_parts(group, group.working_nodes)]
+        parts = [
+            [group.nodes[at] for at in sorted(part)] for part in connected_parts(group, group.working_nodes)
+        ]
         stages = stages_of(_drafts(group, nodes, outputs) for nodes in parts)
         checks = (check for node in group.nodes if node.kind == "gather" for check in _checks(group, node))
         return Nest(group, stages, tuple(dict.fromkeys(checks)))

@@ -35,7 +35,9 @@ def run(nest, feeds, sizes=None):
         found, extent = turns.read(check.lookup.buffer, check.lookup.index), turns.size(check.lookup.extent)
         if np.any((found < -extent) | (found >= extent)):
             raise IndexError("an index is out of range")
-    lengths = {x: np.prod([size_of(d, sizes) for d in group.types[x].shape], dtype=int) for x in group.outputs}
+    lengths = {
+        x: np.prod([size_of(d, sizes) for d in group.types[x].shape], dtype=int) for x in group.outputs
+    }
     outputs = {name: np.zeros(length) for name, length in lengths.items()}
     visits = {name: np.zeros(length, int) for name, length in lengths.items()}
     with np.errstate(all="ignore"):

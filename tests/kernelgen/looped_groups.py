@@ -43,7 +43,9 @@ class _Looped(Builder):
 
     def operand(self, *shape):
         """A value of that shape, which up to a few ops have made."""
-        way = self.pick("input", "input", "input", "input", "Tanh", "Add", "Transpose", "Slice", "Expand", "Concat")
+        way = self.pick(
+            "input", "input", "input", "input", "Tanh", "Add", "Transpose", "Slice", "Expand", "Concat"
+        )
         if way == "input":
             return self.input(*shape)
         if way == "Tanh":
@@ -61,7 +63,9 @@ class _Looped(Builder):
             return self.operand(*shape[:axis], to, *shape[axis + 1 :])
 
         if way == "Slice":
-            return self.op("Slice", resized(extent + 3), axes=(axis,), starts=(2,), ends=(extent + 2,), steps=(1,))
+            return self.op(
+                "Slice", resized(extent + 3), axes=(axis,), starts=(2,), ends=(extent + 2,), steps=(1,)
+            )
         if way == "Expand" or extent == 1:
             return self.op("Expand", resized(1), shape=(extent, *[1] * (len(shape) - axis - 1)))
         first = self.rng.randrange(1, extent)
@@ -70,7 +74,9 @@ class _Looped(Builder):
     def epilogue(self, x):
         """The outputs that follow from `x`."""
         shape = self.shape(x)
-        way = self.pick("end", "end", "end", "Relu", "Add", "Gate", "Transpose", "Heads", "Split", "Keep", "Concat")
+        way = self.pick(
+            "end", "end", "end", "Relu", "Add", "Gate", "Transpose", "Heads", "Split", "Keep", "Concat"
+        )
         if way == "end" or not shape:
             return [x]
         if way == "Keep":
@@ -82,15 +88,22 @@ class _Looped(Builder):
         if way == "Gate":
             return self.epilogue(self.op("Mul", x, self.op("Sigmoid", x)))
         if way == "Transpose":
-            return self.epilogue(self.op("Transpose", x, perm=tuple(self.rng.sample(range(len(shape)), len(shape)))))
+            return self.epilogue(
+                self.op("Transpose", x, perm=tuple(self.rng.sample(range(len(shape)), len(shape))))
+            )
         axis = self.fixed_axis(shape)
         extent = shape[axis]
         if way == "Concat":
             if any(dim != "N" and isinstance(dim, str) for dim in shape):
                 raise ShapeError("no input has that extent")
-            return self.epilogue(self.op("Concat", self.input(*shape[:axis], 2, *shape[axis + 1 :]), x, axis=axis))
+            return self.epilogue(
+                self.op("Concat", self.input(*shape[:axis], 2, *shape[axis + 1 :]), x, axis=axis)
+            )
         if way == "Heads":
-            dims = [dim if isinstance(dim, int) else -1 for dim in (*shape[:axis], 2, extent // 2, *shape[axis + 1 :])]
+            dims = [
+                dim if isinstance(dim, int) else -1
+                for dim in (*shape[:axis], 2, extent // 2, *shape[axis + 1 :])
+            ]
             if dims.count(-1) > 1 or extent % 2:
                 raise ShapeError("no constant spells that shape")
             return self.epilogue(self.op("Neg", self.op("Reshape", x, shape=tuple(dims))))
@@ -118,7 +131,10 @@ class _Looped(Builder):
         shared = self.operand(*rows, k)
         lefts = [self.pick(shared, shared, None) or self.operand(*rows, self.pick(k, 5)) for _ in range(3)]
         first, second, third = (self.op("MatMul", x, self.weight(self.shape(x)[-1], n)) for x in lefts)
-        return self.pick([first, second], [first, second, third], None) or [self.op("Mul", first, second), third]
+        return self.pick([first, second], [first, second, third], None) or [
+            self.op("Mul", first, second),
+            third,
+        ]
 
     def sliding(self, rank, most):
         """A window's taps, the attributes of its way, and an image that fits."""
@@ -138,7 +154,16 @@ class _Looped(Builder):
         x = self.operand(self.pick(1, 2, "N"), group * depth, *image)
         operands = [x, self.weight(group * each, depth, *taps), *self.pick([], [self.weight(group * each)])]
         if blocked:
-            return [self.op("NchwcConv", *operands, group=group, block=_BLOCK, activation=self.pick("", "Relu"), **attrs)]
+            return [
+                self.op(
+                    "NchwcConv",
+                    *operands,
+                    group=group,
+                    block=_BLOCK,
+                    activation=self.pick("", "Relu"),
+                    **attrs,
+                )
+            ]
         return [self.op("Conv", *operands, group=group, **attrs)]
 
     def pool(self):
@@ -150,8 +175,15 @@ class _Looped(Builder):
         return [self.op(op, x, kernel_shape=taps, ceil_mode=self.pick(0, 1), **attrs)]
 
     def resize(self):
-        up, down = zip((1, 1), (1, 1), *(self.pick((1, 1), (2, 1), (3, 1), (3, 2), (1, 2)) for _ in "hw"), strict=True)
-        attrs = {"mode": self.pick("nearest", "linear"), "coordinates": self.pick(*SOURCES), "up": up, "down": down}
+        up, down = zip(
+            (1, 1), (1, 1), *(self.pick((1, 1), (2, 1), (3, 1), (3, 2), (1, 2)) for _ in "hw"), strict=True
+        )
+        attrs = {
+            "mode": self.pick("nearest", "linear"),
+            "coordinates": self.pick(*SOURCES),
+            "up": up,
+            "down": down,
+        }
         op, blocking = self.pick(("Resize", {}), ("Resize", {}), ("NchwcUpsample", {"block": _BLOCK}))
         x = self.operand(self.pick(1, "N"), 4, self.pick(1, 4, 5), self.pick(4, 6, "N"))
         return [self.op(op, x, rounding=self.pick(*ROUNDINGS), **attrs, **blocking)]

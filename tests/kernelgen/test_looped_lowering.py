@@ -187,7 +187,9 @@ def test_independent_parts_get_a_stage_each():
 def test_parts_that_stream_one_input_share_their_loops():
     b = Builder()
     x = b.input(5, 9)
-    reduced = (b.op(op, x, axes=(axis,)) for op, axis in (("ReduceMax", 1), ("ReduceSum", 1), ("ReduceMin", 0)))
+    reduced = (
+        b.op(op, x, axes=(axis,)) for op, axis in (("ReduceMax", 1), ("ReduceSum", 1), ("ReduceMin", 0))
+    )
     group = b.group(*reduced, b.op("Tanh", x), b.op("Neg", x))
     assert sorted(sum(len(one.stores) for one in stage.passes) for stage in lower(group).stages) == [1, 2, 2]
     assert_right(group)
