@@ -54,7 +54,7 @@ $(FOR_USE):
 	$(install)
 	@touch $@
 
-$(FOR_TESTS): EXTRAS := [dev,cuda]
+$(FOR_TESTS): EXTRAS := [dev,$(if $(HAS_DRIVER),cuda,cupy)]
 $(FOR_TESTS):
 	$(install)
 	@touch $(FOR_USE) $@
