@@ -7,6 +7,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from functools import lru_cache
 from itertools import islice
 from typing import Any, Generic, TypeVar
@@ -16,19 +17,32 @@ from gpu_profiler.measurement import Job, Outcome, Refusal
 from gpu_profiler.timer_lock import timer_lock
 from gpu_profiler.timing_process import TimingProcess
 from gpu_profiler.trial import Trial
+from gpu_profiler.work import work_of
 from kernelgen.nest import Unsupported
+from opgraph.dims import size_of
 
 HANG_S = 60.0
 """A trial that takes longer has hung."""
 
 _COMPILE_S = 300.0
-_HOST_BYTES = 2500 << 20
-"""What the timing process may take, so that a whole run stays under 4 GB."""
 _FIRST_BATCH, _LARGEST_BATCH = 8, 64
 _BATCH_SHARE = 0.5
 """Of the time left, what one batch should take: the rest is a margin for a wrong guess."""
 
 Tag = TypeVar("Tag")
+
+
+@dataclass(frozen=True)
+class Caps:
+    """A trial beyond these is refused before anything is generated or allocated."""
+
+    host_bytes: int
+    work: float
+    """As `work_of` counts it."""
+
+
+LABELLING = Caps(host_bytes=2500 << 20, work=3e9)
+"""So that a whole run stays under 4 GB, and no label takes over a few seconds on a CPU."""
 
 
 class Budget:
@@ -52,8 +66,14 @@ class Budget:
 class BatchRunner(Generic[Tag]):
     """Calls `report` with each trial's tag and outcome. A trial that the budget cuts short has none."""
 
-    def __init__(self, device: Device[Any], budget: Budget, report: Callable[[Tag, Outcome], None]) -> None:
-        self._device, self._budget, self._report = device, budget, report
+    def __init__(
+        self,
+        device: Device[Any],
+        budget: Budget,
+        report: Callable[[Tag, Outcome], None],
+        caps: Caps = LABELLING,
+    ) -> None:
+        self._device, self._budget, self._report, self._caps = device, budget, report, caps
         self._kernel = lru_cache(maxsize=4096)(device.kernel)
         self._process = TimingProcess(device)
         self._submitted: deque[tuple[Tag, Job]] = deque()
@@ -137,10 +157,14 @@ class BatchRunner(Generic[Tag]):
     def _job(self, trial: Trial) -> Job | Outcome:
         arena_bytes = trial.layout.nbytes
         host_bytes = trial.reference_bytes + arena_bytes
-        for needed, limit in ((arena_bytes, self._device.memory_bytes), (host_bytes, _HOST_BYTES)):
+        for needed, limit in ((arena_bytes, self._device.memory_bytes), (host_bytes, self._caps.host_bytes)):
             if needed > limit:
                 return Refusal(f"it needs {needed >> 20} MiB, and a sample may take {limit >> 20}", True)
-        steps = (*trial.fused_steps, *trial.unfused_steps)
+        if (work := size_of(work_of(trial.group), {})) > self._caps.work:
+            return Refusal(
+                f"it takes {work:.2g} operations, and a sample may take {self._caps.work:.2g}", True
+            )
+        steps = [s for s in (*trial.fused_steps, *trial.unfused_steps) if not s.is_vendors(self._device)]
         try:
             return Job(trial, {step.group.key: self._kernel(step.group) for step in steps})
         except Unsupported as error:

@@ -113,6 +113,13 @@ def find_compiler(portable: bool = False) -> Compiler:
     raise FusemineError(f"{missing}. {_INSTALL}, or set CC to GCC or Clang.")
 
 
+@cache
+def inlined(path: Path) -> str:
+    """A C file of this project, with the project's headers in place of their `#include` lines."""
+    include = re.compile(r'^#include "(.*)"$', re.MULTILINE)
+    return include.sub(lambda found: inlined(path.parent / found[1]), path.read_text())
+
+
 def usable_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 

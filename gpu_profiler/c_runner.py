@@ -8,8 +8,8 @@ from pathlib import Path
 
 import numpy as np
 
+from gpu_profiler.c_calls import INDEX_OUT_OF_RANGE, fault_of
 from gpu_profiler.c_compiler import CompileError, Compiler, find_compiler
-from gpu_profiler.device import KernelFault
 from gpu_profiler.guarded import GuardedBuffers, HostMemory
 from gpu_profiler.kernel_cache import CpuKernel, KernelCache
 from gpu_profiler.trial import GUARD_BYTES, staggered_slots
@@ -26,7 +26,10 @@ def compile_c_kernels(groups: Iterable[Group], cache_dir: Path, compiler: Compil
 def run_c_kernel(
     group: Group, arrays: Sequence[Array], cache_dir: Path, parts: int = 1, compiler: Compiler | None = None
 ) -> list[Array]:
-    """The outputs for the inputs `arrays`, whose shapes give any run-time sizes. The last part runs first."""
+    """The outputs for the inputs `arrays`, whose shapes give any run-time sizes. The last part runs first.
+
+    Weights are given as the group has them. Raises `IndexError` if the kernel finds an index out of range.
+    """
     sizes = {
         str(dim): extent
         for name, array in zip(group.inputs, arrays, strict=True)
@@ -41,15 +44,19 @@ def run_c_kernel(
     cache = KernelCache(compiler or find_compiler(), cache_dir)
     kernel = cache.kernel(group)
     _compile(cache, [kernel])
-    slots = staggered_slots([static.types[name].nbytes for name in (*group.inputs, *group.outputs)])
+    packings = kernel.code.packings
+    arrays = [packings[x].pack(a) if x in packings else a for x, a in zip(group.inputs, arrays, strict=True)]
+    slots = staggered_slots([*(a.nbytes for a in arrays), *(static.types[v].nbytes for v in group.outputs)])
     memory = HostMemory(np.empty(slots[-1].offset + slots[-1].nbytes + GUARD_BYTES, np.uint8))
     buffers = GuardedBuffers(memory, static, slots, arrays)
     buffers.poison()
     pointers = np.array(memory.pointers([slot.offset for slot in slots]), np.uintp)
     extents = np.array([sizes[symbol] for symbol in group.symbols], np.int64)
     for part in reversed(range(parts)):
-        if cache.function(kernel)(pointers.ctypes.data, extents.ctypes.data, part, parts):
-            raise KernelFault("out_of_memory", "the kernel's scratch memory could not be had")
+        status = cache.function(kernel)(pointers.ctypes.data, extents.ctypes.data, part, parts)
+        if status:
+            buffers.outputs()
+            raise IndexError("an index is out of range") if status == INDEX_OUT_OF_RANGE else fault_of(status)
     return buffers.outputs()
 
 

@@ -1,4 +1,4 @@
-"""The CPU as a device: kernels from the system's C compiler, timed by `timer.c`."""
+"""The CPU as a device: kernels from the system's C compiler, and ONNX Runtime's ops as the vendor's."""
 
 from __future__ import annotations
 
@@ -16,27 +16,28 @@ from typing import Any
 
 import numpy as np
 
-from gpu_profiler.c_compiler import find_compiler, usable_cores
-from gpu_profiler.device import Call, KernelFault, Side
+from gpu_profiler.c_calls import BoundCall, c_array, fault_of
+from gpu_profiler.c_compiler import find_compiler, inlined, usable_cores
+from gpu_profiler.caches import cache_sizes, cooling_for
+from gpu_profiler.device import Call, KernelFault, Side, VendorCall
 from gpu_profiler.guarded import HostMemory
 from gpu_profiler.kernel_cache import CpuKernel, KernelCache
-from gpu_profiler.labels import DeviceInfo, KernelInfo
-from gpu_profiler.runtime_op import bind_runtime_op
+from gpu_profiler.labels import DeviceInfo
+from gpu_profiler.work import VENDOR_KINDS, work_of
+from opgraph.dims import size_of
 from opgraph.errors import FusemineError
 from opgraph.group import Group, digest
-from opgraph.ops import OPS
 from opgraph.tensors import Array
 
-_TIMER_SOURCE = Path(__file__).with_name("timer.c")
+_Calls = Sequence[Call[CpuKernel] | VendorCall]
+
+_TIMER = Path(__file__).with_name("timer.c")
+_SESSION_TIMER = Path(__file__).with_name("session_timer.c")
 _HUGE_PAGE_BYTES = 2 << 20
 _ARENA_BYTES = 1 << 30
-_SHARED_WORK = 1 << 16
-"""Elements times cost. Less takes a few microseconds, and handing it to other threads would take as long."""
+_COPIES, _COPIED_WORK = 8, 1 << 20
+"""A pass with less work takes some 20 us, and a session holds copies of it, so that its code runs warm."""
 _IDENTITY = ("vendor_id", "model name", "cpu family", "model", "CPU implementer", "CPU part")
-
-
-class _CCall(ctypes.Structure):
-    _fields_ = (("kernel", ctypes.c_void_p), ("buffers", ctypes.c_void_p), ("parts", ctypes.c_int64))
 
 
 @dataclass(frozen=True)
@@ -46,6 +47,9 @@ class CpuDevice:
     cache: KernelCache
     lock_name = "cpu"
     memory_bytes = _ARENA_BYTES
+
+    def has_vendor_op(self, group: Group) -> bool:
+        return len(group.working_nodes) == 1 and group.nodes[group.working_nodes[0]].kind in VENDOR_KINDS
 
     def kernel(self, group: Group) -> CpuKernel:
         return self.cache.kernel(group)
@@ -58,10 +62,14 @@ class CpuDevice:
 
     @cached_property
     def timer(self) -> Any:
-        library = self.cache.compiler.build([_TIMER_SOURCE.read_text()], self.cache.cache_dir)
+        library = self.cache.compiler.build([inlined(_TIMER)], self.cache.cache_dir)
         function = ctypes.CDLL(str(library)).time_calls_us
         function.argtypes, function.restype = [ctypes.c_void_p, *[ctypes.c_int64] * 3], ctypes.c_double
         return function
+
+    @cached_property
+    def session_timer(self) -> Path:
+        return self.cache.compiler.build([inlined(_SESSION_TIMER)], self.cache.cache_dir)
 
     @cached_property
     def _memory(self) -> Array:
@@ -80,30 +88,46 @@ class CpuDevice:
 class CpuArena(HostMemory):
     device: CpuDevice
 
-    def bind(self, calls: Sequence[Call[CpuKernel]]) -> Side:
-        return _KernelSide(self, calls)
+    def bind_sides(self, fused: _Calls, unfused: _Calls) -> tuple[Side, Side, Side | None]:
+        """Both sides always get the same timer, and so the same threads and caches."""
+        both, threads = [*fused, *unfused], self.device.info.threads
+        cooling = cooling_for(both, self)
+        if not cooling and all(isinstance(call, Call) for call in both):
+            return self._kernel_side(fused), self._kernel_side(unfused), None
+        from gpu_profiler.session_sides import BoundVendorCall, SessionSide, Setting  # Loads ONNX Runtime.
 
-    def bind_runtime_op(self, group: Group, offsets: Sequence[int]) -> tuple[Side, Side]:
-        return bind_runtime_op(group, self.pointers(offsets), self.device.info.threads)
+        is_short = sum(size_of(work_of(call.group), {}) for call in unfused) < _COPIED_WORK
+        setting = Setting(
+            self.device.session_timer, threads, cooling, _COPIES if is_short and not cooling else 1
+        )
+        first, second = (
+            SessionSide(
+                [self._bound(c) if isinstance(c, Call) else BoundVendorCall(c, self) for c in calls], setting
+            )
+            for calls in (fused, unfused)
+        )
+        surplus = sum(isinstance(c, VendorCall) for c in unfused) - sum(
+            isinstance(c, VendorCall) for c in fused
+        )
+        return first, second, SessionSide([None] * surplus, setting) if surplus > 0 else None
+
+    def _kernel_side(self, calls: _Calls) -> Side:
+        return _KernelSide([self._bound(call) for call in calls if isinstance(call, Call)], self.device.timer)
+
+    def _bound(self, call: Call[CpuKernel]) -> BoundCall:
+        return BoundCall(call, self, self.device.cache, self.device.info.threads)
 
 
 class _KernelSide:
-    def __init__(self, arena: CpuArena, calls: Sequence[Call[CpuKernel]]) -> None:
-        device = arena.device
-        self.kernels = [KernelInfo(call.kernel.hash) for call in calls]
-        self._timer = device.timer
-        self._buffers = [np.array(arena.pointers(call.offsets), np.uintp) for call in calls]
-        self._calls = (_CCall * len(calls))()
-        for c_call, call, buffers in zip(self._calls, calls, self._buffers, strict=True):
-            c_call.kernel = ctypes.cast(device.cache.function(call.kernel), ctypes.c_void_p)
-            c_call.buffers = buffers.ctypes.data
-            c_call.parts = device.info.threads if _work(call.group) >= _SHARED_WORK else 1
+    def __init__(self, calls: Sequence[BoundCall], timer: Any) -> None:
+        self.kernels = [call.info for call in calls]
+        self._bound, self._calls, self._timer = calls, c_array(calls), timer
         self._threads = max(c_call.parts for c_call in self._calls)
 
     def time_us(self, repeats: int) -> float:
         elapsed_us = float(self._timer(self._calls, len(self._calls), repeats, self._threads))
         if elapsed_us < 0:
-            raise KernelFault("out_of_memory", "a kernel's scratch memory or a thread could not be had")
+            raise fault_of(round(-elapsed_us))
         return elapsed_us
 
 
@@ -116,16 +140,11 @@ def open_cpu(threads: int, cache_dir: Path) -> CpuDevice:
     versions = {
         "compiler": compiler.version,
         "runtime": f"onnxruntime {_runtime_version()}",
-        "timer": digest(_TIMER_SOURCE.read_text())[:8],
+        "timer": digest([inlined(_TIMER), inlined(_SESSION_TIMER)])[:8],
     }
     return CpuDevice(
         _describe(threads, compiler.lanes), versions, KernelCache(compiler, cache_dir.absolute())
     )
-
-
-def _work(group: Group) -> int:
-    moved = sum(group.types[name].elements for name in (*group.inputs, *group.outputs))
-    return moved + sum(OPS[node.op].cost * group.types[node.outputs[0]].elements for node in group.nodes)
 
 
 def _runtime_version() -> str:
@@ -143,13 +162,7 @@ def _describe(threads: int, lanes: int) -> DeviceInfo:
     cpuinfo = Path("/proc/cpuinfo")
     first_core = cpuinfo.read_text().partition("\n\n")[0] if cpuinfo.exists() else ""
     fields = dict(re.findall(r"^(.*?)\s*: (.*)$", first_core, re.MULTILINE))
-    caches = sorted(Path("/sys/devices/system/cpu/cpu0/cache").glob("index*/size"))
-    identity = [
-        platform.machine(),
-        *map(fields.get, _IDENTITY),
-        *(size.read_text() for size in caches),
-        lanes,
-    ]
+    identity = [platform.machine(), *map(fields.get, _IDENTITY), *cache_sizes(), lanes]
     name = " ".join(fields.get("model name", platform.machine()).split())
     model = f" family {fields['cpu family']} model {fields['model']}" if "cpu family" in fields else ""
     return DeviceInfo("cpu", f"{name}{model}, {32 * lanes}-bit vectors", digest(identity)[:12], threads)

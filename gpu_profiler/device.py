@@ -45,6 +45,14 @@ class Call(Generic[K]):
     """Where the group's inputs, then its outputs, lie in the arena. Each is a multiple of 256 bytes."""
 
 
+@dataclass(frozen=True)
+class VendorCall:
+    """A group as the runtime's own ops."""
+
+    group: Group
+    offsets: tuple[int, ...]
+
+
 class Side(Protocol):
     """One side of a sample, ready to run."""
 
@@ -72,11 +80,14 @@ class Memory(Protocol):
 class Arena(Memory, Protocol[K]):
     """One block of the device's memory, and the means to run kernels on it. Methods raise `KernelFault`."""
 
-    def bind(self, calls: Sequence[Call[K]]) -> Side:
-        """May run the calls, to choose their launch shapes: the inputs are in place."""
+    def bind_sides(
+        self, fused: Sequence[Call[K] | VendorCall], unfused: Sequence[Call[K] | VendorCall]
+    ) -> tuple[Side, Side, Side | None]:
+        """Both sides, and an empty call for each `VendorCall` that only the unfused side has, to subtract.
 
-    def bind_runtime_op(self, group: Group, offsets: Sequence[int]) -> tuple[Side, Side]:
-        """The runtime's own op for a takeover, and an empty call to subtract. May raise `Unsupported`."""
+        The inputs are in place, as the group has them. It may pack them, or run the calls to choose
+        their launch shapes. May raise `Unsupported`.
+        """
 
 
 class Device(Protocol[K]):
@@ -96,6 +107,9 @@ class Device(Protocol[K]):
     @property
     def memory_bytes(self) -> int:
         """The largest arena that it will give."""
+
+    def has_vendor_op(self, group: Group) -> bool:
+        """Whether a part that is this group runs as a `VendorCall`."""
 
     def kernel(self, group: Group) -> K:
         """Raises `kernelgen.nest.Unsupported`."""

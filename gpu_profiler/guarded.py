@@ -10,9 +10,9 @@ import numpy as np
 from gpu_profiler.device import KernelFault, Memory
 from gpu_profiler.trial import GUARD_BYTES, Slot
 from opgraph.group import Group
-from opgraph.tensors import DTYPES, Array
+from opgraph.tensors import DTYPES, Array, TensorType
 
-_POISON = 0xFF
+POISON = 0xFF
 """NaN in every float type, and no bool. It also surrounds the inputs, so that a stray read shows."""
 _FENCE = 0xA5
 """Surrounds all else. It differs from the poison, which a stray read could carry into a stray write."""
@@ -32,17 +32,20 @@ class HostMemory:
     def read(self, offset: int, nbytes: int) -> Array:
         return self.memory[offset : offset + nbytes]
 
+    def array(self, offset: int, tensor: TensorType) -> Array:
+        return self.read(offset, tensor.nbytes).view(DTYPES[tensor.dtype]).reshape(tensor.extents)
+
     def pointers(self, offsets: Sequence[int]) -> list[int]:
         return [self.memory.ctypes.data + offset for offset in offsets]
 
 
 class GuardedBuffers:
     def __init__(self, arena: Memory, group: Group, slots: Sequence[Slot], inputs: Sequence[Array]) -> None:
-        """`slots` holds the static group's inputs, then its outputs, then any others."""
+        """`slots` holds `inputs`, then the static group's outputs, then any others."""
         self._arena, self._group, self._slots = arena, group, slots
         self._inputs = [np.ascontiguousarray(array).reshape(-1).view(np.uint8) for array in inputs]
         self._guards = [
-            (at, offset, _POISON if at < len(inputs) else _FENCE)
+            (at, offset, POISON if at < len(inputs) else _FENCE)
             for at, slot in enumerate(slots)
             for offset in (slot.offset - GUARD_BYTES, slot.offset + slot.nbytes)
         ]
@@ -53,7 +56,7 @@ class GuardedBuffers:
 
     def poison(self) -> None:
         for slot in self._slots[len(self._inputs) :]:
-            self._arena.fill(slot.offset, slot.nbytes, _POISON)
+            self._arena.fill(slot.offset, slot.nbytes, POISON)
 
     def outputs(self) -> list[Array]:
         """Valid until the arena next changes. Raises `KernelFault` if anything else was written."""
@@ -61,10 +64,17 @@ class GuardedBuffers:
             if (self._arena.read(offset, GUARD_BYTES) != byte).any():
                 raise KernelFault("mismatch", f"it wrote outside buffer {at}")
         for at, (slot, data) in enumerate(zip(self._slots, self._inputs, strict=False)):
-            if not np.array_equal(self._arena.read(slot.offset, slot.nbytes), data):
+            if not _equal(self._arena.read(slot.offset, slot.nbytes), data):
                 raise KernelFault("mismatch", f"it wrote to input {at}")
         tensors = (self._group.types[name] for name in self._group.outputs)
         return [
             self._arena.read(slot.offset, slot.nbytes).view(DTYPES[tensor.dtype]).reshape(tensor.extents)
             for tensor, slot in zip(tensors, self._slots[len(self._inputs) :], strict=False)
         ]
+
+
+def _equal(a: Array, b: Array) -> bool:
+    """Of flat bytes. A large table is compared several times faster in words."""
+    whole = a.size // 8 * 8
+    in_words = np.array_equal(a[:whole].view(np.uint64), b[:whole].view(np.uint64))
+    return in_words and np.array_equal(a[whole:], b[whole:])

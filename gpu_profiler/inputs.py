@@ -9,8 +9,11 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
+from gpu_profiler.work import DOT_KINDS, terms_of
+from opgraph.dims import size_of
 from opgraph.graph import Graph, Node
 from opgraph.inference import operand_names
+from opgraph.lookups import index_limits
 from opgraph.reference import evaluate
 from opgraph.tensors import DTYPES, FLOATS, Array, TensorType
 
@@ -85,14 +88,50 @@ def _pool() -> Array:
 
 def _feeds(graph: Graph, draws: Mapping[str, int], seed: int) -> dict[str, Array]:
     rng = np.random.default_rng(seed)
-    return {name: _drawn(graph.types[name], draw, rng) for name, draw in draws.items()}
+    limits, scales = index_limits(graph), _dot_scales(graph)
+    return {
+        name: _indices(graph.types[name], limits[name], rng)
+        if name in limits
+        else _drawn(graph.types[name], draw, rng, scales.get(name, 1))
+        for name, draw in draws.items()
+    }
 
 
-def _drawn(tensor: TensorType, draw: int, rng: np.random.Generator) -> Array:
+def _dot_scales(graph: Graph) -> dict[str, float]:
+    """One operand of each matmul or convolution is small, as weights are, so that its results are near 1.
+
+    Otherwise a softmax or a gate after it would saturate, and hide all but the largest errors.
+    """
+    scales: dict[str, float] = {}
+    for node in graph.nodes:
+        if node.kind in DOT_KINDS:
+            sources = (_moved_from(graph, node.inputs[at]) for at in (1, 0))
+            if source := next((name for name in sources if name in graph.inputs), None):
+                scales.setdefault(source, size_of(terms_of(graph, node), {}) ** -0.5)
+    return scales
+
+
+def _moved_from(graph: Graph, value: str) -> str:
+    while value in graph.producer and graph.nodes[graph.producer[value]].kind in ("layout", "view"):
+        value = graph.nodes[graph.producer[value]].inputs[0]
+    return value
+
+
+def _indices(tensor: TensorType, extent: int, rng: np.random.Generator) -> Array:
+    """Spread over the table. A few count from its end, and both ends are among them."""
+    limit = min(extent, np.iinfo(DTYPES[tensor.dtype]).max)
+    indices = rng.integers(limit, size=tensor.elements)
+    if DTYPES[tensor.dtype].kind == "i":
+        indices[3::64] -= limit
+    indices[1:3] = (0, limit - 1)[: indices[1:3].size]
+    return indices.astype(DTYPES[tensor.dtype]).reshape(tensor.extents)
+
+
+def _drawn(tensor: TensorType, draw: int, rng: np.random.Generator, scale: float) -> Array:
     z = normal_values(tensor.extents, rng)
     as_float, as_integer = _DRAWS[draw]
     if tensor.dtype in FLOATS:
-        values = as_float(z)
+        values = as_float(z) if scale == 1 else as_float(z) * np.float32(scale)
     elif tensor.dtype == "bool":
         values = z > -0.25
     elif DTYPES[tensor.dtype].itemsize == 1 and draw == 0:

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from gpu_profiler.c_compiler import CompileError, Compiler, usable_cores
-from kernelgen.c_kernel import CKernel, c_kernel, c_prelude, c_source
+from kernelgen.c_kernel import CKernel, c_kernel, c_source
 from opgraph.group import Group, digest
 
 _SMALLEST_UNIT = 3
@@ -34,7 +34,7 @@ class KernelCache:
 
     def kernel(self, group: Group) -> CpuKernel:
         code = c_kernel(group, self.compiler.lanes)
-        return CpuKernel(code, digest([_setting(self.compiler), code.source]))
+        return CpuKernel(code, digest([_setting(self.compiler, code.headers), code.source]))
 
     def compile(self, kernels: Sequence[CpuKernel], timeout_s: float) -> dict[str, str]:
         """Gives the compiler's message by hash for each kernel that failed. Raises `TimeoutError`."""
@@ -74,8 +74,8 @@ class KernelCache:
 
 
 @cache
-def _setting(compiler: Compiler) -> str:
-    return digest([c_prelude(compiler.lanes), compiler.key])
+def _setting(compiler: Compiler, headers: tuple[str, ...]) -> str:
+    return digest([c_source([CKernel("", "", headers=headers)], compiler.lanes), compiler.key])
 
 
 @cache

@@ -81,9 +81,13 @@ class Timing:
 class KernelInfo:
     hash: str
     resources: Mapping[str, float] = field(default_factory=dict)
-    """What the compiler reported, such as `registers`. Empty on the CPU."""
+    """What the compiler reported, such as `registers`, and `scratch_bytes` if a call allocates any."""
     launch: str = ""
     """The launch shape that was chosen. Empty on the CPU."""
+
+
+VENDOR_KERNEL = KernelInfo("vendor")
+"""Stands for the runtime's own op, which a label's `versions` identify."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -92,13 +96,16 @@ class Label(Timing):
     device: DeviceInfo
     fused_kernel: KernelInfo
     unfused_kernels: tuple[KernelInfo, ...]
-    """One for each part; none for a takeover."""
+    """One for each part."""
     versions: Mapping[str, str]
     """Of the `compiler`, the `runtime` and the `timer`."""
     generator: str = ""
     """A hash of the code that wrote the kernels. While it holds, nobody need write them again to compare."""
     measured_at: float = 0.0
     """Seconds since 1970."""
+    fused_peak_bytes: int | None = None
+    unfused_peak_bytes: int | None = None
+    """See `Trial.peak_bytes`. None in a label from before they were recorded."""
 
 
 @dataclass(frozen=True)

@@ -6,11 +6,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from gpu_profiler.device import Call, Device, Kernel, KernelFault, Side
+from gpu_profiler.device import Call, Device, Kernel, KernelFault, Side, VendorCall
 from gpu_profiler.guarded import GuardedBuffers
-from gpu_profiler.labels import KernelInfo, Timing
+from gpu_profiler.labels import VENDOR_KERNEL, KernelInfo, Timing
 from gpu_profiler.rounds import time_sides
-from gpu_profiler.trial import Trial
+from gpu_profiler.trial import Step, Trial
 from gpu_profiler.verification import Verifier
 from kernelgen.nest import Unsupported
 
@@ -19,7 +19,7 @@ from kernelgen.nest import Unsupported
 class Job:
     trial: Trial
     kernels: Mapping[str, Kernel]
-    """By the key of each step's group."""
+    """By the key of each step's group, for the steps that are not the vendor's."""
 
 
 @dataclass(frozen=True)
@@ -27,6 +27,8 @@ class Measurement:
     timing: Timing
     fused_kernels: tuple[KernelInfo, ...]
     unfused_kernels: tuple[KernelInfo, ...]
+    fused_peak_bytes: int
+    unfused_peak_bytes: int
 
 
 @dataclass(frozen=True)
@@ -55,18 +57,28 @@ def _measured(job: Job, device: Device[Any]) -> Measurement:
     trial, layout = job.trial, job.trial.layout
     verifier = Verifier(trial.group)
     arena = device.arena(layout.nbytes)
-    buffers = GuardedBuffers(arena, trial.group, layout.slots, verifier.inputs)
-    fused_calls, unfused_calls = (
-        [Call(step.group, job.kernels[step.group.key], at) for step, at in zip(steps, offsets, strict=True)]
-        for steps, offsets in ((trial.fused_steps, layout.fused), (trial.unfused_steps, layout.unfused))
+    buffers = GuardedBuffers(arena, trial.group, layout.slots, trial.input_arrays(verifier.feeds))
+
+    def call(step: Step, offsets: tuple[int, ...]) -> Call[Kernel] | VendorCall:
+        if step.is_vendors(device):
+            return VendorCall(step.group, offsets)
+        return Call(step.group, job.kernels[step.group.key], offsets)
+
+    fused, unfused, empty_call = arena.bind_sides(
+        list(map(call, trial.fused_steps, layout.fused)), list(map(call, trial.unfused_steps, layout.unfused))
     )
-    fused, empty_call = arena.bind(fused_calls), None
-    if unfused_calls:
-        unfused = arena.bind(unfused_calls)
-    else:
-        unfused, empty_call = arena.bind_runtime_op(trial.group, layout.fused[0])
     _verify({"fused": fused, "unfused": unfused}, buffers, verifier)
-    return Measurement(time_sides(fused, unfused, empty_call), tuple(fused.kernels), tuple(unfused.kernels))
+    return Measurement(
+        time_sides(fused, unfused, empty_call),
+        tuple(fused.kernels),
+        tuple(unfused.kernels),
+        trial.peak_bytes(trial.fused_steps, _scratch_bytes(fused)),
+        trial.peak_bytes(trial.unfused_steps, _scratch_bytes(unfused)),
+    )
+
+
+def _scratch_bytes(side: Side) -> list[int]:
+    return [int(kernel.resources.get("scratch_bytes", 0)) for kernel in side.kernels]
 
 
 def _verify(sides: Mapping[str, Side], buffers: GuardedBuffers, verifier: Verifier) -> None:
@@ -77,7 +89,7 @@ def _verify(sides: Mapping[str, Side], buffers: GuardedBuffers, verifier: Verifi
             message = verifier.mismatch(buffers.outputs())
         except KernelFault as fault:
             raise KernelFault(fault.kind, f"the {name} side: {fault.message}") from None
-        if message and not side.kernels:
+        if message and all(kernel == VENDOR_KERNEL for kernel in side.kernels):
             # It sums long rows one element after another, for example. That is no fault of a kernel.
             raise Unsupported(f"ONNX Runtime's own op is too inexact here to be a baseline: {message}")
         if message:

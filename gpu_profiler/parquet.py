@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from gpu_profiler.labels import DeviceInfo, Label, Origin
-from gpu_profiler.records import LABEL_COLUMNS, MALFORMED, compact_json, label_of, record_of
+from gpu_profiler.records import LABEL_COLUMNS, MALFORMED, OPTIONAL_COLUMNS, compact_json, label_of, record_of
 from gpu_profiler.store import LabelStore
 from opgraph.errors import FusemineError
 
@@ -18,7 +18,7 @@ FORMAT_VERSION = 1
 
 _VERSION_KEY = b"fusemine.labels.version"
 _SQLITE_MAGIC = b"SQLite format 3\0"
-_COLUMNS = LABEL_COLUMNS | {"origins": str}
+_COLUMNS = LABEL_COLUMNS | OPTIONAL_COLUMNS | {"origins": str}
 _REMEDY = "Nothing was imported. Write it again with `fusemine labels export`."
 
 Labelled = tuple[list[Label], dict[str, list[Origin]]]

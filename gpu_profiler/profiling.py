@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import math
+import os
 import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
-from gpu_profiler.batches import BatchRunner, Budget
+from gpu_profiler.batches import LABELLING, BatchRunner, Budget, Caps
 from gpu_profiler.device import Device, KernelFault
 from gpu_profiler.labels import Failure, Label, Timing
 from gpu_profiler.measurement import Measurement, Outcome, Refusal
@@ -17,7 +18,8 @@ from gpu_profiler.staleness import KnownResults, generator_hash, versions_of
 from gpu_profiler.store import LabelStore
 from gpu_profiler.trial import Trial, trial_of
 from opgraph.errors import FusemineError
-from opgraph.sample import Sample
+from opgraph.group import Group
+from opgraph.sample import Sample, op_by_op
 
 
 @dataclass(frozen=True)
@@ -87,12 +89,31 @@ def profile(
 def measure(sample: Sample, device: Device[Any]) -> Label:
     """A fresh label, which is not stored. Raises `FusemineError` if the sample cannot be labelled."""
     [outcome] = run_trials([trial_of(sample)], device)
-    if isinstance(outcome, KernelFault):
-        raise outcome
-    if isinstance(outcome, Refusal):
-        raise FusemineError(f"the group cannot be timed on {device.info}: {outcome.reason}")
-    assert outcome
-    return _label(sample, outcome, device)
+    return _label(sample, _succeeded(outcome, device), device)
+
+
+def time_groups(
+    groups: Iterable[Group],
+    device: Device[Any],
+    against: Literal["stock", "ops"] = "stock",
+    compile_only: bool = False,
+) -> list[Measurement]:
+    """Verifies and times each group as one kernel, however large, with call costs on neither side.
+
+    `stock` is the whole group in ONNX Runtime with all its optimisations, and `ops` is op by op, as
+    for a label. `compile_only` fills the kernel cache and gives nothing. Raises `FusemineError`.
+    """
+    trials = [
+        Trial(sample.group, (sample.group.working_nodes,), sample.parts if against == "ops" else ())
+        for sample in map(op_by_op, groups)
+    ]
+    if compile_only:
+        steps = (step for trial in trials for step in (*trial.fused_steps, *trial.unfused_steps))
+        device.compile([device.kernel(step.group) for step in steps if not step.is_vendors(device)], math.inf)
+        return []
+    memory_bytes = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    outcomes = run_trials(trials, device, caps=Caps(memory_bytes // 2, math.inf))
+    return [_succeeded(outcome, device) for outcome in outcomes]
 
 
 def compare_plans(
@@ -103,12 +124,21 @@ def compare_plans(
 
 
 def run_trials(
-    trials: Sequence[Trial], device: Device[Any], budget_s: float = math.inf
+    trials: Sequence[Trial], device: Device[Any], budget_s: float = math.inf, caps: Caps = LABELLING
 ) -> list[Outcome | None]:
     """None stands for a trial that the budget did not reach."""
     outcomes: dict[int, Outcome] = {}
-    BatchRunner[int](device, Budget(budget_s), outcomes.__setitem__).run(enumerate(trials))
+    BatchRunner[int](device, Budget(budget_s), outcomes.__setitem__, caps).run(enumerate(trials))
     return [outcomes.get(at) for at in range(len(trials))]
+
+
+def _succeeded(outcome: Outcome | None, device: Device[Any]) -> Measurement:
+    if isinstance(outcome, KernelFault):
+        raise outcome
+    if isinstance(outcome, Refusal):
+        raise FusemineError(f"the group cannot be timed on {device.info}: {outcome.reason}")
+    assert outcome
+    return outcome
 
 
 def _label(sample: Sample, measurement: Measurement, device: Device[Any]) -> Label:
@@ -124,4 +154,6 @@ def _label(sample: Sample, measurement: Measurement, device: Device[Any]) -> Lab
         versions=versions_of(device),
         generator=generator_hash(),
         measured_at=time.time(),
+        fused_peak_bytes=measurement.fused_peak_bytes,
+        unfused_peak_bytes=measurement.unfused_peak_bytes,
     )

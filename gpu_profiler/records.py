@@ -31,6 +31,9 @@ LABEL_COLUMNS: dict[str, type] = {
 }
 """`sample`, `versions` and `kernels` (the fused one first) are JSON. A list holds floats."""
 
+OPTIONAL_COLUMNS: dict[str, type] = {"fused_peak_bytes": int, "unfused_peak_bytes": int}
+"""Null, or absent, in labels from before they were recorded."""
+
 MALFORMED = (ValueError, LookupError, TypeError, AttributeError, ArithmeticError, RecursionError)
 """What reading a damaged record can raise."""
 
@@ -54,6 +57,7 @@ def record_of(label: Label) -> Record:
         "versions": compact_json(dict(label.versions)),
         "generator": label.generator,
         "measured_at": float(label.measured_at),
+        **{column: getattr(label, column) for column in OPTIONAL_COLUMNS},
     }
 
 
@@ -81,6 +85,9 @@ def label_of(record: Record) -> Label:
         raise ValueError("a kernel's resources are not numbers")
     if record["target"] not in LIMITS or record["threads"] < 1 or not math.isfinite(record["measured_at"]):
         raise ValueError("its target, thread count or date is impossible")
+    peaks = {column: record.get(column) for column in OPTIONAL_COLUMNS}
+    if not all(peak is None or (type(peak) is int and peak >= 0) for peak in peaks.values()):
+        raise ValueError("its peak memory is not a number of bytes")
     return Label(
         fused_us,
         unfused_us,
@@ -92,4 +99,5 @@ def label_of(record: Record) -> Label:
         versions=dict(json.loads(record["versions"])),
         generator=record["generator"],
         measured_at=record["measured_at"],
+        **peaks,
     )

@@ -9,7 +9,7 @@ import time
 from gpu_profiler.device import Side
 from gpu_profiler.labels import TIE_MARGIN, Timing
 
-ROUNDS_VERSION = 1
+ROUNDS_VERSION = 2
 """Part of each label's timer version. Raise it when a change to rounds or layout can move a time."""
 
 _BURST_US = 80.0
@@ -19,6 +19,8 @@ _LONG_PASS_US = 1000.0
 """No burst of a longer pass misses the tick, so one makes a round."""
 _SHORTEST_PASS_US = 0.004
 _MIN_ROUNDS = 7
+_FEWER_ROUNDS = {5: 0.12, 3: 0.4}
+"""So many rounds are enough once they have taken so many seconds. Long passes vary little."""
 _MAX_ROUNDS = 99
 _SETTLED_NOISE = 0.02
 _CLEARANCE = 0.02
@@ -38,10 +40,10 @@ def time_sides(fused: Side, unfused: Side, empty_call: Side | None = None) -> Ti
     rounds_us: list[list[float]] = [[] for _ in sides]
     started_at = time.monotonic()
     while True:
-        done = len(rounds_us[0])
-        if done >= _MIN_ROUNDS and done % 2:
+        done, spent_s = len(rounds_us[0]), time.monotonic() - started_at
+        if done % 2 and (done >= _MIN_ROUNDS or spent_s > _FEWER_ROUNDS.get(done, math.inf)):
             timing = _timing(*rounds_us)
-            if done >= _MAX_ROUNDS or time.monotonic() - started_at >= _time_deserved_s(timing):
+            if done >= _MAX_ROUNDS or spent_s >= _time_deserved_s(timing):
                 return timing
         for side, count, times_us in zip(sides, repeats, rounds_us, strict=True):
             times_us.append(min(side.time_us(count) for _ in range(bursts)))

@@ -12,6 +12,7 @@ from typing import Any
 import kernelgen
 import opgraph
 from gpu_profiler.device import Device
+from gpu_profiler.labels import VENDOR_KERNEL
 from gpu_profiler.rounds import ROUNDS_VERSION
 from gpu_profiler.store import LabelStore
 from gpu_profiler.trial import trial_of
@@ -60,7 +61,10 @@ class KnownResults:
             return False
         trial = trial_of(label.sample)
         try:
-            hashes = [self._device.kernel(s.group).hash for s in (*trial.fused_steps, *trial.unfused_steps)]
+            hashes = [
+                VENDOR_KERNEL.hash if step.is_vendors(self._device) else self._device.kernel(step.group).hash
+                for step in (*trial.fused_steps, *trial.unfused_steps)
+            ]
         except Unsupported:
             return False
         if hashes != [kernel.hash for kernel in (label.fused_kernel, *label.unfused_kernels)]:

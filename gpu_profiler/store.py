@@ -11,11 +11,19 @@ from pathlib import Path
 from typing import Any, Self
 
 from gpu_profiler.labels import DeviceInfo, Failure, Label, Origin
-from gpu_profiler.records import LABEL_COLUMNS, MALFORMED, compact_json, device_of, label_of, record_of
+from gpu_profiler.records import (
+    LABEL_COLUMNS,
+    MALFORMED,
+    OPTIONAL_COLUMNS,
+    compact_json,
+    device_of,
+    label_of,
+    record_of,
+)
 from opgraph.errors import FusemineError
 from opgraph.sample import Sample
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 _APPLICATION_ID = int.from_bytes(b"fmlb")
 _LOCK_WAIT_S = 60
@@ -30,10 +38,11 @@ _TABLES = {
     "origins": "sample_key, model, architecture, count, own_shapes,"
     " PRIMARY KEY (sample_key, model, own_shapes)",
 }
+_COLUMNS = LABEL_COLUMNS | OPTIONAL_COLUMNS
 _ADD_LABEL = (
-    f"INSERT INTO labels VALUES ({', '.join(f':{name}' for name in LABEL_COLUMNS)})"
+    f"INSERT INTO labels VALUES ({', '.join(f':{name}' for name in _COLUMNS)})"
     + " ON CONFLICT DO UPDATE SET "
-    + ", ".join(f"{name} = excluded.{name}" for name in LABEL_COLUMNS)
+    + ", ".join(f"{name} = excluded.{name}" for name in _COLUMNS)
 )
 
 Origins = Mapping[str, Iterable[Origin]]
@@ -151,7 +160,7 @@ class LabelStore:
                 for table, columns in _TABLES.items():
                     self._db.execute(f"CREATE TABLE IF NOT EXISTS {table} ({columns})")
                 self._db.execute(f"PRAGMA application_id = {_APPLICATION_ID}")
-                self._db.execute(f"PRAGMA user_version = {FORMAT_VERSION}")
+                self._upgrade()
         [(application, version)] = self._db.execute(
             "SELECT * FROM pragma_application_id, pragma_user_version"
         )
@@ -163,7 +172,16 @@ class LabelStore:
                 f"{FORMAT_VERSION}. Upgrade fusemine."
             )
 
+    def _upgrade(self) -> None:
+        """An older store is read as it is, and gains its missing columns with its first new label."""
+        [(version,)] = self._db.execute("PRAGMA user_version")
+        if version < FORMAT_VERSION:
+            for name, kind in OPTIONAL_COLUMNS.items():
+                self._db.execute(f"ALTER TABLE labels ADD COLUMN {name} {_SQL_TYPES[kind]}")
+            self._db.execute(f"PRAGMA user_version = {FORMAT_VERSION}")
+
     def _insert(self, label: Label, statement: str) -> int:
+        self._upgrade()
         record = record_of(label)
         added = self._db.execute(
             statement, {**record, **{n: compact_json(record[n]) for n in _LISTS}}

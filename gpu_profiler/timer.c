@@ -4,23 +4,15 @@
 #include <sched.h>
 #include <stdatomic.h>
 #include <stddef.h>
-#include <stdint.h>
-#include <time.h>
 
-typedef int (*Kernel)(void *const *buffers, const int64_t *sizes, int64_t part, int64_t parts);
-
-typedef struct {
-    Kernel kernel;
-    void *const *buffers;
-    int64_t parts; /* 1, or the number of threads */
-} Call;
+#include "c_call.h"
 
 /* Each side of the handshake has a cache line of its own. */
 typedef struct {
     _Alignas(128) atomic_long posted;
     const Call *call; /* NULL tells the helpers to leave */
     _Alignas(128) atomic_long finished;
-    atomic_int failed;
+    atomic_int status;
 } Pool;
 
 typedef struct {
@@ -41,7 +33,8 @@ static void wait_for(atomic_long *counter, long value) {
 }
 
 static void run_part(Pool *pool, const Call *call, int64_t part) {
-    if (call->kernel(call->buffers, NULL, part, call->parts)) pool->failed = 1;
+    int status = call->kernel(call->buffers, NULL, part, call->parts);
+    if (status) pool->status = status;
 }
 
 static void *help(void *argument) {
@@ -86,14 +79,8 @@ static int start_helper(Helper *helper) {
     return error;
 }
 
-static double now_us(void) {
-    struct timespec now;
-    clock_gettime(CLOCK_MONOTONIC, &now);
-    return now.tv_sec * 1e6 + now.tv_nsec * 1e-3;
-}
-
-/* The time of one pass over `calls`, or -1 if memory or threads ran out. The helpers live only this
-   long, so that they never spin beside the other side of a sample. */
+/* The time of one pass over `calls`, or a kernel's status negated, or -1 if threads ran out. The helpers
+   live only this long, so that they never spin beside the other side of a sample. */
 double time_calls_us(const Call *calls, int64_t count, int64_t repeats, int64_t threads) {
     /* Where the stack lies in its page differs between processes, and can move a short kernel's time by
        a tenth through 4K aliasing. Each burst takes another place, and a round keeps its best. */
@@ -118,5 +105,5 @@ double time_calls_us(const Call *calls, int64_t count, int64_t repeats, int64_t 
     }
     post(&pool, NULL);
     while (--started) pthread_join(helpers[started].thread, NULL);
-    return pool.failed ? -1 : elapsed_us;
+    return pool.status ? -pool.status : elapsed_us;
 }

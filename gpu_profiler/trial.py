@@ -6,9 +6,13 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any, Literal
 
+from gpu_profiler.device import Device
+from opgraph.folds import Fold, fold_of
 from opgraph.group import Group, cut
 from opgraph.sample import Sample
+from opgraph.tensors import Array, TensorType
 
 Parts = tuple[tuple[int, ...], ...]
 
@@ -16,7 +20,9 @@ GUARD_BYTES = 256
 _PAGE_BYTES = 4096
 _STAGGER_BYTES = 256
 _REFERENCE_COPIES = 8
-"""How many float64 arrays of the largest value's size the reference and its comparison hold at once."""
+"""How many float64 arrays of the largest result's size the reference and its comparison hold at once."""
+_INPUT_COPIES = 4
+"""Likewise for each input: as drawn, widened and disturbed, and a weight as each side packs it."""
 
 
 @dataclass(frozen=True)
@@ -26,6 +32,22 @@ class Step:
     group: Group
     buffers: tuple[str, ...]
     """The trial's values that hold this group's inputs, then its outputs."""
+    runner: Literal["kernel", "vendor", "either"] = "either"
+    """`either` is the vendor's op if the device has one for the group, and else our kernel."""
+
+    def is_vendors(self, device: Device[Any]) -> bool:
+        return self.runner == "vendor" or (self.runner == "either" and device.has_vendor_op(self.group))
+
+
+@dataclass(frozen=True)
+class _Folded:
+    """A part that runs as one convolution with new weights."""
+
+    fold: Fold
+    sources: Mapping[str, str]
+    """The trial's value for each of the part's inputs."""
+    weights: Mapping[str, str]
+    """The name in the trial of each of the convolution's constants."""
 
 
 @dataclass(frozen=True)
@@ -39,7 +61,7 @@ class Slot:
 @dataclass(frozen=True)
 class Layout:
     slots: tuple[Slot, ...]
-    """The group's inputs, its outputs, and then room for intermediates."""
+    """The trial's inputs, its outputs, and then room for intermediates."""
     fused: tuple[tuple[int, ...], ...]
     unfused: tuple[tuple[int, ...], ...]
     """For each step, the offsets of its buffers."""
@@ -55,22 +77,56 @@ class Trial:
     """Static."""
     fused: Parts
     unfused: Parts
-    """Each side's kernels in run order, as nodes of the group. No parts means the runtime's own op."""
+    """Each side's kernels in run order, as nodes of the group. No parts means the group in the stock runtime.
+
+    A part that is one matmul, conv, window or gather op runs as the vendor's, unless it is the whole
+    fused side. One that can be folded into a convolution's weights runs as that convolution.
+    """
+    takeovers: frozenset[int] = frozenset()
+    """Further nodes that the fused side runs as our kernels although they are alone."""
 
     @cached_property
     def fused_steps(self) -> tuple[Step, ...]:
-        return tuple(map(self._step, self.fused))
+        return tuple(
+            self._step(part, len(self.fused) == 1 or not self.takeovers.isdisjoint(part))
+            for part in self.fused
+        )
 
     @cached_property
     def unfused_steps(self) -> tuple[Step, ...]:
-        return tuple(map(self._step, self.unfused))
+        stock = Step(self.group, (*self.group.inputs, *self.group.outputs), "vendor")
+        return tuple(map(self._step, self.unfused)) or (stock,)
+
+    @cached_property
+    def types(self) -> Mapping[str, TensorType]:
+        """Of the group's values, and of the folded weights."""
+        folded = {
+            name: each.fold.conv.types[own]
+            for each in self._folded.values()
+            for own, name in each.weights.items()
+        }
+        return {**self.group.types, **folded}
+
+    @cached_property
+    def inputs(self) -> tuple[str, ...]:
+        """The group's, and then the folded weights."""
+        return (*self.group.inputs, *(name for name in self.types if name not in self.group.types))
+
+    def input_arrays(self, feeds: Mapping[str, Array]) -> list[Array]:
+        arrays = dict(feeds)
+        for each in self._folded.values():
+            made = each.fold.operands(
+                {own: feeds[name] for own, name in each.sources.items() if name in feeds}
+            )
+            arrays |= {name: made[own] for own, name in each.weights.items()}
+        return [arrays[name] for name in self.inputs]
 
     @cached_property
     def layout(self) -> Layout:
         """Both sides use the same input and output buffers, and the same room for intermediates."""
-        sizes = [self.group.types[name].nbytes for name in (*self.group.inputs, *self.group.outputs)]
+        sizes = [self.types[name].nbytes for name in (*self.inputs, *self.group.outputs)]
         sides = (self.fused_steps, self.unfused_steps)
-        homes = [_assign_slots(self.group, steps, sizes) for steps in sides]
+        homes = [_assign_slots(self, steps, sizes) for steps in sides]
         slots = staggered_slots(sizes)
         fused, unfused = (
             tuple(tuple(slots[home[name]].offset for name in step.buffers) for step in steps)
@@ -81,17 +137,55 @@ class Trial:
     @property
     def reference_bytes(self) -> int:
         """An estimate, on the high side, of the host memory that verifying takes."""
-        elements = {name: tensor.elements for name, tensor in self.group.types.items()}
-        edge = [elements[name] for name in (*self.group.inputs, *self.group.outputs)]
-        intermediates = len(self.layout.slots) - len(edge)
-        return 8 * (3 * sum(edge) + (_REFERENCE_COPIES + intermediates) * max(elements.values()))
+        group = self.group
+        inputs, outputs = (
+            sum(group.types[v].elements for v in side) for side in (group.inputs, group.outputs)
+        )
+        largest = max(group.types[name].elements for name in group.producer)
+        intermediates = len(self.layout.slots) - len(self.inputs) - len(group.outputs)
+        return 8 * (_INPUT_COPIES * inputs + 3 * outputs + (_REFERENCE_COPIES + intermediates) * largest)
 
-    def _step(self, part: Sequence[int]) -> Step:
+    def peak_bytes(self, steps: Sequence[Step], scratch_bytes: Sequence[int]) -> int:
+        """The most that a side holds in any step: its inputs, the live results, and that step's scratch.
+
+        A result is alive from the step that makes it to the last that reads it, and an output to the end.
+        """
+        if steps[0].runner == "vendor":
+            steps = [self._step((at,)) for at in self.group.working_nodes]
+            scratch_bytes = [0] * len(steps)
+        first, last = _lifetimes(steps)
+        first |= dict.fromkeys(first.keys() & self.inputs, 0)
+        last |= dict.fromkeys((*self.inputs, *self.group.outputs), len(steps))
+        return max(
+            scratch + sum(self.types[name].nbytes for name in first if first[name] <= at <= last[name])
+            for at, scratch in enumerate(scratch_bytes)
+        )
+
+    @cached_property
+    def _folded(self) -> Mapping[tuple[int, ...], _Folded]:
+        folded = {}
+        for part in (*self.fused, *self.unfused):
+            if len(part) > 1 and any(self.group.nodes[at].kind == "conv" for at in part):
+                group, buffers = self._piece(part)
+                if fold := fold_of(group):
+                    weights = {x: f"{x} of {part}" for x in sorted(fold.conv.constants)}
+                    folded[part] = _Folded(fold, dict(zip(group.inputs, buffers, strict=False)), weights)
+        return folded
+
+    def _step(self, part: tuple[int, ...], is_ours: bool = False) -> Step:
+        group, buffers = self._piece(part)
+        if folded := self._folded.get(part):
+            conv = folded.fold.conv
+            operands = (folded.weights.get(x) or folded.sources[folded.fold.image] for x in conv.inputs)
+            return Step(conv, (*operands, *buffers[len(group.inputs) :]))
+        return Step(group, buffers, "kernel" if is_ours else "either")
+
+    def _piece(self, part: Sequence[int]) -> tuple[Group, tuple[str, ...]]:
         group = self.group
         if set(part) >= set(group.working_nodes):
-            return Step(group, (*group.inputs, *group.outputs))
+            return group, (*group.inputs, *group.outputs)
         piece = cut(group, part)
-        return Step(piece.group, tuple(map(group.storage, (*piece.inputs, *piece.outputs))))
+        return piece.group, tuple(map(group.storage, (*piece.inputs, *piece.outputs)))
 
 
 def trial_of(sample: Sample) -> Trial:
@@ -113,17 +207,23 @@ def staggered_slots(sizes: Sequence[int]) -> tuple[Slot, ...]:
     return tuple(slots)
 
 
-def _assign_slots(group: Group, steps: Sequence[Step], sizes: list[int]) -> Mapping[str, int]:
-    """Each value's slot; new ones join `sizes`. As in a runtime, an intermediate takes any that is idle."""
+def _lifetimes(steps: Sequence[Step]) -> tuple[dict[str, int], dict[str, int]]:
+    """The first step that uses each value, and the last."""
     first: dict[str, int] = {}
     last: dict[str, int] = {}
     for at, step in enumerate(steps):
         for name in step.buffers:
             first.setdefault(name, at)
             last[name] = at
-    homes = {name: at for at, name in enumerate((*group.inputs, *group.outputs))}
+    return first, last
+
+
+def _assign_slots(trial: Trial, steps: Sequence[Step], sizes: list[int]) -> Mapping[str, int]:
+    """Each value's slot; new ones join `sizes`. As in a runtime, an intermediate takes any that is idle."""
+    group, (first, last) = trial.group, _lifetimes(steps)
+    homes = {name: at for at, name in enumerate((*trial.inputs, *group.outputs))}
     needed_from = {homes[name]: first.get(name, 0) for name in group.outputs}
-    busy_until = dict.fromkeys(range(len(group.inputs), len(sizes)), -1)
+    busy_until = dict.fromkeys(range(len(trial.inputs), len(sizes)), -1)
     for name in first:
         if name not in homes:
             nbytes = group.types[name].nbytes

@@ -13,6 +13,8 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from gpu_profiler.inputs import FLOAT_LIMITS, draw_inputs, glance, normal_values
+from gpu_profiler.work import DOT_KINDS, tables_of, terms_of
+from opgraph.dims import size_of
 from opgraph.graph import Graph, Node
 from opgraph.numpy_math import cast
 from opgraph.ops import OPS
@@ -27,6 +29,9 @@ _CANCEL_AGAINST_ONE = {
     *("Elu", "Selu", "Celu", "HardSigmoid", "HardSwish", "LogSoftmax"),
 }
 """These may get a small result as the difference of two terms near 1, with the error of those."""
+_SUMMING_KINDS = ("reduce", "window", *DOT_KINDS)
+_PLAIN_TERMS = 1024
+"""A float32 dot of so many terms, summed one by one, errs by less than its large results' tolerance."""
 _DISTURBED_RUNS = 16
 _REACH = 1.5
 """An element may be this many times as far off as a disturbed run moved it."""
@@ -42,6 +47,7 @@ class Verifier:
         self.graph = graph
         self.feeds, expected = draw_inputs(graph, seed) if feeds is None else (feeds, evaluate(graph, feeds))
         self._expected = [array.reshape(-1) for array in expected]
+        self._floors = _floors(graph, self._expected)
         self._seed = seed
         self._runs = 0
         self._slack: list[Array | None] = [None] * len(expected)
@@ -59,7 +65,9 @@ class Verifier:
             # As bytes, a poisoned bool is neither false nor true.
             got = got.view(np.uint8) if tensor.dtype == "bool" else got
             with np.errstate(all="ignore"):
-                wrong = self._unexcused(at, got, _beyond_tolerance(got, expected, tensor.dtype))
+                wrong = self._unexcused(
+                    at, got, _beyond_tolerance(got, expected, tensor.dtype, self._floors[at])
+                )
             if wrong.size:
                 index = [int(i) for i in np.unravel_index(wrong[0], tensor.extents)]
                 return (
@@ -73,7 +81,7 @@ class Verifier:
         while wrong.size:
             if (slack := self._slack[at]) is not None:
                 error = np.abs(got[wrong].astype(np.float64) - expected[wrong])
-                plain = _tolerance(expected[wrong], dtype, _small(expected))
+                plain = _tolerance(expected[wrong], dtype, self._floors[at])
                 moved = slack[wrong]
                 # Beside a pole, an element that rounding moves by half its size may be anything at all.
                 unbounded = np.isinf(moved) | (moved > np.maximum(np.abs(expected[wrong]) / 2, 1))
@@ -97,11 +105,29 @@ class Verifier:
         self._runs += 1
 
 
-def _beyond_tolerance(got: Array, expected: Array, dtype: str) -> Array:
+def _floors(graph: Graph, outputs: Sequence[Array]) -> list[float]:
+    """For each output, the size that an element near zero is held to: as a rule, that of its small ones.
+
+    A dot's rounding error follows its partial sums, however small it comes out, and grows with the root
+    of its terms. A dropped term moves it by its usual size over that root, which is far more.
+    """
+    terms: dict[str, int] = {}
+    for node in graph.nodes:
+        own = size_of(terms_of(graph, node), {}) if node.kind in DOT_KINDS else 0
+        terms |= dict.fromkeys(node.outputs, max(own, 0, *(terms.get(name, 0) for name in node.inputs)))
+    floors = []
+    for name, output in zip(graph.outputs, outputs, strict=True):
+        count = terms.get(name, 0)
+        growth = math.sqrt(count / _PLAIN_TERMS) if graph.types[name].dtype == "f32" else 0
+        floors.append(_small(output, 0.9) * max(growth, 0.5) if count else _small(output))
+    return floors
+
+
+def _beyond_tolerance(got: Array, expected: Array, dtype: str, small: float) -> Array:
     """The positions at which the plain tolerance fails."""
     if dtype not in FLOATS:
         return np.flatnonzero(got != expected)
-    small, found = _small(expected), []
+    found = []
     for start in range(0, got.size, _CHUNK):
         have, want = got[start : start + _CHUNK].astype(np.float64), expected[start : start + _CHUNK]
         # Strictly less, so that an infinite tolerance does not cover an infinite error.
@@ -138,13 +164,13 @@ class _Disturbance:
     """One disturbed run. Runs come in pairs of opposite sign, so that one of them crosses a step nearby."""
 
     def __init__(self, graph: Graph, seed: int, run: int) -> None:
-        self._graph, self._pair = graph, run // 2
+        self._graph, self._pair, self._tables = graph, run // 2, tables_of(graph)
         self._rng = np.random.default_rng([seed, self._pair])
         self._scale = (-1) ** run * min(3, 1 + self._pair / 2)
 
     def feed(self, name: str, array: Array) -> Array:
         """Inputs are exact, but a kernel may sum them in any order."""
-        if self._graph.types[name].dtype not in FLOATS:
+        if self._graph.types[name].dtype not in FLOATS or name in self._tables:
             return array
         return self._moved(array.astype(np.float64), _FLOAT32_DISTURBANCE, 0)
 
@@ -155,8 +181,10 @@ class _Disturbance:
         if node.kind == "reduce":
             extents = self._graph.types[node.inputs[0]].extents
             relative *= 1 + math.sqrt(math.prod(extents[axis] for axis in node.attrs["axes"])) / 32
+        elif node.kind in DOT_KINDS:
+            relative *= 1 + math.sqrt(size_of(terms_of(self._graph, node), {})) / 8
         # An op of several steps may cancel inside, so its error follows its usual result, and not each one.
-        usual = _small(result, 0.5) if node.kind == "reduce" or OPS[node.op].cost > 1 else 0
+        usual = _small(result, 0.5) if node.kind in _SUMMING_KINDS or OPS[node.op].cost > 1 else 0
         absolute = relative * max(usual, 0.5 * (node.op in _CANCEL_AGAINST_ONE))
         if dtype != "f32":
             # Real rounding has a bias that noise lacks, but only values that a side stores are rounded.

@@ -2,22 +2,19 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
-from functools import cache
 from pathlib import Path
 
-from gpu_profiler.c_compiler import CompileError, Compiler
-from kernelgen.c_kernel import CKernel, c_kernel, c_prelude, c_source
-from opgraph.dims import Dim, Shape, product, total
+from gpu_profiler.c_compiler import CompileError, Compiler, inlined
+from gpu_profiler.work import WORK_A_CYCLE, work_of
+from kernelgen.c_kernel import CKernel, c_kernel, c_source
+from opgraph.dims import Dim, Shape
 from opgraph.group import Group, digest
 from opgraph.onnx_types import DTYPE_CODES
-from opgraph.ops import OPS
-from opgraph.tensors import DTYPES
 
 DOMAIN_PREFIX = "fusemine"
-_BYTES_A_CYCLE = 16
+_HERE = Path(__file__).parent
 
 
 @dataclass(frozen=True)
@@ -37,14 +34,14 @@ class Library:
 def fused_op(group: Group, lanes: int) -> FusedOp:
     """Raises `kernelgen.nest.Unsupported`."""
     kernel = c_kernel(group, lanes)
-    content = digest([group.key, kernel.source, c_prelude(lanes)])
-    return FusedOp(f"Fused{group.family.capitalize()}_{content}", group, kernel)
+    content = digest([group.key, c_source([kernel], lanes)])
+    return FusedOp(f"Fused{_capitalised(group.family)}_{content}", group, kernel)
 
 
 def build_library(ops: Collection[FusedOp], compiler: Compiler, cache_dir: Path) -> Library:
     """Raises `CompileError`."""
     ordered = sorted(ops, key=lambda op: op.name)
-    runtime = _inlined("runtime.c")
+    runtime = inlined(_HERE / "runtime.c")
     domain = f"{DOMAIN_PREFIX}.{digest([[op.name for op in ordered], runtime])}"
     sources = [c_source(batch, compiler.lanes) for batch in _batches(ordered)]
     table = _table(ordered, domain, compiler)
@@ -74,17 +71,10 @@ def _batches(ops: Sequence[FusedOp]) -> list[list[CKernel]]:
     return [kernels[at::count] for at in range(count)]
 
 
-@cache
-def _inlined(name: str) -> str:
-    """A C file of this package, with the package's headers in place of their `#include` lines."""
-    text = Path(__file__).with_name(name).read_text()
-    return re.sub(r'^#include "(.*)"$', lambda found: _inlined(found[1]), text, flags=re.MULTILINE)
-
-
 def _table(ops: Sequence[FusedOp], domain: str, compiler: Compiler) -> str:
     macros = " ".join(sorted(filter(str.isupper, compiler.macros)))
     return "\n".join([
-        _inlined("op_table.h"),
+        inlined(_HERE / "op_table.h"),
         *map(_declarations, ops),
         f'const char fusemine_domain[] = "{domain}";',
         f'const char fusemine_compiler_macros[] = " {macros} ";',
@@ -102,7 +92,7 @@ def _declarations(op: FusedOp) -> str:
         f"static int64_t measure_{op.name}(const int64_t *sizes, int64_t *extents) {{",
         *(f"    const int64_t {name} = sizes[{at}];" for at, name in enumerate(group.symbols)),
         *(f"    extents[{at}] = {dim};" for at, dim in enumerate(_output_extents(group))),
-        f"    return ({_work(group)}) / {_BYTES_A_CYCLE};",
+        f"    return ({work_of(group)}) / {WORK_A_CYCLE};",
         "}",
         f"static const Tensor tensors_{op.name}[] = {{",
         *(_tensor(group, x, _input_extents(group, group.types[x].shape)) for x in group.inputs),
@@ -131,15 +121,8 @@ def _output_extents(group: Group) -> list[Dim]:
     return [dim for value in group.outputs for dim in group.types[value].shape]
 
 
-def _work(group: Group) -> Dim:
-    """Bytes moved, plus instructions for each element: the two take about equally long."""
-    elements = {value: product(tensor.shape) for value, tensor in group.types.items()}
-    moved = (elements[v] * DTYPES[group.types[v].dtype].itemsize for v in (*group.inputs, *group.outputs))
-    computed = (
-        elements[node.inputs[0] if node.kind == "reduce" else node.outputs[0]] * OPS[node.op].cost
-        for node in group.nodes
-    )
-    return total([*moved, *computed])
+def _capitalised(family: str) -> str:
+    return family.title().replace("_", "")
 
 
 def _listed(items: Iterable[object]) -> str:

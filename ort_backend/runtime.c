@@ -8,9 +8,9 @@
 #include <stdio.h>
 #include <stdlib.h>
 
+#include "../gpu_profiler/ort_api.h"
 #include "cpu_features.h"
 #include "op_table.h"
-#include "ort_api.h"
 
 enum {
     /* Handing work to another thread costs about a tenth of this. */

@@ -32,32 +32,37 @@ def time(
 ) -> dict[str, Any]:
     """Time one small graph as one kernel, and op by op."""
     from gpu_profiler.device import open_device
-    from gpu_profiler.measurement import Measurement, Refusal
-    from gpu_profiler.profiling import run_trials
-    from gpu_profiler.trial import Trial
-    from opgraph.sample import op_by_op
+    from gpu_profiler.labels import VENDOR_KERNEL
+    from gpu_profiler.profiling import time_groups
 
     picked = pick_target(target, console.note)
     group = _group_in(graph, options.parse_dims(dim), picked)
-    parts = op_by_op(group).parts
-    if len(parts) == 1:
-        console.note(f"{graph} has one op, so both sides run the same kernel.")
     with workspace.cache() as cache:
         opened = open_device(picked, threads, device, cache)
-        [outcome] = run_trials([Trial(group, (group.working_nodes,), parts)], opened)
-    if not isinstance(outcome, Measurement):
-        reason = outcome.reason if isinstance(outcome, Refusal) else outcome
-        raise FusemineError(f"{graph}: cannot be timed on {opened.info}: {reason}")
-    timing = outcome.timing
+        if len(group.working_nodes) == 1 and not opened.has_vendor_op(group):
+            console.note(f"{graph} has one op, so both sides run the same kernel.")
+        try:
+            [result] = time_groups([group], opened, against="ops")
+        except FusemineError as error:
+            raise FusemineError(f"{graph}: {error}") from error
+    timing = result.timing
     console.say(f"device   {opened.info}")
-    console.say(f"fused    {timing.fused_us:,.3f} us, as 1 kernel")
-    console.say(f"unfused  {timing.unfused_us:,.3f} us, as {console.count(len(parts), 'kernel')}")
+    for side, time_us, kernels, peak_bytes in (
+        ("fused", timing.fused_us, result.fused_kernels, result.fused_peak_bytes),
+        ("unfused", timing.unfused_us, result.unfused_kernels, result.unfused_peak_bytes),
+    ):
+        vendors = kernels.count(VENDOR_KERNEL)
+        counts = {"kernel": len(kernels) - vendors, "ONNX Runtime op": vendors}
+        steps = " and ".join(console.count(count, what) for what, count in counts.items() if count)
+        console.say(f"{side:8} {time_us:,.3f} us, as {steps}; peak memory {peak_bytes / 1024:,.1f} KiB")
     console.say(f"verdict  {timing.verdict}: {timing.speedup:.2f}x, with {timing.noise:.1%} noise")
     return {
         "fused_us": timing.fused_us,
         "unfused_us": timing.unfused_us,
         "verdict": timing.verdict,
         "noise": timing.noise,
+        "fused_peak_bytes": result.fused_peak_bytes,
+        "unfused_peak_bytes": result.unfused_peak_bytes,
         "target": picked,
         "device": str(opened.info),
     }

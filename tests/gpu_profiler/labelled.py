@@ -29,5 +29,7 @@ def label(elements=1024, **changes):
         versions=VERSIONS,
         generator="g",
         measured_at=100.0,
+        fused_peak_bytes=8192,
+        unfused_peak_bytes=12288,
     )
     return replace(made_up, **changes)

@@ -18,7 +18,7 @@ from gpu_profiler.c_compiler import usable_cores
 from gpu_profiler.c_runner import run_c_kernel
 from gpu_profiler.cuda_device import driver_answers
 from gpu_profiler.device import KernelFault, open_device
-from gpu_profiler.labels import KernelInfo
+from gpu_profiler.labels import VENDOR_KERNEL, KernelInfo
 from gpu_profiler.measurement import Job, Refusal, run_job
 from gpu_profiler.profiling import Counts, compare_plans, measure, profile
 from gpu_profiler.store import LabelStore
@@ -130,7 +130,7 @@ def test_compiling_overlaps_timing_on_a_gpu(cpu, store):
 
 def test_a_tiny_takeover_is_timed_against_the_runtime_less_its_call(cpu):
     label = measure(chain(64, ["Neg"]), cpu)
-    assert label.unfused_kernels == ()
+    assert label.unfused_kernels == (VENDOR_KERNEL,)
     assert label.noise * label.fused_us >= label.subtracted_us * 0.999 > 0
 
 

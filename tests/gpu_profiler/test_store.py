@@ -69,7 +69,7 @@ def test_two_processes_create_and_fill_one_store(tmp_path):
 @pytest.mark.parametrize(
     ("statement", "complaint"),
     [
-        ("PRAGMA user_version = 2", "Upgrade fusemine"),
+        ("PRAGMA user_version = 3", "Upgrade fusemine"),
         ("PRAGMA application_id = 7", "not a label store"),
         ("UPDATE labels SET sample = '{}'", "damaged"),
     ],
@@ -175,3 +175,19 @@ def test_a_failed_export_leaves_no_file(tmp_path):
         with LabelStore() as store, pytest.raises(FusemineError, match="cannot write"):
             export_labels(store, path)
     assert [path.name for path in tmp_path.rglob("*")] == ["taken"]
+
+
+def test_labels_from_before_peak_memory_still_load_and_their_store_takes_new_ones(exported, tmp_path):
+    peaks = ["fused_peak_bytes", "unfused_peak_bytes"]
+    old = label(8, **dict.fromkeys(peaks))
+    pq.write_table(pq.read_table(exported).drop_columns(peaks), exported)
+    assert old in read_labels(exported)[0]
+    with LabelStore(tmp_path / "old.db") as store:
+        store.add(label(8))
+    with closing(sqlite3.connect(store.path)) as db:
+        drops = (f"ALTER TABLE labels DROP COLUMN {name};" for name in peaks)
+        db.executescript(f"{''.join(drops)} PRAGMA user_version = 1")
+    with LabelStore(store.path) as store:
+        assert store.labels(DEVICE) == [old]
+        store.add(label(16))
+        assert {each.fused_peak_bytes for each in store.labels(DEVICE)} == {None, 8192}

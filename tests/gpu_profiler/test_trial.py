@@ -36,3 +36,11 @@ def test_every_step_finds_its_operands_where_they_were_left(seed):
         assert all(offsets.count(at) == 1 and room[at] >= group.types[v].nbytes for at, v in placed[reads:])
         held.update(placed[reads:])
     assert [held[offset] for offset in layout.fused[0]] == [*group.inputs, *group.outputs]
+
+
+def test_peak_memory_is_the_inputs_the_live_results_and_one_steps_scratch():
+    trial, tensor_bytes = trial_of(chain(1000, ["Neg"] * 4)), 4000
+    assert trial.peak_bytes(trial.fused_steps, [100]) == 2 * tensor_bytes + 100
+    assert trial.peak_bytes(trial.unfused_steps, [0, 10, 20, 0]) == 3 * tensor_bytes + 20
+    stock = Trial(trial.group, trial.fused, ())
+    assert stock.peak_bytes(stock.unfused_steps, [0]) == 3 * tensor_bytes

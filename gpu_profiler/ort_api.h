@@ -1,4 +1,4 @@
-/* The part of ONNX Runtime's C API, version 18, that a kernel library uses.
+/* The part of ONNX Runtime's C API, version 18, that kernel libraries and the timer use.
  *
  * The Python wheel has no header. OrtApi is a table of function pointers that only grows at its
  * end, so a function is known by its slot, and this works with ONNX Runtime 1.18 and later.

@@ -1,0 +1,118 @@
+/* A clock inside an ONNX Runtime session: a custom op that stands between the runtime's own nodes.
+ *
+ * Each of its nodes is a stop, which may start the clock, run kernels on the session's threads, and
+ * read the clock. So the cost of entering the session is in no time that it gives.
+ */
+#include <stdatomic.h>
+#include <stdlib.h>
+
+#include "c_call.h"
+#include "ort_api.h"
+
+enum { LINE_BYTES = 64, WAKE_TIMEOUT_US = 5000 };
+
+typedef struct {
+    const Call *calls;
+    int64_t count;
+    int64_t starts_clock, reads_clock; /* before and after its calls */
+} Stop;
+
+typedef struct {
+    const volatile char *start;
+    int64_t bytes;
+} Span;
+
+typedef struct {
+    const Stop *stops;
+    int64_t threads;
+    /* Before a pass, each thread reads all of `sweep`, which evicts the weights, and then its share of
+       each `warm` span. */
+    Span sweep;
+    const Span *warm;
+    int64_t warm_count;
+    int64_t reached, status;
+    double elapsed_us, started_us;
+} Pass;
+
+/* The pass in hand. Only one session runs at a time. */
+Pass fusemine_pass;
+
+static const OrtApi *ort;
+
+static void touch(Span span, int64_t part, int64_t parts) {
+    for (int64_t at = span.bytes * part / parts; at < span.bytes * (part + 1) / parts; at += LINE_BYTES)
+        (void)span.start[at];
+}
+
+/* The threads wait for each other, so that each takes one share, and all are awake as in a model. */
+static void get_ready(void *counter, size_t part) {
+    const Pass *pass = &fusemine_pass;
+    atomic_long *arrived = counter;
+    double deadline_us = now_us() + WAKE_TIMEOUT_US;
+    for (++*arrived; *arrived < pass->threads && now_us() < deadline_us;) {}
+    touch(pass->sweep, 0, 1);
+    for (int64_t at = 0; at < pass->warm_count; at++) touch(pass->warm[at], (int64_t)part, pass->threads);
+}
+
+static void run_part(void *shared, size_t part) {
+    const Call *call = shared;
+    int status = call->kernel(call->buffers, NULL, (int64_t)part, call->parts);
+    if (status) __atomic_store_n(&fusemine_pass.status, status, __ATOMIC_RELAXED);
+}
+
+static OrtStatus *share(OrtKernelContext *context, void (*work)(void *, size_t), int64_t parts, void *data) {
+    if (parts > 1) return ort->KernelContext_ParallelFor(context, work, (size_t)parts, 0, data);
+    work(data, 0);
+    return NULL;
+}
+
+static OrtStatus *compute(void *kernel, OrtKernelContext *context) {
+    Pass *pass = &fusemine_pass;
+    const Stop *stop = &pass->stops[pass->reached];
+    atomic_long arrived = 0;
+    OrtStatus *failure = pass->reached++ ? NULL : share(context, get_ready, pass->threads, &arrived);
+    if (stop->starts_clock) pass->started_us = now_us();
+    for (const Call *call = stop->calls; call < stop->calls + stop->count && !failure; call++)
+        failure = share(context, run_part, call->parts, (void *)call);
+    if (stop->reads_clock) pass->elapsed_us += now_us() - pass->started_us;
+    return failure;
+}
+
+static OrtStatus *create(const OrtCustomOp *self, const OrtApi *api, const OrtKernelInfo *info, void **kernel) {
+    *kernel = NULL;
+    return NULL;
+}
+
+static const char *name(const OrtCustomOp *self) { return "Stop"; }
+static const char *provider(const OrtCustomOp *self) { return "CPUExecutionProvider"; }
+static size_t none(const OrtCustomOp *self) { return 0; }
+static size_t one(const OrtCustomOp *self) { return 1; }
+static int float_type(const OrtCustomOp *self, size_t at) { return 1; }
+static int the_default(const OrtCustomOp *self, size_t at) { return 0; }
+
+/* A node must have an output. Nothing reads it, so it is never made. */
+static const OrtCustomOp STOP = {
+    .version = ORT_API_VERSION,
+    .GetName = name,
+    .GetExecutionProviderType = provider,
+    .GetInputType = float_type,
+    .GetInputTypeCount = none,
+    .GetOutputType = float_type,
+    .GetOutputTypeCount = one,
+    .KernelDestroy = free,
+    .GetInputCharacteristic = the_default,
+    .GetOutputCharacteristic = the_default,
+    .GetInputMemoryType = the_default,
+    .CreateKernelV2 = create,
+    .KernelComputeV2 = compute,
+};
+
+OrtStatus *RegisterCustomOps(OrtSessionOptions *options, const OrtApiBase *base) {
+    static OrtCustomOpDomain *domain;
+    OrtStatus *failure = NULL;
+    if (!(ort = base->GetApi(ORT_API_VERSION)))
+        return base->GetApi(1)->CreateStatus(ORT_FAIL, "fusemine: timing needs ONNX Runtime 1.18 or later");
+    if (!domain && !(failure = ort->CreateCustomOpDomain("fusemine.timer", &domain)))
+        failure = ort->CustomOpDomain_Add(domain, &STOP);
+    return failure ? failure : ort->AddCustomOpDomain(options, domain);
+}
