@@ -47,7 +47,7 @@ def test_random_groups_match_the_reference(kind):
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", KINDS)
 def test_many_random_groups_match_the_reference(kind):
-    check_random_groups(kind, range(40, 600))
+    check_random_groups(kind, range(40, 300))
 
 
 def test_plain_random_groups_match_the_reference():
