@@ -92,7 +92,7 @@ def left_key(contraction: Contraction, one: Product) -> Hashable:
     left, extents = one.left, []
     for name, loops in (("b", contraction.batch), ("m", contraction.m), ("k", one.k)):
         values = {}
-        for at, run in enumerate(_runs(loops, _indices([left]))):
+        for at, run in enumerate(runs_of(loops, indices_in([left]))):
             merged = Var(f"{name}{at}", product(loop.extent for loop in run))
             values |= dict.fromkeys(run[:-1], Index()) | {run[-1]: Index.of(merged)}
             extents.append(merged)
@@ -108,9 +108,10 @@ def sharing_left(contractions: Iterable[Contraction]) -> list[list[Contraction]]
     return list(sets.values())
 
 
-def _indices(sides: list[Expr]) -> list[Index]:
+def indices_in(roots: Iterable[Expr]) -> list[Index]:
+    """Of every load, guard and position under `roots`, short of any total."""
     found: list[Index] = []
-    for expr in operands_first(sides):
+    for expr in operands_first(roots):
         if isinstance(expr.detail, Access):
             found += [expr.detail.index, *expr.detail.guards]
         elif isinstance(expr.detail, Index):
@@ -118,7 +119,7 @@ def _indices(sides: list[Expr]) -> list[Index]:
     return found
 
 
-def _runs(loops: Loops, indices: list[Index]) -> list[list[Var]]:
+def runs_of(loops: Loops, indices: list[Index]) -> list[list[Var]]:
     """`loops` in runs that every index steps through as it would through one loop."""
     runs = [list(loops[:1])] if loops else []
     for outer, inner in pairwise(loops):

@@ -59,6 +59,7 @@ class Domains:
         """With `max_pieces` 1, nothing is cut, and what is not evident is left to run time."""
         self.max_pieces = max_pieces
         self._cuts_left = _CUTS_PER_PIECE * max_pieces
+        self._walks: dict[tuple[Index, Shape, Shape], Index] = {}
 
     def over(self, name: str, extent: Dim, build: Callable[[Index], T]) -> list[tuple[Piece, T]]:
         """`build` at every position of `range(extent)`, piece by piece."""
@@ -80,6 +81,12 @@ class Domains:
 
     def walk(self, position: Index, extents: Shape, strides: Shape) -> Index:
         """Where a walk over `extents` with `strides` stands after `position` steps."""
+        key = (position, extents, strides)
+        if (found := self._walks.get(key)) is None:
+            found = self._walks[key] = self._walk(*key)
+        return found
+
+    def _walk(self, position: Index, extents: Shape, strides: Shape) -> Index:
         runs: list[tuple[Dim, Dim]] = []
         for extent, stride in zip(extents, strides, strict=True):
             if runs and runs[-1][1] == extent * stride:

@@ -15,7 +15,6 @@ from kernelgen.operands import GeometryPlace
 from kernelgen.padding import below, unpadded
 from opgraph import layouts
 from opgraph.dims import Dim, Shape, product, row_major_strides
-from opgraph.geometry import Geometry
 from opgraph.graph import Node
 from opgraph.group import Group
 from opgraph.inference import aligned_shapes, geometry_of, loop_shape, operand_names
@@ -45,17 +44,16 @@ class Elements:
         self.known: defaultdict[str, dict[Index, Expr]] = defaultdict(dict)
         """Every element that has been asked for, by value and position."""
         self.origins: dict[Expr, Origin] = {}
-        self._geometries: dict[str, Geometry] = {}
         self._count = 0
 
     def at(self, value: str, position: Index) -> Expr:
         value = self.group.storage(value)
-        if position not in self.known[value]:
+        if (element := self.known[value].get(position)) is None:
             self._count += 1
             if self._count > _MAX_ELEMENTS:
                 raise Unsupported("its ops would be recomputed too many times over")
-            self.known[value][position] = self._compute(value, position)
-        return self.known[value][position]
+            element = self.known[value][position] = self._compute(value, position)
+        return element
 
     def note_total(self, total: Expr, node: Node, position: Index) -> None:
         self.origins[total] = Origin(node, position.vars)
@@ -69,8 +67,7 @@ class Elements:
         node = self.group.nodes[self.group.producer[value]]
         op, slot = OPS[node.op], node.outputs.index(value)
         if op.geometry:
-            if (geometry := self._geometries.get(value)) is None:
-                geometry = self._geometries[value] = geometry_of(node, self.group.types)
+            geometry = geometry_of(node, self.group.types)
             place = GeometryPlace(self, node, geometry, position)
             return Formula(geometry.formula, geometry.numbers, KINDS[dtype]).result(slot, place)
         if op.formula:
@@ -94,13 +91,15 @@ class Elements:
     def _from_formula(self, node: Node, slot: int, position: Index) -> Expr:
         operands = zip(node.inputs, operand_names(node), strict=False)
         kind = next(KINDS[self.group.types[x].dtype] for x, name in operands if name != "condition")
-        shape, axes = loop_shape(node, self.group.types), node.attrs.get("axes", ())
-        strides = tuple(0 if axis in axes else step for axis, step in enumerate(row_major_strides(shape)))
-        if "keepdims" in node.attrs:
-            kept = tuple(1 if axis in axes else dim for axis, dim in enumerate(shape))
-            position = row = self.domains.walk(position, kept, strides)
-        else:
-            row = self.domains.walk(position, shape, strides)
+        shape, row = self.group.types[node.outputs[0]].shape, position
+        if node.kind == "reduce":
+            shape, axes = loop_shape(node, self.group.types), node.attrs["axes"]
+            strides = tuple(0 if axis in axes else step for axis, step in enumerate(row_major_strides(shape)))
+            if "keepdims" in node.attrs:
+                kept = tuple(1 if axis in axes else dim for axis, dim in enumerate(shape))
+                position = row = self.domains.walk(position, kept, strides)
+            else:
+                row = self.domains.walk(position, shape, strides)
         return Formula(OPS[node.op].formula, node.attrs, kind).result(
             slot, _Place(self, node, shape, row, position)
         )
@@ -157,13 +156,16 @@ class _Place:
         found = []
         for value, shape, operand in zip(self.node.inputs, shapes, operand_names(self.node), strict=False):
             if value and operand == name:
-                walk = layouts.broadcast(shape, self.shape)
-                found.append(
-                    self.elements.at(
-                        value, self.elements.domains.walk(self.position, walk.extents, walk.strides)
-                    )
-                )
+                found.append(self.elements.at(value, self._position_in(shape)))
         return found or [constant(OPS[self.node.op].omitted[name], "float")]
+
+    def _position_in(self, shape: Shape) -> Index:
+        if shape == self.shape:
+            return self.position
+        if not shape:
+            return Index()
+        walk = layouts.broadcast(shape, self.shape)
+        return self.elements.domains.walk(self.position, walk.extents, walk.strides)
 
     def total(self, op: str, body: Callable[[Place], Expr]) -> Expr:
         domains, axes, strides = self.elements.domains, self.node.attrs["axes"], row_major_strides(self.shape)

@@ -68,13 +68,15 @@ class Index:
         )
 
     def __add__(self, other: Index | Dim) -> Index:
-        if isinstance(other, Index):
+        if not isinstance(other, Index):
+            return Index(self.terms, self.offset + other)
+        if self.terms and other.terms:
             return Index.sum(self.terms + other.terms, self.offset + other.offset)
-        return Index(self.terms, self.offset + other)
+        return Index(self.terms or other.terms, self.offset + other.offset)
 
     def __mul__(self, factor: Dim) -> Index:
-        if factor == 0:
-            return Index()
+        if factor in (0, 1):
+            return self if factor else Index()
         return Index(tuple((atom, stride * factor) for atom, stride in self.terms), self.offset * factor)
 
     @cached_property

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Container, Hashable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from enum import IntEnum
 from functools import lru_cache, partial
 
 from kernelgen.domains import Domains, TooManyPieces
@@ -13,7 +14,7 @@ from kernelgen.elements import Elements
 from kernelgen.indices import Index, Lookup
 from kernelgen.nest import Check, Nest, Stage, Unsupported
 from kernelgen.operands import lookup_of
-from kernelgen.stages import numbered, stages_of
+from kernelgen.stages import numbered, stage_of, stages_of
 from opgraph.dims import product, size_of
 from opgraph.families import connected_parts
 from opgraph.graph import Node
@@ -26,7 +27,24 @@ _MAX_REPEATS = 8
 """How many times over a reduction or a window may be computed, unless it is small anyway."""
 _SMALL_WORK = 1 << 16
 _GUESSED_SIZE = 64
+_MOST_PRODUCTS = 8
+"""In one epilogue, as in an LSTM cell. More come from a depth that is cut into slivers."""
 _PRODUCTS = ("matmul", "conv")
+
+
+class _Grade(IntEnum):
+    REFUSED = 0
+    SLOW = 1
+    STRIDED = 2
+
+
+@dataclass(frozen=True)
+class _Part:
+    """Connected nodes of a group. Parts that differ only in the names of their values are equal."""
+
+    form: Hashable
+    group: Group = field(compare=False)
+    nodes: list[Node] = field(compare=False)
 
 
 def lower(group: Group) -> Nest:
@@ -36,12 +54,10 @@ def lower(group: Group) -> Nest:
     return nest
 
 
-@lru_cache(maxsize=16384)
 def can_lower(group: Group) -> bool:
-    return isinstance(_nest_or_reason(group), Nest)
+    return _grade(group) > _Grade.REFUSED
 
 
-@lru_cache(maxsize=16384)
 def lowers_to_strides(group: Group) -> bool:
     """Whether the group has a kernel in which fusing makes no index need a division at run time, and
     keeps no product from being tiled.
@@ -49,32 +65,67 @@ def lowers_to_strides(group: Group) -> bool:
     Any other kernel is right, but reads its elements one by one. No feature sees that coming, so
     rules neither learn from such groups nor form them.
     """
-    if isinstance(nest := _nest_or_reason(group), str):
-        return False
-    loads = (load for stage in nest.stages for one in stage.passes for load in one.loads)
-    return not any(load.index.is_tangled for load in loads) and not any(map(_spreads_product, nest.stages))
+    return _grade(group) == _Grade.STRIDED
 
 
-def _spreads_product(stage: Stage) -> bool:
-    has_product = any(total.op == "dot" for one in stage.passes for total in one.totals)
-    return has_product and any(one.loops and one.stores for one in stage.passes)
+@lru_cache(maxsize=4096)
+def _grade(group: Group) -> _Grade:
+    if len(parts := _parts(group)) > 1:
+        # A wide group grows by a part at a time, and most of its parts are alike.
+        outputs = set(group.outputs)
+        return min(_grade_of_part(_Part(_form(group, nodes, outputs), group, nodes)) for nodes in parts)
+    nest = _nest_or_reason(group)
+    return _Grade.REFUSED if isinstance(nest, str) else _grade_of_stages(nest.stages)
+
+
+@lru_cache(maxsize=4096)
+def _grade_of_part(part: _Part) -> _Grade:
+    try:
+        _checks(part.group, part.nodes)
+        return _grade_of_stages(map(stage_of, _drafts(part.group, part.nodes, set(part.group.outputs))))
+    except Unsupported:
+        return _Grade.REFUSED
+
+
+def _grade_of_stages(stages: Iterable[Stage]) -> _Grade:
+    for stage in stages:
+        if any(load.index.is_tangled for one in stage.passes for load in one.loads):
+            return _Grade.SLOW
+        products = sum(total.op == "dot" for one in stage.passes for total in one.totals)
+        if products > _MOST_PRODUCTS or (products and any(one.loops and one.stores for one in stage.passes)):
+            return _Grade.SLOW
+    return _Grade.STRIDED
+
+
+def _parts(group: Group) -> list[list[Node]]:
+    return [[group.nodes[at] for at in part] for part in connected_parts(group, group.working_nodes)]
+
+
+def _form(group: Group, nodes: list[Node], outputs: Container[str]) -> Hashable:
+    numbers: dict[str, int] = {}
+
+    def form_of(value: str) -> Hashable:
+        stored = group.storage(value)
+        bits = group.literals[stored].tobytes() if stored in group.literals else None
+        return numbers.setdefault(stored, len(numbers)), group.types.get(value), bits, value in outputs
+
+    return tuple(
+        (node.op, tuple(node.attrs.items()), tuple(map(form_of, node.inputs + node.outputs)))
+        for node in nodes
+    )
 
 
 @lru_cache(maxsize=1024)
 def _nest_or_reason(group: Group) -> Nest | str:
+    outputs = set(group.outputs)
     try:
-        outputs = list(group.outputs)
-        parts = [
-            [group.nodes[at] for at in sorted(part)] for part in connected_parts(group, group.working_nodes)
-        ]
-        stages = stages_of(_drafts(group, nodes, outputs) for nodes in parts)
-        checks = (check for node in group.nodes if node.kind == "gather" for check in _checks(group, node))
-        return Nest(group, stages, tuple(dict.fromkeys(checks)))
+        stages = stages_of(_drafts(group, nodes, outputs) for nodes in _parts(group))
+        return Nest(group, stages, _checks(group, group.nodes))
     except Unsupported as error:
         return str(error)
 
 
-def _drafts(group: Group, nodes: Sequence[Node], wanted: Sequence[str]) -> list[Draft]:
+def _drafts(group: Group, nodes: Sequence[Node], wanted: Container[str]) -> list[Draft]:
     """For those of the outputs `wanted` that the connected `nodes` give, the first way that works."""
     outputs = [name for node in nodes for name in node.outputs if name in wanted]
     ways: list[Callable[[Elements, list[str]], list[Draft]]] = [led_by_last]
@@ -123,7 +174,12 @@ def _is_excessive(work: int, needed: int) -> bool:
     return work > max(_SMALL_WORK, _MAX_REPEATS * needed)
 
 
-def _checks(group: Group, gather: Node) -> Iterator[Check]:
+def _checks(group: Group, nodes: Iterable[Node]) -> tuple[Check, ...]:
+    gathers = (node for node in nodes if node.kind == "gather")
+    return tuple(dict.fromkeys(check for node in gathers for check in _checks_of(group, node)))
+
+
+def _checks_of(group: Group, gather: Node) -> Iterator[Check]:
     for axis in (axis for axes in geometry_of(gather, group.types).reads.values() for axis in axes):
         if not axis.lookup:
             continue
