@@ -6,11 +6,15 @@ import math
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
 
+from featurize.loops import Loops
 from opgraph.dims import size_of
 from opgraph.graph import Graph, Node
 from opgraph.inference import aligned_shapes, loop_shape
 from opgraph.layouts import Walk, broadcast
 from opgraph.ops import OPS
+
+_PANEL = 256
+"""A matmul's operand is packed, and so computed, once for about this many rows or columns of the other."""
 
 
 @dataclass(frozen=True)
@@ -34,7 +38,7 @@ class Access:
 
 
 def accesses_of(group: Graph, node: Node) -> list[Access]:
-    """Every access of a node with static shapes. Literals are baked in, and so have none."""
+    """Of a pointwise, reduce or layout node with static shapes. Literals are baked in, and so have none."""
     if node.kind != "layout":
         return list(_broadcasts(group, node))
     if walks := OPS[node.op].walks:
@@ -53,6 +57,27 @@ def _broadcasts(group: Graph, node: Node) -> Iterator[Access]:
             yield Access(result, group.storage(operand), group.types[operand].elements)
         else:
             yield _walked(group, result, operand, broadcast(shape, loop_shape(node, group.types)))
+
+
+def looped_accesses(group: Graph, node: Node, loops: Loops, packs_once: bool) -> Iterator[Access]:
+    """Of a matmul, conv, window or gather. A window reads each tap, and a gather only the rows it picks."""
+    [result] = node.outputs
+    results = group.types[result].elements
+    if node.kind == "gather":
+        reads = [results, group.types[node.inputs[1]].elements]
+    elif node.kind == "window":
+        reads = [loops.steps]
+    else:
+        sides = ((loops.m, loops.n), (loops.n, loops.m))
+        panel = loops.steps if packs_once else _PANEL
+        reads = [loops.batch * own * loops.k * math.ceil(other / panel) for own, other in sides]
+    for slot, operand in enumerate(node.inputs):
+        if operand and operand not in group.literals:
+            elements = group.types[operand].elements
+            # What is left are a bias and a residual, which are read once for each result.
+            count = reads[slot] if slot < len(reads) else results
+            indexing = None if slot >= len(reads) and elements == results else (result, slot)
+            yield Access(result, group.storage(operand), elements, 1, 0, count / results, indexing)
 
 
 def _walked(group: Graph, result: str, operand: str, walk: Walk) -> Access:

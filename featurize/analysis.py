@@ -4,10 +4,13 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
+from collections.abc import Mapping
 from functools import cached_property
 from itertools import accumulate, takewhile
 
-from featurize.accesses import Access, accesses_of
+from featurize.accesses import Access, accesses_of, looped_accesses
+from featurize.classes import VENDORED
+from featurize.loops import Loops, loops_of
 from featurize.work import Work, work_of
 from opgraph.graph import Node
 from opgraph.ops import OPS
@@ -29,18 +32,41 @@ class Analysis:
 
     @cached_property
     def accesses(self) -> dict[int, list[Access]]:
-        return {at: accesses_of(self.group, self.group.nodes[at]) for at in self.group.working_nodes}
+        group = self.group
+        # Attention holds the keys and values of a head for all of its queries.
+        packs_once = len(self.loops) > 1 and group.family == "attention"
+        return {
+            at: list(looped_accesses(group, group.nodes[at], self.loops[at], packs_once))
+            if at in self.loops
+            else accesses_of(group, group.nodes[at])
+            for at in group.working_nodes
+        }
 
     def accesses_by(self, *kinds: str) -> list[Access]:
         return [a for at, made in self.accesses.items() if self.group.nodes[at].kind in kinds for a in made]
 
     @cached_property
+    def loops(self) -> dict[int, Loops]:
+        nodes = self.group.nodes
+        return {at: loops_of(self.group, node) for at, node in enumerate(nodes) if node.kind in VENDORED}
+
+    @cached_property
+    def costs(self) -> dict[int, int]:
+        """Instructions for each element of each node. A step of a matmul or a window is one."""
+        costs = {at: OPS[self.group.nodes[at].op].cost for at in self.group.working_nodes}
+        for at, loops in self.loops.items():
+            activation = OPS.get(self.group.nodes[at].attrs.get("activation", ""))
+            steps = 0 if self.group.nodes[at].kind == "gather" else loops.k
+            costs[at] = steps + (activation.cost if activation else 0)
+        return costs
+
+    @cached_property
     def fused(self) -> Work:
-        return work_of(self.group, self.group.working_nodes, self.accesses)
+        return work_of(self.group, self.group.working_nodes, self.accesses, self.costs)
 
     @cached_property
     def parts(self) -> list[Work]:
-        return [work_of(self.group, part, self.accesses) for part in self.sample.parts]
+        return [work_of(self.group, part, self.accesses, self.costs) for part in self.sample.parts]
 
     @cached_property
     def buffers(self) -> list[TensorType]:
@@ -52,7 +78,16 @@ class Analysis:
 
     @cached_property
     def elements(self) -> int:
-        return max(tensor.elements for tensor in self.group.types.values())
+        return max(t.elements for value, t in self.group.types.items() if value not in self.rows_read)
+
+    @cached_property
+    def rows_read(self) -> dict[str, int]:
+        """For each input that is a gather's table, the bytes of it that are read."""
+        gathers = [node for node in self.nodes("gather") if node.inputs[0] in self.group.inputs]
+        picked: defaultdict[str, int] = defaultdict(int)
+        for node in gathers:
+            picked[node.inputs[0]] += self.group.types[node.outputs[0]].nbytes
+        return {table: min(size, self.group.types[table].nbytes) for table, size in picked.items()}
 
     @cached_property
     def edge_values(self) -> set[str]:
@@ -60,7 +95,19 @@ class Analysis:
         return {value for part in self.parts for value in part.inputs if value in self.group.producer}
 
     def bytes_of(self, values: set[str]) -> int:
-        return sum(self.group.types[value].nbytes for value in values)
+        return sum(self.rows_read.get(value, self.group.types[value].nbytes) for value in values)
+
+    @cached_property
+    def peak_bytes_saved(self) -> int:
+        """Inputs and outputs are held on both sides. Any other value lives until its last reader."""
+        last_read = {value: step for step, part in enumerate(self.parts) for value in part.inputs}
+        changes = [0] * (len(self.parts) + 1)
+        for step, part in enumerate(self.parts):
+            for value in part.outputs:
+                changes[step] += self.group.types[value].nbytes
+                if value not in self.group.outputs:
+                    changes[last_read.get(value, step) + 1] -= self.group.types[value].nbytes
+        return max(accumulate(changes)) - self.bytes_of(set(self.group.outputs))
 
     @cached_property
     def unfused_bytes(self) -> int:
@@ -84,9 +131,9 @@ class Analysis:
         # Shares of a Concat add up to 1 only to within rounding, and `recompute <= 1` must hold then.
         return round(max([1.0, *ratios]), 6)
 
-    def instructions(self, evaluations: dict[int, float]) -> float:
+    def instructions(self, evaluations: Mapping[int, float]) -> float:
         """Unlike flops, this counts the move that a layout op makes of each element."""
-        return sum(count * max(OPS[self.group.nodes[at].op].cost, 1) for at, count in evaluations.items())
+        return sum(count * max(self.costs[at], 1) for at, count in evaluations.items())
 
     @cached_property
     def repeated_instructions(self) -> int:

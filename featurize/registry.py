@@ -6,14 +6,16 @@ import math
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 
+from featurize import families
 from featurize.analysis import Analysis
+from featurize.classes import GROUP_CLASSES
 from featurize.work import Work
+from opgraph.families import FAMILIES
 from opgraph.ops import OPS
 from opgraph.sample import Sample
 from opgraph.tensors import DTYPES
 
 Value = float | str
-FAMILIES = ("pointwise", "reduce", "layout")
 
 
 @dataclass(frozen=True)
@@ -42,7 +44,9 @@ def _part_features(role: str, position: str, part: Callable[[Analysis], Work]) -
 
     whose = f"the {position} part"
     return [
-        Feature(f"{role}_class", "category", f"Family of {whose}", lambda a: part(a).family, 0, FAMILIES),
+        Feature(
+            f"{role}_class", "category", f"Class of {whose}", lambda a: part(a).group_class, 0, GROUP_CLASSES
+        ),
         Feature(f"{role}_ops", "count", f"Ops in {whose}", lambda a: len(part(a).evaluations), 1),
         Feature(f"{role}_bytes", "bytes", f"Read and written by {whose}", lambda a: part(a).bytes_moved),
         Feature(f"{role}_intensity", "ratio", f"Flops of {whose} for each byte that it moves", intensity),
@@ -53,26 +57,30 @@ def _part_features(role: str, position: str, part: Callable[[Analysis], Work]) -
 _TABLE = [
     Feature("dtype", "category", "Element type of the largest input or output, floats first",
             lambda a: a.main_type.dtype, choices=tuple(DTYPES)),
-    Feature("family", "category", "`reduce` if any op is, else `layout` if any op is, else `pointwise`",
-            lambda a: a.group.family, choices=FAMILIES),
+    Feature("family", "category", "The family of the fused group",
+            lambda a: a.group.family, choices=tuple(FAMILIES)),
     Feature("ops", "count", "Ops in the group, views apart",
             lambda a: len(a.group.working_nodes), least=1),
     Feature("inputs", "count", "Tensors that the fused kernel reads",
             lambda a: len(a.group.inputs)),
     Feature("outputs", "count", "Tensors that the fused kernel writes",
             lambda a: len(a.group.outputs), least=1),
+    Feature("buffers", "count", "`inputs` and `outputs` together",
+            lambda a: len(a.buffers), least=1),
     Feature("output_shapes", "count", "Different shapes among the outputs",
             lambda a: len({a.group.types[value].shape for value in a.group.outputs}), least=1),
-    Feature("elements", "elements", "Size of the largest value in the group",
+    Feature("elements", "elements", "Size of the largest value in the group, a gather's table apart",
             lambda a: a.elements, least=1),
     Feature("bytes_moved", "bytes", "Read and written by the fused kernel",
             lambda a: a.fused.bytes_moved),
-    Feature("working_set", "bytes", "Size of all the tensors that the unfused side touches",
+    Feature("working_set", "bytes", "Size of the tensors, or gathered rows, that the unfused side touches",
             lambda a: a.bytes_of({value for part in a.parts for value in (*part.inputs, *part.outputs)})),
     Feature("bytes_saved", "bytes", "Read and written by the parts, less `bytes_moved`",
             lambda a: a.bytes_saved),
     Feature("saved_share", "share", "`bytes_saved` over what the parts read and write",
             lambda a: a.bytes_saved / max(a.unfused_bytes, 1)),
+    Feature("peak_bytes_saved", "bytes", "Most that the parts hold at once, less what the fused kernel does",
+            lambda a: a.peak_bytes_saved),
     Feature("launches_saved", "count", "Parts, less one",
             lambda a: len(a.sample.parts) - 1),
     Feature("edge_bytes", "bytes", "Size of the values that pass between the parts; 0 for siblings",
@@ -120,6 +128,50 @@ _TABLE = [
             lambda a: a.live_values, least=1),
     Feature("register_pressure", "count", "Estimated CUDA registers a thread, from live values and buffers",
             lambda a: a.register_pressure),
+    Feature("siblings", "count", "Matmuls of a batch, or else pieces of the group that no edge joins",
+            families.siblings, least=1),
+    Feature("sibling_bytes", "bytes", "`bytes_moved` over `siblings`",
+            lambda a: a.fused.bytes_moved // families.siblings(a)),
+    Feature("vendor_parts", "count", "Parts that are a fold, or a lone matmul, conv, window or gather",
+            families.vendor_parts),
+    Feature("foldable", "flag", "1 if the group folds into its conv's weights",
+            lambda a: int(families.is_foldable(a.group))),
+    Feature("matmuls", "count", "Matmul ops",
+            lambda a: len(a.nodes("matmul"))),
+    Feature("matmul_m", "elements", "Rows of the largest matmul, or a conv's output positions",
+            lambda a: families.largest(a, "matmul", "conv").m),
+    Feature("matmul_n", "elements", "Its columns, or a conv's output channels in each of its groups",
+            lambda a: families.largest(a, "matmul", "conv").n),
+    Feature("matmul_k", "elements", "Products that it sums for each result",
+            lambda a: families.largest(a, "matmul", "conv").k),
+    Feature("matmul_batch", "count", "Matrices that it holds with operands of their own, or a conv's groups",
+            lambda a: families.largest(a, "matmul", "conv").batch),
+    Feature("constant_weights", "flag", "1 if each matmul and conv has a constant operand to pack beforehand",
+            lambda a: int(families.has_constant_weights(a))),
+    Feature("tail_share", "share", "Instructions that are spent beside matmuls and convs, not in them",
+            families.tail_share),
+    Feature("prologue_ops", "count", "Ops that compute an operand of a matmul, conv, window or gather",
+            families.prologue_ops),
+    Feature("sequence_length", "elements", "Keys that a query of attention meets",
+            lambda a: families.scores(a).n),
+    Feature("query_length", "elements", "Queries of attention that meet the same keys; 1 in decoding",
+            lambda a: families.scores(a).m),
+    Feature("head_size", "elements", "Length of a query of attention",
+            lambda a: families.scores(a).k),
+    Feature("window_size", "elements", "Positions in the window of a conv, pool or resize",
+            lambda a: families.largest(a, "conv", "window").taps),
+    Feature("window_overlap", "ratio", "How many of its windows hold each element of their input",
+            families.window_overlap),
+    Feature("depthwise", "flag", "1 if a conv has several groups, each of one input channel",
+            lambda a: int(families.is_depthwise(a))),
+    Feature("blocked", "flag", "1 if an op reads or writes ONNX Runtime's blocked channels",
+            lambda a: int(any("block" in node.attrs for node in a.group.nodes))),
+    Feature("bag_size", "count", "Gathered rows that are reduced into one; 1 if they stay apart",
+            families.bag_size),
+    Feature("row_width", "elements", "Neighbours that a gather reads for each index",
+            families.row_width),
+    Feature("table_bytes", "bytes", "Size of the tensors that gathers pick from",
+            families.table_bytes),
     *_part_features("producer", "first", lambda a: a.parts[0]),
     *_part_features("consumer", "last", lambda a: a.parts[-1]),
 ]

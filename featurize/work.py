@@ -7,9 +7,8 @@ from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 
 from featurize.accesses import Access
+from featurize.classes import class_of
 from opgraph.graph import Graph
-from opgraph.group import family_of
-from opgraph.ops import OPS
 from opgraph.tensors import DTYPES
 
 Demand = dict[Hashable, float]
@@ -21,7 +20,7 @@ _MAX_INDEXINGS = 16
 
 @dataclass(frozen=True)
 class Work:
-    family: str
+    group_class: str
     inputs: tuple[str, ...]
     outputs: tuple[str, ...]
     evaluations: Mapping[int, float]
@@ -30,8 +29,10 @@ class Work:
     flops: int
 
 
-def work_of(group: Graph, nodes: Sequence[int], accesses: Mapping[int, Sequence[Access]]) -> Work:
-    """The work of `nodes`, which hold no views, as one kernel.
+def work_of(
+    group: Graph, nodes: Sequence[int], accesses: Mapping[int, Sequence[Access]], costs: Mapping[int, int]
+) -> Work:
+    """The work of `nodes`, which hold no views, as one kernel. `costs` are for one element of each.
 
     Demand flows back from the outputs. Readers that index a value alike share one evaluation of it.
     """
@@ -55,12 +56,12 @@ def work_of(group: Graph, nodes: Sequence[int], accesses: Mapping[int, Sequence[
     moved = {value: min(sum(demands[value].values()), group.types[value].elements) for value in inputs}
     moved |= {value: group.types[value].elements for value in outputs}
     return Work(
-        family_of(group.nodes[at].kind for at in nodes),
+        class_of(group, nodes),
         tuple(inputs),
         tuple(outputs),
         evaluations,
         round(sum(count * DTYPES[group.types[value].dtype].itemsize for value, count in moved.items())),
-        round(sum(count * OPS[group.nodes[at].op].cost for at, count in evaluations.items())),
+        round(sum(count * costs[at] for at, count in evaluations.items())),
     )
 
 

@@ -8,14 +8,12 @@ from pathlib import Path
 
 from opgraph.errors import FusemineError
 from rule_export.guards import can_hold, facts_of
+from rule_export.matching import speaks_for
 from rule_export.overlap import overlaps
 from rule_export.parser import read_rules
 from rule_export.printer import format_guard
 from rule_export.problems import Problem, RuleError, Source
-from rule_export.rules import Condition, Rule
-
-_NEEDED_OPS = {"batch": "sibling matmuls", "fold": "an op with constant weights"}
-"""The rewrites that no op of the op table can take."""
+from rule_export.rules import CLASS_PATTERNS, NEEDS, Condition, OpPattern, Rule
 
 
 @dataclass(frozen=True)
@@ -76,13 +74,21 @@ def _report_errors(source: Source, rules: Sequence[Rule]) -> None:
     for rule in rules:
         if (first := named.setdefault((rule.target, rule.name), rule)) is not rule:
             source.report(rule.at, f"line {first.at.line} has a rule named {rule.name!r} too; rename one")
-        if needed := _NEEDED_OPS.get(rule.rewrite):
-            source.report(
-                rule.at,
-                f"'{rule.rewrite}' needs {needed}, and no op that fusemine fuses can take it; "
-                "use 'fuse' or 'keep'",
-            )
-        _report_impossible(source, facts_of(rule.pattern), rule.guard)
+        if why := _why_no_rewrite(rule):
+            source.report(rule.at, why)
+        else:
+            _report_impossible(source, facts_of(rule.pattern, rule.rewrite), rule.guard)
+
+
+def _why_no_rewrite(rule: Rule) -> str:
+    """Why no match of the pattern can take the rewrite, or "" if some can."""
+    matches = isinstance(rule.pattern, OpPattern) or any(speaks_for(rule, each) for each in CLASS_PATTERNS)
+    if matches and can_hold(facts_of(rule.pattern, rule.rewrite)):
+        return ""
+    if rule.rewrite in NEEDS:
+        example = "matmul || matmul" if rule.rewrite == "batch" else "conv -> pointwise"
+        return f"'{rule.rewrite}' needs {NEEDS[rule.rewrite][1]}; use 'fuse', or a pattern like {example}"
+    return "sibling matmuls are not fused but batched; use 'batch'"
 
 
 def _report_impossible(source: Source, facts: Sequence[Condition], guard: Sequence[Condition]) -> None:

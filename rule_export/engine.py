@@ -5,16 +5,16 @@ from __future__ import annotations
 from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import replace
 from functools import cache, partial
+from itertools import permutations
 
 from opgraph.graph import Graph
 from opgraph.group import Group, cut
 from opgraph.legality import LIMITS
-from rule_export.judge import Judge, Parts
-from rule_export.matching import merge_pattern_of
+from rule_export.judge import Judge, Offer, Parts
 from rule_export.merging import Draft, nodes_of
 from rule_export.pattern_rules import plan_with_patterns
 from rule_export.plans import Plan, Refusal
-from rule_export.rules import MergePattern, Rule
+from rule_export.rules import AttentionPattern, MergePattern, OpPattern, Rule
 
 
 def plan_graph(
@@ -36,7 +36,8 @@ def plan_graph(
     while True:
         draft, refusals = plan_with_patterns(partial(Draft, judge, LIMITS[target], builds, suspects))
         groups = draft.planned_groups()
-        failed = [g.nodes for g in groups if buildable and not builds(cut(graph, g.nodes).group)]
+        kernels = [group.nodes for group in groups if group.rewrite != "fold"]
+        failed = [nodes for nodes in kernels if buildable and not builds(cut(graph, nodes).group)]
         if not failed:
             return Plan(groups, tuple(draft.planner.groups()), _final_refusals(draft, refusals))
         # With every node a suspect nothing can fail, so there are at most three rounds.
@@ -44,36 +45,47 @@ def plan_graph(
 
 
 def fuse_all(graph: Graph, target: str, *, buildable: Callable[[Group], bool] | None = None) -> Plan:
-    """Merge every producer and consumer that may legally be merged."""
-    return plan_graph(
-        graph, [Rule("fuse_all", target, MergePattern("any", "any"))], target, buildable=buildable
-    )
+    """Fold, fuse and batch whatever is legal, in the order in which rules would."""
+    edges, siblings = MergePattern("any", "any"), MergePattern("any", "any", siblings=True)
+    rules = [
+        *(Rule("fuse_all", target, pattern) for pattern in (AttentionPattern(), edges, siblings)),
+        Rule("batch_all", target, siblings, rewrite="batch"),
+        Rule("fold_all", target, edges, rewrite="fold", priority=100),
+    ]
+    return plan_graph(graph, rules, target, buildable=buildable)
 
 
-def _final_refusals(draft: Draft, of_patterns: Sequence[Refusal]) -> tuple[Refusal, ...]:
-    """The refusals of patterns that still stand, and one for each pair of neighbours that stay apart."""
+def _final_refusals(draft: Draft, on_the_way: Sequence[Refusal]) -> tuple[Refusal, ...]:
+    """The refusals that still stand, and one for each producer and consumer that stay apart."""
     refusals = []
-    for refusal in of_patterns:
+    for refusal in on_the_way:
         groups = tuple(draft.planner.groups(nodes_of(refusal.parts)))
         if len(groups) > 1 or not draft.offers_in(groups[0]):
-            refusals.append(replace(refusal, parts=groups, bytes_saved=_bytes_saved(draft, groups)))
-    explained = {(a, b) for refusal in refusals for a in refusal.parts for b in refusal.parts}
+            saved = 0 if refusal.kind == "legality" else _bytes_saved(draft, groups)
+            refusals.append(replace(_described(draft, refusal), parts=groups, bytes_saved=saved))
+    explained = {pair for refusal in refusals for pair in permutations(refusal.parts, 2)}
     for parts in dict.fromkeys(
         pair for group in draft.planner.groups() for pair in draft.pairs_around(group)
     ):
         refusal = _why_apart(draft, parts)
-        merge = merge_pattern_of(draft.judge.graph, parts)
-        is_edge = merge is not None and not merge.siblings
-        if refusal.rule or (is_edge and not (refusal.kind == "uncovered" and parts in explained)):
-            refusals.append(refusal)
+        if not (refusal.kind == "uncovered" and parts in explained):
+            refusals.append(_described(draft, refusal))
     return tuple(sorted(dict.fromkeys(refusals), key=lambda refusal: (-refusal.bytes_saved, refusal.parts)))
+
+
+def _described(draft: Draft, refusal: Refusal) -> Refusal:
+    names_ops = refusal.rule and isinstance(refusal.rule.pattern, OpPattern) and refusal.kind != "veto"
+    pattern = refusal.rule.pattern if refusal.rule and names_ops else draft.judge.pattern(refusal.parts)
+    return replace(refusal, pattern=pattern)
 
 
 def _why_apart(draft: Draft, parts: Parts) -> Refusal:
     if reason := draft.why_not(nodes_of(parts)):
         return Refusal(parts, "legality", reason)
     verdict = draft.judge.merge(parts)
-    assert isinstance(verdict, Refusal), "at a fixpoint no legal merge is on offer"
+    if isinstance(verdict, Offer):
+        # At a fixpoint no legal merge is on offer, so one of the two has changed since.
+        verdict = Refusal(parts, "conflict", "one of them has joined its siblings", verdict.rule)
     return replace(verdict, bytes_saved=_bytes_saved(draft, parts))
 
 

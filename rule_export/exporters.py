@@ -14,7 +14,7 @@ from opgraph.errors import FusemineError
 from rule_export.library import write_atomically
 from rule_export.matching import MAX_MATCH_COST
 from rule_export.printer import format_rule, format_rules
-from rule_export.rules import PLACEHOLDERS, Attribute, Call, MergePattern, Pattern, Rule
+from rule_export.rules import PLACEHOLDERS, AttentionPattern, Attribute, Call, MergePattern, Pattern, Rule
 from rule_export.units import format_number
 
 JSON_VERSION = 1
@@ -77,6 +77,8 @@ def _pattern(pattern: Pattern) -> dict[str, Any]:
             "kind": "siblings" if pattern.siblings else "merge",
             "classes": [pattern.first, pattern.second],
         }
+    if isinstance(pattern, AttentionPattern):
+        return {"kind": "attention"}
     steps = [
         {
             "op": step.op,

@@ -4,27 +4,35 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from itertools import combinations, pairwise
 
 from featurize import features_of
+from featurize.classes import class_of
 from opgraph.graph import Graph
 from opgraph.layouts import ShapeError
 from opgraph.sample import sample_of
+from rule_export.guards import demands_of
 from rule_export.matching import (
     Features,
-    covers,
+    classes_of,
     distance,
     expected_gain_us,
     failed_conditions,
     fires,
+    has_edge,
     match_cost,
-    merge_pattern_of,
+    speaks_for,
+    tensors_read,
 )
 from rule_export.plans import Nodes, Refusal
 from rule_export.printer import format_guard, format_value
-from rule_export.rules import MergePattern, OpPattern, Rule
+from rule_export.rules import NEEDS, ClassPattern, OpPattern, Rule
 from rule_export.search import Search
 
 Parts = tuple[Nodes, ...]
+
+_CLEARLY_LARGER = 1.25
+"""How many times the gain of what it displaces an offer must bring."""
 
 
 @dataclass(frozen=True)
@@ -41,6 +49,13 @@ class Offer:
         return (self.precedence, -self.gain_us, self.parts) < (other.precedence, -other.gain_us, other.parts)
 
 
+def outweighs(offer: Offer, others: Sequence[Offer]) -> bool:
+    """Gain decides where both sides were measured, and otherwise priority. In doubt nothing changes."""
+    if all(side.rule.evidence for side in (offer, *others)):
+        return offer.gain_us > _CLEARLY_LARGER * sum(other.gain_us for other in others)
+    return all(offer.precedence < other.precedence for other in others)
+
+
 class Judge:
     def __init__(self, graph: Graph, layers: Sequence[Iterable[Rule]], target: str) -> None:
         """Each of `layers` goes before the next, whatever the priorities. A veto wins from any."""
@@ -49,18 +64,25 @@ class Judge:
         self._layer: dict[str, int] = {}
         for layer, rules in enumerate(layers):
             for rule in rules:
-                applies = rule.target == target and rule.rewrite in ("fuse", "keep")
-                if applies and self._layer.setdefault(rule.id, layer) == layer:
+                if rule.target == target and self._layer.setdefault(rule.id, layer) == layer:
                     self._rules.append(rule)
-        self.has_sibling_rules = any(
-            isinstance(r.pattern, MergePattern) and r.pattern.siblings for r in self._rules
-        )
-        self._merge_rules: dict[MergePattern | None, list[Rule]] = {None: []}
+        self.verdicts: dict[Parts, Offer | Refusal] = {}
+        """All that `merge` has said."""
+        self._class_rules: dict[ClassPattern | None, list[Rule]] = {}
+        self._patterns: dict[Parts, ClassPattern | None] = {}
         self._by_parts: dict[Parts, Features | None] = {}
         self._by_key: dict[str, Features] = {}
-        self.matches = self._search("fuse")
-        """For each set of nodes, the `fuse` rules whose op pattern it matches."""
+        self.matches = self._search(vetoes=False)
+        """For each set of nodes, the rules other than vetoes whose op pattern it matches."""
         self._kept = self._find_kept()
+
+    def pattern(self, parts: Parts) -> ClassPattern | None:
+        if parts not in self._patterns:
+            self._patterns[parts] = classes_of(self.graph, parts)
+        return self._patterns[parts]
+
+    def has_rules_for(self, pattern: ClassPattern) -> bool:
+        return bool(self._rules_for(pattern, vetoes=False))
 
     def features(self, parts: Parts) -> Features | None:
         """None if the parts' shapes cannot be resolved together."""
@@ -77,48 +99,59 @@ class Judge:
         return self._by_parts[parts]
 
     def merge(self, parts: Parts) -> Offer | Refusal:
-        """The merge rules' word on two groups, given in run order."""
-        merge = merge_pattern_of(self.graph, parts)
-        if merge and merge.siblings:
-            # Their run order may change with other merges, and the verdict must not.
-            parts = tuple(sorted(parts))
-        return self.veto(parts) or self.best(self._rules_for(parts, "fuse"), parts)
+        """The word of the rules that name classes on some groups, given in run order."""
+        if parts not in self.verdicts:
+            rules = self._rules_for(self.pattern(parts), vetoes=False)
+            self.verdicts[parts] = self.veto(parts) or self.best(rules, parts)
+        return self.verdicts[parts]
 
     def veto(self, parts: Parts) -> Refusal | None:
-        """The `keep` rule that holds one of the parts' ops, or that forbids two parts to merge."""
+        """The `keep` rule that holds one of the parts' ops, or forbids them, or two of them, to merge."""
         for at in (at for part in parts for at in part if at in self._kept):
             return Refusal(parts, "veto", f"a veto keeps {self.graph.nodes[at].op} as it is", self._kept[at])
-        for rule in self._rules_for(parts, "keep"):
-            if self._holds_veto(rule, parts):
-                return Refusal(parts, "veto", "a veto keeps them apart", rule)
+        for some in (parts, *self._pairs_in(parts)):
+            for rule in self._rules_for(self.pattern(some), vetoes=True):
+                if self._holds_veto(rule, some):
+                    return Refusal(parts, "veto", "a veto keeps them apart", rule)
         return None
 
     def best(self, rules: Sequence[Rule], parts: Parts) -> Offer | Refusal:
-        """The best offer among `fuse` rules whose patterns match, or else why the nearest does not fire."""
+        """The best offer among rules whose patterns match, or else why the nearest does not fire."""
         if not rules:
             return Refusal(parts, "uncovered", "no rule matches")
-        features = self.features(parts) if any(rule.guard or rule.evidence for rule in rules) else {}
+        features = self.features(parts) if any(demands_of(rule) or rule.evidence for rule in rules) else {}
         if features is None:
             return Refusal(parts, "legality", "its shapes cannot be resolved")
+        possible = [r for r in rules if r.rewrite not in NEEDS or NEEDS[r.rewrite][0].holds(features)]
+        if not possible:
+            return Refusal(
+                parts, "legality", f"'{rules[0].rewrite}' needs {NEEDS[rules[0].rewrite][1]}", rules[0]
+            )
         offers = [
             Offer(parts, rule, (self._layer[rule.id], -rule.priority), expected_gain_us(rule, features))
-            for rule in rules
+            for rule in possible
             if fires(rule, features)
         ]
         if offers:
-            return min(offers)
-        nearest = min(rules, key=lambda rule: (len(failed_conditions(rule, features)), -rule.priority))
+            return _settled(offers)
+        nearest = min(possible, key=lambda rule: (len(failed_conditions(rule, features)), -rule.priority))
         return _refusal(nearest, parts, features)
 
-    def _rules_for(self, parts: Parts, rewrite: str) -> list[Rule]:
-        merge = merge_pattern_of(self.graph, parts)
-        if merge is not None and merge not in self._merge_rules:
-            self._merge_rules[merge] = [
-                rule
-                for rule in self._rules
-                if isinstance(rule.pattern, MergePattern) and covers(rule.pattern, merge)
-            ]
-        return [rule for rule in self._merge_rules[merge] if rule.rewrite == rewrite]
+    def _rules_for(self, pattern: ClassPattern | None, vetoes: bool) -> list[Rule]:
+        if pattern not in self._class_rules:
+            self._class_rules[pattern] = [rule for rule in self._rules if speaks_for(rule, pattern)]
+        return [rule for rule in self._class_rules[pattern] if (rule.rewrite == "keep") == vetoes]
+
+    def _pairs_in(self, parts: Parts) -> list[Parts]:
+        """Those of several parts that a veto of two classes may speak for."""
+        if len(parts) < 3 or not any(rule.rewrite == "keep" for rule in self._rules):
+            return []
+        if not has_edge(self.graph, parts):
+            return list(pairwise(sorted(parts, key=lambda part: class_of(self.graph, part))))
+        reads = {part: tensors_read(self.graph, part) for part in parts}
+        return [
+            (a, b) for a, b in combinations(parts, 2) if reads[a] & reads[b] or has_edge(self.graph, (a, b))
+        ]
 
     def _holds_veto(self, rule: Rule, parts: Parts) -> bool:
         features = self.features(parts) if rule.guard else {}
@@ -127,20 +160,34 @@ class Judge:
     def _find_kept(self) -> dict[int, Rule]:
         return {
             at: rule
-            for nodes, rules in self._search("keep").items()
+            for nodes, rules in self._search(vetoes=True).items()
             for rule in rules
             if self._holds_veto(rule, tuple((at,) for at in nodes))
             for at in nodes
         }
 
-    def _search(self, rewrite: str) -> dict[Nodes, list[Rule]]:
+    def _search(self, vetoes: bool) -> dict[Nodes, list[Rule]]:
         search = Search(self.graph)
         found: dict[Nodes, list[Rule]] = {}
         for rule in self._rules:
-            if isinstance(rule.pattern, OpPattern) and rule.rewrite == rewrite:
+            if isinstance(rule.pattern, OpPattern) and (rule.rewrite == "keep") == vetoes:
                 for nodes in search.matches(rule.pattern):
                     found.setdefault(nodes, []).append(rule)
         return found
+
+
+def _settled(offers: Sequence[Offer]) -> Offer | Refusal:
+    """The first offer, unless its layer asks for different rewrites of the same ops."""
+    first = min(offers)
+    rivals: dict[str, Offer] = {}
+    for offer in sorted(offers):
+        if offer.precedence[0] == first.precedence[0]:
+            rivals.setdefault(offer.rule.rewrite, offer)
+    for offer in rivals.values():
+        if all(outweighs(offer, [other]) for other in rivals.values() if other is not offer):
+            return offer
+    wishes = " and ".join(f"{offer.rule.name!r} would {rewrite} them" for rewrite, offer in rivals.items())
+    return Refusal(first.parts, "conflict", f"{wishes}, and neither gains clearly more", first.rule)
 
 
 def _refusal(rule: Rule, parts: Parts, features: Features) -> Refusal:

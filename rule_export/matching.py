@@ -7,15 +7,22 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 
 from featurize import features_of
+from featurize.classes import class_of
+from featurize.families import is_foldable
 from featurize.registry import Value
+from opgraph.families import family_of
 from opgraph.graph import Graph
-from opgraph.group import Group, family_of
+from opgraph.group import Group
 from opgraph.sample import Sample
+from rule_export.guards import demands_of
 from rule_export.rules import (
     ANYTHING,
     CONSTANT,
     OMITTED,
+    SIBLING_MATMULS,
+    AttentionPattern,
     Call,
+    ClassPattern,
     Condition,
     MergePattern,
     OpPattern,
@@ -35,24 +42,49 @@ def matches(rule: Rule, sample: Sample, features: Features | None = None) -> boo
     """Whether the rule fires on exactly this sample. Pass `features` to save computing them again."""
     if not pattern_matches(rule.pattern, sample):
         return False
+    if not isinstance(rule.pattern, OpPattern) and not takes(rule.rewrite, sample):
+        return False
     return fires(rule, features_of(sample) if features is None else features)
 
 
 def fires(rule: Rule, features: Features) -> bool:
     """Whether a rule whose pattern matches has its say."""
-    return all(condition.holds(features) for condition in rule.guard) and not abstains(rule, features)
+    return all(condition.holds(features) for condition in demands_of(rule)) and not abstains(rule, features)
 
 
 def pattern_matches(pattern: Pattern, sample: Sample) -> bool:
-    if isinstance(pattern, MergePattern):
-        merge = merge_pattern_of(sample.group, sample.parts)
-        return merge is not None and covers(pattern, merge)
+    if not isinstance(pattern, OpPattern):
+        return covers(pattern, class_pattern_of(sample))
     whole = len(pattern.steps) == len(sample.group.working_nodes)
     return whole and any(Search(sample.group).matches(pattern))
 
 
-def covers(general: MergePattern, particular: MergePattern) -> bool:
+def rewrite_of(sample: Sample) -> str:
+    """The rewrite that the sample's label measures."""
+    if class_pattern_of(sample) == SIBLING_MATMULS:
+        return "batch"
+    return "fold" if not sample.is_takeover and is_foldable(sample.group) else "fuse"
+
+
+def takes(rewrite: str, sample: Sample) -> bool:
+    """Whether a rule that names classes can give the sample this rewrite."""
+    own = rewrite_of(sample)
+    return rewrite in (own, "keep") or (rewrite, own) == ("fuse", "fold")
+
+
+def speaks_for(rule: Rule, particular: ClassPattern | None) -> bool:
+    """Whether the rule's pattern covers those classes, and its rewrite is one for them."""
+    if not covers(rule.pattern, particular):
+        return False
+    if rule.rewrite == "fold":
+        return particular == MergePattern("conv", "pointwise")
+    return rule.rewrite == "keep" or (rule.rewrite == "batch") == (particular == SIBLING_MATMULS)
+
+
+def covers(general: Pattern, particular: ClassPattern | None) -> bool:
     """Whether `general` matches every merge that `particular` does."""
+    if not isinstance(general, MergePattern) or not isinstance(particular, MergePattern):
+        return general == particular
     classes = (particular.first, particular.second)
     orders = (classes, classes[::-1]) if general.siblings else (classes,)
     return general.siblings == particular.siblings and any(
@@ -60,17 +92,45 @@ def covers(general: MergePattern, particular: MergePattern) -> bool:
     )
 
 
+def class_pattern_of(sample: Sample) -> ClassPattern | None:
+    """The pattern without `any` that matches the sample. None if only a pattern of ops can."""
+    return classes_of(sample.group, sample.parts)
+
+
+def classes_of(graph: Graph, parts: Sequence[Sequence[int]]) -> ClassPattern | None:
+    """The pattern without `any` that matches parts, given in run order."""
+    if merge := merge_pattern_of(graph, parts):
+        return merge
+    ends = [graph.nodes[at].kind for part in parts[::2] for at in part]
+    is_core = len(parts) == 3 and ends == ["matmul", "matmul"]
+    return AttentionPattern() if is_core and _family(graph, parts) == "attention" else None
+
+
 def merge_pattern_of(graph: Graph, parts: Sequence[Sequence[int]]) -> MergePattern | None:
-    """The merge of two parts, given in run order. None unless an edge or a shared input links them."""
-    if len(parts) != 2:
+    """A producer and its consumer, or else siblings of one class or two. Parts are given in run order."""
+    classes = [class_of(graph, part) for part in parts]
+    if len(parts) < 2 or len(set(classes)) > 2:
         return None
-    first, second = (family_of(graph.nodes[at].kind for at in part) for part in parts)
-    first_reads, second_reads = (tensors_read(graph, part) for part in parts)
-    if any(value in second_reads for at in parts[0] for value in graph.nodes[at].outputs):
-        return MergePattern(first, second)
-    if first_reads & second_reads:
-        return MergePattern(min(first, second), max(first, second), siblings=True)
-    return None
+    # The matmuls of a gate are siblings, although the epilogue of one reads the other.
+    if not has_edge(graph, parts) or (
+        set(classes) == {"matmul"} and _family(graph, parts) == "batched_matmul"
+    ):
+        return MergePattern(min(classes), max(classes), siblings=True)
+    return MergePattern(classes[0], classes[1]) if len(parts) == 2 else None
+
+
+def has_edge(graph: Graph, parts: Sequence[Sequence[int]]) -> bool:
+    """Whether a part reads a result of one before it."""
+    made: set[str] = set()
+    for part in parts:
+        if made and not made.isdisjoint(tensors_read(graph, part)):
+            return True
+        made.update(value for at in part for value in graph.nodes[at].outputs)
+    return False
+
+
+def _family(graph: Graph, parts: Sequence[Sequence[int]]) -> str:
+    return family_of(graph, sorted(at for part in parts for at in part))
 
 
 def tensors_read(graph: Graph, nodes: Sequence[int]) -> set[str]:

@@ -3,18 +3,14 @@
 from __future__ import annotations
 
 import heapq
-from bisect import bisect_left
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Sequence
 
 from opgraph.group import Group, cut
 from opgraph.legality import Limits, why_illegal
 from opgraph.plan import Planner
 from rule_export.judge import Judge, Offer, Parts
-from rule_export.matching import tensors_read
-from rule_export.plans import Nodes, PlannedGroup
+from rule_export.plans import Nodes, PlannedGroup, Refusal
 
-_SIBLING_WINDOW = 4
-"""A reader is paired with this many readers on each side. Pairing all would be quadratic."""
 _MAX_EAGER_PAIRS = 16
 """A group with more neighbours is not judged against them all again after each merge."""
 
@@ -33,16 +29,16 @@ class Draft:
         self._suspects = suspects
         self._taken: dict[Nodes, list[Offer]] = {}
         self._judged: set[Parts] = set()
-        self._readers = {value: sorted(readers) for value, readers in judge.graph.readers.items()}
+        self.refusals: list[Refusal] = []
+        """Of what no edge between the final groups would show: attention, folds and siblings."""
 
-    def why_not(self, nodes: Collection[int]) -> str:
+    def why_not(self, nodes: Collection[int], rewrite: str = "fuse") -> str:
         """Why the groups that hold `nodes` cannot become one, or "" if they can."""
         if reason := why_illegal(self.planner, nodes, self._limits):
             return reason
         whole = self.planner.nodes_with(nodes)
-        if any(at in self._suspects for at in whole) and not self._buildable(
-            cut(self.judge.graph, whole).group
-        ):
+        in_doubt = rewrite != "fold" and any(at in self._suspects for at in whole)
+        if in_doubt and not self._buildable(cut(self.judge.graph, whole).group):
             return "no kernel can be generated for it"
         return ""
 
@@ -54,6 +50,16 @@ class Draft:
         self._taken[merged] = [*earlier, offer]
         return merged
 
+    def propose(self, parts: Parts) -> Refusal | None:
+        """Merge whole groups if they may be and the rules want it, or else say why not."""
+        verdict = self.judge.merge(parts)
+        if reason := self.why_not(nodes_of(parts)):
+            return Refusal(parts, "legality", reason, verdict.rule)
+        if isinstance(verdict, Refusal):
+            return verdict
+        self.take(verdict)
+        return None
+
     def offers_in(self, group: Nodes) -> list[Offer]:
         return self._taken.get(group, [])
 
@@ -63,67 +69,66 @@ class Draft:
                 group,
                 tuple({offer.rule.id: offer.rule for offer in offers}.values()),
                 sum(offer.gain_us for offer in offers),
+                _rewrite_after(offers),
             )
             for group in self.planner.groups()
             if (offers := self.offers_in(group))
         )
 
     def pairs_around(self, group: Nodes) -> list[Parts]:
-        """The group with each fusable neighbour, in run order."""
+        """The group with each fusable producer and consumer, in run order."""
         nodes = self.judge.graph.nodes
         if nodes[group[0]].opaque:
             return []
         others = [*self.planner.producers(group[0]), *self.planner.consumers(group[0])]
-        if self.judge.has_sibling_rules:
-            others += self._siblings(group)
         leaders = dict.fromkeys(other[0] for other in others if other != group and not nodes[other[0]].opaque)
         return [tuple(self.planner.groups([group[0], leader])) for leader in leaders]
 
-    def merge_to_fixpoint(self) -> None:
+    def merge_to_fixpoint(self, is_due: Callable[[Parts], bool] = lambda parts: True) -> None:
         """Ends, since a pair of groups is judged once and each merge leaves one group fewer."""
         changed = [group[0] for group in self.planner.groups()]
         while changed:
-            queue = self._offers(pair for g in self.planner.groups(changed) for pair in self.pairs_around(g))
+            around = (pair for group in self.planner.groups(changed) for pair in self.pairs_around(group))
+            queue = self._offers(around, is_due)
             heapq.heapify(queue)
             changed = []
             while queue:
-                offer = self._refreshed(heapq.heappop(queue), queue)
-                if offer is None or self.why_not(nodes_of(offer.parts)):
+                offer = self._refreshed(heapq.heappop(queue), queue, is_due)
+                if offer is None or self.why_not(nodes_of(offer.parts), offer.rule.rewrite):
                     continue
                 merged = self.take(offer)
                 if len(pairs := self.pairs_around(merged)) > _MAX_EAGER_PAIRS:
                     changed.append(merged[0])
                     continue
-                for new in self._offers(pairs):
+                for new in self._offers(pairs, is_due):
                     heapq.heappush(queue, new)
 
-    def _refreshed(self, offer: Offer, queue: list[Offer]) -> Offer | None:
+    def _refreshed(self, offer: Offer, queue: list[Offer], is_due: Callable[[Parts], bool]) -> Offer | None:
         """The offer for its groups as they now are. If that has lost precedence, it queues again."""
         parts = tuple(self.planner.groups(part[0] for part in offer.parts))
         if sorted(parts) == sorted(offer.parts):
             return offer
-        for new in self._offers([parts] if len(parts) == 2 else []):
+        for new in self._offers([parts] if len(parts) == 2 else [], is_due):
             if new.precedence <= offer.precedence:
                 return new
             heapq.heappush(queue, new)
         return None
 
-    def _offers(self, pairs: Iterable[Parts]) -> list[Offer]:
+    def _offers(self, pairs: Iterable[Parts], is_due: Callable[[Parts], bool]) -> list[Offer]:
         offers = []
         for parts in pairs:
             # Legality would refuse these too, but only after their features had been worked out.
-            if parts not in self._judged and sum(map(len, parts)) <= self._limits.max_ops:
+            if parts not in self._judged and sum(map(len, parts)) <= self._limits.max_ops and is_due(parts):
                 self._judged.add(parts)
                 offers.append(self.judge.merge(parts))
         return [offer for offer in offers if isinstance(offer, Offer)]
 
-    def _siblings(self, group: Nodes) -> list[Nodes]:
-        near = []
-        for at in group:
-            for value in tensors_read(self.judge.graph, [at]):
-                own = bisect_left(self._readers[value], at)
-                near += self._readers[value][max(own - _SIBLING_WINDOW, 0) : own + _SIBLING_WINDOW + 1]
-        return self.planner.groups(near)
+
+def _rewrite_after(offers: Sequence[Offer]) -> str:
+    """A fold that goes on to take other ops is a kernel like any other."""
+    if offers[-1].rule.rewrite == "fold":
+        return "fold"
+    return "batch" if any(offer.rule.rewrite == "batch" for offer in offers) else "fuse"
 
 
 def nodes_of(parts: Parts) -> Nodes:

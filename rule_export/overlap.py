@@ -11,15 +11,15 @@ import numpy as np
 from opgraph.graph import Graph, Node
 from opgraph.ops import OPS
 from opgraph.tensors import Array, TensorType
-from rule_export.guards import can_hold, facts_of, implies
-from rule_export.matching import covers
+from rule_export.guards import can_hold, demands_of, facts_of, implies
+from rule_export.matching import covers, speaks_for
 from rule_export.rules import (
     ANYTHING,
-    CLASSES,
+    CLASS_PATTERNS,
     CONSTANT,
     OMITTED,
+    OP_CLASSES,
     Condition,
-    MergePattern,
     OpPattern,
     Pattern,
     Rule,
@@ -40,14 +40,15 @@ def overlaps(rules: Sequence[Rule]) -> Iterator[tuple[Rule, str]]:
                 f"{weak.name!r} is shadowed by {other}, which always decides first; narrow or drop one",
             )
         elif strong.rewrite != weak.rewrite:
-            yield weak, f"{weak.name!r} conflicts with {other}; where both hold, '{strong.rewrite}' wins"
+            winner = "'keep'" if strong.rewrite == "keep" else "a clearly larger gain, or else priority,"
+            yield weak, f"{weak.name!r} conflicts with {other}; where both hold, {winner} wins"
         elif strong.rewrite != "keep":
             first = "larger expected gain" if strong.priority == weak.priority else "higher priority"
             yield weak, f"{weak.name!r} overlaps {other}; where both hold, the {first} goes first"
 
 
 def _known(rule: Rule) -> list[Condition]:
-    return [*facts_of(rule.pattern), *rule.guard]
+    return [*facts_of(rule.pattern, rule.rewrite), *rule.guard]
 
 
 def _meet(a: Rule, b: Rule) -> bool:
@@ -56,36 +57,31 @@ def _meet(a: Rule, b: Rule) -> bool:
         differ = len(a.pattern.steps) != len(b.pattern.steps)
         nested = _found_in(a.pattern, b.pattern) or _found_in(b.pattern, a.pattern)
         return nested and (differ or can_hold([*_known(a), *_known(b)]))
-    if isinstance(a.pattern, MergePattern) and isinstance(b.pattern, MergePattern):
-        merges = [MergePattern(first, second, a.pattern.siblings) for first in CLASSES for second in CLASSES]
-        shared = any(covers(a.pattern, merge) and covers(b.pattern, merge) for merge in merges)
-        return shared and can_hold([*_known(a), *_known(b)])
-    return False
+    shared = any(speaks_for(a, merge) and speaks_for(b, merge) for merge in CLASS_PATTERNS)
+    return shared and can_hold([*_known(a), *_known(b)])
 
 
 def _shadows(strong: Rule, weak: Rule) -> bool:
     may_abstain = strong.rewrite != "keep" and strong.evidence and strong.evidence.ranges
-    gain_decides = (
-        strong.rewrite == weak.rewrite == "fuse" and strong.priority == weak.priority and weak.evidence
-    )
+    if strong.rewrite == weak.rewrite:
+        gain_decides = strong.rewrite != "keep" and strong.priority == weak.priority and weak.evidence
+    else:
+        measured = strong.evidence and weak.evidence
+        gain_decides = strong.rewrite != "keep" and (measured or strong.priority == weak.priority)
     if may_abstain or gain_decides:
         return False
-    return _generalises(strong.pattern, weak.pattern) and implies(_known(weak), strong.guard)
+    return _generalises(strong.pattern, weak.pattern) and implies(_known(weak), demands_of(strong))
 
 
 def _generalises(general: Pattern, particular: Pattern) -> bool:
     if isinstance(general, OpPattern) and isinstance(particular, OpPattern):
         return len(general.steps) == len(particular.steps) and _found_in(general, particular)
-    return (
-        isinstance(general, MergePattern)
-        and isinstance(particular, MergePattern)
-        and covers(general, particular)
-    )
+    return not isinstance(particular, OpPattern) and covers(general, particular)
 
 
 def _found_in(inner: OpPattern, outer: OpPattern) -> bool:
     """Whether every match of `outer` holds a match of `inner`."""
-    if any(step.op in CLASSES for step in outer.steps):
+    if any(step.op in OP_CLASSES for step in outer.steps):
         return inner.key == outer.key
     return any(Search(_plainest_match(outer)).matches(inner))
 

@@ -110,6 +110,7 @@ def _evidence(source: Source, tree: Syntax) -> Evidence:
     lines = tree.children[1:]
     clauses = _once_each(source, (line for line in lines if line.data != "range"))
     gain_us, scales_with, measured_at = _gain(source, clauses["gain"]) if "gain" in clauses else (0, "", 1)
+    unfused_peak, fused_peak = _peaks(source, clauses["peak"]) if "peak" in clauses else (0, 0)
     return Evidence(
         json.loads(clauses["device"].children[1]) if "device" in clauses else "",
         _whole(source, clauses["labels"], most=10**12) if "labels" in clauses else 0,
@@ -117,7 +118,19 @@ def _evidence(source: Source, tree: Syntax) -> Evidence:
         scales_with,
         measured_at,
         tuple(_range(source, line) for line in lines if line.data == "range"),
+        unfused_peak,
+        fused_peak,
+        json.loads(clauses["note"].children[1]) if "note" in clauses else "",
     )
+
+
+def _peaks(source: Source, tree: Syntax) -> list[int]:
+    sizes = []
+    for token in tree.children[1:]:
+        sizes.append(round(_quantity(source, token, "peak", "bytes")))
+        if sizes[-1] < 0:
+            source.report(token, "peak memory is never negative")
+    return sizes
 
 
 def _gain(source: Source, tree: Syntax) -> tuple[float, str, float]:

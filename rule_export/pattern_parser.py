@@ -8,13 +8,16 @@ from typing import TYPE_CHECKING, Any
 
 from opgraph.inference import OWN_DTYPES
 from opgraph.legality import LIMITS
-from opgraph.ops import OPS
+from opgraph.ops import ACTIVATIONS, OPS
+from opgraph.resizing import ROUNDINGS, SOURCES
 from opgraph.tensors import ANY_DTYPE, DTYPES
 from rule_export.problems import RuleError, Source
 from rule_export.rules import (
     ANYTHING,
     CLASSES,
+    OP_CLASSES,
     PLACEHOLDERS,
+    AttentionPattern,
     Attribute,
     Call,
     MergePattern,
@@ -29,7 +32,14 @@ if TYPE_CHECKING:
     from rule_export.syntax import Syntax
 
 _MAX_OPS = max(limits.max_ops for limits in LIMITS.values())
-_WORD_ATTRIBUTES = {"to": tuple(DTYPES), "approximate": ("none", "tanh")}
+_WORD_ATTRIBUTES = {
+    "to": tuple(DTYPES),
+    "approximate": ("none", "tanh"),
+    "activation": ("", *ACTIVATIONS),
+    "mode": ("nearest", "linear"),
+    "coordinates": tuple(SOURCES),
+    "rounding": tuple(ROUNDINGS),
+}
 
 
 def read_pattern(source: Source, clause: Syntax) -> Pattern:
@@ -39,6 +49,12 @@ def read_pattern(source: Source, clause: Syntax) -> Pattern:
         for word in (first, second):
             source.knows(word, "class", CLASSES)
         return MergePattern(str(first), str(second), siblings=link == "||")
+    if statements[0].data == "whole":
+        [word] = statements[0].children
+        if word != "attention":
+            example = f"{word}(x)" if word in (*OPS, *OP_CLASSES) else "Exp(x)"
+            source.report(word, f"only 'attention' is a pattern by itself; write A -> B, A || B or {example}")
+        return AttentionPattern()
     if (count := sum(tree.data == "call" for tree in clause.iter_subtrees())) > _MAX_OPS:
         source.report(keyword, f"the pattern has {count} ops, and a kernel holds {_MAX_OPS}; split it")
         raise RuleError(source.problems)
@@ -77,7 +93,7 @@ class _CallReader:
         given: list[Any] = [a for a in arguments if isinstance(a, str) or a.data == "call"]
         settings = [a for a in arguments if not isinstance(a, str) and a.data == "attribute"]
         operands = tuple(map(self._operand, given))
-        if not self._source.knows(op, "op", [*OPS, *CLASSES]):
+        if not self._source.knows(op, "op", [*OPS, *OP_CLASSES]):
             return Call(str(op), operands, (), results)
         if op in OPS:
             self._check_operands(op, operands)
@@ -129,7 +145,9 @@ class _CallReader:
                 self._source.report(value, f"'{key}' takes numbers, not a word")
             return str(word)
         if key in _WORD_ATTRIBUTES:
-            self._source.report(key, f"'{key}' takes a word: {', '.join(_WORD_ATTRIBUTES[key])}")
+            self._source.report(
+                key, f"'{key}' takes a word: {', '.join(filter(None, _WORD_ATTRIBUTES[key]))}"
+            )
         return float(value) if isinstance(value, str) else tuple(map(float, value.children))
 
 

@@ -3,36 +3,34 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import replace
-from itertools import combinations
 
-from rule_export.judge import Offer, Parts
+from rule_export.judge import Offer, Parts, outweighs
 from rule_export.merging import Draft, nodes_of
 from rule_export.plans import Nodes, Refusal
-
-_CLEARLY_LARGER = 1.25
-"""How many times the gain of the merges that it undoes a pattern must bring."""
+from rule_export.siblings import merge_horizontally
+from rule_export.stages import merge_in_stages
 
 
 def plan_with_patterns(new_draft: Callable[[], Draft]) -> tuple[Draft, list[Refusal]]:
-    """Merge rules, then patterns, then merge rules again, then takeovers. Also what patterns were refused.
+    """Merge rules, patterns, merge rules again, horizontal merges and takeovers. Also what was refused.
 
     A match joins whole the groups that hold its ops, so nothing that was won is lost. Where it
     cannot, it is in conflict with the merges that formed them. If it wins, planning starts
     again with the match in place.
     """
     draft = new_draft()
-    draft.merge_to_fixpoint()
+    merge_in_stages(draft)
     offers, refusals = _judge_matches(draft)
     lost, winners = _join(draft, offers, undoable=new_draft() if offers else None)
     if winners:
         draft = new_draft()
         lost, _ = _join(draft, winners)
-        draft.merge_to_fixpoint()
+        merge_in_stages(draft)
         lost += _join(draft, [offer for offer in offers if offer not in winners], claimed=winners)[0]
     if offers:
         draft.merge_to_fixpoint()
-    return draft, [*refusals, *lost, *_take_over(draft)]
+    merge_horizontally(draft)
+    return draft, [*draft.refusals, *refusals, *lost, *_take_over(draft)]
 
 
 def _judge_matches(draft: Draft) -> tuple[list[Offer], list[Refusal]]:
@@ -40,14 +38,9 @@ def _judge_matches(draft: Draft) -> tuple[list[Offer], list[Refusal]]:
     for nodes, rules in draft.judge.matches.items():
         parts = tuple(tuple(at for at in group if at in nodes) for group in draft.planner.groups(nodes))
         if len(parts) > 1:
-            verdicts.append(_veto(draft, parts) or draft.judge.best(rules, parts))
+            verdicts.append(draft.judge.veto(parts) or draft.judge.best(rules, parts))
     offers = sorted(verdict for verdict in verdicts if isinstance(verdict, Offer))
     return offers, [verdict for verdict in verdicts if isinstance(verdict, Refusal)]
-
-
-def _veto(draft: Draft, parts: Parts) -> Refusal | None:
-    vetoes = (draft.judge.veto(pair) for pair in combinations(parts, 2))
-    return next((replace(veto, parts=parts) for veto in vetoes if veto), None)
 
 
 def _join(
@@ -71,10 +64,10 @@ def _join(
         refusal = _why_not_joined(draft, offer, groups)
         if refusal is None:
             draft.take(offer)
-        elif refusal.kind == "veto" or undoable is None or undoable.why_not(nodes):
+        elif refusal.kind == "veto" or undoable is None or undoable.why_not(nodes, offer.rule.rewrite):
             refusals.append(refusal)
             continue
-        elif _outweighs(offer, [taken for group in groups for taken in draft.offers_in(group)]):
+        elif outweighs(offer, [taken for group in groups for taken in draft.offers_in(group)]):
             winners.append(offer)
         else:
             reason = (
@@ -87,23 +80,18 @@ def _join(
 
 
 def _why_not_joined(draft: Draft, offer: Offer, groups: Parts) -> Refusal | None:
-    if reason := draft.why_not(nodes_of(groups)):
+    if reason := draft.why_not(nodes_of(groups), offer.rule.rewrite):
         return Refusal(groups, "legality", reason, offer.rule)
     if nodes_of(groups) == nodes_of(offer.parts):
         return None
-    if veto := _veto(draft, groups):
+    if veto := draft.judge.veto(groups):
         return veto
     own, joined = draft.judge.features(offer.parts), draft.judge.features(groups)
+    if offer.rule.rewrite == "fold" and not (joined and joined["foldable"]):
+        return Refusal(groups, "conflict", "it would hold ops that do not fold", offer.rule)
     if own and joined and float(joined["recompute"]) <= float(own["recompute"]):
         return None
     return Refusal(groups, "conflict", "it would recompute ops that its pattern does not name", offer.rule)
-
-
-def _outweighs(offer: Offer, undone: Sequence[Offer]) -> bool:
-    """Gain decides where both sides were measured, and otherwise priority. In doubt nothing changes."""
-    if all(side.rule.evidence for side in (offer, *undone)):
-        return offer.gain_us > _CLEARLY_LARGER * sum(taken.gain_us for taken in undone)
-    return all(offer.precedence < taken.precedence for taken in undone)
 
 
 def _take_over(draft: Draft) -> list[Refusal]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from rule_export.rules import Rule
+from rule_export.rules import Pattern, Rule
 
 Nodes = tuple[int, ...]
 """Positions in a graph's nodes, in order, without views."""
@@ -18,18 +18,22 @@ class PlannedGroup:
     """Each rule that formed the group, once."""
     gain_us: float
     """The expected saving. Rules without evidence add nothing to it."""
+    rewrite: str = "fuse"
+    """`fuse` and `batch` give a kernel. `fold` gives the vendor's conv, with new weights."""
 
 
 @dataclass(frozen=True)
 class Refusal:
     parts: tuple[Nodes, ...]
-    """The kernels that stay apart, in run order: two for an edge, and any number for a pattern rule."""
+    """The kernels that stay apart, in run order: two for an edge, and otherwise any number."""
     kind: str
     """`legality`, `veto`, `guard`, `range` or `conflict`; `uncovered` if no rule's pattern matches."""
     reason: str
     rule: Rule | None = None
     bytes_saved: int = 0
     """What fusing would have saved. 0 where it is illegal."""
+    pattern: Pattern | None = None
+    """What was proposed: the classes of the parts that were judged, or else the rule's ops."""
 
 
 @dataclass(frozen=True)

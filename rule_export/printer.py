@@ -9,6 +9,7 @@ from collections.abc import Iterable
 from featurize.registry import FEATURES, Value
 from rule_export.rules import (
     FORMAT_VERSION,
+    AttentionPattern,
     Attribute,
     Call,
     Condition,
@@ -38,6 +39,8 @@ def format_rule(rule: Rule) -> str:
 def format_pattern(pattern: Pattern) -> str:
     if isinstance(pattern, MergePattern):
         return f"{pattern.first} {'||' if pattern.siblings else '->'} {pattern.second}"
+    if isinstance(pattern, AttentionPattern):
+        return pattern.key
     return "; ".join(map(_call, pattern.calls))
 
 
@@ -84,4 +87,7 @@ def _evidence_lines(evidence: Evidence) -> list[str]:
         f" weight {format_number(r.weight)}"
         for r in evidence.ranges
     ]
-    return [f"device {json.dumps(evidence.device)}", f"labels {evidence.labels}", gain, *ranges]
+    lines = [f"device {json.dumps(evidence.device)}", f"labels {evidence.labels}", gain]
+    if any(peaks := (evidence.unfused_peak_bytes, evidence.fused_peak_bytes)):
+        lines.append(f"peak   {' to '.join(format_quantity(size, 'bytes') for size in peaks)}")
+    return [*lines, *ranges, *([f"note   {json.dumps(evidence.note)}"] if evidence.note else [])]

@@ -9,11 +9,14 @@ from functools import cached_property
 from itertools import count
 from typing import Any
 
-from featurize.registry import FAMILIES, Value
+from featurize.classes import GROUP_CLASSES, KINDS
+from featurize.registry import Value
 from opgraph.group import digest
 
 FORMAT_VERSION = 1
-CLASSES = (*FAMILIES, "any")
+CLASSES = (*GROUP_CLASSES, "any")
+OP_CLASSES = (*KINDS, "any")
+"""The classes that one op can have."""
 REWRITES = ("fuse", "keep", "batch", "fold")
 DEFAULT_PRIORITY = 50
 COMPARISONS: Mapping[str, Callable[[Any, Any], bool]] = {
@@ -46,7 +49,7 @@ class Call:
     """One op of a pattern."""
 
     op: str
-    """A key of `OPS`, or one of `CLASSES`."""
+    """A key of `OPS`, or one of `OP_CLASSES`."""
     operands: tuple[Call | str | float, ...]
     """Nested calls, names of values, `PLACEHOLDERS` and constants."""
     attrs: tuple[tuple[str, Attribute], ...] = ()
@@ -105,7 +108,7 @@ class MergePattern:
     second: str
     """Both are of `CLASSES`."""
     siblings: bool = False
-    """`first || second`, independent groups that share an input; otherwise `first -> second`."""
+    """`first || second`, any number of independent groups of those classes; otherwise `first -> second`."""
 
     @property
     def key(self) -> str:
@@ -114,7 +117,29 @@ class MergePattern:
         return f"{self.first}->{self.second}"
 
 
-Pattern = OpPattern | MergePattern
+@dataclass(frozen=True)
+class AttentionPattern:
+    """Two matmuls and the softmax between them. It pays as a whole, and no step on the way is legal."""
+
+    @property
+    def key(self) -> str:
+        return "attention"
+
+
+ClassPattern = MergePattern | AttentionPattern
+Pattern = OpPattern | ClassPattern
+
+SIBLING_MATMULS = MergePattern("matmul", "matmul", siblings=True)
+CLASS_PATTERNS: tuple[ClassPattern, ...] = (
+    AttentionPattern(),
+    *(
+        MergePattern(a, b, siblings)
+        for a in GROUP_CLASSES
+        for b in GROUP_CLASSES
+        for siblings in (False, True)
+    ),
+)
+"""Each one that names no `any`."""
 
 
 @dataclass(frozen=True)
@@ -127,6 +152,16 @@ class Condition:
 
     def holds(self, features: Mapping[str, Value]) -> bool:
         return COMPARISONS[self.comparison](features[self.feature], self.value)
+
+
+NEEDS: Mapping[str, tuple[Condition, str]] = {
+    "batch": (Condition("family", "==", "batched_matmul"), "matmuls that do not depend on each other"),
+    "fold": (
+        Condition("foldable", "==", 1),
+        "a conv with constant weights, followed only by constant scales and shifts of its channels",
+    ),
+}
+"""What a group must be to take a rewrite, as a condition and in words."""
 
 
 @dataclass(frozen=True)
@@ -151,6 +186,11 @@ class Evidence:
     measured_at: float = 1
     """That feature's value at which the saving is `gain_us`."""
     ranges: tuple[Range, ...] = ()
+    unfused_peak_bytes: int = 0
+    fused_peak_bytes: int = 0
+    """The most memory that each side of a typical match held. Both are 0 if that is not known."""
+    note: str = ""
+    """What a reader must know about how it was measured."""
 
 
 @dataclass(frozen=True)

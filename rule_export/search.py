@@ -11,7 +11,16 @@ import numpy as np
 
 from opgraph.graph import Graph, Node
 from opgraph.ops import OPS
-from rule_export.rules import ANYTHING, CLASSES, CONSTANT, OMITTED, PLACEHOLDERS, Attribute, Call, OpPattern
+from rule_export.rules import (
+    ANYTHING,
+    CONSTANT,
+    OMITTED,
+    OP_CLASSES,
+    PLACEHOLDERS,
+    Attribute,
+    Call,
+    OpPattern,
+)
 
 Bindings = Mapping[str, str]
 """The graph's stored value for each of the pattern's names."""
@@ -125,7 +134,7 @@ def _names(step: Call) -> set[str]:
 def _operand_orders(step: Call, node: Node) -> Iterator[tuple[str, ...]]:
     """Each way to lay the node's operands against the step's."""
     wanted = len(step.operands)
-    if step.op in CLASSES:
+    if step.op in OP_CLASSES:
         yield from permutations(filter(None, node.inputs), wanted)
     elif OPS[node.op].commutative:
         yield from permutations(node.inputs) if len(node.inputs) == wanted else ()

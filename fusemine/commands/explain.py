@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
+from itertools import groupby
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -63,7 +64,11 @@ def explain(
 
 
 def _group(graph: Graph, group: PlannedGroup) -> _Entry:
+    from opgraph.families import family_of
+
     return _place(graph, group.nodes) | {
+        "family": family_of(graph, group.nodes),
+        "rewrite": group.rewrite,
         "ops": [graph.nodes[at].op for at in group.nodes],
         "rules": [rule.name for rule in group.rules],
         "gain_us": group.gain_us if any(rule.evidence for rule in group.rules) else None,
@@ -71,7 +76,10 @@ def _group(graph: Graph, group: PlannedGroup) -> _Entry:
 
 
 def _refusal(graph: Graph, refusal: Refusal) -> _Entry:
+    from rule_export.printer import format_pattern
+
     return _place(graph, refusal.parts[-1]) | {
+        "pattern": format_pattern(refusal.pattern) if refusal.pattern else None,
         "parts": [[graph.nodes[at].op for at in part] for part in refusal.parts],
         "kind": refusal.kind,
         "rule": refusal.rule.name if refusal.rule else None,
@@ -91,23 +99,29 @@ def _report(result: dict[str, list[_Entry]], limit: int | None) -> None:
     expected = f", with an expected gain of {gain_us:,.0f} us a run" if gain_us else ""
     _table(
         f"Fused: {console.count(len(groups), 'group')}{expected}",
-        ["ops", "type", "rules", ">gain each"],
-        [((_ops(e["ops"]), e["type"], ", ".join(e["rules"]), _gain(e["gain_us"])), e["at"]) for e in groups],
+        ["family", "ops", "type", "rules", ">gain each"],
+        [
+            ((_family(e), _ops(e["ops"]), e["type"], ", ".join(e["rules"]), _gain(e["gain_us"])), e["at"])
+            for e in groups
+        ],
         limit,
     )
     _table(
         f"Refused: {console.count(len(result['refused']), 'merge')}",
-        ["parts", "type", "refused by", "rule", "why"],
+        ["pattern", "parts", "type", "refused by", "rule", "why"],
         [
-            ((_parts(e), e["type"], e["kind"], e["rule"] or "-", e["reason"]), e["at"])
+            ((e["pattern"] or "-", _parts(e), e["type"], e["kind"], e["rule"] or "-", e["reason"]), e["at"])
             for e in result["refused"]
         ],
         limit,
     )
     _table(
         f"No rule covers {console.count(len(result['uncovered']), 'place')}, costliest first",
-        ["parts", "type", ">bytes to save each"],
-        [((_parts(e), e["type"], f"{e['bytes_saved']:,}"), e["at"]) for e in result["uncovered"]],
+        ["pattern", "parts", "type", ">bytes to save each"],
+        [
+            ((e["pattern"] or "-", _parts(e), e["type"], f"{e['bytes_saved']:,}"), e["at"])
+            for e in result["uncovered"]
+        ],
         limit,
     )
     _table(
@@ -136,7 +150,13 @@ def _ops(ops: Iterable[str]) -> str:
 
 
 def _parts(entry: _Entry) -> str:
-    return " | ".join(map(_ops, entry["parts"]))
+    """Many equal siblings are given once, with their number."""
+    runs = ((ops, len(list(run))) for ops, run in groupby(map(_ops, entry["parts"])))
+    return " | ".join(f"{count} x ({ops})" if count > 2 else " | ".join([ops] * count) for ops, count in runs)
+
+
+def _family(entry: _Entry) -> str:
+    return f"{entry['family']}{', folded' if entry['rewrite'] == 'fold' else ''}"
 
 
 def _gain(gain_us: float | None) -> str:

@@ -151,16 +151,6 @@ def test_the_gain_of_a_group_is_that_of_its_merges():
     assert (group.gain_us, len(group.rules)) == (4, 1)
 
 
-def test_siblings_need_a_shared_input_and_their_own_form():
-    b = Builder()
-    x = b.input(64)
-    b.op("Mul", x, 2.0), b.op("Exp", x), b.op("Neg", x), b.op("Mul", b.input(64), 2.0)
-    assert planned(b.graph(), rule("pointwise || pointwise")) == [(0, 1, 2)]
-    assert planned(b.graph(), rule("any || any", "ops <= 2")) == [(0, 1)]
-    assert planned(b.graph(), POINTWISE) == []
-    assert planned(chain("Exp", "Neg"), rule("any || any")) == []
-
-
 def test_buildable_is_asked_about_final_groups_only():
     asked = []
     fuse_all(chain("Abs", "Exp", "Neg"), "cpu", buildable=lambda group: not asked.append(len(group.nodes)))
