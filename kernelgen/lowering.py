@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import sys
 from collections import Counter
 from collections.abc import Callable, Container, Hashable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from enum import IntEnum
 from functools import lru_cache, partial
@@ -29,6 +31,8 @@ _SMALL_WORK = 1 << 16
 _GUESSED_SIZE = 64
 _MOST_PRODUCTS = 8
 """In one epilogue, as in an LSTM cell. More come from a depth that is cut into slivers."""
+_STACK_FRAMES = 4000
+"""An element is followed back through its ops by recursion, some 40 frames for an op as long as Gelu."""
 _PRODUCTS = ("matmul", "conv")
 
 
@@ -125,6 +129,18 @@ def _nest_or_reason(group: Group) -> Nest | str:
         return str(error)
 
 
+@contextmanager
+def _deeper_stack() -> Iterator[None]:
+    """So that whether a long chain has a kernel does not depend on how deep its caller is."""
+    limit = sys.getrecursionlimit()
+    sys.setrecursionlimit(limit + _STACK_FRAMES)
+    try:
+        yield
+    finally:
+        sys.setrecursionlimit(limit)
+
+
+@_deeper_stack()
 def _drafts(group: Group, nodes: Sequence[Node], wanted: Container[str]) -> list[Draft]:
     """For those of the outputs `wanted` that the connected `nodes` give, the first way that works."""
     outputs = [name for node in nodes for name in node.outputs if name in wanted]

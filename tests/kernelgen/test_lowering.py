@@ -4,6 +4,7 @@ from kernelgen.c_kernel import c_kernel
 from kernelgen.c_schedule import kept_rows
 from kernelgen.lowering import lower, lowers_to_strides
 from kernelgen.nest import Unsupported
+from opgraph.legality import LIMITS
 from tests.graphs import Builder
 from tests.kernelgen.test_c_kernel import SHAPES, shaped_group
 
@@ -45,3 +46,22 @@ def test_a_constant_reaches_the_source_with_every_bit():
 
 def test_an_output_that_is_met_in_pieces_is_not_computed_again():
     assert all(stage.reduces for stage in lower(shaped_group("pieced output")).stages)
+
+
+def test_the_longest_legal_chain_has_a_kernel():
+    b = Builder()
+    x = b.input(9)
+    for _ in range(LIMITS["cpu"].max_ops):
+        x = b.op("Gelu", x)
+    assert lowers_to_strides(b.group(x))
+
+
+def test_a_part_is_not_taken_for_one_of_other_shapes():
+    def transposed_sums(*shapes):
+        b = Builder()
+        flipped = (b.op("Transpose", b.input(*shape), perm=(1, 0)) for shape in shapes)
+        sums = (b.op("Add", b.op("Reshape", x, shape=(100, 77)), b.input(77)) for x in flipped)
+        return b.group(*sums)
+
+    assert lowers_to_strides(transposed_sums((77, 100), (77, 100)))
+    assert not lowers_to_strides(transposed_sums((77, 100), (100, 77)))
