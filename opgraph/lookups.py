@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
+
 from opgraph.dims import size_of
 from opgraph.graph import Graph
 
 
-def index_limits(graph: Graph) -> dict[str, int]:
+def index_limits(graph: Graph, sizes: Mapping[str, int] | None = None) -> dict[str, int]:
     """For each value that is fed as indices, perhaps through layout ops, the shortest axis that it indexes.
 
     An index is valid from minus that extent up to one below it.
@@ -15,7 +17,7 @@ def index_limits(graph: Graph) -> dict[str, int]:
     for node in graph.nodes:
         if node.kind != "gather":
             continue
-        extent = size_of(graph.types[node.inputs[0]].shape[node.attrs["axis"]], graph.sizes)
+        extent = size_of(graph.types[node.inputs[0]].shape[node.attrs["axis"]], sizes or graph.sizes)
         values = [node.inputs[1]]
         while values:
             value = values.pop()

@@ -18,7 +18,8 @@ from opgraph.settling import DOMAINS, SUM_OUTPUT, op_type
 from opgraph.tensors import DTYPES, Array
 
 _OPSET = 21
-_LATER_OPSETS = {"RMSNormalization": 23, "Swish": 24}
+_LATER_OPSETS = {"MaxPool": 22, "AveragePool": 22, "RMSNormalization": 23, "Swish": 24}
+"""Before 22, onnx's inference gives a pool with `ceil_mode` a window that starts in the padding."""
 _BEFORE_THE_START = np.iinfo(np.int64).min
 
 

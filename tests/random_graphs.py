@@ -1,4 +1,4 @@
-"""Seeded random graphs over the whole op table, which ONNX Runtime can run.
+"""Seeded random graphs of pointwise, reduce and layout ops, which ONNX Runtime can run.
 
 They are tame on inputs of a few units, such as `random_feeds` gives: no value grows large, no
 argument nears a pole, and a discontinuous op reads only values that no rounding has touched.
@@ -13,6 +13,7 @@ from opgraph.dims import product, size_of
 from opgraph.group import cut
 from opgraph.layouts import ShapeError
 from opgraph.legality import LIMITS, why_illegal
+from opgraph.lookups import index_limits
 from opgraph.ops import OPS
 from opgraph.plan import Planner
 from opgraph.tensors import DTYPES, FLOATS
@@ -24,7 +25,7 @@ SIZES = {"N": 5, "M": 19}
 
 _EXTENTS = (1, 1, 2, 3, 3, 4, 5, 7, 8, 13, 16, 31, 32, 33, 64, 67, 1025)
 _INPUT_BOUND = 4
-_LARGE = 40
+LARGE = 40
 _INTS = ("i32", "i64")
 
 _SQUASHING = ["Sin", "Cos", "Erf", "Tanh", "Sigmoid", "Softsign", "HardSigmoid"]
@@ -66,13 +67,18 @@ def random_group(seed, dynamic=False, nchwc_block=None):
 def random_feeds(graph, seed, sizes=None):
     rng = np.random.default_rng(seed)
 
-    def draw(tensor):
+    limits = index_limits(graph, sizes)
+
+    def draw(name):
+        tensor = graph.types[name]
         shape = [size_of(dim, sizes or graph.sizes) for dim in tensor.shape]
+        if name in limits:
+            return rng.integers(-limits[name], limits[name], shape)
         if tensor.dtype in FLOATS:
             return rng.uniform(-3, 3, shape)
         return rng.integers(-4, 5, shape) if tensor.dtype in _INTS else rng.integers(0, 2, shape)
 
-    return {x: np.asarray(draw(graph.types[x])).astype(DTYPES[graph.types[x].dtype]) for x in graph.inputs}
+    return {x: np.asarray(draw(x)).astype(DTYPES[graph.types[x].dtype]) for x in graph.inputs}
 
 
 def tolerance(graph):
@@ -82,7 +88,7 @@ def tolerance(graph):
 
 def _grown(seed, dynamic, nchwc_block, accept):
     rng = random.Random(seed)
-    grower = _Grower(rng, dynamic, nchwc_block)
+    grower = Grower(rng, dynamic, nchwc_block)
     wanted = rng.randint(2, MAX_OPS)
     while len(grower.nodes) < wanted or len(grower.graph().working_nodes) < 2:
         node_count, input_count = len(grower.nodes), len(grower.inputs)
@@ -98,7 +104,7 @@ def _grown(seed, dynamic, nchwc_block, accept):
     return grower.graph(*dict.fromkeys([*grower.graph().outputs, *read_inside]), **SIZES)
 
 
-class _Grower(Builder):
+class Grower(Builder):
     """Each step adds one op, and the ops that tame its operands. `ShapeError` means 'try another'."""
 
     def __init__(self, rng, dynamic, nchwc_block):
@@ -122,7 +128,7 @@ class _Grower(Builder):
             x = self.input(*self.first_shape(), dtype=self.rng.choice([self.float_dtype] * 8 + [*_INTS]))
         else:
             x = values[-1] if self.rng.random() < 0.7 else self.rng.choice(values + self.inputs)
-        if self.bound(x) > _LARGE:
+        if self.bound(x) > LARGE:
             self.add("Tanh", self.floating(x), bound=1)
         else:
             self.rng.choice(self.steps)(x)
@@ -144,7 +150,9 @@ class _Grower(Builder):
         ):
             raise ShapeError("ONNX Runtime has no such kernel")
         for name, default in OPS[op].attrs.items():
-            if isinstance(default, float):
+            if isinstance(default, float) and name in attrs:
+                attrs[name] = float(np.float32(attrs[name]))
+            elif isinstance(default, float):
                 drawn = self.rng.choice((0.1, 0.5) if name == "epsilon" else (default, 0.3, 1.25))
                 attrs[name] = float(np.float32(drawn))
         results = self.op(op, *operands, **attrs)
@@ -199,7 +207,7 @@ class _Grower(Builder):
             value
             for value in (*self.inputs, *(value for node in self.nodes for value in node.outputs))
             if self.dtype(value) == dtype
-            and self.bound(value) <= _LARGE
+            and self.bound(value) <= LARGE
             and not (exact and value in self.rounded)
             and all(a == b or 1 in (a, b) for a, b in zip(self.shape(value)[::-1], shape[::-1], strict=False))
         ]
