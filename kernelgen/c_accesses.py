@@ -5,10 +5,12 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from kernelgen.c_leaves import address, leaf_text, load_text, strided_load, strided_store
+from kernelgen.c_lookups import with_named_lookups
 from kernelgen.c_loops import Lanes, Loops
 from kernelgen.c_schedule import Schedule
 from kernelgen.expressions import render_index
-from kernelgen.indices import Index, Var
+from kernelgen.indices import Var
 from kernelgen.nest import Access, Expr, Store
 from opgraph.dims import Dim
 from opgraph.tensors import DTYPES
@@ -32,53 +34,38 @@ class Accesses:
             for at, (access, var) in enumerate(plan.tiles.items())
         }
 
-    def load(self, expr: Expr, lanes: Lanes) -> str:
-        if expr.op == "below":
-            return _each_lane("bool", lanes, expr.detail, "{} < 0")
-        dtype, (address, stride) = expr.detail.dtype, self._locate(expr.detail, lanes)
-        if stride is None:
-            return _each_lane(dtype, lanes, expr.detail.index, expr.detail.buffer + "[{}]")
-        if stride == 0:
-            return f"fm_splat_{dtype}({address})"
-        if stride != 1:
-            return f"fm_gather_{dtype}({address}, {stride}, {lanes.count or 'FM_LANES'})"
-        return (
-            f"fm_load_first_{dtype}({address}, {lanes.count})"
-            if lanes.count
-            else f"fm_load_{dtype}({address})"
-        )
+    def load(self, expr: Expr, lanes: Lanes) -> str | None:
+        """A `load`, `below` or `index`; None for any other expression."""
+        if expr.op != "load":
+            return leaf_text(expr, lanes)
+        if expr.detail in self._tiles:
+            return strided_load(expr.detail.dtype, self._locate(expr.detail, lanes)[0], 1, lanes)
+        return load_text(with_named_lookups(self.out, expr.detail), lanes)
 
     def store(self, store: Store, lanes: Lanes) -> None:
         access, value = store.access, self.out.names[store.value]
-        address, stride = self._locate(access, lanes)
+        start, stride = self._locate(access, lanes)
+        assert stride is not None, "a store's index is a plain sum of strides"
         if stride == 1 and (source := self._narrow_source(store, lanes)):
             self.out.line(
-                f"memcpy({address}, {source}, {lanes.count or 'FM_LANES'} * sizeof *{access.buffer});"
+                f"memcpy({start}, {source}, {lanes.count or 'FM_LANES'} * sizeof *{access.buffer});"
             )
-        elif stride != 1:
-            self.out.line(
-                f"fm_scatter_{access.dtype}({address}, {stride}, {lanes.count or 'FM_LANES'}, {value});"
-            )
-        elif lanes.count:
-            self.out.line(f"fm_store_first_{access.dtype}({address}, {lanes.count}, {value});")
         else:
-            self.out.line(f"fm_store_{access.dtype}({address}, {value});")
+            self.out.line(strided_store(access.dtype, start, stride, value, lanes))
 
     def _narrow_source(self, store: Store, lanes: Lanes) -> str | None:
         """Where the elements lie, if they are only moved and widening them would be wasted."""
         dtype, value = store.access.dtype, store.value
         if value.op != "load" or value.detail.dtype != dtype or DTYPES[dtype].itemsize >= 4:
             return None
-        address, stride = self._locate(value.detail, lanes)
-        return address if stride == 1 else None
+        start, stride = self._locate(with_named_lookups(self.out, value.detail), lanes)
+        return start if stride == 1 and not value.detail.guards else None
 
     def _locate(self, access: Access, lanes: Lanes) -> tuple[str, Dim | None]:
         if var := self.plan.tiles.get(access):
             (name, row_pitch), taken = self._tiles[access], self.loops.steps_taken
             return f"&{name}[{taken(self.plan.rows[-1])} * {row_pitch} + {taken(var)}]", 1
-        return f"&{access.buffer}[{render_index(access.index)}]", access.index.stride(
-            lanes.var
-        ) if lanes.var else 0
+        return address(access), access.index.stride(lanes.var) if lanes.var else 0
 
     @contextmanager
     def tiles(self) -> Iterator[None]:
@@ -113,8 +100,3 @@ class Accesses:
     def _transpose(self, to: _Matrix, source: _Matrix, rows: Var, columns: Var) -> None:
         arguments = (*to, *source, self.loops.length(rows), self.loops.length(columns))
         self.out.line(f"fm_transpose({', '.join(map(str, arguments))});")
-
-
-def _each_lane(dtype: str, lanes: Lanes, index: Index, form: str) -> str:
-    at = render_index(index, {lanes.var: f"({lanes.var.name} + lane)"} if lanes.var else None)
-    return f"FM_EACH_LANE({dtype}, {lanes.count or 'FM_LANES'}, {form.format(at)})"

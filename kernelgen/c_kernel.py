@@ -15,8 +15,7 @@ from dataclasses import dataclass, field
 from functools import cache, lru_cache
 from pathlib import Path
 
-from kernelgen.c_schedule import schedule
-from kernelgen.c_stage import StageWriter
+from kernelgen.c_stages import write_checks, write_stages
 from kernelgen.expressions import Dialect, Writer, describe
 from kernelgen.lowering import lower
 from kernelgen.packing import Packing
@@ -79,8 +78,8 @@ def c_kernel(group: Group, lanes: int) -> CKernel:
         for at, size in enumerate(group.symbols):
             out.line(f"const int64_t {size} = sizes[{at}];")
         out.line("int status = 0;")
-        for stage in lower(group).stages:
-            StageWriter(out, schedule(stage, lanes), lanes).write()
+        write_checks(out, lower(group).checks)
+        write_stages(out, group, lower(group).stages, lanes)
         out.line("return status;")
     return CKernel(name, "\n".join(out.lines) + "\n")
 

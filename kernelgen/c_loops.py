@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
-from dataclasses import dataclass
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
 
 from kernelgen.expressions import Writer, render_dim
-from kernelgen.indices import Var
+from kernelgen.indices import Index, Lookup, Var
+from kernelgen.nest import Access, Expr
 from opgraph.dims import Dim
 
 Span = tuple[str, str]
@@ -23,20 +24,50 @@ class Lanes:
 
 
 @dataclass(frozen=True)
+class Share:
+    """A stage's place among the others of its kernel."""
+
+    turn: int = 0
+    """Stages too small to divide go to the parts in turn."""
+    slots: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
+    """If equal stages run as copies of this one: the buffers that differ, with their places in `buffers`."""
+
+    @property
+    def copies(self) -> int:
+        return max(map(len, self.slots.values()), default=1)
+
+    def is_common(self, expr: Expr) -> bool:
+        """Whether it is the same in every copy, given that its operands are."""
+        return self.slots.keys().isdisjoint(_buffers(expr.detail))
+
+
+@dataclass(frozen=True)
 class Loops:
     out: Writer
     blocks: Mapping[Var, int]
     lanes: int
+    share: Share = Share()
 
     @contextmanager
-    def tasks(self) -> Iterator[None]:
-        """Loop over this call's share of the tasks, and find each one's block of every shared variable."""
-        counts = [_ceil_div(var.extent, steps) for var, steps in self.blocks.items()]
-        self.out.line(f"const int64_t tasks = {' * '.join(['(int64_t)1', *counts])};")
-        self.out.line("const int64_t first = tasks * part / parts, end = tasks * (part + 1) / parts;")
-        with self.out.block("for (int64_t task = first; task < end; task++)"):
+    def tasks(self, prepare: Callable[[Callable[[Expr], bool]], None] | None = None) -> Iterator[None]:
+        """Loop over this call's share of the tasks, and find each one's block of every shared variable.
+
+        `prepare` writes what all the tasks need. It is given a test for what all the copies have in common.
+        """
+        counts, share = [_ceil_div(var.extent, steps) for var, steps in self.blocks.items()], self.share
+        part = f"((part + {share.turn}) % parts)" if share.turn else "part"
+        self.out.line(f"const int64_t tasks = {' * '.join([f'(int64_t){share.copies}', *counts])};")
+        self.out.line(f"const int64_t first = tasks * {part} / parts, end = tasks * ({part} + 1) / parts;")
+        with ExitStack() as stack:
+            if prepare:
+                stack.enter_context(self.out.block("if (first < end)"))
+                prepare(share.is_common)
+            stack.enter_context(self.out.block("for (int64_t task = first; task < end; task++)"))
+            self._choose_copy(" / ".join(["task", *counts]))
             for at, (var, steps) in enumerate(self.blocks.items()):
-                number = " / ".join(["task", *counts[at + 1 :]]) + (f" % {counts[at]}" if at else "")
+                number = " / ".join(["task", *counts[at + 1 :]]) + (
+                    f" % {counts[at]}" if at or share.slots else ""
+                )
                 if steps == 1:
                     self.out.line(f"const int64_t {var.name} = {number};")
                     continue
@@ -46,6 +77,11 @@ class Loops:
                     end = f"fm_least({end}, {var.extent})"
                 self.out.line(f"const int64_t {start} = {number} * {steps}, {stop} = {end};")
             yield
+
+    def _choose_copy(self, copy: str) -> None:
+        for name, slots in self.share.slots.items():
+            self.out.line(f"static const int32_t {name}_slots[] = {{{', '.join(map(str, slots))}}};")
+            self.out.line(f"__typeof__({name}) {name} = buffers[{name}_slots[{copy}]];")
 
     def span(self, var: Var) -> Span:
         return (
@@ -68,6 +104,17 @@ class Loops:
         start, stop = self.span(var)
         head = f"for (int64_t {var.name} = {start}; {var.name} < {stop}; {var.name}++)"
         with self.out.block("" if self.blocks.get(var) == 1 else head):
+            yield
+
+    @contextmanager
+    def strips(self, var: Var, span: int) -> Iterator[None]:
+        """`var` at the start of each strip. The last backs up, unless only run time knows where it ends."""
+        (start, stop), name, extent = self.span(var), var.name, var.extent
+        backs_up = isinstance(extent, int) and extent % span
+        counter = f"{name}_strip" if backs_up else name
+        with self.out.block(f"for (int64_t {counter} = {start}; {counter} < {stop}; {counter} += {span})"):
+            if backs_up:
+                self.out.line(f"const int64_t {name} = fm_least({counter}, {extent - span});")
             yield
 
     def vector(
@@ -110,6 +157,15 @@ class Loops:
             self.out.line(f"#pragma GCC unroll {unroll}")
         with self.out.block(f"for (int64_t {name} = {start}; {name} < {stop}; {name} += {self.lanes})"):
             yield
+
+
+def _buffers(detail: object) -> Iterator[str]:
+    if isinstance(detail, Access | Lookup):
+        yield detail.buffer
+        yield from _buffers(detail.index)
+    elif isinstance(detail, Index):
+        for atom, _ in detail.terms:
+            yield from _buffers(atom if isinstance(atom, Var | Lookup) else atom.index)
 
 
 def _ceil_div(extent: Dim, steps: int) -> str:

@@ -87,12 +87,84 @@ FM_INLINE fm_bool_stored fm_narrow_bool(fm_bool x) { return fm_narrow_u8(-x); }
 // `element` may use `lane`.
 #define FM_EACH_LANE(T, count, element) ({                               \
     fm_##T##_stored each_lane = {0};                                     \
-    for (int lane = 0; lane < (count); lane++) each_lane[lane] = (element); \
+    _Pragma("GCC unroll 16") for (int lane = 0; lane < FM_LANES; lane++) \
+        if (lane < (count)) each_lane[lane] = (element);                 \
     fm_widen_##T(each_lane);                                             \
 })
 #define FM_STRIDED(p, lane) ((lane) < count ? p[(lane) * stride] : 0)
 
-#define FM_MOVES(T, value, load_first, store_first)                                                \
+// Loads of the lanes that a mask picks, which touch no other element and give 0 in its place.
+#define FM_WHERE_BY_LANE(T, p, stride, mask) ({                              \
+    fm_##T##_stored picked = {0};                                            \
+    if (stride == 1 && !fm_any(~mask)) memcpy(&picked, p, sizeof picked);    \
+    else for (int lane = 0; lane < FM_LANES; lane++)                         \
+        if (mask[lane]) picked[lane] = p[lane * stride];                     \
+    picked;                                                                  \
+})
+
+FM_INLINE fm_float fm_masked(const float *p, fm_bool mask) {
+#if FM_AVX512
+    return _mm512_maskz_loadu_ps(_mm512_test_epi32_mask((__m512i)mask, (__m512i)mask), p);
+#elif FM_AVX2
+    return _mm256_maskload_ps(p, (__m256i)mask);
+#else
+    return FM_WHERE_BY_LANE(f32, p, 1, mask);
+#endif
+}
+
+// A stride of two takes two loads and a shuffle. The second starts one early, to end on the last element.
+#define FM_EVERY_OTHER(a, lane) (2 * (lane) + (2 * (lane) >= FM_LANES))
+#define FM_SPREAD_LOW(a, lane) ((lane) % 2 ? FM_LANES : (lane) / 2)
+#define FM_SPREAD_HIGH(a, lane) ((lane) % 2 ? (FM_LANES + (lane)) / 2 : FM_LANES)
+
+FM_INLINE fm_float fm_every_other(const float *p, fm_bool mask, int is_whole) {
+    const fm_bool none = {0};
+    fm_float low, high;
+    if (is_whole) {
+        memcpy(&low, p, sizeof low);
+        memcpy(&high, p + FM_LANES - 1, sizeof high);
+    } else {
+        low = fm_masked(p, FM_SHUFFLE(fm_int, mask, none, FM_LIST(FM_SPREAD_LOW, 0)));
+        high = fm_masked(p + FM_LANES - 1, FM_SHUFFLE(fm_int, mask, none, FM_LIST(FM_SPREAD_HIGH, 0)));
+    }
+#if FM_AVX2
+    return (fm_float)_mm256_permute4x64_pd((__m256d)FM_SHUFFLE(fm_int, low, high, 0, 2, 9, 11, 4, 6, 13, 15), 0xd8);
+#else
+    return FM_SHUFFLE(fm_int, low, high, FM_LIST(FM_EVERY_OTHER, 0));
+#endif
+}
+
+// `is_whole` says that the mask picks every lane.
+#define FM_WHERE_ANY(T, p, stride, mask, is_whole, otherwise) (otherwise)
+#ifdef FM_X86
+#define FM_WHERE_FLOATS(T, p, stride, mask, is_whole, otherwise)              \
+    (!__builtin_constant_p(stride) ? (otherwise)                              \
+     : stride == 1                 ? fm_masked(p, mask)                       \
+     : stride == 2                 ? fm_every_other(p, mask, is_whole) : (otherwise))
+#else
+#define FM_WHERE_FLOATS(T, p, stride, mask, is_whole, otherwise)              \
+    (__builtin_constant_p(stride) && stride == 2 && !fm_any(~(mask)) ? fm_every_other(p, mask, 1) : (otherwise))
+#endif
+
+// p[offsets], which never fall from lane to lane, and rise by `step`, 1 or 2, at most.
+FM_INLINE fm_float fm_load_near(const float *p, fm_int offsets, int step) {
+#ifdef FM_X86
+    const fm_int within = offsets - offsets[0];
+    const int count = within[FM_LANES - 1] + 1;
+    const fm_float low = fm_masked(p + offsets[0], fm_first_lanes(count));
+    const fm_float high = step == 1 ? low : fm_masked(p + offsets[0] + FM_LANES, fm_first_lanes(count - FM_LANES));
+#if FM_AVX512
+    return _mm512_permutex2var_ps(low, (__m512i)within, high);
+#else
+    const fm_float picked = _mm256_permutevar8x32_ps(low, (__m256i)within);
+    return step == 1 ? picked : fm_where(within < FM_LANES, picked, _mm256_permutevar8x32_ps(high, (__m256i)within));
+#endif
+#else
+    return FM_BY_LANE(p[offsets[i]]);
+#endif
+}
+
+#define FM_MOVES(T, value, load_first, store_first, where)                                         \
     FM_INLINE value fm_load_##T(const fm_##T##_element *p) {                                       \
         fm_##T##_stored x;                                                                         \
         memcpy(&x, p, sizeof x);                                                                   \
@@ -107,9 +179,13 @@ FM_INLINE fm_bool_stored fm_narrow_bool(fm_bool x) { return fm_narrow_u8(-x); }
         return fm_widen_##T(FM_ALL(fm_##T##_stored, *p));                                          \
     }                                                                                              \
     FM_INLINE value fm_gather_##T(const fm_##T##_element *p, int64_t stride, int count) {          \
-        const fm_##T##_stored x = {FM_LIST(FM_STRIDED, p)};                                        \
-        return fm_widen_##T(x);                                                                    \
+        return fm_widen_##T(where(T, p, stride, fm_first_lanes(count), count == FM_LANES,          \
+                                  ((fm_##T##_stored){FM_LIST(FM_STRIDED, p)})));                   \
     }                                                                                              \
+    FM_INLINE value fm_load_where_##T(const fm_##T##_element *p, int64_t stride, fm_bool mask) {   \
+        return fm_widen_##T(where(T, p, stride, mask, 0, FM_WHERE_BY_LANE(T, p, stride, mask)));   \
+    }                                                                                              \
+    FM_INLINE value fm_nothing_##T(void) { return (value){0}; }                                    \
     FM_INLINE void fm_store_##T(fm_##T##_element *p, value v) {                                    \
         const fm_##T##_stored x = fm_narrow_##T(v);                                                \
         memcpy(p, &x, sizeof x);                                                                   \
@@ -124,14 +200,14 @@ FM_INLINE fm_bool_stored fm_narrow_bool(fm_bool x) { return fm_narrow_u8(-x); }
             if (lane < count) p[lane * stride] = x[lane];                                          \
     }
 
-FM_MOVES(f32, fm_float, FM_MASKED_LOAD, FM_MASKED_STORE)
-FM_MOVES(f16, fm_float, FM_COPY, FM_COPY)
-FM_MOVES(bf16, fm_float, FM_COPY, FM_COPY)
-FM_MOVES(i64, fm_long, FM_COPY, FM_COPY)
-FM_MOVES(i32, fm_int, FM_COPY, FM_COPY)
-FM_MOVES(i8, fm_int, FM_COPY, FM_COPY)
-FM_MOVES(u8, fm_int, FM_COPY, FM_COPY)
-FM_MOVES(bool, fm_bool, FM_COPY, FM_COPY)
+FM_MOVES(f32, fm_float, FM_MASKED_LOAD, FM_MASKED_STORE, FM_WHERE_FLOATS)
+FM_MOVES(f16, fm_float, FM_COPY, FM_COPY, FM_WHERE_ANY)
+FM_MOVES(bf16, fm_float, FM_COPY, FM_COPY, FM_WHERE_ANY)
+FM_MOVES(i64, fm_long, FM_COPY, FM_COPY, FM_WHERE_ANY)
+FM_MOVES(i32, fm_int, FM_COPY, FM_COPY, FM_WHERE_ANY)
+FM_MOVES(i8, fm_int, FM_COPY, FM_COPY, FM_WHERE_ANY)
+FM_MOVES(u8, fm_int, FM_COPY, FM_COPY, FM_WHERE_ANY)
+FM_MOVES(bool, fm_bool, FM_COPY, FM_COPY, FM_WHERE_ANY)
 
 // Transposes work on squares of eight, whatever the width: wider shuffles gain little.
 typedef float fm_eight __attribute__((vector_size(32)));

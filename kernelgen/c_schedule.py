@@ -6,13 +6,15 @@ from collections import Counter
 from collections.abc import Container, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 
+from kernelgen.c_leaves import reach
+from kernelgen.c_lookups import coming_row
 from kernelgen.formula import PRIMITIVE_COSTS
 from kernelgen.indices import Index, Var
 from kernelgen.nest import Access, Expr, Pass, Stage, operands_first
 from opgraph.dims import Dim, product
 
 # Sizes are in elements, and costs in vector instructions.
-_TASK_SIZE = 4096
+TASK_SIZE = 4096
 _GUESSED_EXTENT = 64
 _TRANSPOSE_SIDE = 8
 _TILE_ROWS = 16
@@ -21,6 +23,8 @@ _TILE_SIZE = 2048
 _LONGEST_TILED_ROW = 1536
 _MOST_TILES = 4
 _TILED_ACCESS_COST = 4
+_SHUFFLED_LOAD_COST = 3
+_RESAMPLED_LOAD_COST = 6
 _FOLD_COST = 10
 _LONGEST_KEPT_ROW = 32768
 _MOST_KEPT = 4
@@ -31,6 +35,7 @@ _BATCH_ROWS = 16
 _WORTH_BATCHING = 8
 _LEAST_PREFETCHED = 32768
 _STRIDED_ROWS_AHEAD = 8
+_LOOKED_UP_AHEAD = 768
 
 Loops = tuple[Var, ...]
 
@@ -76,6 +81,16 @@ def work_cost(roots: Iterable[Expr], loops: Loops, at_hand: Container[Expr] = ()
     )
 
 
+def access_cost(access: Access, vector: Var, lanes: int, is_load: bool = True) -> int:
+    """The instructions that it takes beyond a plain vector load or store."""
+    stride = access.index.stride(vector)
+    if stride in (0, 1):
+        return 0
+    if is_load and access.dtype == "f32" and reach(access.index, vector, 1) in (1, 2):
+        return _SHUFFLED_LOAD_COST if stride else _RESAMPLED_LOAD_COST
+    return 2 * min(lanes, guess(vector.extent))
+
+
 def kept_rows(passes: Iterable[Pass]) -> dict[Expr, Pass]:
     """The values that are cheaper to keep for a later pass than to compute again, with their first pass."""
     first: dict[tuple[Loops, Expr], Pass] = {}
@@ -102,8 +117,15 @@ def prefetches(plan: Schedule, one: Pass) -> list[Access]:
     In a running model most tensors start out cold. Passes take turns at reading, computing and
     writing, so each fetches for its neighbours; and short runs of a strided operand look random.
     """
-    if plan.columns or not plan.rows or len(one.loops) != 1 or guess(one.extent) > _TASK_SIZE:
+    if plan.columns or not plan.rows or len(one.loops) != 1 or guess(one.extent) > TASK_SIZE:
         return []
+    row, [var] = plan.rows[-1], one.loops
+    rows_ahead = max(_LOOKED_UP_AHEAD // max(guess(var.extent), 1), 1)
+    picked = (coming_row(load, row, rows_ahead) for load in one.loads if load.index.stride(var) == 1)
+    return [*filter(None, picked), *_streamed(plan, one)]
+
+
+def _streamed(plan: Schedule, one: Pass) -> list[Access]:
     row, [var] = plan.rows[-1], one.loops
     if guess(product(loop.extent for loop in (*plan.rows, var)), _LEAST_PREFETCHED) < _LEAST_PREFETCHED:
         return []
@@ -180,7 +202,7 @@ def _tiled(rows: Loops, passes: tuple[Pass, ...], vectors: Mapping[Loops, Var], 
         if one.loops == (vector,) and guess(vector.extent) >= _TRANSPOSE_SIDE
         if vector in divisible or (isinstance(vector.extent, int) and vector.extent <= _LONGEST_TILED_ROW)
         for access in _accesses(one)
-        if access.dtype == "f32" and access.index.stride(vector) not in (0, 1, None)
+        if access.dtype == "f32" and not access.guards and access.index.stride(vector) not in (0, 1, None)
     }
     wide = [row for row in rows if guess(row.extent) >= _TRANSPOSE_SIDE]
     votes = Counter(row for access in strided for row in wide if access.index.stride(row) == 1)
@@ -207,8 +229,9 @@ def _pass_cost(one: Pass, vector: Var | None, tiles: Container[Access], lanes: i
     moving = (vector,) if vector else ()
     per_turn = work_cost(one.roots, moving) + len(one.totals) + len(one.stores)
     for access in _accesses(one):
-        if vector and access.index.stride(vector) not in (0, 1):
-            per_turn += _TILED_ACCESS_COST if access in tiles else 2 * min(lanes, guess(vector.extent))
+        if vector:
+            is_load = all(access is not store.access for store in one.stores)
+            per_turn += _TILED_ACCESS_COST if access in tiles else access_cost(access, vector, lanes, is_load)
     return per_turn * _turns(one.loops, vector, lanes)
 
 
@@ -226,13 +249,11 @@ def _blocks(option: Schedule, divisible: Loops) -> dict[Var, int]:
     wishes: dict[Var, int] = {}
     if option.columns:
         revisited = sum(bool(one.loops) for one in option.passes) > 1
-        columns = (
-            _TASK_SIZE * 4 // inside // _GUESSED_EXTENT * _GUESSED_EXTENT if revisited else _MOST_COLUMNS
-        )
+        columns = TASK_SIZE * 4 // inside // _GUESSED_EXTENT * _GUESSED_EXTENT if revisited else _MOST_COLUMNS
         wishes[option.columns] = min(max(columns, _GUESSED_EXTENT), _MOST_COLUMNS)
     elif vector := next((v for v in option.vectors.values() if v in divisible), None):
         inside = 1
-        wishes[vector] = _TASK_SIZE
+        wishes[vector] = TASK_SIZE
         if option.tiles:
             narrow = guess(option.rows[-1].extent) < _TILE_ROWS
             wishes[vector] = _TILE_SIZE // (_TRANSPOSE_SIDE if narrow else _TILE_ROWS)
@@ -243,7 +264,7 @@ def _blocks(option: Schedule, divisible: Loops) -> dict[Var, int]:
         wishes[option.rows[-1]] = max(_TILE_SIZE // widest // _TILE_ROWS, 1) * _TILE_ROWS
     blocks = {}
     for var in dict.fromkeys([*wishes, *reversed(option.rows)]):
-        steps = wishes.get(var, max(_TASK_SIZE // inside, 1))
+        steps = wishes.get(var, max(TASK_SIZE // inside, 1))
         if not isinstance(var.extent, int) or steps < var.extent:
             blocks[var] = steps
         inside *= min(steps, guess(var.extent))

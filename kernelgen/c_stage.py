@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
 
 from kernelgen.c_accesses import Accesses, pitch
-from kernelgen.c_loops import Lanes, Loops, Span
+from kernelgen.c_leaves import address
+from kernelgen.c_lookups import name_lookups, with_named_lookups
+from kernelgen.c_loops import Lanes, Loops, Share, Span
 from kernelgen.c_schedule import Schedule, kept_rows, per_row_values, prefetches, work_cost
-from kernelgen.expressions import Writer, render_index
+from kernelgen.expressions import Writer
 from kernelgen.indices import Var
 from kernelgen.nest import TOTALS, Expr, Pass, constant
 
@@ -17,14 +19,15 @@ _RUN_LENGTH = 16384
 """A long sum is folded after this many elements, so that its rounding error stays small."""
 _STACK_ROWS = 8448
 """Elements of kept rows of run-time length that need no allocation: a batch of rows of 512."""
+_ALONE = Share()
 
 Addresses = Mapping[Expr, str]
 
 
 class StageWriter:
-    def __init__(self, out: Writer, plan: Schedule, lanes: int) -> None:
+    def __init__(self, out: Writer, plan: Schedule, lanes: int, share: Share = _ALONE) -> None:
         self.out, self.plan = out, plan
-        self.loops = Loops(out, plan.blocks, lanes)
+        self.loops = Loops(out, plan.blocks, lanes, share)
         self.accesses = Accesses(self.loops, plan)
         self.bound: set[Var] = set()
         self.kept = {} if plan.columns else kept_rows(plan.passes)
@@ -39,11 +42,15 @@ class StageWriter:
 
     def write(self) -> None:
         rows, roots = self.plan.rows, [root for one in self.plan.passes for root in one.roots]
-        with self.out.block(), self._row_scratch(), self.loops.tasks(), self._scalar_loops(rows[:-1], roots):
+        tasks = self.loops.tasks(partial(self._prepare, roots))
+        with self.out.block(), self._row_scratch(), tasks, self._scalar_loops(rows[:-1], roots):
             if not self.accesses.transpose_directly():
                 with self.accesses.tiles(), self._scalar_loops(() if self.plan.batched else rows[-1:], roots):
                     for one in self.plan.passes:
                         self._pass(one)
+
+    def _prepare(self, roots: list[Expr], is_common: Callable[[Expr], bool]) -> None:
+        self.out.compute(roots, partial(self._read, Lanes()), lambda e: not e.vars and is_common(e))
 
     @contextmanager
     def _row_scratch(self) -> Iterator[None]:
@@ -85,6 +92,7 @@ class StageWriter:
         self.bound -= set(loops)
 
     def _hoist(self, roots: list[Expr]) -> None:
+        name_lookups(self.out, roots, self.bound)
         totals_at_hand = self.abreast is None or self.abreast in self.bound
         self.out.compute(
             roots,
@@ -97,14 +105,14 @@ class StageWriter:
             return f"fm_load_f32({self.from_rows[expr]})"
         if expr in self.per_row:
             return f"fm_{'load' if lanes.var == self.abreast else 'splat'}_f32({self.per_row[expr]})"
-        return self.accesses.load(expr, lanes) if expr.op in ("load", "below") else None
+        return self.accesses.load(expr, lanes)
 
     def _turn(self, one: Pass, keep: Addresses, lanes: Lanes) -> None:
         for access in [] if lanes.count else prefetches(self.plan, one):
-            self.out.line(f"__builtin_prefetch(&{access.buffer}[{render_index(access.index)}]);")
+            self.out.line(f"__builtin_prefetch({address(with_named_lookups(self.out, access))});")
         self.out.compute([*one.roots, *keep], partial(self._read, lanes))
-        for expr, address in keep.items():
-            self.out.line(f"fm_store_f32({address}, {self.out.names[expr]});")
+        for expr, place in keep.items():
+            self.out.line(f"fm_store_f32({place}, {self.out.names[expr]});")
         for store in one.stores:
             self.accesses.store(store, lanes)
 
@@ -154,8 +162,8 @@ class StageWriter:
 
         def prepare(lanes: Lanes) -> None:
             self._turn(Pass((), (), ()), needed, lanes)
-            for total, address in totals.items():
-                self.out.line(f"fm_store_f32({address}, {self._neutral(total)});")
+            for total, place in totals.items():
+                self.out.line(f"fm_store_f32({place}, {self._neutral(total)});")
 
         needed = {
             e: scratch() for e in per_row_values(one) if e not in self.per_row and e not in self.out.names
@@ -169,9 +177,9 @@ class StageWriter:
     def _across(self, one: Pass, totals: Addresses, lanes: Lanes) -> None:
         """One turn of a pass in which each lane is a row of its own."""
         self._turn(one, {}, lanes)
-        for total, address in totals.items():
-            value = self._combine(total, self.out.names[total.args[0]], f"fm_load_f32({address})")
-            self.out.line(f"fm_store_f32({address}, {value});")
+        for total, place in totals.items():
+            value = self._combine(total, self.out.names[total.args[0]], f"fm_load_f32({place})")
+            self.out.line(f"fm_store_f32({place}, {value});")
 
     def _along(self, one: Pass) -> dict[Expr, str]:
         """A pass over one row, whose elements fill the lanes. Gives the names of its totals."""
@@ -179,8 +187,8 @@ class StageWriter:
         addresses = {
             e: f"{self.row_scratch[e]} + {var.name}" for e in self.kept if self.kept[e].loops == one.loops
         }
-        keep = {expr: address for expr, address in addresses.items() if self.kept[expr] is one}
-        self.from_rows = {expr: address for expr, address in addresses.items() if self.kept[expr] in earlier}
+        keep = {expr: place for expr, place in addresses.items() if self.kept[expr] is one}
+        self.from_rows = {expr: place for expr, place in addresses.items() if self.kept[expr] in earlier}
         totals = {total: self.out.fresh("total") for total in one.totals}
         for total, name in totals.items():
             self.out.line(f"fm_float {name} = {self._neutral(total)};")

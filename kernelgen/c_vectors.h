@@ -58,6 +58,15 @@ typedef fm_int fm_bool;  // all ones or all zeros
 FM_INLINE int64_t fm_least(int64_t a, int64_t b) { return a < b ? a : b; }
 FM_INLINE int64_t fm_clamp(int64_t i, int64_t extent) { return i < 0 ? 0 : fm_least(i, extent - 1); }
 
+// The row that a gather's index names. One that is out of range reads row 0, and fm_margin finds it.
+FM_INLINE int64_t fm_lookup(int64_t i, int64_t extent) {
+    const int64_t row = i < 0 ? i + extent : i;
+    return (uint64_t)row < (uint64_t)extent ? row : 0;
+}
+
+// Negative if `i` is out of range.
+FM_INLINE int64_t fm_margin(uint64_t i, uint64_t extent) { return (i + extent) | (extent - 1 - i); }
+
 FM_INLINE float fm_float_with_bits(uint32_t bits) {
     float x;
     memcpy(&x, &bits, sizeof x);
@@ -68,7 +77,21 @@ FM_INLINE fm_float fm_all(float x) { return FM_ALL(fm_float, x); }
 FM_INLINE fm_float fm_add(fm_float a, fm_float b) { return a + b; }
 FM_INLINE fm_float fm_mul(fm_float a, fm_float b) { return a * b; }
 FM_INLINE fm_float fm_abs(fm_float x) { return (fm_float)((fm_int)x & 0x7fffffff); }
-FM_INLINE fm_bool fm_first_lanes(int count) { return (fm_int){FM_LIST(FM_PARTNER, 0)} < count; }
+FM_INLINE fm_int fm_lane_numbers(void) { return (fm_int){FM_LIST(FM_PARTNER, 0)}; }
+FM_INLINE fm_bool fm_first_lanes(int count) { return fm_lane_numbers() < count; }
+
+// The lanes in which `first + lane * stride` is negative, for a stride of up to 2^24.
+FM_INLINE fm_bool fm_below(int64_t first, int32_t stride) {
+    const int32_t near = first < -(1 << 30) ? -(1 << 30) : fm_least(first, 1 << 30);
+    return fm_lane_numbers() * stride < -near;
+}
+
+// first, first + 1, .. and from lane `count` on, the last of them again.
+FM_INLINE fm_int fm_steps(int32_t first, int count) {
+    return FM_PICK(fm_first_lanes(count), fm_lane_numbers(), count - 1) + first;
+}
+
+FM_INLINE fm_int fm_clamp_lanes(fm_int i, int32_t extent) { return FM_PICK(i < extent, i & (i > 0), extent - 1); }
 
 FM_INLINE fm_float fm_where(fm_bool mask, fm_float a, fm_float b) {
     return (fm_float)FM_PICK(mask, (fm_int)a, (fm_int)b);
@@ -103,6 +126,12 @@ FM_INLINE fm_float fm_rint(fm_float x) { return _mm256_round_ps(x, _MM_FROUND_NO
 FM_INLINE int fm_any(fm_bool mask) { return _mm256_movemask_ps((__m256)mask); }
 #else
 FM_INLINE fm_float fm_rint(fm_float x) { return FM_BY_LANE(__builtin_rintf(x[i])); }
+FM_INLINE int fm_any(fm_bool mask) {
+    uint64_t pairs[FM_LANES / 2], any = 0;
+    memcpy(pairs, &mask, sizeof mask);
+    for (int i = 0; i < FM_LANES / 2; i++) any |= pairs[i];
+    return any != 0;
+}
 #endif
 
 // These pass a NaN on from either side: all ones is a NaN.
