@@ -91,7 +91,7 @@ def left_key(contraction: Contraction, one: Product) -> Hashable:
     """
     left, extents = one.left, []
     for name, loops in (("b", contraction.batch), ("m", contraction.m), ("k", one.k)):
-        values = {}
+        values: dict[Var, Index] = {}
         for at, run in enumerate(runs_of(loops, indices_in([left]))):
             merged = Var(f"{name}{at}", product(loop.extent for loop in run))
             values |= dict.fromkeys(run[:-1], Index()) | {run[-1]: Index.of(merged)}
