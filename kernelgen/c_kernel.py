@@ -15,14 +15,17 @@ from dataclasses import dataclass, field
 from functools import cache, lru_cache
 from pathlib import Path
 
+from kernelgen.c_contraction import ContractionWriter
+from kernelgen.c_contraction_plan import plan_contractions
 from kernelgen.c_stages import write_checks, write_stages
 from kernelgen.expressions import Dialect, Writer, describe
 from kernelgen.lowering import lower
 from kernelgen.packing import Packing
-from opgraph.dims import Dim
+from opgraph.dims import Dim, size_of
 from opgraph.group import Group
 
 _HEADERS = ("c_vectors.h", "c_memory.h", "c_math.h")
+_CONTRACTION_HEADERS = ("c_matmul.h", "c_panels.h")
 
 # fmt: off
 _C = Dialect(
@@ -64,6 +67,8 @@ class CKernel:
     """The constant inputs that the kernel takes packed, by their names in the group."""
     scratch_bytes: Dim = 0
     """The most that one call allocates."""
+    definitions: tuple[str, ...] = ()
+    """Lines that go between the headers and the function. Kernels of one file share equal ones."""
 
 
 @lru_cache(maxsize=1024)
@@ -79,9 +84,20 @@ def c_kernel(group: Group, lanes: int) -> CKernel:
             out.line(f"const int64_t {size} = sizes[{at}];")
         out.line("int status = 0;")
         write_checks(out, lower(group).checks)
-        write_stages(out, group, lower(group).stages, lanes)
+        plan = plan_contractions(lower(group), lanes, group.constants if group.family == "attention" else ())
+        writers = [ContractionWriter(out, siblings) for siblings in plan.siblings]
+        for writer in writers:
+            writer.write()
+        write_stages(out, group, plan.stages, lanes)
         out.line("return status;")
-    return CKernel(name, "\n".join(out.lines) + "\n")
+    return CKernel(
+        name,
+        "\n".join(out.lines) + "\n",
+        _CONTRACTION_HEADERS if writers else (),
+        plan.packings,
+        max((writer.scratch_bytes for writer in writers), key=lambda n: size_of(n, group.sizes), default=0),
+        tuple(line for writer in writers for line in writer.definitions),
+    )
 
 
 def c_prelude(lanes: int) -> str:
@@ -92,7 +108,9 @@ def c_source(kernels: Iterable[CKernel], lanes: int) -> str:
     """A file that compiles by itself."""
     distinct = dict.fromkeys(kernels)
     headers = dict.fromkeys(name for kernel in distinct for name in kernel.headers)
-    return "\n".join([c_prelude(lanes), *map(_header, headers), *(kernel.source for kernel in distinct)])
+    definitions = dict.fromkeys(line for kernel in distinct for line in kernel.definitions)
+    sources = (kernel.source for kernel in distinct)
+    return "\n".join([c_prelude(lanes), *map(_header, headers), *definitions, *sources])
 
 
 @cache

@@ -1,8 +1,5 @@
 // The matmul core: a tile of sums that stays in registers for the whole depth of a product.
-//
-// The left operand is read one element at a time, so it may lie anywhere: element (row, k) is
-// rows[row][offsets[k]]. That covers a matrix, its transpose, and the windows of a convolution.
-// The right operand is read in whole vectors.
+// The left operand is read one element at a time, and the right one in whole vectors.
 
 // The tile that fills the registers: 32 of them with 16 lanes, and else 16.
 #if FM_LANES == 16

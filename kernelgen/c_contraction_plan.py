@@ -1,0 +1,211 @@
+"""A nest's contractions in sets of siblings, each set with its operands and its blocks."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+
+from kernelgen.c_operands import Left, Packed, fixed, left_in_place, left_staged, merged, packed
+from kernelgen.c_schedule import guess
+from kernelgen.c_tiling import Tile, best_tile, block_depth, block_rows, count, is_weight, oriented
+from kernelgen.contraction import Contraction, Loops, Product, contraction_of, indices_in
+from kernelgen.indices import Index, Var
+from kernelgen.nest import Expr, Nest, Stage, operands_first
+from kernelgen.packing import Packing
+from kernelgen.rewriting import substituted
+from opgraph.dims import Dim, product, symbol
+from opgraph.tensors import TensorType
+
+_WORTH_STAGING = 192
+"""With this many columns, a left operand whose rows lie scattered is copied before it is read."""
+_GUESSED_ROWS = 128
+_GUESSED_DEPTH = 512
+
+
+@dataclass(frozen=True)
+class Rows:
+    """The m loops, as the left operands have them. A block is some steps of one loop, and all inside it."""
+
+    outer: Loops
+    blocked: Var
+    inner: Loops
+    steps: int
+    """Of `blocked`, in every block but the last. With a run-time extent, the most that any block takes."""
+    unit: int
+    """`steps` is a multiple of this."""
+
+    @property
+    def per_step(self) -> Dim:
+        return product(loop.extent for loop in self.inner)
+
+    @property
+    def most(self) -> Dim:
+        return self.steps * self.per_step
+
+    @property
+    def block(self) -> Var:
+        """The loop through one block."""
+        return Var(self.blocked.name, self.steps)
+
+    @property
+    def counts(self) -> set[int] | None:
+        """How many rows the blocks have, if that is known."""
+        extent, per_step = self.blocked.extent, self.per_step
+        if isinstance(extent, int) and isinstance(per_step, int):
+            return {self.steps * per_step, (extent % self.steps or self.steps) * per_step}
+        return None
+
+
+@dataclass(frozen=True)
+class Factors:
+    """One product of a sibling."""
+
+    total: Expr
+    left: Left
+    right: Packed | Expr
+    """An expression is copied into panels at run time."""
+    block_depth: int
+
+
+@dataclass(frozen=True)
+class Sibling:
+    contraction: Contraction
+    products: tuple[Factors, ...]
+
+    @property
+    def columns(self) -> Dim:
+        return product(loop.extent for loop in self.contraction.n)
+
+
+@dataclass(frozen=True)
+class Siblings:
+    """Contractions with the same left operands. Their batch, m and k agree when they are counted flat."""
+
+    batch: Loops
+    rows: Rows
+    lefts: tuple[Left, ...]
+    tile: Tile
+    members: tuple[Sibling, ...]
+
+
+@dataclass(frozen=True)
+class Plan:
+    siblings: tuple[Siblings, ...]
+    stages: tuple[Stage, ...]
+    """Those that are left to the ordinary schedules."""
+    packings: Mapping[str, Packing]
+
+
+def plan_contractions(nest: Nest, lanes: int, read_elsewhere: Iterable[str] = ()) -> Plan:
+    """A weight is packed if every read of it wants the same panels. Else it is tried widened, then left."""
+    widened = dict.fromkeys(sorted(nest.group.constants - set(read_elsewhere)), False)
+    while True:
+        sets: dict[Hashable, list[Contraction]] = defaultdict(list)
+        stages = []
+        for stage in nest.stages:
+            if (found := contraction_of(stage)) and (found := oriented(found, widened, lanes)):
+                sets[_left_sides(found)].append(found)
+            else:
+                stages.append(stage)
+        siblings = [_siblings(members, nest.group.types, widened, lanes) for members in sets.values()]
+        wishes = _wishes(siblings, stages)
+        clashes = [name for name in widened if None in wishes[name] or len(wishes[name]) > 1]
+        if not clashes:
+            packings = {name: packing for name in widened for packing in wishes[name] if packing}
+            return Plan(tuple(siblings), tuple(stages), packings)
+        widened = {
+            n: n in clashes or is_wide for n, is_wide in widened.items() if not (is_wide and n in clashes)
+        }
+
+
+def _wishes(siblings: list[Siblings], stages: list[Stage]) -> dict[str, set[Packing | None]]:
+    """How each input is read: through a packing, or, for None, as it is."""
+    wishes: dict[str, set[Packing | None]] = defaultdict(set)
+    roots = [root for stage in stages for one in stage.passes for root in one.roots]
+    for member in (member for each in siblings for member in each.members):
+        roots += [store.value for store in member.contraction.stores]
+        roots += [one.left for one in member.contraction.products]
+        for right in (one.right for one in member.products):
+            if isinstance(right, Packed):
+                wishes[right.buffer].add(right.packing)
+            else:
+                roots.append(right)
+    for expr in operands_first(roots):
+        if expr.op == "load":
+            wishes[expr.detail.buffer].add(None)
+    return wishes
+
+
+def _left_sides(contraction: Contraction) -> tuple[Loops, Loops, tuple[tuple[Expr, Loops], ...]]:
+    """The batch, m, and each product's left side with its k, in loops that no epilogue has split."""
+    indices = indices_in([one.left for one in contraction.products])
+    batch, batch_values = merged(contraction.batch, indices, "b")
+    m, m_values = merged(contraction.m, indices, "m")
+    return (
+        batch,
+        m,
+        tuple((substituted(one.left, batch_values | m_values), one.k) for one in contraction.products),
+    )
+
+
+def _siblings(
+    members: Sequence[Contraction], types: Mapping[str, TensorType], widened: Mapping[str, bool], lanes: int
+) -> Siblings:
+    batch, m, sides = _left_sides(members[0])
+    columns = [count(member.n) for member in members]
+    all_columns = sum(columns) * len(sides) // len(set(sides))
+    rows = _rows(m, block_rows((count(k) for _, k in set(sides)), all_columns, lanes), lanes)
+    is_known = isinstance(rows.blocked.extent, int)
+    height = (
+        rows.steps * count(rows.inner) if is_known else min(rows.steps * count(rows.inner), _GUESSED_ROWS)
+    )
+    tile = best_tile(height if is_known else 24 * guess(rows.blocked.extent), columns, lanes)
+    lefts = {
+        side: _left(*side, batch, rows, all_columns, f"staged{at}")
+        for at, side in enumerate(dict.fromkeys(sides))
+    }
+
+    def factors(member: Contraction, one: Product, left: Left) -> Factors:
+        right = None
+        if is_weight(one.right, widened):
+            name = one.right.detail.buffer
+            right = packed(one.right, types[name], left.k, member.n, tile.width, widened[name])
+        if isinstance(left.depth, int):
+            return Factors(one.total, left, right or one.right, block_depth(left.depth, height, tile))
+        return Factors(one.total, left, right or one.right, _GUESSED_DEPTH)
+
+    siblings = [
+        Sibling(
+            member,
+            tuple(
+                factors(member, one, lefts[side]) for one, side in zip(member.products, sides, strict=True)
+            ),
+        )
+        for member in members
+    ]
+    return Siblings(batch, rows, tuple(lefts.values()), tile, tuple(siblings))
+
+
+def _rows(m: Loops, most: int, lanes: int) -> Rows:
+    at = next(at for at in range(len(m)) if count(m[at + 1 :]) <= most)
+    extent, steps = m[at].extent, most // count(m[at + 1 :])
+    unit = 1 if m[at + 1 :] else lanes
+    steps -= steps % unit
+    if isinstance(extent, int):
+        blocks = -(-extent // steps)
+        steps = min(-(-extent // (blocks * unit)) * unit, extent)
+    return Rows(m[:at], m[at], m[at + 1 :], steps, unit)
+
+
+def _left(value: Expr, k: Loops, batch: Loops, rows: Rows, columns: int, buffer: str) -> Left:
+    start = Index.of(rows.block) + symbol("block_start")
+    value = substituted(value, fixed((*batch, *rows.outer)) | {rows.blocked: start})
+    in_place = left_in_place(value, k)
+    if in_place:
+        in_order = len(merged(in_place.k, [in_place.depth_index], "k")[0]) == 1
+        if (in_order and in_place.depth_index.stride(in_place.k[-1]) == 1) or columns < _WORTH_STAGING:
+            return in_place
+    is_even = rows.counts is not None and len(rows.counts) == 1
+    counted = {} if is_even else {rows.block: replace(rows.block, extent=symbol("block_steps"))}
+    return left_staged(value, (rows.block, *rows.inner), k, buffer, counted)

@@ -1,0 +1,124 @@
+"""The stores of a contraction, as C, made from a strip of sums while that is in the first-level cache."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+
+from kernelgen.c_accesses import Accesses, pitch
+from kernelgen.c_loops import Lanes
+from kernelgen.c_loops import Loops as LoopWriter
+from kernelgen.c_operands import merged
+from kernelgen.c_schedule import Schedule
+from kernelgen.c_tiling import Tile, stores_along
+from kernelgen.contraction import Contraction, Loops, indices_in
+from kernelgen.expressions import Writer, render_dim
+from kernelgen.indices import Var
+from kernelgen.nest import Expr, Store
+from kernelgen.rewriting import substituted, substituted_access
+from opgraph.dims import product
+
+
+def write_positions(out: Writer, loops: Loops, flat: str) -> None:
+    """Declare where each of `loops` stands at their step number `flat`."""
+    for at, loop in enumerate(loops):
+        inside = product(inner.extent for inner in loops[at + 1 :])
+        text = flat if inside == 1 else f"(uint64_t){flat} / ({inside})"
+        if at:
+            text = f"(uint64_t){text.removeprefix('(uint64_t)')} % ({loop.extent})"
+        out.line(f"const int64_t {loop.name} __attribute__((unused)) = {text};")
+
+
+def is_turned(contraction: Contraction) -> bool:
+    """Whether the stores run along the rows, so that the sums must be transposed first."""
+    return stores_along(contraction.m, contraction) > stores_along(contraction.n, contraction)
+
+
+class Epilogue:
+    """It covers `height` rows from `row` of the block, and the columns from `column` to `column_stop`."""
+
+    def __init__(self, out: Writer, contraction: Contraction, tile: Tile) -> None:
+        self.out, self.tile, self.turned = out, tile, is_turned(contraction)
+        self.totals = [one.total for one in contraction.products]
+        values = [store.value for store in contraction.stores]
+        indices = indices_in(values) + [store.access.index for store in contraction.stores]
+        self.m, m_values = merged(contraction.m, indices, "out_m")
+        self.n, n_values = merged(contraction.n, indices, "out_n")
+        places, done = m_values | n_values, {total: total for total in self.totals}
+        self.stores = [
+            Store(substituted_access(store.access, places), substituted(store.value, places, done))
+            for store in contraction.stores
+        ]
+        self.accesses = Accesses(LoopWriter(out, {}, tile.lanes), Schedule((), (), {}))
+        self.moving = {*contraction.m, *contraction.n, *self.m, *self.n}
+        self.sums: dict[Expr, str] = {}
+        """The address of each total's vector."""
+
+    def write(self, strips: Sequence[str], most_rows: int, whole_rows: bool) -> None:
+        """`strips` has each product's sums. With `whole_rows`, a strip starts and ends at whole vectors."""
+        width = self.tile.width
+        rows, columns = ("first_row + row", "first_row + row + height"), ("column", "column_stop")
+        if self.turned:
+            for at, (total, strip) in enumerate(zip(self.totals, strips, strict=True)):
+                name, row_pitch = f"turned{at}", pitch(most_rows)
+                self.out.line(f"FM_SCRATCH({name}, {width} * {row_pitch});")
+                self.out.line(
+                    f"fm_transpose({name}, {row_pitch}, {strip}, {width}, height, column_stop - column);"
+                )
+                self.sums[total] = f"{name} + (n - column) * {row_pitch} + (m - first_row - row)"
+            with self._scalars("n", self.n, *columns):
+                self._hoist(Lanes(), self.n)
+                for lanes in self._vectors("m", self.m, *rows, whole_rows):
+                    self._turn(lanes)
+            return
+        for total, strip in zip(self.totals, strips, strict=True):
+            self.sums[total] = f"{strip} + (m - first_row - row) * {width} + (n - column)"
+        for lanes in self._vectors("n", self.n, *columns, True):
+            self._hoist(lanes, self.n)
+            with self._scalars("m", self.m, *rows):
+                self._turn(lanes)
+
+    @contextmanager
+    def _scalars(self, flat: str, loops: Loops, start: str, stop: str) -> Iterator[None]:
+        with self.out.block(f"for (int64_t {flat} = {start}; {flat} < {stop}; {flat}++)"):
+            write_positions(self.out, loops, flat)
+            yield
+
+    def _vectors(self, flat: str, loops: Loops, start: str, stop: str, is_whole: bool) -> Iterator[Lanes]:
+        """Opens a body for whole vectors, and if need be one for those that a loop's end cuts short."""
+        last, lanes = loops[-1], self.tile.lanes
+        if is_whole and isinstance(last.extent, int) and last.extent % lanes == 0:
+            with self.out.block(f"for (int64_t {flat} = {start}; {flat} < {stop}; {flat} += {lanes})"):
+                write_positions(self.out, loops, flat)
+                yield Lanes(last)
+            return
+        with self.out.block(f"for (int64_t {flat} = {start}, used; {flat} < {stop}; {flat} += used)"):
+            write_positions(self.out, loops, flat)
+            in_loop = f"fm_least({render_dim(last.extent)} - {last.name}, {lanes})"
+            self.out.line(f"used = fm_least({stop} - {flat}, {in_loop});")
+            if not isinstance(last.extent, int) or last.extent >= lanes:
+                with self.out.block(f"if (used == {lanes})"):
+                    yield Lanes(last)
+                    self.out.line("continue;")
+            yield Lanes(last, "used")
+
+    def _hoist(self, lanes: Lanes, bound: Sequence[Var]) -> None:
+        unbound = self.moving - set(bound)
+        roots = [store.value for store in self.stores]
+        self.out.compute(
+            roots, partial(self._read, lanes), lambda e: not e.depth and e.vars.isdisjoint(unbound)
+        )
+
+    def _turn(self, lanes: Lanes) -> None:
+        self.out.compute([store.value for store in self.stores], partial(self._read, lanes))
+        for store in self.stores:
+            self.accesses.store(store, lanes)
+
+    def _read(self, lanes: Lanes, expr: Expr) -> str | None:
+        if expr in self.sums:
+            address = self.sums[expr]
+            return (
+                f"fm_load_first_f32({address}, {lanes.count})" if lanes.count else f"fm_load_f32({address})"
+            )
+        return self.accesses.load(expr, lanes) if expr.op in ("load", "below", "index") else None
