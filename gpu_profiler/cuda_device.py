@@ -1,32 +1,28 @@
-"""A GPU as a device: kernels from NVRTC, each at the best of its launch shapes, timed as graph replays."""
+"""A GPU as a device: kernels from NVRTC and calls of cuBLAS, each group at the best of its variants."""
 
 from __future__ import annotations
 
-import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, dataclass
-from functools import cache, cached_property, partial
+from functools import cached_property, partial
 from pathlib import Path
 
 from gpu_profiler.c_compiler import usable_cores
 from gpu_profiler.cuda_compiler import Cubin, CudaCompileError, compile_cuda, nvrtc_version
 from gpu_profiler.cuda_driver import Buffer, Gpu, GpuProperties, NoGpu, Work, gpu_count, gpu_properties
 from gpu_profiler.cuda_resources import Resources, read_resources, worst_of
-from gpu_profiler.device import Call, KernelFault, Side
+from gpu_profiler.cuda_sides import GraphSide, QueuedSide, in_turn
+from gpu_profiler.device import Call, KernelFault, Side, VendorCall
 from gpu_profiler.labels import DeviceInfo, KernelInfo
-from kernelgen.cuda_kernel import CudaKernel, Variant, cuda_kernel
+from kernelgen.cuda_kernel import CudaKernel, cuda_kernel
+from kernelgen.cuda_steps import FAULT, Gemm, Launch, Variant
 from kernelgen.nest import Unsupported
-from opgraph.dims import size_of
+from opgraph.dims import size_of, total
 from opgraph.group import Group, digest
 from opgraph.tensors import Array
 
-_TIMER_VERSION = "1"
-_REPLAY_US, _SHORTEST_REPLAY_US = 300.0, 200.0
-_MOST_REPEATS = 512
-_TUNING_REPEATS = 16
-_TUNING_BYTES = 256 << 20
-"""Large kernels are repeated less, so that one trial of a launch shape moves about this much."""
+_TIMER_VERSION = "2"
 _TUNING_ROUNDS = 3
 _POISON = 0xFF
 
@@ -48,7 +44,11 @@ class CudaDevice:
         return self.properties.memory_bytes // 2
 
     def kernel(self, group: Group) -> CudaKernel:
-        return cuda_kernel(group, self.properties.warp_width)
+        return cuda_kernel(group, self.properties.warp_width, cublas=True)
+
+    def has_vendor_op(self, group: Group) -> bool:
+        """Calls of cuBLAS are among a kernel's own variants."""
+        return False
 
     def cubin(self, kernel: CudaKernel) -> Cubin:
         return compile_cuda(kernel.source, self.properties.sm, self.cache_dir)
@@ -72,6 +72,14 @@ class CudaDevice:
     def arena(self, nbytes: int) -> CudaArena:
         return CudaArena(self, self.gpu.allocate(nbytes))
 
+    def hold(self, cycles: int) -> Work:
+        return self.gpu.launcher(self._hold_cubin, "hold", 1, self.properties.warp_width, [cycles])
+
+    @cached_property
+    def _hold_cubin(self) -> Path:
+        source = Path(__file__).with_name("cuda_hold.cu").read_text()
+        return compile_cuda(source, self.properties.sm, self.cache_dir).path
+
     @cached_property
     def gpu(self) -> Gpu:
         return Gpu(self.index)
@@ -80,6 +88,15 @@ class CudaDevice:
     def best_variants(self) -> dict[str, Variant]:
         """By kernel hash. Most parts recur in many samples, and are tuned once."""
         return {}
+
+
+@dataclass(frozen=True)
+class Program:
+    """A variant with its buffers."""
+
+    steps: Sequence[Work]
+    variant: Variant
+    info: KernelInfo
 
 
 @dataclass(frozen=True)
@@ -100,40 +117,67 @@ class CudaArena:
         return self.device.gpu.read(self.buffer(offset, nbytes))
 
     def bind(self, calls: Sequence[Call[CudaKernel]]) -> Side:
-        kernels, steps = [], []
-        for call in calls:
-            variant = self._best_variant(call)
-            resources = asdict(self._resources(call.kernel, variant))
-            kernels.append(KernelInfo(call.kernel.hash, resources, variant.description))
-            steps.append(self.loaded(call, variant))
-        return GraphSide(partial(self.device.gpu.capture, _in_turn(steps)), self.device.gpu, kernels)
+        programs = [self.loaded(call, self._best_variant(call)) for call in calls]
+        return self.side(programs, queued=_any_calls_cublas(programs))
 
-    def bind_runtime_op(self, group: Group, offsets: Sequence[int]) -> tuple[Side, Side]:
-        raise Unsupported("a single op has no runtime's kernel to be timed against on CUDA")
+    def bind_sides(
+        self, fused: Sequence[Call[CudaKernel] | VendorCall], unfused: Sequence[Call[CudaKernel] | VendorCall]
+    ) -> tuple[Side, Side, None]:
+        """A launch costs less in a graph than in a queue, so both sides are timed in the same way."""
+        calls = [call for call in (*fused, *unfused) if isinstance(call, Call)]
+        if len(calls) < len(fused) + len(unfused):
+            raise Unsupported("a single op has no runtime's kernel to be timed against on CUDA")
+        programs = [self.loaded(call, self._best_variant(call)) for call in calls]
+        queued = _any_calls_cublas(programs)
+        return self.side(programs[: len(fused)], queued), self.side(programs[len(fused) :], queued), None
 
-    def loaded(self, call: Call[CudaKernel], variant: Variant) -> Work:
-        """The launches of one variant, which have run once."""
+    def side(self, programs: Sequence[Program], queued: bool) -> Side:
+        gpu, kernels = self.device.gpu, [program.info for program in programs]
+        steps = [step for program in programs for step in program.steps]
+        if queued:
+            return QueuedSide(steps, self.device.hold, gpu, kernels)
+        return GraphSide(partial(gpu.capture, in_turn(steps)), gpu, kernels)
+
+    def loaded(self, call: Call[CudaKernel], variant: Variant) -> Program:
+        """One variant, which has run once. Raises `KernelFault` if it met an index out of range."""
         gpu, group = self.device.gpu, call.group
-        arguments = [
-            self.buffer(offset, group.types[name].nbytes)
+        buffers = {
+            name: self.buffer(offset, group.types[name].nbytes)
             for name, offset in zip((*group.inputs, *group.outputs), call.offsets, strict=True)
-        ]
-        for nbytes in variant.scratch_bytes:
-            arguments.append(gpu.allocate(size_of(nbytes, {})))
-            gpu.fill(arguments[-1], _POISON)
+        }
+        for name, nbytes in variant.scratch_bytes.items():
+            buffers[name] = gpu.allocate(size_of(nbytes, {}))
+            gpu.fill(buffers[name], 0 if name == FAULT else _POISON)
         cubin = self.device.cubin(call.kernel).path
-        work = _in_turn(
-            [gpu.launcher(cubin, x.function, x.blocks, x.threads, arguments) for x in variant.launches]
-        )
-        gpu.run(work)
-        return work
+
+        def work(step: Launch | Gemm) -> Work:
+            if isinstance(step, Gemm):
+                return gpu.multiplier(step, buffers)
+            arguments = [buffers[name] for name in step.arguments]
+            return gpu.launcher(cubin, step.function, step.blocks, step.threads, arguments)
+
+        steps = list(map(work, variant.steps))
+        gpu.run(in_turn([*map(work, variant.setup), *steps]))
+        if FAULT in buffers and gpu.read(buffers[FAULT]).any():
+            raise KernelFault("mismatch", "an index is out of range")
+        return Program(steps, variant, self._info(call.kernel, variant))
 
     def launchable(self, kernel: CudaKernel) -> list[Variant]:
         """The variants that are within the GPU's limits. Raises `KernelFault` if none is."""
-        variants = [variant for variant in kernel.variants if self._resources(kernel, variant).occupancy]
+        variants = [x for x in kernel.variants if not x.launches or self._resources(kernel, x).occupancy]
         if not variants:
             raise KernelFault("over_limits", f"one block takes {self._resources(kernel, kernel.variants[0])}")
         return variants
+
+    def _info(self, kernel: CudaKernel, variant: Variant) -> KernelInfo:
+        resources = asdict(self._resources(kernel, variant)) if variant.launches else {}
+        scratch = (n for name, n in variant.scratch_bytes.items() if name not in variant.weight_buffers)
+        resources["scratch_bytes"] = size_of(total(scratch), {})
+        if variant.multiplies:
+            resources["tensor_cores"] = int(variant.calls_cublas)
+        if variant.calls_cublas:
+            resources["cublas_version"] = self.device.gpu.cublas_version
+        return KernelInfo(kernel.hash, resources, variant.description)
 
     def _resources(self, kernel: CudaKernel, variant: Variant) -> Resources:
         return resources_of(variant, self.device.cubin(kernel), self.device.properties.sm)
@@ -146,31 +190,11 @@ class CudaArena:
         return known[call.kernel.hash]
 
     def _fastest(self, call: Call[CudaKernel], variants: Sequence[Variant]) -> Variant:
-        gpu, group = self.device.gpu, call.group
-        moved_bytes = sum(group.types[name].nbytes for name in (*group.inputs, *group.outputs))
-        repeats = min(_TUNING_REPEATS, math.ceil(_TUNING_BYTES / moved_bytes))
-        replays = [gpu.capture(self.loaded(call, variant), repeats) for variant in variants]
-        rounds_us = [[gpu.time_us(replay) for replay in replays] for _ in range(_TUNING_ROUNDS)]
+        programs = [self.loaded(call, variant) for variant in variants]
+        sides = [self.side([program], _any_calls_cublas(programs)) for program in programs]
+        rounds_us = [[side.time_us(1) for side in sides] for _ in range(_TUNING_ROUNDS)]
         best_us = [min(times_us) for times_us in zip(*rounds_us, strict=True)]
         return variants[best_us.index(min(best_us))]
-
-
-class GraphSide:
-    """`capture` gives the replay of a graph of so many passes."""
-
-    def __init__(self, capture: Callable[[int], Work], gpu: Gpu, kernels: Sequence[KernelInfo] = ()) -> None:
-        self.kernels, self._gpu, self._capture = kernels, gpu, cache(capture)
-        self._repeats = 1
-
-    def time_us(self, repeats: int) -> float:
-        """It repeats more than it is asked to, where the cost of starting a graph would otherwise show."""
-        self._repeats = max(self._repeats, repeats)
-        while True:
-            replay_us = self._gpu.time_us(self._capture(self._repeats))
-            if replay_us >= _SHORTEST_REPLAY_US or self._repeats >= _MOST_REPEATS:
-                return replay_us / self._repeats
-            wanted = self._repeats * _REPLAY_US / max(replay_us, 1)
-            self._repeats = min(_MOST_REPEATS, math.ceil(wanted))
 
 
 def resources_of(variant: Variant, cubin: Cubin, sm: int) -> Resources:
@@ -198,5 +222,5 @@ def open_cuda(index: int, cache_dir: Path) -> CudaDevice:
     return CudaDevice(info, versions, index, gpu, cache_dir.absolute())
 
 
-def _in_turn(steps: Sequence[Work]) -> Work:
-    return lambda: [step() for step in steps]
+def _any_calls_cublas(programs: Sequence[Program]) -> bool:
+    return any(program.variant.calls_cublas for program in programs)

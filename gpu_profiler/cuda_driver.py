@@ -1,19 +1,21 @@
-"""Every call into CuPy: memory, launches, graphs and events on one GPU."""
+"""Every call into CuPy: memory, launches, cuBLAS, graphs and events on one GPU."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from gpu_profiler.device import KernelFault
+from kernelgen.cuda_steps import Gemm, Matrix
+from kernelgen.nest import Unsupported
 from opgraph.errors import FusemineError
-from opgraph.tensors import Array
+from opgraph.tensors import DTYPES, Array
 
 Buffer = Any
 """A flat CuPy array of bytes. A slice of one is a buffer too."""
@@ -21,6 +23,9 @@ Work = Callable[[], Any]
 """Queues something on the GPU's stream, and does not wait for it."""
 
 _LEAD_REPLAYS = (1, 4, 16)
+_BLAS_TYPES = {"f32": "CUDA_R_32F", "f16": "CUDA_R_16F", "bf16": "CUDA_R_16BF"}
+_NO_REDUCED_PRECISION_REDUCTION = 16
+"""A math mode that CuPy has no name for. Without it, cuBLAS may add partial sums in a half type."""
 
 
 class NoGpu(FusemineError):
@@ -97,6 +102,16 @@ def _faults() -> Iterator[None]:
         raise KernelFault("crash", str(error)) from error
 
 
+@contextmanager
+def _blas_faults(cublas: Any) -> Iterator[None]:
+    try:
+        yield
+    except cublas.CUBLASError as error:
+        if "NOT_SUPPORTED" in str(error):
+            raise Unsupported(f"cuBLAS cannot run this product here: {error}") from error
+        raise KernelFault("out_of_memory" if "ALLOC" in str(error) else "crash", str(error)) from error
+
+
 class Gpu:
     """Makes one GPU, and a stream on it, current in this thread. Methods raise `KernelFault`."""
 
@@ -148,6 +163,53 @@ class Gpu:
         return lambda: kernel((blocks,), (threads,), typed)
 
     @_faults()
+    def multiplier(self, gemm: Gemm, buffers: Mapping[str, Buffer]) -> Work:
+        """A call of cuBLAS. CuPy refuses one during a capture, so it is timed by `time_queued_us`."""
+        cublas, handle = self._blas
+        scalars = np.array([gemm.alpha, gemm.beta], np.float32)
+
+        def placed(matrix: Matrix) -> tuple[int, int, int, int]:
+            address = buffers[matrix.buffer].data.ptr + matrix.offset * DTYPES[matrix.dtype].itemsize
+            code = getattr(self._cupy.cuda.runtime, _BLAS_TYPES[matrix.dtype])
+            return address, code, matrix.leading, matrix.batch_stride
+
+        a, b, c = map(placed, (gemm.a, gemm.b, gemm.c))
+        turns = [cublas.CUBLAS_OP_T if x.transposed else cublas.CUBLAS_OP_N for x in (gemm.a, gemm.b)]
+        head = (handle, *turns, gemm.m, gemm.n, gemm.k)
+        tail = (cublas.CUBLAS_COMPUTE_32F, cublas.CUBLAS_GEMM_DEFAULT)
+
+        def multiply() -> Mapping[str, Buffer]:
+            alpha, beta = scalars.ctypes.data, scalars.ctypes.data + scalars.itemsize
+            with _blas_faults(cublas):
+                if gemm.batch > 1:
+                    cublas.gemmStridedBatchedEx(*head, alpha, *a, *b, beta, *c, gemm.batch, *tail)
+                else:
+                    cublas.gemmEx(*head, alpha, *a[:3], *b[:3], beta, *c[:3], *tail)
+            # The call holds bare addresses. Naming their buffers here keeps them alive.
+            return buffers
+
+        return multiply
+
+    @cached_property
+    def cublas_version(self) -> int:
+        cublas, handle = self._blas
+        return int(cublas.getVersion(handle))
+
+    @cached_property
+    def _blas(self) -> tuple[Any, int]:
+        """The module, and a handle of our own, so that its math mode does not reach CuPy's ops."""
+        try:
+            cublas = self._cupy.cuda.cublas
+        except ImportError as error:
+            raise Unsupported(
+                "cuBLAS, which matmuls are timed against, was not found: pip install 'cuda-toolkit[cublas]==13.0.*'"
+            ) from error
+        with _blas_faults(cublas):
+            handle = cublas.create()
+            cublas.setMathMode(handle, _NO_REDUCED_PRECISION_REDUCTION)
+        return cublas, handle
+
+    @_faults()
     def array_program(self, formula: Callable[..., Any], inputs: Sequence[Array], fused: bool) -> Work:
         """`formula(cupy, *arrays)`, as CuPy's own ops or under `cupy.fuse`. The work gives its result."""
         arrays = [self._cupy.asarray(array) for array in inputs]
@@ -183,11 +245,23 @@ class Gpu:
         for lead in _LEAD_REPLAYS:
             for _ in range(lead):
                 replay()
-            self._start.record(self._stream)
-            replay()
-            self._end.record(self._stream)
-            held = not self._start.done
-            self._end.synchronize()
+            elapsed_us, held = self._between_events(replay)
             if held:
                 break
-        return float(self._cupy.cuda.get_elapsed_time(self._start, self._end)) * 1000
+        return elapsed_us
+
+    @_faults()
+    def time_queued_us(self, blocker: Work, work: Work) -> float | None:
+        """The time of `work`, queued while `blocker` holds the GPU. None if it did not hold long enough."""
+        blocker()
+        elapsed_us, held = self._between_events(work)
+        return elapsed_us if held else None
+
+    def _between_events(self, work: Work) -> tuple[float, bool]:
+        """Also tells whether all was queued before the GPU got to it."""
+        self._start.record(self._stream)
+        work()
+        self._end.record(self._stream)
+        held = not self._start.done
+        self._end.synchronize()
+        return float(self._cupy.cuda.get_elapsed_time(self._start, self._end)) * 1000, held

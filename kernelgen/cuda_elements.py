@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 
 from kernelgen.cuda_passes import TeamPass
 from kernelgen.cuda_sweeps import Count, Sweep, count_of, times
-from kernelgen.expressions import Dialect, Writer, render_index
+from kernelgen.expressions import Dialect, Writer, render_guards, render_index
 from kernelgen.indices import Index, Var
-from kernelgen.nest import Access, Expr
+from kernelgen.nest import KINDS, Access, Expr
 
 ELEMENT_TYPES = {
     "f32": "float", "f16": "float16", "bf16": "bfloat16",
@@ -77,6 +77,9 @@ class CudaWriter(Writer):
             with self.block(f"for (int {name} = 0; {name} < {count}; {name}++)"):
                 yield
 
+    def only_if(self, masks: Sequence[str]) -> AbstractContextManager[None]:
+        return self.block(f"if ({' && '.join(masks)})" if masks else "")
+
     def guarded(self, masks: Sequence[str], statement: str) -> None:
         self.line(f"if ({' && '.join(masks)}) {statement}" if masks else statement)
 
@@ -102,8 +105,8 @@ class CudaWriter(Writer):
         if var := sweep.var:
             lanes[var] = f"({var.name} + ({inside[0]} ? e : 0))" if left else f"({var.name} + e)"
             self.hoist(work, [var])
-        known = {expr: places[expr] for expr in work.restores}
-        known |= {expr: f"{places[expr]}.total()" for expr in work.totals_used if expr not in self.names}
+        known = {expr: f"{places[expr]}.total()" for expr in work.totals_used if expr not in self.names}
+        known |= {expr: places[expr] for expr in work.restores}
         for expr in work.computed:
             if (
                 expr.op == "load"
@@ -111,8 +114,11 @@ class CudaWriter(Writer):
                 and expr not in self.names
                 and sweep.moves_whole(expr.detail)
             ):
-                vector = self.fresh("in")
-                self.line(f"const auto {vector} = fm_load<{sweep.width}>({_address(expr.detail)}{tail});")
+                vector, read = self.fresh("in"), f"fm_load<{sweep.width}>({_address(expr.detail)}{tail})"
+                if guards := expr.detail.guards:
+                    zeros = f"Vector<{ELEMENT_TYPES[expr.detail.dtype]}, {sweep.width}>()"
+                    read = f"{render_guards(guards)} ? {read} : {zeros}"
+                self.line(f"const auto {vector} = {read};")
                 known[expr] = f"{vector}.at[e]"
         results = {s.access: self.fresh("out") for s in work.stores if sweep.moves_whole(s.access)}
         for access, vector in results.items():
@@ -136,7 +142,13 @@ class CudaWriter(Writer):
 
 def _read(expr: Expr, lanes: Mapping[Var, str]) -> str | None:
     if expr.op == "load":
-        return _element(expr.detail, lanes)
+        access: Access = expr.detail
+        if not access.guards:
+            return _element(access, lanes)
+        element = f"{CUDA.types[KINDS[access.dtype]]}({_element(access, lanes)})"
+        return f"{render_guards(access.guards, lanes)} ? {element} : 0"
+    if expr.op == "index":
+        return f"float({render_index(expr.detail, lanes)})"
     return f"{render_index(expr.detail, lanes)} < 0" if isinstance(expr.detail, Index) else None
 
 

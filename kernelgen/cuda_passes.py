@@ -16,6 +16,7 @@ _ACCUMULATORS = {
     "row_max": "RowMax",
     "row_min": "RowMin",
     "row_peak": "RowPeak",
+    "dot": "RowSum",
 }
 ACCUMULATOR_FLOATS = 3
 """The size of the largest accumulator in the prelude."""

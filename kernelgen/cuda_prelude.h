@@ -55,6 +55,12 @@ template <class T> FM_INLINE T fm_max(T a, T b) { return a > b || a != a ? a : b
 FM_INLINE float fm_sigmoid(float x) { return 1.0f / (1.0f + expf(-x)); }
 FM_INLINE int64 fm_clamp(int64 index, int64 extent) { return fm_min(fm_max(index, 0ll), extent - 1); }
 
+// A gather's index. One out of range stands for 0 here, and is reported by the kernel's check.
+FM_INLINE int64 fm_lookup(int64 index, int64 extent) {
+    const int64 wrapped = index < 0 ? index + extent : index;
+    return wrapped >= 0 && wrapped < extent ? wrapped : 0;
+}
+
 // Vectors: N neighbouring elements, moved by instructions of up to 128 bits.
 
 template <class T, int N> struct Vector {

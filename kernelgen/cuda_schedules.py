@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from kernelgen.cuda_passes import TeamPass, in_fewer_passes, keeping_values, most_kept, team_pass
 from kernelgen.cuda_sweeps import Sweep, ceil_div, contiguous, contiguous_last, power_of_two, widest_sweep
 from kernelgen.indices import Var
-from kernelgen.nest import Access, Nest, Pass, Stage, operands_first
+from kernelgen.nest import Access, Pass, Stage, operands_first
 from opgraph.dims import size_of
 
 Sizes = Mapping[str, int]
@@ -23,9 +23,21 @@ class LaunchShape:
     """Vectors for each thread of a large pointwise stage."""
     row_elements: int
     """What each thread should take of a row."""
+    window_results: int
+    """The most neighbouring results of a window for one thread."""
+    product_side: int
+    """The longest side of a block's tile of a matrix product."""
+    queries: int
+    """The most for a block of attention."""
+    splits_keys: bool
+    """Whether attention with few queries shares its keys out among blocks."""
 
 
-LAUNCH_SHAPES = (LaunchShape(256, 1, 32), LaunchShape(128, 2, 16), LaunchShape(512, 4, 4))
+LAUNCH_SHAPES = (
+    LaunchShape(256, 1, 32, window_results=4, product_side=64, queries=64, splits_keys=False),
+    LaunchShape(128, 2, 16, window_results=2, product_side=32, queries=32, splits_keys=True),
+    LaunchShape(512, 4, 4, window_results=1, product_side=128, queries=16, splits_keys=False),
+)
 """The first is the default, and the profiler times them all."""
 
 _LARGEST_TEAM = 512
@@ -42,9 +54,10 @@ _FEWEST_CHUNKS = 4
 _PARTIALS_PER_THREAD = 8
 _TILE_ELEMENTS = 1024
 _SMALLEST_TILE_ELEMENTS = 256
-_TILE_ROOM_BYTES = 40 << 10
+TILE_ROOM_BYTES = 40 << 10
 """For all of a kernel's tiles. The rest of a block's 48 KB is for reductions."""
 _SHORTEST_TILED = 8
+_UNROLLED_TAPS = 64
 
 
 @dataclass(frozen=True)
@@ -90,12 +103,15 @@ class Tiles:
         return math.prod(self.padded_shape) * sum(8 if x.kind == "long" else 4 for x in self.passes[0].saves)
 
 
-def schedule(nest: Nest, shape: LaunchShape, sizes: Sizes) -> list[Teams | Tiles]:
+def schedule(
+    stages: Sequence[Stage], shape: LaunchShape, sizes: Sizes, room_bytes: int, has_windows: bool
+) -> list[Teams | Tiles]:
     """`sizes` steer the choice, and the result is right for any."""
     chosen: list[Teams | Tiles] = []
-    room_bytes = _TILE_ROOM_BYTES
-    for stage in _stages(nest):
-        if any(one.loops for one in stage.passes):
+    for stage in _stages(stages):
+        if has_windows and (windows := _windows(stage, shape)):
+            chosen.append(windows)
+        elif any(one.loops for one in stage.passes):
             chosen.append(_by_rows(stage, shape, sizes))
         elif tiles := next((t for t in _tilings(stage, shape, sizes) if t.shared_bytes <= room_bytes), None):
             chosen.append(tiles)
@@ -105,9 +121,9 @@ def schedule(nest: Nest, shape: LaunchShape, sizes: Sizes) -> list[Teams | Tiles
     return chosen
 
 
-def _stages(nest: Nest) -> Iterator[Stage]:
+def _stages(stages: Sequence[Stage]) -> Iterator[Stage]:
     """Short passes share their rows for the cache's sake. If they read across the rows, tiles do better."""
-    for stage in nest.stages:
+    for stage in stages:
         reads_across = any(
             one.loops and contiguous(row, [load]) and load.index.stride(one.loops[-1]) != 0
             for one in stage.passes
@@ -133,6 +149,19 @@ def _pointwise(stage: Stage, shape: LaunchShape, sizes: Sizes) -> Teams:
     rows_each = max(1, min(waves, shape.unroll * (2 if rows.width == 1 else 1)))
     passes = tuple(map(team_pass, stage.passes))
     return Teams(rows, passes, {(): Sweep(())}, 1, threads, across=True, rows_each=rows_each)
+
+
+def _windows(stage: Stage, shape: LaunchShape) -> Teams | None:
+    """A thread takes all the taps of a few neighbouring results, unrolled, so that those share their loads."""
+    taps = [one.extent for one in stage.passes]
+    if not stage.reduces or not all(isinstance(n, int) and n <= _UNROLLED_TAPS for n in taps):
+        return None
+    stores = _accesses(stage.passes)[1]
+    rows = widest_sweep(contiguous_last(stage.rows, stores), [], stores, may_be_ragged=False)
+    rows = replace(rows, width=min(rows.width, shape.window_results))
+    sweeps = {one.loops: Sweep(one.loops) for one in stage.passes}
+    passes, threads = tuple(map(team_pass, stage.passes)), min(shape.threads, LAUNCH_SHAPES[0].threads)
+    return Teams(rows, passes, sweeps, 1, threads, across=True, unrolled=True)
 
 
 def _tilings(stage: Stage, shape: LaunchShape, sizes: Sizes) -> Iterator[Tiles]:

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from kernelgen.expressions import render_dim
-from kernelgen.indices import Var
+from kernelgen.indices import Index, Var
 from kernelgen.nest import Access
 from opgraph.dims import Dim, exact_quotient, size_of
 from opgraph.tensors import DTYPES
@@ -42,6 +42,14 @@ def groups_of(size: int, count: Count) -> Count:
     if isinstance(count, int):
         return ceil_div(count, size)
     return count if size == 1 else f"(({count} + {size - 1}) / {size})"
+
+
+def flat_index(loops: Sequence[Var]) -> Index:
+    """The loops counted as one, with the last innermost."""
+    index = Index()
+    for loop in loops:
+        index = index * loop.extent + Index.of(loop)
+    return index
 
 
 def power_of_two(least: int) -> int:
@@ -83,6 +91,8 @@ class Sweep:
     def moves_whole(self, access: Access) -> bool:
         """Whether each position's elements are one aligned vector of the buffer."""
         if self.var is None or access.index.stride(self.var) != 1:
+            return False
+        if any(self.var in guard.vars for guard in access.guards):
             return False
         steps = (access.index.offset, *(stride for atom, stride in access.index.terms if atom != self.var))
         return all(exact_quotient(step, self.width) is not None for step in steps)

@@ -25,6 +25,7 @@ class TeamWork:
     """If blocks share rows, the scratch buffer for each of the stage's totals."""
     threads: int
     warp_width: int
+    pool_floats: int = 0
 
     @cached_property
     def chunks(self) -> int:
@@ -57,6 +58,8 @@ class TeamWork:
         width = max(sweep.width for sweep in (teams.rows, *teams.sweeps.values()))
         if not any(one.loops for one in teams.passes):
             return f"pointwise, {teams.rows_each} x {width} to a thread"
+        if teams.team == 1 and teams.across and teams.unrolled:
+            return f"unrolled, {width} result{'s' * (width > 1)} to a thread"
         return (
             f"a team of {teams.team} to a {'column' if teams.across else 'row'}"
             + f" in each of {teams.chunks} blocks" * (teams.chunks > 1)

@@ -18,6 +18,7 @@ from opgraph.dims import size_of
 class TileWork:
     tiles: Tiles
     threads: int
+    pool_floats: int = 0
 
     @property
     def _steps(self) -> dict[Var, int]:
@@ -68,5 +69,5 @@ class TileWork:
                 out.index(var.name, f"{var.name}_first + {var.name}_in")
                 if not isinstance(var.extent, int) or var.extent % sides[var]:
                     masks.append(f"{var.name} < {count_of(var.extent)}")
-            with out.block(f"if ({' && '.join(masks)})" if masks else ""):
+            with out.only_if(masks):
                 out.elements(work, sweep, {expr: name + within for expr, name in arrays.items()})

@@ -11,6 +11,7 @@ from opgraph.ops import OPS
 
 _WIDTH = 4096
 
+NodeRow = tuple[str, list[str], Mapping[str, Any]]
 Formula = Callable[..., Any]
 """Takes a library, then the group's inputs as its arrays."""
 
@@ -22,20 +23,23 @@ class Contest:
     in_torch: Formula
 
 
-def node(op: str, operands: str, **attrs: Any) -> tuple[str, list[str], Mapping[str, Any]]:
+def node(op: str, operands: str, **attrs: Any) -> NodeRow:
     return op, operands.split(" "), {**OPS[op].attrs, **attrs}
 
 
 def chain(
-    dtype: str, shapes: Sequence[Sequence[int]], *nodes: tuple[str, list[str], Mapping[str, Any]]
+    dtypes: str | Sequence[str], shapes: Sequence[Sequence[int]], *nodes: NodeRow, weights: str = ""
 ) -> Group:
-    """Inputs are x0.., results are v0.., and the last result is the output."""
+    """Inputs are x0.., of one type or one each. Results are v0.., and those that nothing reads are outputs."""
+    dtypes = [dtypes] * len(shapes) if isinstance(dtypes, str) else dtypes
+    read = {name for _, operands, _ in nodes for name in operands}
     return Group.from_json(
         {
-            "inputs": [[dtype, shape] for shape in shapes],
+            "inputs": list(zip(dtypes, shapes, strict=True)),
+            "constants": weights.split(),
             "literals": [],
             "nodes": [[op, operands, [f"v{at}"], attrs] for at, (op, operands, attrs) in enumerate(nodes)],
-            "outputs": [f"v{len(nodes) - 1}"],
+            "outputs": [f"v{at}" for at in range(len(nodes)) if f"v{at}" not in read],
         }
     )
 

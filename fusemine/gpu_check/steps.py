@@ -12,7 +12,8 @@ from fusemine.gpu_check import cases, rivals
 from fusemine.gpu_check.findings import Finding, described, failure
 from fusemine.gpu_check.isolation import Setting, Step
 from fusemine.progress import ProgressLine
-from gpu_profiler.cuda_device import CudaDevice, GraphSide
+from gpu_profiler.cuda_device import CudaDevice
+from gpu_profiler.cuda_sides import GraphSide
 from gpu_profiler.device import Call, KernelFault
 from gpu_profiler.guarded import GuardedBuffers
 from gpu_profiler.inputs import glance
@@ -73,7 +74,7 @@ def measure_gpu(setting: Setting) -> Iterator[Finding]:
     with timer_lock(device.lock_name):
         yield Finding("copy", {"gb_per_s": _copy_gb_per_s(device)}, "bytes read and written")
         placed = _Placed(device, cases.bias_relu("f32", 1))
-        launch = placed.arena.loaded(placed.call, placed.call.kernel.variants[0])
+        [launch] = placed.arena.loaded(placed.call, placed.call.kernel.variants[0]).steps
         for how, replay in (
             ("in a graph", device.gpu.capture(launch, _LAUNCHES)),
             ("from Python", lambda: [launch() for _ in range(_LAUNCHES)]),

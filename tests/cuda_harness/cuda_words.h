@@ -17,6 +17,7 @@ struct Position {
 extern "C" {
 extern Position threadIdx, blockIdx, blockDim, gridDim;
 void __syncthreads();
+long long clock64();
 float __shfl_xor_sync(unsigned long long mask, float value, int lane_mask);
 void run_ptx(const char *text, void *to, const void *from);
 

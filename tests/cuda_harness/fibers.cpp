@@ -174,6 +174,12 @@ const char *run_grid(const Launch *wanted) {
 
 void __syncthreads() { wait_for(AT_BARRIER, __builtin_return_address(0)); }
 
+// Time flies, so that a kernel that waits for it ends at once.
+long long clock64() {
+    static long long cycles;
+    return cycles += 1ll << 32;
+}
+
 float __shfl_xor_sync(unsigned long long mask, float value, int lane_mask) {
     if (mask != ~0ull >> (64 - launch->warp_width)) abandon("shuffle mask is not the whole warp");
     if (lane_mask >= launch->warp_width) abandon("shuffle leaves the warp");

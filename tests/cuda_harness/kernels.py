@@ -4,24 +4,44 @@ import numpy as np
 
 from gpu_profiler.verification import Verifier
 from kernelgen.cuda_kernel import cuda_kernel
+from kernelgen.cuda_steps import FAULT, Gemm
 from opgraph.dims import size_of
 from opgraph.tensors import DTYPES
+from tests.cuda_harness.blas import blas_matrices, blas_multiply
 from tests.cuda_harness.grid import ORDERS, Grid, KernelFault, device_buffer
 
 
+def _multiply(gemm, buffers):
+    def matrices(x, rows, columns):
+        memory, dtype = buffers[x.buffer], DTYPES[x.dtype]
+        layout = (x.leading, x.batch_stride, gemm.batch, rows, columns, x.transposed)
+        return blas_matrices(memory[x.offset * dtype.itemsize :], dtype, *layout)
+
+    a, b = matrices(gemm.a, gemm.m, gemm.k), matrices(gemm.b, gemm.k, gemm.n)
+    assert not gemm.c.transposed
+    blas_multiply(gemm.alpha, a, b, gemm.beta, matrices(gemm.c, gemm.m, gemm.n))
+
+
 def run_variant(grid, variant, group, inputs, order="shuffled", sizes=None):
-    """The outputs, which start out poisoned."""
+    """The outputs, which start out poisoned. Raises `IndexError` if the kernel reports a wrong index."""
     sizes = sizes or group.sizes
     static = group.sized(sizes)
     buffers = [device_buffer(static.types[name].nbytes) for name in (*group.inputs, *group.outputs)]
     data = [np.ascontiguousarray(array).reshape(-1).view(np.uint8) for array in inputs]
     for buffer, own in zip(buffers, data, strict=False):
         buffer[:] = own
-    scratch = [device_buffer(size_of(nbytes, sizes)) for nbytes in variant.scratch_bytes]
-    for launch in variant.launches:
-        arguments = [*buffers, *scratch, *(sizes[name] for name in group.symbols)]
-        grid.launch(launch.function, launch.blocks, launch.threads, arguments, order)
+    named = dict(zip((*group.inputs, *group.outputs), buffers, strict=True)) | dict(sizes)
+    named |= {name: device_buffer(size_of(n, sizes)) for name, n in variant.scratch_bytes.items()}
+    fault = named.get(FAULT, np.empty(0))
+    fault[:] = 0
+    for step in (*variant.setup, *variant.steps):
+        if isinstance(step, Gemm):
+            _multiply(step, named)
+        else:
+            grid.launch(step.function, step.blocks, step.threads, [named[x] for x in step.arguments], order)
     assert all(map(np.array_equal, buffers, data)), "an input was written to"
+    if fault.any():
+        raise IndexError
     tensors = (static.types[name] for name in group.outputs)
     return [
         buffer.view(DTYPES[tensor.dtype]).reshape(tensor.extents)
@@ -29,9 +49,9 @@ def run_variant(grid, variant, group, inputs, order="shuffled", sizes=None):
     ]
 
 
-def problems_in(groups, folder, warp_width=32, orders=ORDERS, sizes=None, feeds=None):
+def problems_in(groups, folder, warp_width=32, orders=ORDERS, sizes=None, feeds=None, cublas=False):
     """What is wrong with each of the named groups, at any launch shape and in any order."""
-    kernels = {name: cuda_kernel(group, warp_width) for name, group in groups.items()}
+    kernels = {name: cuda_kernel(group, warp_width, cublas=cublas) for name, group in groups.items()}
     grid = Grid([kernel.source for kernel in kernels.values()], folder, warp_width)
     problems = {}
     for name, group in groups.items():

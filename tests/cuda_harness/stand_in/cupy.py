@@ -4,13 +4,17 @@ It offers only what the product calls, with CuPy's signatures, and is strict whe
 named so that nobody could take a time from here for a measurement.
 """
 
+import ctypes
 import os
+import weakref
 from functools import cache
 from pathlib import Path
 from types import SimpleNamespace
 
+import ml_dtypes
 import numpy as np
 
+from tests.cuda_harness.blas import blas_matrices, blas_multiply
 from tests.cuda_harness.grid import Grid, KernelFault, device_buffer
 
 __version__ = "0 (stand-in)"
@@ -18,8 +22,10 @@ __version__ = "0 (stand-in)"
 LAUNCH_US = 40.0
 GRAPH_US = 3.0
 THREAD_US = 1e-3
-PYTHON_GAP_US = 500.0
-"""What the GPU waits for each call that Python makes while it has nothing queued."""
+GEMM_US = 30.0
+CYCLE_US = 1e-3
+PYTHON_GAP_US = 48.0
+"""What each call takes the host. It is longer than a launch, so a GPU that is not held stands idle."""
 MEMORY_BYTES = 20 << 20
 PROPERTIES = {
     "name": b"STAND-IN, NOT A GPU",
@@ -31,7 +37,10 @@ PROPERTIES = {
     "l2CacheSize": 16 << 10,
 }
 
-state = SimpleNamespace(device=0, stream=None, error=0, clock_us=0.0, busy=False, launches=[], writes=0)
+state = SimpleNamespace(device=0, stream=None, error=0, host_us=0.0, gpu_us=0.0, launches=[])
+"""`gpu_us` is when the GPU will have done all that is queued."""
+_allocations = weakref.WeakValueDictionary()
+_ran_since_write = {}
 
 
 class CUDARuntimeError(RuntimeError):
@@ -58,26 +67,35 @@ def _queue(action, cost_us, stream=None):
     if state.stream.captured is not None:
         state.stream.captured.append((action, cost_us))
     else:
-        state.clock_us += cost_us + PYTHON_GAP_US * (not state.busy)
-        state.busy = True
+        state.host_us += PYTHON_GAP_US
+        state.gpu_us = max(state.gpu_us, state.host_us) + cost_us
         action()
+
+
+def _write(action, stream):
+    _ran_since_write.clear()
+    _queue(action, LAUNCH_US, stream)
 
 
 def _wait():
     _check()
     if state.stream.captured is not None:
         raise CUDARuntimeError(900)
-    state.busy = False
+    state.host_us = max(state.host_us, state.gpu_us)
 
 
 class MemoryPointer:
     def __init__(self, array):
-        self.bytes = array.view(np.ndarray)
+        self.array, self.bytes = array, array.view(np.ndarray)
+
+    @property
+    def ptr(self):
+        _allocations[self.bytes.ctypes.data, self.bytes.nbytes] = self.array
+        return self.bytes.ctypes.data
 
     def memset_async(self, value, size, stream=None):
         assert size <= self.bytes.nbytes
-        state.writes += 1
-        _queue(lambda: self.bytes[:size].fill(value), LAUNCH_US, stream)
+        _write(lambda: self.bytes[:size].fill(value), stream)
 
     def copy_from_device_async(self, src, size, stream=None):
         _queue(lambda: np.copyto(self.bytes[:size], src.bytes[:size]), LAUNCH_US, stream)
@@ -95,8 +113,7 @@ class ndarray(np.ndarray):
 
     def set(self, arr, stream=None):
         assert (type(arr), arr.dtype, arr.shape) == (np.ndarray, self.dtype, self.shape)
-        state.writes += 1
-        _queue(lambda: np.copyto(self, arr), LAUNCH_US, stream)
+        _write(lambda: np.copyto(self, arr), stream)
 
     def get(self, stream=None):
         _wait()
@@ -145,16 +162,26 @@ class RawKernel:
     def __call__(self, grid, block, args):
         assert type(grid) is type(block) is type(args) is tuple
         assert all(isinstance(argument, ndarray | np.int64) for argument in args)
-        _queue(_Launch(self, *grid, *block, args), LAUNCH_US + THREAD_US * grid[0] * block[0])
+        cost_us = args[0] * CYCLE_US if self.name == "hold" else THREAD_US * grid[0] * block[0]
+        _queue(_Launch(self, *grid, *block, args), LAUNCH_US + cost_us)
+
+
+def _is_news(key, kept):
+    """Until the host writes again, a repeat would give the same results, and the harness is slow."""
+    is_news = key not in _ran_since_write
+    _ran_since_write[key] = kept
+    return is_news
 
 
 class _Launch:
     def __init__(self, kernel, blocks, threads, args):
         self.grid, self.shape = kernel.grid, (kernel.name, blocks, threads)
         self.arguments = [x.view(np.ndarray) if isinstance(x, ndarray) else x for x in args]
-        self.key = (kernel, *map(id, args))
+        self.key, self.kept = (kernel, *map(id, args)), args
 
     def __call__(self):
+        if not _is_news(self.key, self.kept):
+            return
         state.launches.append(self.shape)
         try:
             self.grid.launch(*self.shape, self.arguments)
@@ -165,15 +192,11 @@ class _Launch:
 
 class Graph:
     def __init__(self, captured):
-        self.writes_seen = None
         self.cost_us = GRAPH_US + np.sum([cost_us for _, cost_us in captured])
         self.actions = {getattr(action, "key", action): action for action, _ in captured}.values()
 
     def launch(self, stream=None):
-        # Until the host writes again, repeats would give the same results, and the harness is slow.
-        actions = () if self.writes_seen == state.writes else self.actions
-        self.writes_seen = state.writes
-        _queue(lambda: [action() for action in actions], self.cost_us, stream)
+        _queue(lambda: [action() for action in self.actions], self.cost_us, stream)
 
 
 class Stream:
@@ -199,11 +222,11 @@ class Stream:
 class Event:
     def record(self, stream=None):
         assert stream is state.stream
-        self.at_us, self.behind_work = state.clock_us, state.busy
+        self.at_us = max(state.gpu_us, state.host_us)
 
     @property
     def done(self):
-        return not (self.behind_work and state.busy)
+        return self.at_us <= state.host_us
 
     def synchronize(self):
         _wait()
@@ -228,7 +251,63 @@ def getDeviceCount():
     raise CUDARuntimeError(100)
 
 
+class CUBLASError(RuntimeError):
+    pass
+
+
+_BLAS_TYPES = {0: np.float32, 2: np.float16, 14: ml_dtypes.bfloat16}
+
+
+def _matrices(address, code, *layout):
+    """They must lie in one buffer whose address was asked for, and which is still alive."""
+    nbytes = max(start + size - address for start, size in _allocations if start <= address)
+    memory = np.frombuffer((ctypes.c_char * nbytes).from_address(address), np.uint8)
+    return blas_matrices(memory, np.dtype(_BLAS_TYPES[code]), *layout)
+
+
+def gemmStridedBatchedEx(
+    handle, transa, transb, m, n, k, alpha, A, Atype, lda, strideA, B, Btype, ldb, strideB,
+    beta, C, Ctype, ldc, strideC, batchCount, computeType, algo,
+):  # fmt: skip
+    key = tuple(locals().values())
+    assert all(type(argument) is int for argument in key) and (handle, computeType, algo) == (7, 68, -1)
+    if state.stream.captured is not None:
+        raise NotImplementedError("calling cuBLAS API during stream capture is currently unsupported")
+    if Atype != Btype or Ctype not in (Atype, 0):
+        raise CUBLASError("CUBLAS_STATUS_NOT_SUPPORTED")
+    a = _matrices(A, Atype, lda, strideA, batchCount, m, k, transa)
+    b = _matrices(B, Btype, ldb, strideB, batchCount, k, n, transb)
+    c = _matrices(C, Ctype, ldc, strideC, batchCount, m, n)
+    scale, kept = (ctypes.c_float.from_address(scalar).value for scalar in (alpha, beta))
+
+    def multiply():
+        if _is_news(key, None):
+            state.launches.append(("cuBLAS", batchCount, m, n, k))
+            blas_multiply(scale, a, b, kept, c)
+
+    _queue(multiply, GEMM_US)
+
+
+def gemmEx(
+    handle, transa, transb, m, n, k, alpha, A, Atype, lda, B, Btype, ldb, beta, C, Ctype, ldc, computeType, algo
+):  # fmt: skip
+    operands = (alpha, A, Atype, lda, 0, B, Btype, ldb, 0, beta, C, Ctype, ldc, 0)
+    gemmStridedBatchedEx(handle, transa, transb, m, n, k, *operands, 1, computeType, algo)
+
+
 cuda = SimpleNamespace(
+    cublas=SimpleNamespace(
+        CUBLASError=CUBLASError,
+        CUBLAS_COMPUTE_32F=68,
+        CUBLAS_GEMM_DEFAULT=-1,
+        CUBLAS_OP_N=0,
+        CUBLAS_OP_T=1,
+        create=lambda: 7,
+        gemmEx=gemmEx,
+        gemmStridedBatchedEx=gemmStridedBatchedEx,
+        getVersion=lambda handle: 0,
+        setMathMode=lambda handle, mode: None,
+    ),
     Device=Device,
     Event=Event,
     Graph=Graph,
@@ -239,6 +318,9 @@ cuda = SimpleNamespace(
     memory=SimpleNamespace(OutOfMemoryError=OutOfMemoryError),
     runtime=SimpleNamespace(
         CUDARuntimeError=CUDARuntimeError,
+        CUDA_R_16BF=14,
+        CUDA_R_16F=2,
+        CUDA_R_32F=0,
         deviceGetPCIBusId=lambda device: f"stand-in {os.getpid()}:{device}",
         driverGetVersion=lambda: 0,
         getDeviceCount=getDeviceCount,
