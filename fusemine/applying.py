@@ -95,7 +95,7 @@ def apply_rules(
         staging(files) as staged,
         prepared_model(path, original, staged.data, level, dims, inputs) as prepared,
     ):
-        groups = [group.nodes for group in plan_for(prepared.graph, rules).groups]
+        groups = {group.nodes: group.rewrite for group in plan_for(prepared.graph, rules).groups}
         try:
             fused = fuse(prepared, groups, compiler, cache_dir, staged, external=bool(data))
         except (CompileError, Crash, Mismatch, RuntimeRefusal) as error:

@@ -14,7 +14,7 @@ from gpu_profiler.records import LABEL_COLUMNS, MALFORMED, OPTIONAL_COLUMNS, com
 from gpu_profiler.store import LabelStore
 from opgraph.errors import FusemineError
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 _VERSION_KEY = b"fusemine.labels.version"
 _SQLITE_MAGIC = b"SQLite format 3\0"
@@ -98,6 +98,8 @@ def _rows(path: Path) -> list[dict[str, Any]]:
                     f"{path}: the labels have version {int(version)}, and this fusemine reads up to "
                     f"{FORMAT_VERSION}. Upgrade fusemine."
                 )
+            if int(version) == FORMAT_VERSION and (missing := _COLUMNS.keys() - parquet.schema_arrow.names):
+                raise FusemineError(f"{path}: it is damaged: it has no column {min(missing)}. {_REMEDY}")
             return list(parquet.read(use_threads=False).to_pylist())
     except (pa.ArrowException, OSError, ValueError) as error:
         raise FusemineError(f"{path}: not a Parquet file, or a damaged one ({error}). {_REMEDY}") from error

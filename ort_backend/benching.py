@@ -13,17 +13,20 @@ from pathlib import Path
 from typing import Any
 
 from opgraph.errors import FusemineError
+from opgraph.families import FAMILIES
 from opgraph.model_files import read_model
 from opgraph.onnx_in import import_model
 from ort_backend.differences import largest_error, repeatable_outputs
 from ort_backend.feeds import inputs_of
 from ort_backend.isolation import isolated
+from ort_backend.library import op_prefix
 from ort_backend.optimised import is_loadable, loadable, optimised_structure, read_proto
 from ort_backend.sessions import Feeds, Level, RuntimeRefusal, open_session, run, session_options
 from ort_backend.timing import Runner
 from ort_backend.weights import absent_files, drawn_by_use, gather_weights, save_with_weights
 
-_MATMUL_OR_CONVOLUTION = re.compile("MatMul|Gemm|Conv|Einsum|Attention|LSTM|GRU|RNN")
+_MATMUL_OR_CONVOLUTION = re.compile("Mat[Mm]ul|Gemm|Conv|Einsum|Attention|LSTM|GRU|RNN")
+_OURS = tuple(map(op_prefix, FAMILIES))
 _CONTROL_FLOW = ("If", "Loop", "Scan")
 """Their time includes that of the ops inside them, which have their own entries."""
 _NODE_EVENT = "_kernel_time"
@@ -112,9 +115,17 @@ def _profile(side: Side) -> Counter[tuple[str, str]]:
     return sorted(runs[_WARM_RUNS:-1], key=Counter.total)[_PROFILED_RUNS // 2]
 
 
-def outside_ms(times_ms: Mapping[str, float]) -> float:
-    """The time outside matmul and convolution, and outside the ops that are built on them."""
-    return sum(ms for op, ms in times_ms.items() if not _MATMUL_OR_CONVOLUTION.search(op))
+def outside_ms(times_ms: Mapping[str, float], stock_ms: Mapping[str, float] | None = None) -> float:
+    """The time outside matmul and convolution, and outside the ops that are built on them.
+
+    A kernel of ours that holds a matmul holds other ops too. Lest their time vanish, such kernels count
+    as matmul only as far as they replace time that the stock model, `stock_ms`, spent there.
+    """
+    inside = {op: ms for op, ms in times_ms.items() if _MATMUL_OR_CONVOLUTION.search(op)}
+    ours_ms = sum(ms for op, ms in inside.items() if op.startswith(_OURS))
+    vendors_ms = sum(inside.values()) - ours_ms
+    stock_inside_ms = sum(ms for op, ms in (stock_ms or {}).items() if _MATMUL_OR_CONVOLUTION.search(op))
+    return sum(times_ms.values()) - vendors_ms - min(ours_ms, max(stock_inside_ms - vendors_ms, 0))
 
 
 def peak_memory_bytes(side: Side) -> int:

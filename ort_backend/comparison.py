@@ -7,26 +7,25 @@ ops that it replaces.
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import onnx
-from onnx import ModelProto, helper
+from onnx import ModelProto, NodeProto, TensorProto, helper
 
 from gpu_profiler.verification import Verifier
 from opgraph.dims import size_of
 from opgraph.errors import FusemineError
-from opgraph.group import Group
-from opgraph.onnx_types import DTYPE_CODES
 from ort_backend.differences import Outputs, apart, differing_output, largest_error, repeatable_outputs
 from ort_backend.feeds import Inputs, Sizes
 from ort_backend.library import Library
 from ort_backend.preparing import Prepared
-from ort_backend.rewriting import Fusion, without_fallbacks
+from ort_backend.rewriting import Fusion, replacing_nodes, rewritten, without_fallbacks
 from ort_backend.sessions import Feeds, Level, RuntimeRefusal, open_session, run, session_options
+from ort_backend.weights import read_tensor
 
 _WATCHED_BYTES = 1 << 30
 """Each op's first node is checked on its values, and further nodes while this much holds them."""
@@ -49,11 +48,11 @@ class Comparison:
 
 
 def compare(
-    prepared: Prepared, fusions: Sequence[Fusion], applied: ModelProto, library: Library | None
+    prepared: Prepared, fusions: Sequence[Fusion], weights: Mapping[str, TensorProto], library: Library | None
 ) -> Comparison:
     """Raises `Mismatch`, or `RuntimeRefusal` if a model cannot run. Kernels may crash: run it isolated."""
     trials = _trials(prepared)
-    if library and (unfit := _unfit_fusions(prepared, fusions, library, trials)):
+    if fusions and (unfit := _unfit_fusions(prepared, fusions, weights, library, trials)):
         return Comparison(unfit=unfit)
     names = repeatable_outputs(prepared.model)
     notes = []
@@ -61,8 +60,13 @@ def compare(
         notes.append("The model runs at no second size that was tried, so it was compared at one.")
     if random := len(prepared.model.graph.output) - len(names):
         notes.append(f"Random ops reach {random} of the outputs; kernels were still checked one by one.")
-    # The fallbacks are the original's own ops, so they must agree. That leaves the kernels' last bits.
-    if wrong := _first_differing(_results(_session(prepared, applied, "none"), trials), trials, names):
+    applied, unfolded = (
+        rewritten(prepared.model, prepared.graph, chosen, weights.values(), library.domain if library else "")
+        for chosen in (fusions, [fusion for fusion in fusions if fusion.op])
+    )
+    # The fallbacks are the original's own ops, so they must agree. That leaves the last bits of the
+    # kernels and folds.
+    if wrong := _first_differing(_results(_session(prepared, unfolded, "none"), trials), trials, names):
         raise Mismatch(f"the output {wrong!r} differs from the original's even without kernels")
     results = _results(_session(prepared, without_fallbacks(applied), prepared.level, library), trials)
     error = max(largest_error(got, trial.wanted, names) for got, trial in zip(results, trials, strict=True))
@@ -131,10 +135,17 @@ def _open(model: Path | bytes, level: Level, library: Library | None = None) -> 
 
 
 def _unfit_fusions(
-    prepared: Prepared, fusions: Sequence[Fusion], library: Library, trials: Sequence[_Trial]
+    prepared: Prepared,
+    fusions: Sequence[Fusion],
+    weights: Mapping[str, TensorProto],
+    library: Library | None,
+    trials: Sequence[_Trial],
 ) -> dict[int, str]:
-    watched = _watched(fusions)
-    session = _session(prepared, _probe(prepared.model, fusions, watched), "none")
+    fed = {value.name for value in prepared.model.graph.input}
+    stored = {t.name: t for t in (*prepared.model.graph.initializer, *weights.values()) if t.name not in fed}
+    watched = _watched(fusions, stored.keys())
+    nodes = replacing_nodes(prepared.model, fusions, library.domain if library else "")
+    session = _session(prepared, _probe(prepared.model, fusions, watched, stored.keys()), "none")
     unfit: dict[int, str] = {}
 
     def check_shapes(seen: Outputs) -> None:
@@ -150,29 +161,39 @@ def _unfit_fusions(
         seen = run(session, trial.feeds)
         check_shapes(seen)
         for at in sorted(watched - unfit.keys()):
-            if reason := _value_fault(fusions[at], library, seen):
-                unfit |= {other: reason for other, f in enumerate(fusions) if f.op == fusions[at].op}
+            fusion = fusions[at]
+            values = {
+                name: read_tensor(stored[name], prepared.data.parent)
+                if name in stored
+                else seen[_value_name(name)]
+                for name in (*fusion.cut.inputs, *fusion.inputs, *fusion.cut.outputs)
+            }
+            if reason := _value_fault(fusion, _run_alone(nodes[at], values, library), values):
+                unfit |= {other: reason for other, f in enumerate(fusions) if f.cut.group == fusion.cut.group}
     return unfit
 
 
-def _watched(fusions: Sequence[Fusion]) -> set[int]:
-    watched, ops, total_bytes = set(), set(), 0
+def _watched(fusions: Sequence[Fusion], stored: Container[str]) -> set[int]:
+    watched, groups, total_bytes = set(), set(), 0
     for at, fusion in enumerate(fusions):
         group = fusion.cut.group.sized()
-        total_bytes += sum(group.types[value].nbytes for value in (*group.inputs, *group.outputs))
-        if fusion.op not in ops or total_bytes < _WATCHED_BYTES:
+        edge = (own for own in (*group.inputs, *group.outputs) if fusion.cut.values[own] not in stored)
+        total_bytes += sum(group.types[own].nbytes for own in edge)
+        if fusion.cut.group not in groups or total_bytes < _WATCHED_BYTES:
             watched.add(at)
-            ops.add(fusion.op)
+            groups.add(fusion.cut.group)
     return watched
 
 
-def _probe(model: ModelProto, fusions: Sequence[Fusion], watched: set[int]) -> ModelProto:
+def _probe(
+    model: ModelProto, fusions: Sequence[Fusion], watched: set[int], stored: Container[str]
+) -> ModelProto:
     """The unfused model, whose outputs are the shapes at each fusion's edge, and the watched values."""
     probe = ModelProto()
     probe.CopyFrom(model)
     edges = [[*fusion.cut.inputs, *fusion.cut.outputs] for fusion in fusions]
     values = dict.fromkeys(value for edge in edges for value in edge)
-    shown = dict.fromkeys(value for at in sorted(watched) for value in edges[at])
+    shown = dict.fromkeys(value for at in sorted(watched) for value in edges[at] if value not in stored)
     for op, name_of, sources in (("Shape", _shape_name, values), ("Identity", _value_name, shown)):
         probe.graph.node.extend(helper.make_node(op, [value], [name_of(value)]) for value in sources)
         probe.graph.output.extend(onnx.ValueInfoProto(name=name_of(value)) for value in sources)
@@ -201,14 +222,13 @@ def _shape_fault(fusion: Fusion, seen: Outputs) -> str:
     return ""
 
 
-def _value_fault(fusion: Fusion, library: Library, seen: Outputs) -> str:
-    """Raises `Mismatch` if the kernel is wrong. Says so if it is right and ONNX Runtime still differs."""
+def _value_fault(fusion: Fusion, results: Outputs, values: Outputs) -> str:
+    """Raises `Mismatch` if a kernel is wrong. Says so if it is right and ONNX Runtime still differs."""
     group = fusion.cut.group
-    feeds, wanted = (
-        {own: seen[_value_name(fusion.cut.values[own])] for own in side}
-        for side in (group.inputs, group.outputs)
+    feeds, wanted, got = (
+        {own: source[fusion.cut.values[own]] for own in side}
+        for side, source in ((group.inputs, values), (group.outputs, values), (group.outputs, results))
     )
-    got = run(_open(_alone(group, fusion.op.name, library.domain), "none", library), feeds)
     differing = {own: apart(got[own], wanted[own]) for own in wanted}
     if not any(mask.any() for mask in differing.values()):
         return ""
@@ -217,21 +237,25 @@ def _value_fault(fusion: Fusion, library: Library, seen: Outputs) -> str:
         return "on empty tensors, ONNX Runtime's results differ from the kernel's"
     verifier = Verifier(group.with_shapes([feeds[x].shape for x in group.inputs]), feeds=feeds)
     if fault := verifier.mismatch(list(got.values())):
+        if not fusion.op:
+            return f"the folded weights lose too many digits: {fault}"
         raise Mismatch(f"{place} is wrong: {fault}")
     if fault := verifier.mismatch([np.where(differing[own], wanted[own], got[own]) for own in wanted]):
         return f"the kernel is exact where ONNX Runtime is not, so results would change: {fault}"
     return ""
 
 
-def _alone(group: Group, op_name: str, domain: str) -> bytes:
-    """A model of one fused node, without a fallback."""
+def _run_alone(node: NodeProto, values: Outputs, library: Library | None) -> Outputs:
+    """In a model of this one node, without a fallback."""
     inputs, outputs = (
-        [helper.make_tensor_value_info(own, DTYPE_CODES[group.types[own].dtype], None) for own in side]
-        for side in (group.inputs, group.outputs)
+        [
+            helper.make_tensor_value_info(v, helper.np_dtype_to_tensor_dtype(values[v].dtype), None)
+            for v in side
+        ]
+        for side in (dict.fromkeys(node.input), node.output)
     )
-    node = helper.make_node(op_name, group.inputs, group.outputs, domain=domain)
-    opsets = [helper.make_opsetid("", 13), helper.make_opsetid(domain, 1)]
+    opsets = [helper.make_opsetid(*opset) for opset in ({node.domain: 1} | {"": 13}).items()]
     model = helper.make_model(
         helper.make_graph([node], "alone", inputs, outputs), opset_imports=opsets, ir_version=8
     )
-    return bytes(model.SerializeToString())
+    return run(_open(model.SerializeToString(), "none", library), {name: values[name] for name in node.input})

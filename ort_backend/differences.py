@@ -28,7 +28,7 @@ def apart(got: Array, wanted: Array) -> Array:
         return np.asarray(got != wanted)
     relative, absolute = _TOLERANCE[wanted.dtype.name]
     sizes = np.abs(glance(wanted).astype(np.float64))
-    sizes = sizes[sizes < 1e4]  # A mask's huge values would excuse everything.
+    sizes = sizes[(sizes > 0) & (sizes < 1e4)]  # Neither a mask's huge values nor a Relu's zeros are usual.
     usual = float(np.median(sizes)) if sizes.size else 0
     with np.errstate(all="ignore"):
         return ~np.isclose(got, wanted, relative, absolute + relative * usual, equal_nan=True)

@@ -3,18 +3,21 @@
 from __future__ import annotations
 
 import shutil
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cache, partial
 from pathlib import Path
 
 from gpu_profiler.c_compiler import CompileError, Compiler
 from kernelgen.lowering import can_lower
 from kernelgen.nest import Unsupported
+from opgraph.folds import fold_of
 from opgraph.graph import Graph
 from opgraph.group import Group, cut
 from ort_backend.comparison import Comparison, compare
 from ort_backend.isolation import isolated
-from ort_backend.library import FusedOp, Library, build_library, failing_ops, fused_op
+from ort_backend.library import Library, build_library, failing_ops, fused_op
+from ort_backend.new_weights import NewWeights
 from ort_backend.preparing import Prepared
 from ort_backend.publishing import Files
 from ort_backend.rewriting import Fusion, rewritten
@@ -41,7 +44,7 @@ def buildable(group: Group) -> bool:
 
 def fuse(
     prepared: Prepared,
-    plan: Iterable[Nodes],
+    plan: Mapping[Nodes, str],
     compiler: Compiler,
     cache_dir: Path,
     files: Files,
@@ -49,38 +52,48 @@ def fuse(
 ) -> Fused:
     """Writes `files`, whose data file is the prepared one. That stays only if `external`, or over 2 GB.
 
-    Raises `Mismatch`, `Crash`, `RuntimeRefusal` or `CompileError`.
+    `plan` holds each group's rewrite. Raises `Mismatch`, `Crash`, `RuntimeRefusal` or `CompileError`.
     """
-    fusions, unfused = _fusions(prepared.graph, plan, compiler.lanes)
+    weights = NewWeights(prepared.model, prepared.data)
+    fusions, unfused = _fusions(prepared.graph, plan, weights, compiler.lanes)
     while True:
         library, unfit = _built(fusions, compiler, cache_dir)
         if not unfit:
-            model = rewritten(prepared.model, prepared.graph, fusions, library.domain if library else "")
-            comparison = isolated(compare, prepared, fusions, model, library)
+            comparison = isolated(compare, prepared, fusions, weights.tensors, library)
             if not (unfit := dict(comparison.unfit)):
                 break
         unfused |= {fusions[at].nodes: reason for at, reason in unfit.items()}
         fusions = [fusion for at, fusion in enumerate(fusions) if at not in unfit]
+    domain = library.domain if library else ""
+    model = rewritten(prepared.model, prepared.graph, fusions, weights.tensors.values(), domain)
     if library:
         shutil.copy(library.path, files.library)
     save_with_weights(model, files.model, files.data, external)
-    return Fused(
-        len(fusions), len(model.graph.node), library.domain if library else None, unfused, comparison
-    )
+    return Fused(len(fusions), len(model.graph.node), domain or None, unfused, comparison)
 
 
-def _fusions(graph: Graph, plan: Iterable[Nodes], lanes: int) -> tuple[list[Fusion], dict[Nodes, str]]:
+def _fusions(
+    graph: Graph, plan: Mapping[Nodes, str], weights: NewWeights, lanes: int
+) -> tuple[list[Fusion], dict[Nodes, str]]:
     """Equal groups share one op."""
-    ops: dict[Group, FusedOp] = {}
+    op_of = cache(partial(fused_op, lanes=lanes))
     fusions, unfused = [], {}
-    for nodes in plan:
+    for nodes, rewrite in plan.items():
         place = cut(graph, nodes)
+        if rewrite == "fold" and (fold := fold_of(place.group)):
+            if folded := weights.folded(fold, place.values):
+                fusions.append(Fusion(nodes, place, None, (place.values[fold.image], *folded)))
+            else:
+                unfused[nodes] = "its folded weights would not be finite"
+            continue
         try:
-            if place.group not in ops:
-                ops[place.group] = fused_op(place.group, lanes)
-            fusions.append(Fusion(nodes, place, ops[place.group]))
+            op = op_of(place.group)
         except Unsupported as error:
             unfused[nodes] = f"no kernel can be generated: {error}"
+            continue
+        packed = {x: weights.packed(place.values[x], packing) for x, packing in op.kernel.packings.items()}
+        inputs = tuple(packed.get(x, place.values[x]) for x in place.group.inputs)
+        fusions.append(Fusion(nodes, place, op, inputs))
     return fusions, unfused
 
 
@@ -88,11 +101,11 @@ def _built(
     fusions: Sequence[Fusion], compiler: Compiler, cache_dir: Path
 ) -> tuple[Library | None, dict[int, str]]:
     """The library, or else the fusions whose kernels keep it from being built."""
-    ops = list(dict.fromkeys(fusion.op for fusion in fusions))
+    ops = list(dict.fromkeys(fusion.op for fusion in fusions if fusion.op))
     try:
         return build_library(ops, compiler, cache_dir) if ops else None, {}
     except CompileError:
         failing = failing_ops(ops, compiler, cache_dir)
         if not failing:
             raise
-        return None, {at: failing[f.op] for at, f in enumerate(fusions) if f.op in failing}
+        return None, {at: failing[f.op] for at, f in enumerate(fusions) if f.op and f.op in failing}

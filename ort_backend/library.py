@@ -35,7 +35,11 @@ def fused_op(group: Group, lanes: int) -> FusedOp:
     """Raises `kernelgen.nest.Unsupported`."""
     kernel = c_kernel(group, lanes)
     content = digest([group.key, c_source([kernel], lanes)])
-    return FusedOp(f"Fused{_capitalised(group.family)}_{content}", group, kernel)
+    return FusedOp(op_prefix(group.family) + content, group, kernel)
+
+
+def op_prefix(family: str) -> str:
+    return f"Fused{family.title().replace('_', '')}_"
 
 
 def build_library(ops: Collection[FusedOp], compiler: Compiler, cache_dir: Path) -> Library:
@@ -119,10 +123,6 @@ def _input_extents(group: Group, shape: Shape) -> str:
 
 def _output_extents(group: Group) -> list[Dim]:
     return [dim for value in group.outputs for dim in group.types[value].shape]
-
-
-def _capitalised(family: str) -> str:
-    return family.title().replace("_", "")
 
 
 def _listed(items: Iterable[object]) -> str:

@@ -1,13 +1,15 @@
-"""Replaces groups by fused nodes, each with a local function that runs when the library is not loaded."""
+"""Replaces groups by single nodes. A kernel's has a local function, for when the library is not loaded."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 from onnx import FunctionProto, ModelProto, NodeProto, TensorProto, ValueInfoProto, helper, numpy_helper
 
+from kernelgen.packing import Packing
 from opgraph.graph import Graph
 from opgraph.group import Cut
 from opgraph.onnx_types import DTYPE_CODES
@@ -18,6 +20,7 @@ from ort_backend.protos import all_nodes, drop_unneeded, refill
 from ort_backend.sessions import NCHWC_DOMAIN, nchwc_block
 
 _FIRST_IR_WITH_FUNCTIONS = 8
+_FIRST_OPSET_WITH_SLICE_INPUTS = 10
 _SPELLED_DEFAULTS = {
     op: {"axis": -1, "stash_type": 1} for op in ("LayerNormalization", "SimplifiedLayerNormalization")
 }
@@ -26,38 +29,57 @@ _SPELLED_DEFAULTS = {
 
 @dataclass(frozen=True)
 class Fusion:
+    """A group, and the one node that takes its place."""
+
     nodes: tuple[int, ...]
     """As the plan names the group."""
     cut: Cut
-    op: FusedOp
+    op: FusedOp | None
+    """None for a fold, whose node is the runtime's own convolution."""
+    inputs: tuple[str, ...]
+    """Of the node, which reads new weights in place of the group's."""
 
 
-def rewritten(source: ModelProto, graph: Graph, fusions: Sequence[Fusion], domain: str) -> ModelProto:
-    """`graph` is `source` as imported."""
+def replacing_nodes(source: ModelProto, fusions: Sequence[Fusion], domain: str) -> list[NodeProto]:
+    producers = {name: node for node in source.graph.node for name in node.output}
+    nodes = []
+    for fusion in fusions:
+        cut = fusion.cut
+        if fusion.op:
+            nodes.append(helper.make_node(fusion.op.name, fusion.inputs, cut.outputs, domain=domain))
+        else:
+            conv = producers[cut.values[cut.group.nodes[0].outputs[0]]]
+            nodes.append(helper.make_node("Conv", fusion.inputs, cut.outputs, conv.name))
+            nodes[-1].attribute.extend(a for a in conv.attribute if not a.name.startswith("activation"))
+    return nodes
+
+
+def rewritten(
+    source: ModelProto, graph: Graph, fusions: Sequence[Fusion], weights: Iterable[TensorProto], domain: str
+) -> ModelProto:
+    """`graph` is `source` as imported, and `weights` are the new ones."""
     model = ModelProto()
     model.CopyFrom(source)
-    if fusions:
+    model.graph.initializer.extend(weights)
+    first_of_op = {fusion.op: fusion.cut for fusion in reversed(fusions) if fusion.op}
+    if first_of_op:
         model.ir_version = max(model.ir_version, _FIRST_IR_WITH_FUNCTIONS)
     originals = _Originals(source, graph)
-    first_of_op = {fusion.op.name: fusion for fusion in reversed(fusions)}
-    model.functions.extend(originals.function(first_of_op[name], domain) for name in sorted(first_of_op))
+    for op in sorted(first_of_op, key=lambda op: op.name):
+        model.functions.append(originals.function(op, first_of_op[op], domain))
     typed = {value.name for value in (*model.graph.value_info, *model.graph.output)}
     names = {node.name for node in model.graph.node}
-    for at, fusion in enumerate(fusions):
-        cut, name = fusion.cut, f"{domain}.{at}"
-        unique = "" if name in names else name
-        model.graph.node.append(
-            helper.make_node(fusion.op.name, cut.inputs, cut.outputs, unique, domain=domain)
-        )
-        model.graph.value_info.extend(_value_info(v, graph.types[v]) for v in cut.outputs if v not in typed)
+    for at, node in enumerate(replacing_nodes(source, fusions, domain)):
+        if node.domain and (name := f"{domain}.{at}") not in names:
+            node.name = name
+        model.graph.node.append(node)
+        model.graph.value_info.extend(_value_info(v, graph.types[v]) for v in node.output if v not in typed)
     # The fused nodes come later, so they win over the nodes that they replace. Views still read stay.
     drop_unneeded(model.graph)
     if any(node.domain == NCHWC_DOMAIN for node in all_nodes(model)) and (block := nchwc_block()):
         model.graph.node.extend(block_check(block))
     used = {"", "ai.onnx", *(node.domain for node in all_nodes(model))}
-    versions = {opset.domain: opset.version for opset in model.opset_import} | (
-        {domain: 1} if fusions else {}
-    )
+    versions = {opset.domain: opset.version for opset in model.opset_import} | ({domain: 1} if domain else {})
     refill(model.opset_import, (helper.make_opsetid(d, versions[d]) for d in sorted(used & versions.keys())))
     return model
 
@@ -76,6 +98,31 @@ def _value_info(name: str, tensor: TensorType) -> ValueInfoProto:
     return helper.make_tensor_value_info(name, DTYPE_CODES[tensor.dtype], shape)
 
 
+def _unpacking(name: str, packing: Packing, opset: int) -> list[NodeProto]:
+    """Nodes that give a packed weight back. ONNX Runtime folds them into a constant as it loads the model."""
+    nodes: list[NodeProto] = []
+
+    def constant(values: Sequence[int]) -> str:
+        tensor = numpy_helper.from_array(np.array(values, np.int64))
+        nodes.append(helper.make_node("Constant", [], [f"{name}_k{len(nodes)}"], value=tensor))
+        return nodes[-1].output[0]
+
+    value = name
+    for at, step in enumerate(packing.undoing):
+        starts, result = [0] * len(step.values), f"{name}_step{at}"
+        if step.op == "transpose":
+            node = helper.make_node("Transpose", [value], [result], perm=step.values)
+        elif step.op == "reshape":
+            node = helper.make_node("Reshape", [value, constant(step.values)], [result])
+        elif opset < _FIRST_OPSET_WITH_SLICE_INPUTS:
+            node = helper.make_node("Slice", [value], [result], starts=starts, ends=step.values)
+        else:
+            node = helper.make_node("Slice", [value, constant(starts), constant(step.values)], [result])
+        nodes.append(node)
+        value = result
+    return nodes or [helper.make_node("Identity", [name], [f"{name}_step0"])]
+
+
 class _Originals:
     """Copies a group's nodes as the model spells them, so that a fallback does what the model did."""
 
@@ -85,17 +132,21 @@ class _Originals:
         self._producers = {name: node for node in model.graph.node for name in node.output}
         self._initializers = {tensor.name: tensor for tensor in model.graph.initializer}
 
-    def function(self, fusion: Fusion, domain: str) -> FunctionProto:
+    def function(self, op: FusedOp, cut: Cut, domain: str) -> FunctionProto:
         """Its values are renamed, and all that the kernel does not take as an input is made inside."""
-        cut, group = fusion.cut, fusion.cut.group
+        group = cut.group
         own = {value: name for name, value in cut.values.items() if name not in group.literals}
         names = {"": ""} | dict(zip(cut.inputs, group.inputs, strict=True))
+        version = max(opset.version for opset in self._opsets if opset.domain in ("", "ai.onnx"))
         body: list[NodeProto] = []
+        for name, packing in op.kernel.packings.items():
+            body += _unpacking(name, packing, version)
+            names[cut.values[name]] = body[-1].output[0]
         for at in cut.nodes:
             self._copy(self._producers[self._graph.nodes[at].outputs[0]], own, names, body)
         domains = {"", "ai.onnx", *(node.domain for node in body)}
         opsets = sorted((o for o in self._opsets if o.domain in domains), key=lambda opset: opset.domain)
-        return helper.make_function(domain, fusion.op.name, group.inputs, group.outputs, body, opsets)
+        return helper.make_function(domain, op.name, group.inputs, group.outputs, body, opsets)
 
     def _copy(
         self, node: NodeProto, own: Mapping[str, str], names: dict[str, str], body: list[NodeProto]

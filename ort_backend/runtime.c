@@ -7,6 +7,7 @@
 #include <stdatomic.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <unistd.h>
 
 #include "../gpu_profiler/ort_api.h"
 #include "cpu_features.h"
@@ -16,8 +17,11 @@ enum {
     /* Handing work to another thread costs about a tenth of this. */
     PART_CYCLES = 16000,
     MAX_PARTS = 64,
-    /* After this many calls in which no other thread helped, only every such call is split. */
-    LONELY_CALLS = 32,
+    /* A node's first calls, and then one in so many, find out how many threads its session has. */
+    FIRST_PROBES = 4,
+    PROBE_INTERVAL = 32,
+    /* A kernel returns this, or 1 if it is out of memory. */
+    INDEX_OUT_OF_RANGE = 2,
 };
 
 #define TRY(call)                    \
@@ -27,6 +31,7 @@ enum {
     } while (0)
 
 static const OrtApi *ort;
+static int64_t most_parts;
 
 typedef struct {
     OrtCustomOp callbacks;
@@ -36,7 +41,8 @@ typedef struct {
 /* One node of one session. */
 typedef struct {
     const FusedOp *op;
-    atomic_uint lonely_calls;
+    atomic_uint shared_calls;
+    atomic_long threads; /* the most that have worked on one call */
 } Instance;
 
 typedef struct {
@@ -44,8 +50,8 @@ typedef struct {
     void *const *buffers;
     const int64_t *sizes;
     int64_t parts;
-    pthread_t caller;
-    atomic_int failed, helped;
+    pthread_t *workers; /* of each part */
+    atomic_int status;
 } Job;
 
 static OrtStatus *error(int code, const char *format, ...) {
@@ -122,28 +128,40 @@ static OrtStatus *make_outputs(const FusedOp *op, OrtKernelContext *context, con
 
 static void run_part(void *shared, size_t part) {
     Job *job = shared;
-    if (job->op->kernel(job->buffers, job->sizes, (int64_t)part, job->parts)) job->failed = 1;
-    if (!job->helped && !pthread_equal(job->caller, pthread_self())) job->helped = 1;
+    int status = job->op->kernel(job->buffers, job->sizes, (int64_t)part, job->parts);
+    if (status) job->status = status;
+    job->workers[part] = pthread_self();
 }
 
-/* The API does not tell the pool's size. A power of two shares out evenly among few threads. */
-static int64_t part_count(int64_t cycles) {
-    int64_t parts = 1;
-    while (parts < MAX_PARTS && cycles >= 2 * parts * PART_CYCLES) parts *= 2;
-    return parts;
-}
-
-static OrtStatus *run_job(Instance *instance, OrtKernelContext *context, Job *job) {
-    if (job->parts > 1) {
-        unsigned calls = instance->lonely_calls++;
-        if (calls > LONELY_CALLS && calls % LONELY_CALLS) job->parts = 1;
+static int64_t distinct_workers(const Job *job) {
+    int64_t count = 0;
+    for (int64_t part = 0; part < job->parts; part++) {
+        int64_t first = 0;
+        while (!pthread_equal(job->workers[first], job->workers[part])) first++;
+        count += first == part;
     }
+    return count;
+}
+
+/* Each part of a matmul reads a whole operand, so there should be one part for each thread. The API does
+ * not tell their number. A probe offers a part for each core, and counts the threads that take one. */
+static OrtStatus *run_job(Instance *instance, OrtKernelContext *context, Job *job, int64_t cycles) {
+    int64_t worthwhile = cycles / PART_CYCLES;
+    unsigned calls = worthwhile > 1 ? instance->shared_calls++ : 0;
+    int is_probe = worthwhile > 1 && (calls < FIRST_PROBES || calls % PROBE_INTERVAL == 0);
+    int64_t wanted = is_probe ? most_parts : instance->threads;
+    job->parts = worthwhile < 2 ? 1 : worthwhile < wanted ? worthwhile : wanted;
     if (job->parts == 1)
         run_part(job, 0);
     else
         TRY(ort->KernelContext_ParallelFor(context, run_part, (size_t)job->parts, 0, job));
-    if (job->helped) instance->lonely_calls = 0;
-    return job->failed ? error(ORT_FAIL, "fusemine: the kernel is out of memory") : NULL;
+    int64_t threads = is_probe ? distinct_workers(job) : 1;
+    if (threads > instance->threads) instance->threads = threads;
+    if (job->status == INDEX_OUT_OF_RANGE)
+        return error(ORT_INVALID_ARGUMENT,
+                     "fusemine: indices element out of data bounds: an index of a Gather in this node is "
+                     "outside the axis that it picks from");
+    return job->status ? error(ORT_FAIL, "fusemine: the kernel is out of memory") : NULL;
 }
 
 static OrtStatus *compute(void *kernel, OrtKernelContext *context) {
@@ -155,8 +173,9 @@ static OrtStatus *compute(void *kernel, OrtKernelContext *context) {
     TRY(read_inputs(op, context, buffers, sizes));
     int64_t cycles = op->measure(sizes, extents);
     TRY(make_outputs(op, context, extents, buffers + op->inputs, &all_empty));
-    Job job = {op, buffers, sizes, part_count(cycles), pthread_self(), 0, 0};
-    return all_empty ? NULL : run_job(instance, context, &job);
+    pthread_t workers[MAX_PARTS];
+    Job job = {op, buffers, sizes, 1, workers, 0};
+    return all_empty ? NULL : run_job(instance, context, &job, cycles);
 }
 
 static const FusedOp *op_of(const OrtCustomOp *callbacks) { return ((const Registration *)callbacks)->op; }
@@ -165,6 +184,7 @@ static OrtStatus *create(const OrtCustomOp *self, const OrtApi *api, const OrtKe
     Instance *instance = *kernel = calloc(1, sizeof *instance);
     if (!instance) return error(ORT_FAIL, "fusemine: out of memory");
     instance->op = op_of(self);
+    instance->threads = 1;
     if (getenv("FUSEMINE_TRACE")) fprintf(stderr, "fusemine: %s runs as a kernel\n", instance->op->name);
     return NULL;
 }
@@ -200,6 +220,8 @@ static pthread_mutex_t domain_lock = PTHREAD_MUTEX_INITIALIZER;
 
 static OrtStatus *make_domain(void) {
     OrtCustomOpDomain *made;
+    long cores = sysconf(_SC_NPROCESSORS_ONLN);
+    most_parts = cores < 2 ? 2 : cores < MAX_PARTS ? cores : MAX_PARTS;
     registrations = calloc(fusemine_op_count, sizeof *registrations);
     if (!registrations) return error(ORT_FAIL, "fusemine: out of memory");
     TRY(ort->CreateCustomOpDomain(fusemine_domain, &made));

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import os
+import tempfile
 from collections import defaultdict
 from collections.abc import Callable
 from pathlib import Path
@@ -12,7 +13,7 @@ from typing import BinaryIO
 import numpy as np
 import onnx
 import onnx_ir as ir
-from onnx import ModelProto, NodeProto, TensorProto
+from onnx import ModelProto, NodeProto, TensorProto, numpy_helper
 
 from opgraph.errors import FusemineError
 from opgraph.tensors import Array
@@ -55,12 +56,41 @@ def gather_weights(model: ModelProto, folder: Path, target: Path, stand_in: Stan
     _embed(model, target.parent, under_bytes=SMALL_TENSOR_BYTES)
 
 
+def read_tensor(tensor: TensorProto, folder: Path) -> Array:
+    """An external tensor is mapped, and so takes no memory until it is read."""
+    if not _is_external(tensor):
+        return numpy_helper.to_array(tensor)
+    dtype = onnx.helper.tensor_dtype_to_np_dtype(tensor.data_type)
+    with _opened(tensor, folder) as source:
+        return np.asarray(np.memmap(source, dtype, "r", source.tell(), tuple(tensor.dims)))
+
+
+def appended(array: Array, name: str, data: Path) -> TensorProto:
+    """A tensor whose content, unless it is small, is added to the file `data`."""
+    if array.nbytes < SMALL_TENSOR_BYTES:
+        return numpy_helper.from_array(array, name)
+    code = onnx.helper.np_dtype_to_tensor_dtype(array.dtype)
+    tensor = TensorProto(name=name, dims=array.shape, data_type=code)
+    with data.open("ab") as out:
+        out.write(bytes(-out.tell() % _ALIGNMENT_BYTES))
+        _point_at(tensor, data.name, out.tell(), array.nbytes)
+        out.write(array.reshape(-1).view(np.uint8).data)
+    return tensor
+
+
 def save_with_weights(model: ModelProto, path: Path, data: Path, external: bool) -> None:
-    """Save a model whose weights were gathered in `data`. Unless `external`, they move in if they fit."""
-    fits = model.ByteSize() + data.stat().st_size < _LARGEST_MODEL_BYTES
-    if (fits and not external) or not data_files(model, data.parent):
+    """Save a model whose weights lie in `data`, or beside it. Unless `external`, they move in if they fit.
+
+    Otherwise `data` ends up with all that the model uses, and with no weight that new ones replaced.
+    """
+    outside = [_size_bytes(tensor) for tensor in all_tensors(model) if _is_external(tensor)]
+    if not outside or (model.ByteSize() + sum(outside) < _LARGEST_MODEL_BYTES and not external):
         _embed(model, data.parent)
         data.unlink()
+    elif data_files(model, data.parent) != [data]:
+        with tempfile.TemporaryDirectory(dir=data.parent) as scratch:
+            gather_weights(model, data.parent, Path(scratch, data.name))
+            Path(scratch, data.name).replace(data)
     onnx.save(model, path, format="protobuf")
 
 

@@ -80,7 +80,9 @@ def _measured(baseline: Side, fused: Side, seconds: float) -> dict[str, Any]:
         result |= {key: estimate.value, f"{key}_interval": [estimate.low, estimate.high]}
     for name, times_ms in profiles.items():
         result[f"{name}_peak_bytes"] = peak_memory_bytes(sides[name])
-        result[f"{name}_outside_share"] = outside_ms(times_ms) / (sum(times_ms.values()) or 1)
+        result[f"{name}_outside_share"] = outside_ms(times_ms, profiles["baseline"]) / (
+            sum(times_ms.values()) or 1
+        )
     return result
 
 

@@ -57,7 +57,7 @@ def test_measuring_on_an_absent_gpu_is_an_error(tmp_path, silu):
 @pytest.mark.parametrize(
     ("body", "cause"),
     [
-        ("t = MatMul(x, x)\ny = Relu(t)", "not one legal group: MatMul"),
+        ("t = Hardmax(x)\ny = Relu(t)", "not one legal group: Hardmax"),
         ("y = Identity(x)", "needs no kernel"),
     ],
 )

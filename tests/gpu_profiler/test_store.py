@@ -157,7 +157,7 @@ def test_a_changed_byte_is_refused_or_harmless(exported):
         (lambda path: pq.write_table(pa.table({"a": [1]}), path), "does not hold fusemine's labels"),
         (
             lambda path: pq.write_table(
-                pa.table({"a": [1]}, metadata={"fusemine.labels.version": "2"}), path
+                pa.table({"a": [1]}, metadata={"fusemine.labels.version": "3"}), path
             ),
             "Upgrade fusemine",
         ),
@@ -180,7 +180,8 @@ def test_a_failed_export_leaves_no_file(tmp_path):
 def test_labels_from_before_peak_memory_still_load_and_their_store_takes_new_ones(exported, tmp_path):
     peaks = ["fused_peak_bytes", "unfused_peak_bytes"]
     old = label(8, **dict.fromkeys(peaks))
-    pq.write_table(pq.read_table(exported).drop_columns(peaks), exported)
+    table = pq.read_table(exported).drop_columns(peaks)
+    pq.write_table(table.replace_schema_metadata({"fusemine.labels.version": "1"}), exported)
     assert old in read_labels(exported)[0]
     with LabelStore(tmp_path / "old.db") as store:
         store.add(label(8))

@@ -63,3 +63,9 @@ def test_the_speedup_ignores_drift_and_outliers_and_its_interval_allows_for_plac
 
 def test_the_runtime_s_own_matmuls_and_convolutions_are_inside():
     assert outside_ms({"FusedMatMul": 4, "Conv": 2, "MatMulIntegerToFloat": 8, "Softmax": 1}) == 1
+
+
+def test_our_matmul_kernels_hide_no_time_of_the_ops_that_they_took_in():
+    stock = {"Gemm": 10, "Gelu": 4, "Softmax": 1}
+    assert outside_ms({"Gemm": 2, "FusedMatmulEpilogue_1": 11, "FusedReduce_2": 1}, stock) == 3 + 1
+    assert outside_ms({"Gemm": 2, "FusedAttention_1": 7, "FusedReduce_2": 1}, stock) == 1
