@@ -34,7 +34,7 @@ class KernelCache:
 
     def kernel(self, group: Group) -> CpuKernel:
         code = c_kernel(group, self.compiler.lanes)
-        return CpuKernel(code, digest([_setting(self.compiler, code.headers), code.source]))
+        return CpuKernel(code, digest([_setting(self.compiler, code.headers), code.definitions, code.source]))
 
     def compile(self, kernels: Sequence[CpuKernel], timeout_s: float) -> dict[str, str]:
         """Gives the compiler's message by hash for each kernel that failed. Raises `TimeoutError`."""

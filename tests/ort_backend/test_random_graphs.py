@@ -3,7 +3,9 @@ import onnx
 import pytest
 
 from opgraph.onnx_out import to_onnx
+from ort_backend.sessions import nchwc_block
 from tests.ort_backend.applied import fuse_all, kernels_only, saved, session_of
+from tests.random_families import random_family_graph
 from tests.random_graphs import SIZES, random_feeds, random_graph, tolerance
 
 GRAPHS_A_MODEL = 25
@@ -23,18 +25,32 @@ def side_by_side(models):
     return joined
 
 
-def check(seeds, folder):
-    graphs = {seed: random_graph(seed, dynamic=seed % 3 == 0) for seed in seeds}
+def plain_graphs(seeds):
+    return {seed: random_graph(seed, dynamic=seed % 3 == 0) for seed in seeds}
+
+
+def family_graphs(seeds):
+    """Every other one may hold ops in ONNX Runtime's blocked layout."""
+    return {
+        seed: random_family_graph(seed, seed % 3 == 0, nchwc_block() if seed % 2 else None) for seed in seeds
+    }
+
+
+def check(graphs, folder, raw=True):
+    def weights_of(seed):
+        feeds = random_feeds(graphs[seed], seed, SIZES)
+        return {name: feeds[name] for name in sorted(graphs[seed].constants)}
 
     def feeds_at(sizes):
         return {
             f"{seed}/{name}": array
             for seed, graph in graphs.items()
             for name, array in random_feeds(graph, seed, sizes).items()
+            if name not in graph.constants
         }
 
-    model = side_by_side({seed: to_onnx(graph) for seed, graph in graphs.items()})
-    applied = fuse_all(saved(model, folder / "random.onnx"), raw=True, dims=SIZES)
+    model = side_by_side({seed: to_onnx(graph, weights_of(seed)) for seed, graph in graphs.items()})
+    applied = fuse_all(saved(model, folder / "random.onnx"), raw=raw, dims=SIZES)
     assert applied.groups >= len(graphs) / 2
     assert not [note for note in applied.notes if note.startswith("Left unfused")]
     stock, fused, fallback = session_of(model), kernels_only(applied, threads=2), session_of(applied.model)
@@ -48,10 +64,20 @@ def check(seeds, folder):
 
 
 def test_a_few_random_graphs(tmp_path):
-    check(range(1000, 1006), tmp_path)
+    check(plain_graphs(range(1000, 1006)), tmp_path)
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("first", range(0, 1000, GRAPHS_A_MODEL))
 def test_a_thousand_random_graphs(first, tmp_path):
-    check(range(first, first + GRAPHS_A_MODEL), tmp_path)
+    check(plain_graphs(range(first, first + GRAPHS_A_MODEL)), tmp_path)
+
+
+def test_a_few_random_graphs_of_the_other_families(tmp_path):
+    check(family_graphs(range(1000, 1003)), tmp_path)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("first", range(0, 100, 10))
+def test_a_hundred_random_graphs_of_the_other_families(first, tmp_path):
+    check(family_graphs(range(first, first + 10)), tmp_path, raw=first % 20 == 0)
