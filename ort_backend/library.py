@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from gpu_profiler.c_compiler import CompileError, Compiler, inlined
@@ -12,6 +12,7 @@ from kernelgen.c_kernel import CKernel, c_kernel, c_source
 from opgraph.dims import Dim, Shape
 from opgraph.group import Group, digest
 from opgraph.onnx_types import DTYPE_CODES
+from opgraph.tensors import TensorType
 
 DOMAIN_PREFIX = "fusemine"
 _HERE = Path(__file__).parent
@@ -91,6 +92,8 @@ def _table(ops: Sequence[FusedOp], domain: str, compiler: Compiler) -> str:
 
 def _declarations(op: FusedOp) -> str:
     group = op.group
+    packed = {x: replace(group.types[x], shape=p.packed_shape) for x, p in op.kernel.packings.items()}
+    taken = {**group.types, **packed}
     return "\n".join([
         f"int {op.kernel.name}(void *const *, const int64_t *, int64_t, int64_t);",
         f"static int64_t measure_{op.name}(const int64_t *sizes, int64_t *extents) {{",
@@ -99,8 +102,8 @@ def _declarations(op: FusedOp) -> str:
         f"    return ({work_of(group)}) / {WORK_A_CYCLE};",
         "}",
         f"static const Tensor tensors_{op.name}[] = {{",
-        *(_tensor(group, x, _input_extents(group, group.types[x].shape)) for x in group.inputs),
-        *(_tensor(group, v, "NULL") for v in group.outputs),
+        *(_tensor(taken[x], _input_extents(group, taken[x].shape)) for x in group.inputs),
+        *(_tensor(group.types[v], "NULL") for v in group.outputs),
         "};\n",
     ])  # fmt: skip
 
@@ -111,8 +114,7 @@ def _row(op: FusedOp) -> str:
     return f'    {{"{op.name}", {op.kernel.name}, measure_{op.name}, {_listed(counts)}, tensors_{op.name}}},'
 
 
-def _tensor(group: Group, value: str, extents: str) -> str:
-    tensor = group.types[value]
+def _tensor(tensor: TensorType, extents: str) -> str:
     return f"    {{{int(DTYPE_CODES[tensor.dtype])}, {len(tensor.shape)}, {extents}}},"
 
 
