@@ -19,10 +19,12 @@ from dataclasses import dataclass
 from typing import Literal
 
 from kernelgen.indices import Var
-from kernelgen.nest import Access, Expr, Store, operands_first
+from kernelgen.nest import Access, Expr, Store, constant, operands_first
 from opgraph.dims import Dim
 
 Weighting = Literal["plain", "guarded", "general"]
+
+_ZERO = constant(0, "float")
 
 
 @dataclass(frozen=True)
@@ -33,10 +35,14 @@ class Patch:
     """The start and the stop of `key`, of `depth`, or of both. Outside them, `value` must not be computed."""
     value: Expr
 
+    @property
+    def loads(self) -> list[Access]:
+        return [expr.detail for expr in operands_first([self.value]) if expr.op == "load"]
+
 
 @dataclass(frozen=True)
 class Attention:
-    """Any extent may be 1, or known only at run time. Only the leaves and the stores hold every loop."""
+    """Any extent may be 1, or known only at run time."""
 
     batch: tuple[Var, ...]
     """The outer loops on which `k` or `v` depends, outermost first."""
@@ -73,7 +79,8 @@ class Attention:
             return "plain"
         if weight.op == "where":
             test, chosen, other = weight.args
-            if (test.op, test.args, other) == ("ne", (p, p), p) and chosen.op == "const" and chosen.value == 0:
+            is_nan = test.op == "ne" and all(_unrounded(arg) is p for arg in test.args)
+            if is_nan and test.args[0] is test.args[1] and other is p and _unrounded(chosen) is _ZERO:
                 return "guarded"
         return "general"
 
@@ -84,3 +91,8 @@ class Attention:
         roots += [self.score, self.weight, *(store.value for store in self.stores)]
         leaves = (self.dot, self.probability, self.result)
         return [e.detail for e in operands_first(roots) if e.op == "load" and e not in leaves]
+
+
+def _unrounded(expr: Expr) -> Expr:
+    """Rounding to a half type changes neither a NaN nor a zero."""
+    return _unrounded(expr.args[0]) if expr.op in ("round_f16", "round_bf16") else expr

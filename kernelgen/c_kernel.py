@@ -15,6 +15,8 @@ from dataclasses import dataclass, field
 from functools import cache, lru_cache
 from pathlib import Path
 
+from kernelgen.attention_lowering import attentions
+from kernelgen.c_attention import write_attention
 from kernelgen.c_contraction import ContractionWriter
 from kernelgen.c_contraction_plan import plan_contractions
 from kernelgen.c_stages import write_checks, write_stages
@@ -26,6 +28,7 @@ from opgraph.group import Group
 
 _HEADERS = ("c_vectors.h", "c_memory.h", "c_math.h")
 _CONTRACTION_HEADERS = ("c_matmul.h", "c_panels.h")
+_ATTENTION_HEADERS = ("c_matmul.h", "c_attention.h")
 
 # fmt: off
 _C = Dialect(
@@ -88,14 +91,17 @@ def c_kernel(group: Group, lanes: int) -> CKernel:
         writers = [ContractionWriter(out, siblings) for siblings in plan.siblings]
         for writer in writers:
             writer.write()
+        attended = attentions(group) if group.family == "attention" else ()
+        scratch = [writer.scratch_bytes for writer in writers]
+        scratch += [write_attention(out, one, lanes) for one in attended]
         write_stages(out, group, plan.stages, lanes)
         out.line("return status;")
     return CKernel(
         name,
         "\n".join(out.lines) + "\n",
-        _CONTRACTION_HEADERS if writers else (),
+        (_CONTRACTION_HEADERS if writers else ()) + (_ATTENTION_HEADERS if attended else ()),
         plan.packings,
-        max((writer.scratch_bytes for writer in writers), key=lambda n: size_of(n, group.sizes), default=0),
+        max(scratch, key=lambda n: size_of(n, group.sizes), default=0),
         tuple(line for writer in writers for line in writer.definitions),
     )
 
