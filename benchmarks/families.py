@@ -1,0 +1,115 @@
+"""Times gather, horizontal, window and depthwise kernels against stock ONNX Runtime, less its call cost.
+
+python benchmarks/families.py [--only gather,depthwise] [--threads 1]
+"""
+
+import argparse
+import tempfile
+from pathlib import Path
+from statistics import geometric_mean
+
+from gpu_profiler.c_compiler import find_compiler
+from gpu_profiler.cpu_device import open_cpu
+from gpu_profiler.profiling import time_groups
+from tests.graphs import Builder
+
+BLOCK = max(find_compiler().lanes, 8)
+"""Channels in a block of ONNX Runtime's NCHWc layout."""
+
+
+def embedding_sum(b, rows, width, batch, bag):
+    looked_up = b.op("Gather", b.weight(rows, width), b.input(batch, bag, dtype="i64"), axis=0)
+    return b.op("ReduceSum", looked_up, axes=(1,), keepdims=0)
+
+
+def embedding_norm(b):
+    words, kinds = (b.op("Gather", b.weight(n, 768), b.input(1, 128, dtype="i64"), axis=0) for n in (30522, 2))
+    summed = b.op("Add", b.op("Add", words, kinds), b.weight(1, 128, 768))
+    return b.op("LayerNormalization", summed, b.weight(768), b.weight(768), axes=(2,))
+
+
+def adamw(b, count, size):
+    """The step's three scalars come from outside, as they would from the ops that all the updates share."""
+    decay, step, correction = b.input(1), b.input(1), b.input(1)
+    results = []
+    for _ in range(count):
+        weight, gradient, mean, variance = (b.input(size) for _ in range(4))
+        mean = b.op("Add", b.op("Mul", mean, 0.9), b.op("Mul", gradient, 0.1))
+        square = b.op("Mul", b.op("Mul", gradient, gradient), 0.001)
+        variance = b.op("Add", b.op("Mul", variance, 0.999), square)
+        spread = b.op("Add", b.op("Div", b.op("Sqrt", variance), correction), 1e-8)
+        change = b.op("Mul", step, b.op("Div", mean, spread))
+        results += [mean, variance, b.op("Sub", b.op("Mul", weight, decay), change)]
+    return results
+
+
+def depthwise(b, channels, side, taps, stride, tail, blocked=True):
+    operands = b.input(1, channels, side, side), b.weight(channels, 1, taps, taps), b.weight(channels)
+    attrs = {"group": channels, "strides": (stride,) * 2, "pads": (taps // 2,) * 4}
+    if not blocked:
+        return b.op("Relu", b.op("Conv", *operands, **attrs))
+    if tail == "relu6":
+        attrs |= {"activation": "Clip", "activation_alpha": 0.0, "activation_beta": 6.0}
+    y = b.op("NchwcConv", *operands, block=BLOCK, **attrs)
+    if tail == "reorder":
+        return b.op("ReorderOutput", y, block=BLOCK, channels_last=1)
+    return b.op("Mul", y, b.op("Sigmoid", y)) if tail == "silu" else y
+
+
+def pool(b, op, channels, side, taps, stride, producer=""):
+    x = b.input(1, channels, side, side)
+    attrs = {"kernel_shape": (taps,) * 2, "strides": (stride,) * 2, "pads": ((taps - 1) // 2,) * 4}
+    attrs |= {"block": BLOCK} if op.startswith("Nchwc") else {}
+    return b.op(op, b.op(producer, x) if producer else x, **attrs)
+
+
+def resize_add(b, op, channels, side, mode, up=2, down=1):
+    attrs = {"up": (1, 1, up, up), "down": (1, 1, down, down), "mode": mode}
+    attrs |= {"block": BLOCK} if op.startswith("Nchwc") else {}
+    attrs |= {"coordinates": "asymmetric", "rounding": "floor"} if mode == "nearest" else {}
+    y = b.op(op, b.input(1, channels, side, side), **attrs)
+    return b.op("Add", y, b.input(*b.types[y].shape))
+
+
+def case(build, *args):
+    def group():
+        outputs = build(b := Builder(), *args)
+        return b.group(*(outputs if isinstance(outputs, list) else [outputs]))
+
+    return group
+
+
+CASES = {
+    "gather": {
+        "sum of 512 of 100,000 rows of 64, batch 64 (target 1.8x)": case(embedding_sum, 100_000, 64, 64, 512),
+        "sum of 20 of 100,000 rows of 64, batch 128": case(embedding_sum, 100_000, 64, 128, 20),
+        "BERT's embeddings, add and norm": case(embedding_norm),
+    },
+    "horizontal": {"64 AdamW updates of 1,024 (target 3x)": case(adamw, 64, 1024)},
+    "depthwise": {
+        "3x3, 32x112x112, ReLU6": case(depthwise, 32, 112, 3, 1, "relu6"),
+        "3x3 stride 2, 96x112x112, ReLU6": case(depthwise, 96, 112, 3, 2, "relu6"),
+        "3x3, 384x14x14, ReLU6": case(depthwise, 384, 14, 3, 1, "relu6"),
+        "3x3, 960x7x7, ReLU6": case(depthwise, 960, 7, 3, 1, "relu6"),
+        "3x3, 144x56x56, SiLU": case(depthwise, 144, 56, 3, 1, "silu"),
+        "5x5 stride 2, 144x56x56, SiLU": case(depthwise, 144, 56, 5, 2, "silu"),
+        "5x5, 672x14x14, SiLU": case(depthwise, 672, 14, 5, 1, "silu"),
+        "7x7, 96x56x56, to channels last": case(depthwise, 96, 56, 7, 1, "reorder"),
+        "7x7, 768x7x7, to channels last": case(depthwise, 768, 7, 7, 1, "reorder"),
+        "NCHW 3x3, 144x56x56, ReLU": case(depthwise, 144, 56, 3, 1, "", False),
+        "NCHW 3x3 stride 2, 144x56x56, ReLU": case(depthwise, 144, 56, 3, 2, "", False),
+        "NCHW 7x7, 384x14x14, ReLU": case(depthwise, 384, 14, 7, 1, "", False),
+    },
+    "window": {
+        "max 3x3 stride 2, 64x112x112": case(pool, "NchwcMaxPool", 64, 112, 3, 2),
+        "ReLU, max 2x2 stride 2, 64x112x112": case(pool, "NchwcMaxPool", 64, 112, 2, 2, "Relu"),
+        "Tanh, average 3x3, 192x28x28": case(pool, "NchwcAveragePool", 192, 28, 3, 1, "Tanh"),
+        "nearest 2x, add, 256x28x28": case(resize_add, "NchwcUpsample", 256, 28, "nearest"),
+        "linear 2x, add, 256x28x28": case(resize_add, "NchwcUpsample", 256, 28, "linear"),
+        "NCHW ReLU, max 3x3 stride 2, 30x112x112": case(pool, "MaxPool", 30, 112, 3, 2, "Relu"),
+        "NCHW Tanh, average 3x3, 30x56x56": case(pool, "AveragePool", 30, 56, 3, 1, "Tanh"),
+        "NCHW nearest 2x, add, 30x56x56": case(resize_add, "Resize", 30, 56, "nearest"),
+        "NCHW linear 2x, add, 30x56x56": case(resize_add, "Resize", 30, 56, "linear"),
+        "NCHW linear 2/3, add, 3x336x336": case(resize_add, "Resize", 3, 336, "linear", 2, 3),
+    },
+}
