@@ -1,6 +1,6 @@
 """Times gather, horizontal, window and depthwise kernels against stock ONNX Runtime, less its call cost.
 
-python benchmarks/families.py [--only gather,depthwise] [--threads 1]
+Run from the repository root: python -m benchmarks.families [--only gather,depthwise] [--threads 2]
 """
 
 import argparse
@@ -8,13 +8,15 @@ import tempfile
 from pathlib import Path
 from statistics import geometric_mean
 
-from gpu_profiler.c_compiler import find_compiler
 from gpu_profiler.cpu_device import open_cpu
-from gpu_profiler.profiling import time_groups
+from gpu_profiler.profiling import compare_plans, time_groups
+from gpu_profiler.trial import Trial
+from opgraph.families import connected_parts
+from ort_backend.sessions import nchwc_block
 from tests.graphs import Builder
 
-BLOCK = max(find_compiler().lanes, 8)
-"""Channels in a block of ONNX Runtime's NCHWc layout."""
+BLOCK = nchwc_block()
+"""Channels in a block of ONNX Runtime's NCHWc layout, if it has one on this CPU."""
 
 
 def embedding_sum(b, rows, width, batch, bag):
@@ -23,7 +25,9 @@ def embedding_sum(b, rows, width, batch, bag):
 
 
 def embedding_norm(b):
-    words, kinds = (b.op("Gather", b.weight(n, 768), b.input(1, 128, dtype="i64"), axis=0) for n in (30522, 2))
+    words, kinds = (
+        b.op("Gather", b.weight(n, 768), b.input(1, 128, dtype="i64"), axis=0) for n in (30522, 2)
+    )
     summed = b.op("Add", b.op("Add", words, kinds), b.weight(1, 128, 768))
     return b.op("LayerNormalization", summed, b.weight(768), b.weight(768), axes=(2,))
 
@@ -87,25 +91,25 @@ CASES = {
     },
     "horizontal": {"64 AdamW updates of 1,024 (target 3x)": case(adamw, 64, 1024)},
     "depthwise": {
-        "3x3, 32x112x112, ReLU6": case(depthwise, 32, 112, 3, 1, "relu6"),
-        "3x3 stride 2, 96x112x112, ReLU6": case(depthwise, 96, 112, 3, 2, "relu6"),
-        "3x3, 384x14x14, ReLU6": case(depthwise, 384, 14, 3, 1, "relu6"),
-        "3x3, 960x7x7, ReLU6": case(depthwise, 960, 7, 3, 1, "relu6"),
-        "3x3, 144x56x56, SiLU": case(depthwise, 144, 56, 3, 1, "silu"),
-        "5x5 stride 2, 144x56x56, SiLU": case(depthwise, 144, 56, 5, 2, "silu"),
-        "5x5, 672x14x14, SiLU": case(depthwise, 672, 14, 5, 1, "silu"),
-        "7x7, 96x56x56, to channels last": case(depthwise, 96, 56, 7, 1, "reorder"),
-        "7x7, 768x7x7, to channels last": case(depthwise, 768, 7, 7, 1, "reorder"),
+        "NCHWc 3x3, 32x112x112, ReLU6": case(depthwise, 32, 112, 3, 1, "relu6"),
+        "NCHWc 3x3 stride 2, 96x112x112, ReLU6": case(depthwise, 96, 112, 3, 2, "relu6"),
+        "NCHWc 3x3, 384x14x14, ReLU6": case(depthwise, 384, 14, 3, 1, "relu6"),
+        "NCHWc 3x3, 960x7x7, ReLU6": case(depthwise, 960, 7, 3, 1, "relu6"),
+        "NCHWc 3x3, 144x56x56, SiLU": case(depthwise, 144, 56, 3, 1, "silu"),
+        "NCHWc 5x5 stride 2, 144x56x56, SiLU": case(depthwise, 144, 56, 5, 2, "silu"),
+        "NCHWc 5x5, 672x14x14, SiLU": case(depthwise, 672, 14, 5, 1, "silu"),
+        "NCHWc 7x7, 96x56x56, to channels last": case(depthwise, 96, 56, 7, 1, "reorder"),
+        "NCHWc 7x7, 768x7x7, to channels last": case(depthwise, 768, 7, 7, 1, "reorder"),
         "NCHW 3x3, 144x56x56, ReLU": case(depthwise, 144, 56, 3, 1, "", False),
         "NCHW 3x3 stride 2, 144x56x56, ReLU": case(depthwise, 144, 56, 3, 2, "", False),
         "NCHW 7x7, 384x14x14, ReLU": case(depthwise, 384, 14, 7, 1, "", False),
     },
     "window": {
-        "max 3x3 stride 2, 64x112x112": case(pool, "NchwcMaxPool", 64, 112, 3, 2),
-        "ReLU, max 2x2 stride 2, 64x112x112": case(pool, "NchwcMaxPool", 64, 112, 2, 2, "Relu"),
-        "Tanh, average 3x3, 192x28x28": case(pool, "NchwcAveragePool", 192, 28, 3, 1, "Tanh"),
-        "nearest 2x, add, 256x28x28": case(resize_add, "NchwcUpsample", 256, 28, "nearest"),
-        "linear 2x, add, 256x28x28": case(resize_add, "NchwcUpsample", 256, 28, "linear"),
+        "NCHWc max 3x3 stride 2, 64x112x112": case(pool, "NchwcMaxPool", 64, 112, 3, 2),
+        "NCHWc ReLU, max 2x2 stride 2, 64x112x112": case(pool, "NchwcMaxPool", 64, 112, 2, 2, "Relu"),
+        "NCHWc Tanh, average 3x3, 192x28x28": case(pool, "NchwcAveragePool", 192, 28, 3, 1, "Tanh"),
+        "NCHWc nearest 2x, add, 256x28x28": case(resize_add, "NchwcUpsample", 256, 28, "nearest"),
+        "NCHWc linear 2x, add, 256x28x28": case(resize_add, "NchwcUpsample", 256, 28, "linear"),
         "NCHW ReLU, max 3x3 stride 2, 30x112x112": case(pool, "MaxPool", 30, 112, 3, 2, "Relu"),
         "NCHW Tanh, average 3x3, 30x56x56": case(pool, "AveragePool", 30, 56, 3, 1, "Tanh"),
         "NCHW nearest 2x, add, 30x56x56": case(resize_add, "Resize", 30, 56, "nearest"),
@@ -113,3 +117,41 @@ CASES = {
         "NCHW linear 2/3, add, 3x336x336": case(resize_add, "Resize", 3, 336, "linear", 2, 3),
     },
 }
+
+
+def report(name, timing):
+    print(f"  {timing.speedup:5.2f}x {timing.fused_us:8.1f} {timing.unfused_us:8.1f}  {name}")
+
+
+def against_separate_kernels(group, device):
+    parts = tuple(tuple(part) for part in connected_parts(group, group.working_nodes))
+    [timing] = compare_plans([Trial(group, (group.working_nodes,), parts)], device)
+    if not timing:
+        raise SystemExit("the separate kernels could not be timed")
+    report(f"the same, against {len(parts)} separately fused kernels of our own", timing)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--only", type=lambda names: names.split(","), default=CASES, help=",".join(CASES))
+    parser.add_argument("--threads", type=int, default=1)
+    options = parser.parse_args()
+    if unknown := set(options.only) - set(CASES):
+        parser.error(f"no such family: {', '.join(sorted(unknown))}")
+    with tempfile.TemporaryDirectory() as folder:
+        device = open_cpu(options.threads, Path(folder))
+        print(f"{device.info}; {device.versions['compiler']}; {device.versions['runtime']}")
+        for family in options.only:
+            groups = {name: build() for name, build in CASES[family].items() if BLOCK or "NCHWc" not in name}
+            timings = [measured.timing for measured in time_groups(groups.values(), device)]
+            print(f"{family}: speedup, then our microseconds and theirs")
+            for name, timing in zip(groups, timings, strict=True):
+                report(name, timing)
+            if family == "horizontal":
+                against_separate_kernels(*groups.values(), device)
+            else:
+                print(f"  {geometric_mean(timing.speedup for timing in timings):5.2f}x as a geometric mean")
+
+
+if __name__ == "__main__":
+    main()

@@ -5,12 +5,14 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Container, Iterable, Mapping
 from dataclasses import dataclass, field, replace
+from functools import partial
 
 from kernelgen.c_leaves import reach
-from kernelgen.c_lookups import coming_row
+from kernelgen.c_lookups import coming_row, lookups_in
 from kernelgen.formula import PRIMITIVE_COSTS
-from kernelgen.indices import Index, Var
-from kernelgen.nest import Access, Expr, Pass, Stage, operands_first
+from kernelgen.indices import Derived, Index, Var
+from kernelgen.nest import Access, Expr, Pass, Stage, Store, operands_first
+from kernelgen.rewriting import substituted, substituted_access
 from opgraph.dims import Dim, product
 
 # Sizes are in elements, and costs in vector instructions.
@@ -59,17 +61,46 @@ class Schedule:
 
 def schedule(stage: Stage, lanes: int) -> Schedule:
     """The cheapest way to fill the lanes, by a count of instructions."""
-    if any(one.loops for one in stage.passes) or not stage.rows:
-        options = [_along(stage, lanes), *(_across(stage, row) for row in stage.rows)]
-    else:
-        options = [_pointwise(stage, row) for row in reversed(stage.rows)]
-    best = min(options, key=lambda option: _cost(option, lanes))
+    best = _cheapest(stage, lanes)
     best = replace(best, batched=_gains_from_batching(best))
     return replace(best, blocks=_blocks(best, stage.rows))
 
 
+def with_long_rows(stage: Stage, lanes: int) -> Stage:
+    """The stage with its last two rows as one, where the last is too short to fill the lanes and that pays.
+
+    A resize by a whole factor has such rows: the columns of its operand, and the repeats of each.
+    """
+    if len(stage.rows) < 2 or not isinstance(repeats := stage.rows[-1].extent, int) or repeats >= lanes:
+        return stage
+    *rows, outer, inner = stage.rows
+    loads = [access for one in stage.passes for access in one.loads]
+    if any(access.guards or lookups_in(access.index) for access in loads):
+        return stage
+    merged = Var(outer.name, outer.extent * repeats)
+    quotient = Index.of(Derived("div", Index.of(merged), repeats, outer.extent))
+    values = {outer: quotient, inner: Index.of(merged) + quotient * -repeats}
+    rewritten = partial(substituted, values=values, done={})
+    passes = tuple(
+        Pass(
+            one.loops,
+            tuple(map(rewritten, one.totals)),
+            tuple(Store(substituted_access(s.access, values), rewritten(s.value)) for s in one.stores),
+        )
+        for one in stage.passes
+    )
+    if any(store.access.index.stride(merged) is None for one in passes for store in one.stores):
+        return stage
+    return min(stage, Stage((*rows, merged), passes), key=lambda way: _cost(_cheapest(way, lanes), lanes))
+
+
 def guess(extent: Dim, unknown: int = _GUESSED_EXTENT) -> int:
     return extent if isinstance(extent, int) else unknown
+
+
+def evenly(count: int, most: int) -> int:
+    """The size of the fewest equal pieces, of at most `most`, that cover `count`."""
+    return -(-count // -(-count // most))
 
 
 def work_cost(roots: Iterable[Expr], loops: Loops, at_hand: Container[Expr] = ()) -> int:
@@ -154,6 +185,14 @@ def per_row_values(one: Pass) -> list[Expr]:
         return expr.kind == "float" and expr.vars.isdisjoint(one.loops)
 
     return [expr for expr in operands_first(one.roots, is_fixed) if is_fixed(expr) and expr.args]
+
+
+def _cheapest(stage: Stage, lanes: int) -> Schedule:
+    if any(one.loops for one in stage.passes) or not stage.rows:
+        options = [_along(stage, lanes), *(_across(stage, row) for row in stage.rows)]
+    else:
+        options = [_pointwise(stage, row) for row in reversed(stage.rows)]
+    return min(options, key=lambda option: _cost(option, lanes))
 
 
 def _gains_from_batching(option: Schedule) -> bool:

@@ -134,6 +134,14 @@ FM_INLINE int fm_any(fm_bool mask) {
 }
 #endif
 
+// A value with several uses stays in a register. GCC would otherwise load it again for each.
+FM_INLINE fm_float fm_held(fm_float x) {
+#ifdef FM_X86
+    __asm__("" : "+v"(x));
+#endif
+    return x;
+}
+
 // These pass a NaN on from either side: all ones is a NaN.
 FM_INLINE fm_float fm_max(fm_float a, fm_float b) { return (fm_float)((fm_int)fm_peak(a, b) | (a != a)); }
 FM_INLINE fm_float fm_min(fm_float a, fm_float b) { return (fm_float)((fm_int)fm_trough(a, b) | (a != a)); }

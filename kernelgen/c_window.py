@@ -10,6 +10,7 @@ from kernelgen.c_leaves import address, leaf_text, store_line
 from kernelgen.c_lookups import coming_row
 from kernelgen.c_loops import Lanes, Loops, Share
 from kernelgen.c_schedule import work_cost
+from kernelgen.c_staging import write_tile
 from kernelgen.c_window_schedule import WindowSchedule
 from kernelgen.edges import Verdict, adds_nothing, guards_under, settled
 from kernelgen.expressions import Writer, render_guards
@@ -30,6 +31,7 @@ class WindowWriter:
         self.out, self.plan = out, plan
         self.loops = Loops(out, plan.blocks, lanes, share)
         self.roots = [*plan.taps.roots, *(store.value for store in plan.stores)]
+        self.roots += [plan.staging.operand] if plan.staging else []
         self.sums = {total: out.fresh("sums") for total in plan.taps.totals}
         self.skipping = [guard for guard in guards_under(plan.taps.roots) if self._skips(guard)]
         """Where one of these fails, a tap adds nothing to any output of the strip."""
@@ -56,6 +58,8 @@ class WindowWriter:
     def _rows(self, depth: int, lanes: Lanes) -> None:
         plan = self.plan
         self._hoist(frozenset(plan.rows[:depth]) - {plan.along}, lanes)
+        if plan.staging and depth == len(plan.rows) - len(plan.staging.slides):
+            write_tile(self.loops, plan.staging, {plan.along: plan.span}, lanes)
         if depth == len(plan.rows):
             self._strip(lanes)
         elif (var := plan.rows[depth]) == plan.along:
@@ -126,7 +130,7 @@ class WindowWriter:
         return [min(start, extent - span) for start in range(0, extent, span)]
 
     def _edges(self, guards: Sequence[Index]) -> dict[int, dict[Index, bool]] | None:
-        """By its start, each strip in which a guard fails, with what is known there. None if run time tells."""
+        """By its start, each strip in which a guard fails, and what is known there. Else run time tells."""
         along = self.plan.along
         numbers = [along.extent, *(n for guard in guards for n in (guard.offset, guard.stride(along)))]
         if not all(isinstance(number, int) for number in numbers):
@@ -157,9 +161,14 @@ class WindowWriter:
         return [Index.of(var) for var in names]
 
     def _taps(self, places: Sequence[Index], verdict: Verdict, lanes: Lanes) -> None:
-        plan, read = self.plan, partial(leaf_text, lanes=lanes)
+        plan = self.plan
         looped = [loop for loop in plan.taps.loops if loop != plan.unrolled]
         done: dict[Expr, Expr] = {}
+
+        def read(expr: Expr) -> str | None:
+            text = leaf_text(expr, lanes)
+            is_shared = plan.unrolled and (expr.op, expr.kind) == ("load", "float")
+            return f"fm_held({text})" if is_shared else text
 
         def at_turn(expr: Expr, values: dict[Var, Index]) -> Expr:
             return settled(substituted(expr, values), lambda g: g in self.skipping or verdict(g), done)

@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from kernelgen.c_lookups import lookups_in
-from kernelgen.c_schedule import TASK_SIZE, Schedule, access_cost, guess
-from kernelgen.indices import Var
-from kernelgen.nest import Access, Pass, Stage, Store, operands_first
+from kernelgen.c_schedule import TASK_SIZE, Schedule, access_cost, evenly, guess, work_cost
+from kernelgen.c_staging import Staging, slides_of, staging
+from kernelgen.edges import settled
+from kernelgen.formula import PRIMITIVE_COSTS
+from kernelgen.indices import Index, Var
+from kernelgen.nest import Expr, Pass, Stage, Store, operands_first
+from kernelgen.rewriting import substituted
 from opgraph.dims import Dim
 
 _ACCUMULATORS = {4: 8, 8: 8, 16: 14}
@@ -17,7 +21,9 @@ _ACCUMULATORS = {4: 8, 8: 8, 16: 14}
 _LONGEST_UNROLLED_TAPS = 11
 _MOST_UNROLLED_EXPRESSIONS = 400
 _LARGEST_SMALL_WINDOW = 64
-_RUN_TIME_GUARD_COST = 2
+_TEST_COST = 2
+"""Of a guard or an index that each output of a strip has to itself."""
+_FILL_COST = 6
 
 
 @dataclass(frozen=True)
@@ -37,7 +43,9 @@ class WindowSchedule:
     """The steps of `along` that a strip covers."""
     unrolled: Var | None
     """The loop of taps that slides over the strip, so that neighbours share their loads."""
-    blocks: Mapping[Var, int]
+    blocks: Mapping[Var, int] = field(default_factory=dict)
+    staging: Staging | None = None
+    """With one, `taps` read its tile, and its slides' rows are the innermost."""
 
     @cached_property
     def turns(self) -> list[tuple[int, int]]:
@@ -46,16 +54,22 @@ class WindowSchedule:
         An element is then used up soon after it is loaded, and does not hold a register for long.
         """
         taps = range(guess(self.unrolled.extent) if self.unrolled else 1)
-        steps = [self.steps_of(access) for access in self.taps.loads]
+        steps = [self.steps_of(access.index) for access in self.taps.loads]
         along, tap = next((s for s in steps if all(isinstance(n, int) and n for n in s)), (1, 0))
         turns = [(output, at) for output in range(len(self.offsets)) for at in taps]
         return sorted(turns, key=lambda turn: self.offsets[turn[0]] * guess(along) + turn[1] * guess(tap))
 
-    def steps_of(self, access: Access) -> tuple[Dim, Dim]:
-        """How far `along` and the unrolled taps move `access`. One that varies shares nothing."""
-        along = access.index.stride(self.along)
-        tap = access.index.stride(self.unrolled) if self.unrolled else 0
-        return (_LONGEST_UNROLLED_TAPS, 1) if along is None or tap is None else (along, tap)
+    def steps_of(self, index: Index) -> tuple[Dim, Dim]:
+        """How far `along` and the unrolled taps move `index`. A step that varies shares nothing."""
+        along, tap = index.stride(self.along), index.stride(self.unrolled) if self.unrolled else 0
+        if along is None or tap is None:
+            return _LONGEST_UNROLLED_TAPS * (along != 0), int(tap != 0)
+        return along, tap
+
+    def distinct(self, index: Index) -> int:
+        """How many values `index` takes in a strip's turns."""
+        along, tap = self.steps_of(index)
+        return len({self.offsets[output] * along + at * tap for output, at in self.turns})
 
 
 def window_schedule(stage: Stage, plain: Schedule, lanes: int) -> WindowSchedule | None:
@@ -70,78 +84,115 @@ def window_schedule(stage: Stage, plain: Schedule, lanes: int) -> WindowSchedule
     if not (is_irregular or is_narrow or is_small):
         return None
     stores = tuple(store for one in stage.passes if not one.loops for store in one.stores)
-    size = sum(1 for _ in operands_first(taps.roots))
-    options = []
-    for along in reversed(stage.rows):
-        offsets, span = _strip(along, vector, lanes, max(_ACCUMULATORS[lanes] // len(taps.totals), 1))
-        for unrolled in (None, *reversed(taps.loops)):
-            count = unrolled.extent if unrolled else 1
-            if isinstance(count, int) and 0 < count <= _LONGEST_UNROLLED_TAPS:
-                option = WindowSchedule(stage.rows, taps, stores, vector, along, offsets, span, unrolled, {})
-                fits = not unrolled or size * (count + len(offsets)) <= _MOST_UNROLLED_EXPRESSIONS
-                options += [option] if fits and _is_possible(option) else []
+    options = [
+        option
+        for along in reversed(stage.rows)
+        for unrolled in (None, *reversed(taps.loops))
+        for strip in [_strip(along, vector, lanes, max(_ACCUMULATORS[lanes] // len(taps.totals), 1))]
+        if _is_possible(option := WindowSchedule(stage.rows, taps, stores, vector, along, *strip, unrolled))
+    ]
     if not options:
         return None
-    best = min(options, key=lambda option: _cost(option, lanes))
-    return replace(best, rows=_order(best, lanes), blocks=_blocks(best))
+    best = min([*options, *_staged(options, lanes)], key=lambda option: _cost(option, lanes))
+    best = replace(best, rows=_order(best, lanes))
+    return replace(best, blocks=_blocks(best))
+
+
+def _staged(options: list[WindowSchedule], lanes: int) -> Iterator[WindowSchedule]:
+    taps = options[0].taps
+    if len(taps.totals) != 1 or taps.stores:
+        return
+    [total] = taps.totals
+    operand = total.factors[0] if total.op == "dot" else total.args[0]
+    slides = slides_of(operand, options[0].rows, taps.loops)
+    for option in options:
+        if any((slide.row, slide.tap) == (option.along, option.unrolled) for slide in slides):
+            units = {option.vector: lanes} | {option.along: option.span}
+            if tile := staging(operand, slides, option.vector, units, lanes):
+                done = {operand: tile.read}
+                tiled = substituted(total, {}, done)
+                stores = tuple(Store(s.access, substituted(s.value, {}, done)) for s in option.stores)
+                yield replace(option, taps=Pass(taps.loops, (tiled,), ()), stores=stores, staging=tile)
 
 
 def _strip(along: Var, vector: Var, lanes: int, most: int) -> tuple[tuple[int, ...], int]:
     """Strips of equal length that cover `along` with the least overlap."""
     width, extent = lanes if along == vector else 1, max(guess(along.extent), 1)
-    vectors = -(-extent // width)
-    count = -(-vectors // -(-vectors // most))
+    count = evenly(-(-extent // width), most)
     span = min(count * width, extent)
     return tuple(min(at * width, max(span - width, 0)) for at in range(count)), span
 
 
 def _is_possible(option: WindowSchedule) -> bool:
-    """A run-time extent is often 1, as a batch is, unless a window slides along it."""
-    return isinstance(option.along.extent, int) or (option.along != option.vector and _shares_loads(option))
-
-
-def _distinct(option: WindowSchedule, access: Access) -> int:
-    along, tap = option.steps_of(access)
-    return len({option.offsets[output] * along + at * tap for output, at in option.turns})
-
-
-def _shares_loads(option: WindowSchedule) -> bool:
-    sliding = [access for access in option.taps.loads if all(option.steps_of(access))]
-    return any(_distinct(option, access) < len(option.turns) for access in sliding)
+    if option.unrolled:
+        count, size = option.unrolled.extent, sum(1 for _ in operands_first(option.taps.roots))
+        if not isinstance(count, int) or count > _LONGEST_UNROLLED_TAPS:
+            return False
+        if size * (count + len(option.offsets)) > _MOST_UNROLLED_EXPRESSIONS:
+            return False
+    # A run-time extent is often 1, as a batch is, unless a window slides along it.
+    sliding = [access.index for access in option.taps.loads if all(option.steps_of(access.index))]
+    shares_loads = any(option.distinct(index) < len(option.turns) for index in sliding)
+    return isinstance(option.along.extent, int) or (option.along != option.vector and shares_loads)
 
 
 def _cost(option: WindowSchedule, lanes: int) -> float:
-    """Instructions for each tap of each output."""
-    cost = 1.0
-    for access in option.taps.loads:
-        moving = {option.along, option.unrolled}
-        at_run_time = sum(option.along in g.vars and not g.vars <= moving for g in access.guards)
-        each = 1 + access_cost(access, option.vector, lanes) + _RUN_TIME_GUARD_COST * at_run_time
-        indices = sum(option.along in lookup.index.vars for lookup in lookups_in(access.index))
-        cost += (each + _RUN_TIME_GUARD_COST * indices) * _distinct(option, access)
+    """Instructions for each tap of each output, away from the edges."""
+    vector, moving = option.vector, {option.along, option.unrolled}
+
+    def verdict(guard: Index) -> bool | None:
+        return guard.vars <= moving or guard.vars.isdisjoint({vector, *moving}) or None
+
+    cost, copies = 1.0, {}
+    for expr in operands_first([settled(root, verdict) for root in option.taps.roots]):
+        index = expr.detail.index if expr.op == "load" else expr.detail
+        counts = [copies[arg] for arg in expr.args]
+        copies[expr] = option.distinct(index) if isinstance(index, Index) else max(counts, default=0)
+        cost += copies[expr] * _expr_cost(expr, option, lanes)
     waiting = _ACCUMULATORS[8] / len(option.offsets) / len(option.taps.totals)
-    return cost / len(option.turns) + max(waiting, 1.25)
+    cost = cost / len(option.turns) + max(waiting, 1.25)
+    if tile := option.staging:
+        filling = work_cost([settled(tile.operand, lambda g: vector not in g.vars or None)], option.rows)
+        loads = (expr.detail for expr in operands_first([tile.operand]) if expr.op == "load")
+        filling += _FILL_COST + sum(access_cost(access, vector, lanes) for access in loads)
+        cost += filling * tile.elements_per_output / guess(option.taps.extent)
+    return cost
+
+
+def _expr_cost(expr: Expr, option: WindowSchedule, lanes: int) -> float:
+    if expr.op != "load":
+        return PRIMITIVE_COSTS.get(expr.op, 1)
+    access = expr.detail
+    tests = [*access.guards, *(lookup.index for lookup in lookups_in(access.index))]
+    own_tests = sum(option.along in index.vars for index in tests)
+    is_masked = any(option.vector in guard.vars for guard in access.guards)
+    return (1 + is_masked) * (1 + access_cost(access, option.vector, lanes)) + _TEST_COST * own_tests
 
 
 def _order(option: WindowSchedule, lanes: int) -> tuple[Var, ...]:
-    """A lone vector's loop goes above the rows that only the taps' operand needs, to share the rest."""
+    """A lone vector's loop goes outermost, so that what depends on no other row is computed once."""
     vector = option.vector
+    if option.staging:
+        sliding = [slide.row for slide in option.staging.slides]
+        others = sorted((row for row in option.rows if row not in sliding), key=lambda row: row == vector)
+        return (*others, *sliding)
     if vector == option.along or not isinstance(vector.extent, int) or vector.extent > lanes:
         return option.rows
     return (vector, *(row for row in option.rows if row != vector))
 
 
 def _blocks(option: WindowSchedule) -> dict[Var, int]:
-    """From the inside out, as for any stage. Strips and vectors that back up must not do so across tasks."""
-    along, blocks = option.along, {}
-    inside = max(guess(option.taps.extent) // 4, 1)
+    """From the inside out, as for any stage. A strip that backs up into another task stores the same bits."""
+    blocks, inside = {}, max(guess(option.taps.extent) // 4, 1)
     for var in reversed(option.rows):
-        unit = option.span if var == along else 1
+        unit = option.span if var == option.along else 1
         steps = max(TASK_SIZE // inside // unit, 1) * unit
-        backs_up = var == along and not (isinstance(var.extent, int) and var.extent % unit == 0)
-        if backs_up or (var == option.vector and var != along):
-            steps = guess(var.extent)
-        elif not isinstance(var.extent, int) or steps < var.extent:
+        if option.staging and var in option.staging.steps:
+            steps = option.staging.steps[var]
+        elif var == option.vector != option.along:
+            inside *= guess(var.extent)
+            continue
+        if not isinstance(var.extent, int) or steps < var.extent:
             blocks[var] = steps
-        inside *= max(min(steps, guess(var.extent)), 1)
+        inside *= min(steps, guess(var.extent))
     return dict(reversed(blocks.items()))

@@ -72,17 +72,21 @@ SHAPES = {
     "planar, stride 2": lambda b: depthwise(b, b.input("N", 3, 18, 37), 3, 3, strides=(2, 2)),
     "planar halves": lambda b: depthwise(b, b.input(1, 2, 6, 27, dtype="f16"), 3, 3),
     "long signal": lambda b: depthwise(b, b.input(1, 3, 203), 4, pads=(3, 0)),
-    "wide dilation": lambda b: depthwise(b, b.input(1, 8, 2, 90), 1, 3, block=8, dilations=(1, 30), pads=(0, 30) * 2),
+    "wide dilation": lambda b: depthwise(
+        b, b.input(1, 8, 2, 90), 1, 3, block=8, dilations=(1, 30), pads=(0, 30) * 2
+    ),
     "producer into max": lambda b: pooled(b, "MaxPool", b.op("Tanh", b.input(1, 3, 23, 41)), 3, 2, 1),
-    "blocked producer": lambda b: depthwise(b, silu(b, b.input(1, 16, 41, 23)), 3, 3, block=8),
+    "blocked producer": lambda b: depthwise(b, silu(b, b.input(1, 16, 41, 149)), 3, 3, block=8),
+    "tall producer": lambda b: depthwise(b, silu(b, b.input(1, 2, 53, 1203)), 5, 5),
+    "run-time producer": lambda b: depthwise(b, silu(b, b.input(1, 2, "N", "L")), 3, 3),
     "producer as output": lambda b: with_producer(
         b, b.op("Relu", b.input(1, 8, 6, 36)), lambda x: pooled(b, "NchwcMaxPool", x, 2, 2, 0, block=8)
     ),
-    "counted average": lambda b: pooled(b, "AveragePool", b.input(2, 2, 11, 35), 3, 1, 1, count_include_pad=0),
+    "counted average": lambda b: pooled(b, "AveragePool", b.input(2, 2, 11, 35), 3, 1, 1),
     "global average": lambda b: b.op("NchwcGlobalAveragePool", b.input(2, 88, 9, 9), block=8),
     "nearest": lambda b: b.op("Resize", b.op("Exp", b.input(1, 3, 5, 19)), up=(1, 1, 2, 2)),
     "linear": lambda b: b.op("Resize", b.input(1, 3, 5, 19), up=(1, 1, 2, 2), mode="linear"),
-    "shrunk": lambda b: b.op("Resize", b.input(1, 2, 9, 63), up=(1, 1, 2, 2), down=(1, 1, 3, 3), mode="linear"),
+    "shrunk": lambda b: b.op("Resize", b.input(2, 9, 63), up=(1, 2, 2), down=(1, 3, 3), mode="linear"),
     "bag": lambda b: bag(b, (50, 64), ("N", 21)),
     "wide bag of halves": lambda b: bag(b, (9, 203), (3, "L"), dtype="f16"),
     "narrow bag": lambda b: bag(b, (9, 3), (19, 5)),
@@ -94,7 +98,7 @@ SHAPES = {
     ),
     "picked columns": lambda b: b.op("Neg", looked_up(b, (3, 81), (37,), axis=1)),
     "updates": lambda b: list(updates(b, [100] * 5 + [9001] * 2 + [7])),
-}  # fmt: skip
+}
 
 
 def shaped_group(name):
