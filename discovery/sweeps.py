@@ -15,15 +15,22 @@ from opgraph.sample import Sample, sample_of
 
 KIB, MIB = 2**10, 2**20
 
+Sweep = Callable[[Sample], Sample]
+"""Raises `ShapeError` if the sample's ops do not allow it."""
+
 
 @dataclass(frozen=True)
-class Sweep:
+class Resize:
     largest_bytes: int
     """The size that the group's largest tensor is brought near to."""
     inner_extent: int = 0
     """If not 0, that tensor's last extent."""
     broadcast: Callable[[Extents], Extents] | None = None
     """Shrinks the inputs that only the producer reads, so that the consumer broadcasts its result."""
+
+    def __call__(self, sample: Sample) -> Sample:
+        resized = Sample(_resized(sample.group, self), sample.parts)
+        return Sample(_broadcast(resized, self.broadcast), sample.parts) if self.broadcast else resized
 
 
 def _one_row(shape: Extents) -> Extents:
@@ -40,55 +47,54 @@ def _one_slab(shape: Extents) -> Extents:
 
 
 SWEEPS = (
-    Sweep(4 * KIB),
-    Sweep(256 * KIB, broadcast=_one_row),
-    Sweep(2 * MIB),
-    Sweep(128 * KIB, inner_extent=3),
-    Sweep(32 * KIB),
-    Sweep(1 * MIB, broadcast=_one_slab),
-    Sweep(512 * KIB, inner_extent=16384),
-    Sweep(256),
-    Sweep(512 * KIB, inner_extent=8),
-    Sweep(256 * KIB, broadcast=_one_column),
-    Sweep(256 * KIB),
-    Sweep(16 * KIB, broadcast=_one_row),
-    Sweep(256 * KIB, inner_extent=49),
-    Sweep(64 * KIB, inner_extent=20),
+    Resize(4 * KIB),
+    Resize(256 * KIB, broadcast=_one_row),
+    Resize(2 * MIB),
+    Resize(128 * KIB, inner_extent=3),
+    Resize(32 * KIB),
+    Resize(1 * MIB, broadcast=_one_slab),
+    Resize(512 * KIB, inner_extent=16384),
+    Resize(256),
+    Resize(512 * KIB, inner_extent=8),
+    Resize(256 * KIB, broadcast=_one_column),
+    Resize(256 * KIB),
+    Resize(16 * KIB, broadcast=_one_row),
+    Resize(256 * KIB, inner_extent=49),
+    Resize(64 * KIB, inner_extent=20),
 )
 """Neighbours differ widely, so that any few in a row already say something."""
 
 BROADCAST_SWEEPS = tuple(sweep for sweep in SWEEPS if sweep.broadcast)
 
 TAKEOVER_SWEEPS = (
-    Sweep(2 * MIB),
-    Sweep(1 * MIB, inner_extent=49),
-    Sweep(512 * KIB),
-    Sweep(4 * KIB),
-    Sweep(1 * MIB, broadcast=_one_row),
-    Sweep(512 * KIB, inner_extent=3),
-    Sweep(4 * MIB),
-    Sweep(1 * MIB, inner_extent=16384),
-    Sweep(64 * KIB),
-    Sweep(1 * MIB, inner_extent=8),
-    Sweep(1 * MIB),
-    Sweep(2 * MIB, inner_extent=256),
+    Resize(2 * MIB),
+    Resize(1 * MIB, inner_extent=49),
+    Resize(512 * KIB),
+    Resize(4 * KIB),
+    Resize(1 * MIB, broadcast=_one_row),
+    Resize(512 * KIB, inner_extent=3),
+    Resize(4 * MIB),
+    Resize(1 * MIB, inner_extent=16384),
+    Resize(64 * KIB),
+    Resize(1 * MIB, inner_extent=8),
+    Resize(1 * MIB),
+    Resize(2 * MIB, inner_extent=256),
 )
 """Larger on the whole, because the cost of calling the runtime hides the time of a small op."""
 
-HUGE_SWEEPS = (Sweep(8 * MIB), Sweep(24 * MIB))
+HUGE_SWEEPS = (Resize(8 * MIB), Resize(24 * MIB))
 """With the group's other tensors, these outgrow a core's share of the last-level cache."""
 
 
 def swept(sample: Sample, sweep: Sweep, limits: Limits) -> Sample | None:
     """None if the sample's ops do not allow the sweep."""
     try:
-        group = _resized(sample.group, sweep)
-        if sweep.broadcast:
-            group = _broadcast(Sample(group, sample.parts), sweep.broadcast)
+        changed = sweep(sample)
     except ShapeError:
         return None
+    group = changed.group
     return (
-        None if why_illegal(Planner(group), group.working_nodes, limits) else sample_of(group, sample.parts)
+        None if why_illegal(Planner(group), group.working_nodes, limits) else sample_of(group, changed.parts)
     )
 
 
@@ -96,7 +102,7 @@ def largest_bytes(group: Group) -> int:
     return max(tensor.nbytes for tensor in group.types.values())
 
 
-def _resized(group: Group, sweep: Sweep) -> Group:
+def _resized(group: Group, sweep: Resize) -> Group:
     """Changes the outer axes first, as a batch or a sequence would."""
     largest = max(group.types, key=lambda value: group.types[value].nbytes)
     tied = tied_axes(group)

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from discovery.miner import structure_of
-from discovery.sweeps import HUGE_SWEEPS, KIB, SWEEPS, Sweep, largest_bytes, swept
+from discovery.sweeps import HUGE_SWEEPS, KIB, SWEEPS, Resize, largest_bytes, swept
 from opgraph.legality import LIMITS
 from opgraph.reference import evaluate
 from opgraph.sample import Sample, op_by_op, sample_of
@@ -61,13 +61,13 @@ def sweep_of(group, sweep):
 @pytest.mark.parametrize("make", GROUPS)
 @pytest.mark.parametrize("size", [32 * KIB, *(sweep.largest_bytes for sweep in HUGE_SWEEPS)])
 def test_a_sweep_reaches_its_size_and_keeps_the_structure(make, size):
-    group = sweep_of(make(), Sweep(size)).group
+    group = sweep_of(make(), Resize(size)).group
     assert size / 2 <= largest_bytes(group) <= size * 2
     assert structure_of(group) == structure_of(make())
 
 
 def test_slices_move_with_their_axis():
-    group = sweep_of(rotary(), Sweep(64 * KIB, inner_extent=3)).group
+    group = sweep_of(rotary(), Resize(64 * KIB, inner_extent=3)).group
     assert group.types[group.outputs[0]].shape[-1] == 6
     bounds = {(node.attrs["starts"], node.attrs["ends"]) for node in group.nodes if node.op == "Slice"}
     assert bounds == {((0,), (3,)), ((3,), (6,))}
