@@ -26,6 +26,9 @@ def label_table(labels: Iterable[Label], origins: Mapping[str, Sequence[Origin]]
         # A tie's ratio is noise, and on a tiny sample it can be any number.
         speedup=[1.0 if label.verdict == "tie" else label.speedup for label in known],
         saved_us=[0.0 if label.verdict == "tie" else label.unfused_us - label.fused_us for label in known],
+        fused_peak_bytes=pd.Series([label.fused_peak_bytes for label in known], dtype=object),
+        unfused_peak_bytes=pd.Series([label.unfused_peak_bytes for label in known], dtype=object),
+        caveat=[label.caveat for label in known],
         origins=found,
         architectures=[frozenset(origin.architecture for origin in each) for each in found],
         frequency=[sum(origin.count for origin in each if origin.own_shapes) for each in found],
@@ -35,7 +38,12 @@ def label_table(labels: Iterable[Label], origins: Mapping[str, Sequence[Origin]]
 
 def decisions(table: pd.DataFrame) -> pd.DataFrame:
     """The merges and takeovers. The other rows are whole patterns op by op, which are never trained on."""
-    return table[table["launches_saved"] <= 1]
+    return table.loc[[topic.kind != "pattern" for topic in table["topic"]]]
+
+
+def typical_row(rows: pd.DataFrame, feature: str) -> pd.Series:
+    """The row with the median value of the feature."""
+    return rows.sort_values(feature, kind="stable").iloc[len(rows) // 2]
 
 
 def feature_columns(table: pd.DataFrame, features: Iterable[str] = FEATURES) -> pd.DataFrame:

@@ -9,22 +9,15 @@ from itertools import count
 
 import pandas as pd
 
+from discovery.causes import RECOMPUTING, causes_for
 from discovery.classifier import Classifier
-from discovery.guards import (
-    CAUSES,
-    MAX_CONDITIONS,
-    RECOMPUTING,
-    USUAL,
-    Guard,
-    Search,
-    Standard,
-    find_guards,
-    tightest,
-)
+from discovery.dataset import typical_row
+from discovery.guards import MAX_CONDITIONS, USUAL, Guard, Search, Standard, find_guards, tightest
+from discovery.topics import Topic
 from featurize.registry import FEATURES
 from gpu_profiler.labels import DeviceInfo
 from rule_export.priority import priority
-from rule_export.rules import COMPARISONS, Evidence, Pattern, Range, Rule
+from rule_export.rules import COMPARISONS, Evidence, Range, Rule
 
 _TIE_WORTH = {"merge": 0.1, "pattern": 0.0, "takeover": -0.03}
 """A merge that ties may lead on to one that wins. A takeover that ties only adds a kernel to ship."""
@@ -32,6 +25,7 @@ _SIZE = "bytes_moved"
 _RANGED_BY_IMPORTANCE = 3
 _LEAST_WEIGHT = 0.05
 _WORDS = {"<=": "low_{feature}", ">=": "high_{feature}", "==": "{value}", "!=": "not_{value}"}
+_FLAG_WORDS = {"<=": "not_{feature}", ">=": "{feature}"}
 
 
 @dataclass(frozen=True)
@@ -49,19 +43,26 @@ class Distiller:
 def distil(table: pd.DataFrame, distiller: Distiller) -> list[Rule]:
     """Rules for each topic of the table."""
     topics = sorted(set(table["topic"]), key=lambda topic: (topic.kind, topic.name, topic.pattern.key))
-    shared = _shared_guard(table[table["topic"].isin([t for t in topics if t.kind == "merge"])], distiller)
+    streaming = [topic for topic in topics if topic.may_recompute and not topic.is_dense]
+    shared = _shared_guard(table[table["topic"].isin(streaming)], distiller)
     rules: list[Rule] = []
     for topic in topics:
-        given = shared if topic.kind == "merge" else topic.given
+        given = (*topic.given, *shared) if topic.may_recompute else topic.given
         rows = _where(given, table[table["topic"] == topic])
+        standard = distiller.standard.for_dense_ops() if topic.is_dense else distiller.standard
         room = MAX_CONDITIONS - len(given)
-        search = Search(distiller.standard, CAUSES, room, _TIE_WORTH[topic.kind], distiller.seed)
+        search = Search(standard, causes_for(topic), room, _tie_worth(topic), distiller.seed)
         guards = find_guards(rows, distiller.classifier, search)
         for at, guard in enumerate(guards):
             name = f"{topic.name}_{_distinction(guard, guards[0])}" if at else topic.name
             unused = _unused(name, (rule.name for rule in rules))
-            rules.append(_rule(unused, topic.pattern, tightest([*given, *guard]), rows, distiller))
+            rules.append(_rule(unused, topic, tightest([*given, *guard]), rows, distiller))
     return rules
+
+
+def _tie_worth(topic: Topic) -> float:
+    """Nothing follows a merge of siblings, so a tie there leads nowhere."""
+    return _TIE_WORTH["pattern" if "siblings" in topic.classes else topic.kind]
 
 
 def _shared_guard(merges: pd.DataFrame, distiller: Distiller) -> Guard:
@@ -82,20 +83,29 @@ def _where(guard: Guard, rows: pd.DataFrame) -> pd.DataFrame:
     return rows
 
 
-def _rule(name: str, pattern: Pattern, guard: Guard, topic_rows: pd.DataFrame, distiller: Distiller) -> Rule:
+def _rule(name: str, topic: Topic, guard: Guard, topic_rows: pd.DataFrame, distiller: Distiller) -> Rule:
     rows = _where(guard, topic_rows)
-    size = float(rows[_SIZE].quantile(0.5, interpolation="nearest"))
+    scale = _scale(topic)
+    typical = typical_row(rows, scale)
     evidence = Evidence(
         device=str(distiller.device),
         labels=len(rows),
-        gain_us=_two_digits(float((rows["saved_us"] / rows[_SIZE]).median()) * size),
-        scales_with=_SIZE,
-        measured_at=size,
+        gain_us=_two_digits(float((rows["saved_us"] / rows[scale]).median() * typical[scale])),
+        scales_with=scale,
+        measured_at=float(typical[scale]),
         ranges=_ranges(guard, rows, distiller.classifier.importance),
+        note=" ".join(sorted(set(rows["caveat"]) - {""})),
+        unfused_peak_bytes=typical["unfused_peak_bytes"],
+        fused_peak_bytes=typical["fused_peak_bytes"],
     )
     frequency = rows["frequency"].sum() / max(distiller.mined_merges, 1)
-    rank = priority(pattern, guard, frequency, rows["speedup"].median())
-    return Rule(name, distiller.device.target, pattern, guard, "fuse", rank, evidence)
+    rank = priority(topic.pattern, guard, frequency, rows["speedup"].median())
+    return Rule(name, distiller.device.target, topic.pattern, guard, topic.rewrite, rank, evidence)
+
+
+def _scale(topic: Topic) -> str:
+    """The feature that a saving is in proportion to. It is never 0."""
+    return "launches_saved" if topic.classes == {"siblings"} else _SIZE
 
 
 def _ranges(guard: Guard, rows: pd.DataFrame, importance: Mapping[str, float]) -> tuple[Range, ...]:
@@ -117,7 +127,10 @@ def _ranges(guard: Guard, rows: pd.DataFrame, importance: Mapping[str, float]) -
 def _distinction(guard: Guard, first: Guard) -> str:
     """Words for what sets a topic's further rule apart from its first."""
     condition = next((c for c in guard if c not in first), None)
-    return _WORDS[condition.comparison].format(**vars(condition)) if condition else "wider"
+    if condition is None:
+        return "wider"
+    words = _FLAG_WORDS if FEATURES[condition.feature].unit == "flag" else _WORDS
+    return words[condition.comparison].format(**vars(condition))
 
 
 def _unused(name: str, taken: Iterable[str]) -> str:

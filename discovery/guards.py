@@ -9,7 +9,7 @@ from __future__ import annotations
 import math
 import operator
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, reduce
 from itertools import product
 
@@ -18,29 +18,13 @@ import pandas as pd
 from numpy.typing import NDArray
 from sklearn.tree import DecisionTreeClassifier
 
+from discovery.causes import Bounds
 from discovery.classifier import Classifier
 from discovery.dataset import feature_columns
 from featurize.registry import FEATURES
 from rule_export.rules import COMPARISONS, Condition
 
 MAX_CONDITIONS = 4
-CLEAR_LOSS = 0.9
-
-Bounds = Mapping[str, tuple[str, ...]]
-"""For each feature that a guard may use, the comparisons that it may use."""
-
-RECOMPUTING: Bounds = dict.fromkeys(["recompute", "recompute_cost", "recompute_per_byte"], ("<=",))
-CAUSES: Bounds = {
-    **RECOMPUTING,
-    **dict.fromkeys(["bytes_saved", "saved_share", "reduce_innermost"], (">=",)),
-    **dict.fromkeys(["inner_extent", "contiguous_run", "alignment"], (">=",)),
-    **dict.fromkeys(["inner_stride", "transposes", "concat_pieces", "reductions"], ("<=",)),
-    **dict.fromkeys(["arithmetic_intensity", "edge_outputs", "output_shapes"], ("<=",)),
-    **dict.fromkeys(["live_values", "register_pressure"], ("<=",)),
-    **dict.fromkeys(["bytes_moved", "reduce_extent"], ("<=", ">=")),
-    "dtype": ("==", "!="),
-}
-"""The bounds that have a reason to make fusing pay. Others can fit the labels, but not a new model."""
 
 _SURROGATES = ((2, 1.0), (4, 1.0), (8, 1.0), (None, 1.0), *[(None, 0.3)] * 6)
 """For each tree: how many of the classifier's leading features it sees, and the share that a split tries."""
@@ -71,11 +55,21 @@ class Standard:
     min_wins: int
     min_speedup: float
     """The least geometric mean over the labels that a rule matches."""
+    clear_loss: float = 0.9
+
+    def for_dense_ops(self) -> Standard:
+        """A matmul or conv is most of a model's time, so a few percent of it count, for better or worse."""
+        return replace(
+            self,
+            win_speedup=min(self.win_speedup, 1.04),
+            min_speedup=min(self.min_speedup, 1.03),
+            clear_loss=0.95,
+        )
 
     def is_met_by(self, speedups: Floats) -> bool:
         return bool(
             len(speedups)
-            and np.mean(speedups < CLEAR_LOSS) <= self.max_loss_share
+            and np.mean(speedups < self.clear_loss) <= self.max_loss_share
             and np.log(speedups).mean() >= math.log(self.min_speedup)
         )
 
@@ -159,14 +153,19 @@ def _possible_guards(
             max_features=tried_share,
             random_state=(search.seed + at) % 2**32,
         ).fit(values, would_fuse, sample_weight=weights)
-        for path in _paths(tree, list(columns), values, 0, ()):
+        for path in _paths(tree, list(columns), values, search.bounds):
             for picked in product(*([None, *choices] for choices in path)):
                 found[tightest([condition for condition in picked if condition])] = None
     return list(found)
 
 
 def _paths(
-    tree: DecisionTreeClassifier, names: Sequence[str], values: Floats, node: int, path: tuple[Guard, ...]
+    tree: DecisionTreeClassifier,
+    names: Sequence[str],
+    values: Floats,
+    bounds: Bounds,
+    node: int = 0,
+    path: tuple[Guard, ...] = (),
 ) -> Iterator[tuple[Guard, ...]]:
     """For each leaf that fuses, the ways to write each step towards it. `values` are the node's rows."""
     nodes = tree.tree_
@@ -177,16 +176,16 @@ def _paths(
     at = nodes.feature[node]
     below = values[:, at].astype(np.float32) <= nodes.threshold[node]
     for child, side, comparison in ((nodes.children_left, below, "<="), (nodes.children_right, ~below, ">=")):
-        step = _conditions(names[at], values[side, at], comparison)
-        yield from _paths(tree, names, values[side], child[node], (*path, step))
+        step = _conditions(names[at], values[side, at], comparison, bounds)
+        yield from _paths(tree, names, values[side], bounds, child[node], (*path, step))
 
 
-def _conditions(column: str, kept: Floats, comparison: str) -> Guard:
+def _conditions(column: str, kept: Floats, comparison: str, bounds: Bounds) -> Guard:
     """The round thresholds on either side of the last value that was measured: no further is known."""
     feature, _, choice = column.partition("=")
     if choice:
         return (Condition(feature, "==" if comparison == ">=" else "!=", choice),)
-    if comparison not in CAUSES[feature]:
+    if comparison not in bounds[feature]:
         return ()
     edge = float(kept.max() if comparison == "<=" else kept.min())
     return tuple(Condition(feature, comparison, value) for value in round_neighbours(feature, edge))

@@ -15,14 +15,14 @@ from discovery.patterns import against_plans
 from discovery.results import Candidate
 from discovery.splits import Split
 from featurize import features_of
-from rule_export.matching import fires, pattern_matches
-from rule_export.rules import MergePattern, Rule
+from rule_export.matching import fires, matches, pattern_matches
+from rule_export.rules import OpPattern, Rule
 
 MIN_SUPPORT = 5
 """With fewer held-out labels than this, the reserved shapes judge a rule too."""
 
 _BASELINES = {
-    "merge": "its two parts, each as one kernel",
+    "merge": "its parts, each as one kernel: the vendor's, for a lone matmul, conv, window or gather",
     "takeover": "ONNX Runtime's own op",
     "pattern": "the merge rules' plan, or the last merge where they form the whole group too",
 }
@@ -64,6 +64,7 @@ def judge(learned: Learned, split: Split, mining: Mining) -> Judgement:
                 loss_share=_share(rows, "loss"),
                 speedup=_speedup(rows),
                 worst_speedup=min(rows["speedup"], default=None),
+                peak_memory=_peak_memory(rows),
                 coverage=_coverage(hits[rule.id].values(), mined),
                 op_by_op_speedup=_speedup(op_by_op),
                 models=tuple(sorted({o.model for hit in hits[rule.id].values() for o in hit.origins})),
@@ -78,7 +79,7 @@ def judge(learned: Learned, split: Split, mining: Mining) -> Judgement:
 
 
 def kind_of(rule: Rule) -> str:
-    if isinstance(rule.pattern, MergePattern):
+    if not isinstance(rule.pattern, OpPattern):
         return "merge"
     return "takeover" if len(rule.pattern.steps) == 1 else "pattern"
 
@@ -97,7 +98,7 @@ def _judging_rows(
 
 def _matching(rule: Rule, table: pd.DataFrame) -> pd.DataFrame:
     rows = table.loc[[pattern_matches(rule.pattern, sample) for sample in table["sample"]]]
-    return rows.loc[[fires(rule, features) for features in rows.to_dict("records")]]
+    return rows.loc[[matches(rule, row["sample"], row) for row in rows.to_dict("records")]]
 
 
 def _op_by_op(table: pd.DataFrame) -> pd.DataFrame:
@@ -111,7 +112,7 @@ def _hits(rules: Sequence[Rule], samples: Sequence[Mined]) -> Mapping[str, Mappi
         rule.id: {
             mined.sample.key: mined
             for mined, features in featured
-            if pattern_matches(rule.pattern, mined.sample) and fires(rule, features)
+            if fires(rule, features) and matches(rule, mined.sample, features)
         }
         for rule in rules
     }
@@ -127,3 +128,8 @@ def _share(rows: pd.DataFrame, verdict: str) -> float | None:
 
 def _speedup(rows: pd.DataFrame) -> float | None:
     return statistics.geometric_mean(rows["speedup"]) if len(rows) else None
+
+
+def _peak_memory(rows: pd.DataFrame) -> float | None:
+    peaks = rows[["fused_peak_bytes", "unfused_peak_bytes"]].dropna()
+    return statistics.geometric_mean(peaks.iloc[:, 0] / peaks.iloc[:, 1]) if len(peaks) else None

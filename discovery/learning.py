@@ -39,7 +39,7 @@ def learn_rules(
     seed: int,
 ) -> Learned:
     """Learns from `training` alone. The rest of `table` only gets its baselines measured, for judging."""
-    mined_merges = int(training["frequency"][training["launches_saved"] == 1].sum())
+    mined_merges = int(decisions(training).query("launches_saved > 0")["frequency"].sum())
     distiller = Distiller(classifier, source.info, standard, seed, mined_merges)
     rules = distil(decisions(training), distiller)
 

@@ -1,10 +1,11 @@
-"""The decisions that the rule engine will meet in one graph, early and late in its fixpoint."""
+"""The merges of plain groups that the rule engine will meet in a graph, early and late in its fixpoint."""
 
 from __future__ import annotations
 
 import zlib
 from collections.abc import Iterator
 
+from featurize.classes import PLAIN
 from opgraph.graph import Graph
 from opgraph.legality import Limits, why_illegal
 from opgraph.plan import Planner
@@ -22,16 +23,16 @@ def fusable_nodes(graph: Graph) -> list[int]:
     return [at for at in graph.working_nodes if not graph.nodes[at].opaque]
 
 
-def fusable_edges(graph: Graph) -> list[Edge]:
-    """Each producer and consumer that are both fusable, with any views between them passed over."""
-    fusable = set(fusable_nodes(graph))
+def plain_edges(graph: Graph) -> list[Edge]:
+    """Each producer and consumer that are pointwise, layout or reduce ops, with views passed over."""
+    plain = {at for at in graph.working_nodes if graph.nodes[at].kind in PLAIN}
     pairs = ((graph.producer.get(value), at) for value, readers in graph.readers.items() for at in readers)
-    return sorted({(a, b) for a, b in pairs if a is not None and a in fusable and b in fusable})
+    return sorted({(a, b) for a, b in pairs if a is not None and a in plain and b in plain})
 
 
 def walk(graph: Graph, limits: Limits) -> tuple[list[Place], list[Part]]:
     """The legal merges met in a few merge orders, each once, and the groups that the first order ends in."""
-    edges = fusable_edges(graph)
+    edges = plain_edges(graph)
     untouched = Planner(graph)
     merges: dict[Place, None] = {
         ((a,), (b,)): None for a, b in edges if not why_illegal(untouched, (a, b), limits)

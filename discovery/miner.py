@@ -15,11 +15,12 @@ from gpu_profiler.labels import Origin
 from opgraph.errors import FusemineError
 from opgraph.graph import Graph, Node
 from opgraph.group import Group, digest
-from opgraph.legality import LIMITS, Limits, why_illegal
+from opgraph.legality import LIMITS, why_illegal
 from opgraph.model_files import find_models
 from opgraph.onnx_in import Imported, load
 from opgraph.plan import Planner
 from opgraph.sample import Sample, sample_of
+from rule_export.decisions import decisions_in
 
 
 @dataclass(frozen=True)
@@ -62,7 +63,7 @@ class Mining:
     cache_dir: Path | None
     merges: tuple[Mined, ...]
     patterns: tuple[Mined, ...]
-    """Whole regions, or the largest legal groups in them, against one kernel for each op."""
+    """The largest legal groups of plain ops, against one kernel for each op."""
     takeovers: tuple[Mined, ...]
     """The single ops that ONNX Runtime leaves."""
 
@@ -77,7 +78,7 @@ class Mining:
 
     @property
     def unknown_ops(self) -> dict[str, int]:
-        """How many nodes there are of each op that the op table lacks, such as MatMul."""
+        """How many nodes there are of each op that the op table lacks."""
         return dict(Counter(node.op for node in self._opaque_nodes("unknown op")).most_common())
 
     @property
@@ -124,7 +125,7 @@ def mine(
         models.append(
             Model(name, path, architecture, imported[path].graph, optimised, imported[path].defaulted)
         )
-        _mine_model(models[-1], LIMITS[target], *tallies)
+        _mine_model(models[-1], target, *tallies)
     progress("mining", len(models), len(models), "")
     return Mining(
         tuple(models),
@@ -161,9 +162,12 @@ class _Tally:
         return tuple(Mined(self._samples[key], tuple(origins)) for key, origins in self._origins.items())
 
 
-def _mine_model(model: Model, limits: Limits, merges: _Tally, patterns: _Tally, takeovers: _Tally) -> None:
+def _mine_model(model: Model, target: str, merges: _Tally, patterns: _Tally, takeovers: _Tally) -> None:
+    limits = LIMITS[target]
     walks = {graph: walk(graph, limits) for graph in (model.graph, model.optimised) if graph}
-    merges.add(model, ((graph, places) for graph, (places, _) in walks.items()))
+    merges.add(
+        model, ((graph, [*places, *decisions_in(graph, target)]) for graph, (places, _) in walks.items())
+    )
     patterns.add(
         model, ((graph, [tuple((at,) for at in g) for g in groups]) for graph, (_, groups) in walks.items())
     )

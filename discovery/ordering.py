@@ -15,9 +15,13 @@ from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from itertools import zip_longest
 
+from discovery.family_sweeps import FAMILY_SWEEPS
 from discovery.miner import Mined, Mining, structure_of
 from discovery.sweeps import BROADCAST_SWEEPS, HUGE_SWEEPS, SWEEPS, TAKEOVER_SWEEPS, Sweep, swept
-from opgraph.group import family_of
+from discovery.topics import topic_of
+from featurize.classes import PLAIN
+from opgraph.dims import product, size_of
+from opgraph.inference import geometry_of
 from opgraph.legality import LIMITS, Limits
 from opgraph.ops import OPS
 from opgraph.sample import Sample
@@ -30,6 +34,7 @@ MAX_ELEMENTS = 2**26
 
 # What a label costs, roughly. These only order the samples.
 _LABEL_S, _OP_S, _ELEMENT_S = 0.06, 0.005, 15e-9
+_DENSE_LABEL_S, _PRODUCT_S = 0.2, 0.6e-9
 
 Stream = Iterator[Mined]
 
@@ -37,20 +42,23 @@ Stream = Iterator[Mined]
 def in_order(mining: Mining) -> Stream:
     """Each mined sample and each of its sweeps, once. Sweeps are made only as they are asked for."""
     limits = LIMITS[mining.target]
-    merges = _classes(mining.merges, lambda mined: _families(mined.sample))
+    merges, other_merges = _classes_by_family(mining.merges)
+    takeovers, other_takeovers = _classes_by_family(mining.takeovers)
+    others = other_merges + other_takeovers
     costly_producers = [[m for m in members if _has_costly_producer(m.sample)] for members in merges]
-    takeovers = _classes(mining.takeovers, lambda mined: mined.sample.group.nodes[0].op)
     last_merges = _last_merges(mining)
     shares = [
-        (30, _shared_out(map(iter, merges))),
-        (28, _shared_out(_sweeps(members, SWEEPS, limits) for members in merges)),
-        (6, _shared_out(_sweeps(members, BROADCAST_SWEEPS, limits) for members in costly_producers)),
-        (6, _shared_out(map(iter, takeovers))),
-        (13, _shared_out(_sweeps(members, TAKEOVER_SWEEPS, limits) for members in takeovers)),
-        (6, iter(_by_worth(mining.patterns))),
-        (2, _shared_out(map(iter, last_merges))),
-        (5, _shared_out(_sweeps(members, SWEEPS, limits) for members in last_merges)),
-        (7, _shared_out(_sweeps(members, HUGE_SWEEPS, limits) for members in merges + takeovers)),
+        (19, _shared_out(map(iter, merges))),
+        (16, _shared_out(_sweeps(members, SWEEPS, limits) for members in merges)),
+        (3, _shared_out(_sweeps(members, BROADCAST_SWEEPS, limits) for members in costly_producers)),
+        (4, _shared_out(map(iter, takeovers))),
+        (7, _shared_out(_sweeps(members, TAKEOVER_SWEEPS, limits) for members in takeovers)),
+        (3, iter(_by_worth(mining.patterns))),
+        (1, _shared_out(map(iter, last_merges))),
+        (2, _shared_out(_sweeps(members, SWEEPS, limits) for members in last_merges)),
+        (3, _shared_out(_sweeps(members, HUGE_SWEEPS, limits) for members in merges + takeovers)),
+        (26, _weighted_merge((_stake(members), iter(members)) for members in others)),
+        (16, _weighted_merge((_stake(members), _family_sweeps(members, limits)) for members in others)),
     ]
     mined_by_key = {m.sample.key: m for m in (*mining.patterns, *mining.merges, *mining.takeovers)}
     given = set()
@@ -71,8 +79,22 @@ def elements_in(sample: Sample) -> int:
     return sum(tensor.elements for tensor in sample.group.types.values())
 
 
+def _products_in(sample: Sample) -> int:
+    """Multiplications of its matmuls and convs."""
+    group = sample.group
+    dense = (node for node in group.nodes if node.kind in ("matmul", "conv"))
+    return sum(size_of(product(geometry_of(node, group.types).loops), {}) for node in dense)
+
+
 def _cost_s(mined: Mined) -> float:
-    return _LABEL_S + _OP_S * len(mined.sample.group.nodes) + _ELEMENT_S * elements_in(mined.sample)
+    cost_s = _LABEL_S + _OP_S * len(mined.sample.group.nodes) + _ELEMENT_S * elements_in(mined.sample)
+    products = _products_in(mined.sample)
+    return cost_s + (_DENSE_LABEL_S + _PRODUCT_S * products if products else 0)
+
+
+def _stake(members: Sequence[Mined]) -> float:
+    """A class's share of the time grows with the models' time in it, but slowly: a rare one needs labels too."""
+    return float(sum(mined.frequency * _cost_s(mined) for mined in members) ** 0.4)
 
 
 def _worth(mined: Mined) -> float:
@@ -84,8 +106,11 @@ def _by_worth(samples: Iterable[Mined]) -> list[Mined]:
     return sorted(samples, key=lambda mined: (-_worth(mined), mined.sample.key))
 
 
-def _families(sample: Sample) -> tuple[str, ...]:
-    return tuple(family_of(sample.group.nodes[at].kind for at in part) for part in sample.parts)
+def _classes_by_family(samples: Sequence[Mined]) -> tuple[list[list[Mined]], list[list[Mined]]]:
+    """The classes of pointwise, reduce and layout groups, and those of the other families."""
+    classes = _classes(samples, lambda mined: (topic_of(mined.sample), mined.sample.group.family in PLAIN))
+    plain = [members for members in classes if members[0].sample.group.family in PLAIN]
+    return plain, [members for members in classes if members[0].sample.group.family not in PLAIN]
 
 
 def _has_costly_producer(sample: Sample) -> bool:
@@ -133,6 +158,11 @@ def _sweeps(samples: Sequence[Mined], sweeps: Sequence[Sweep], limits: Limits) -
         for at, mined in enumerate(samples):
             if sample := swept(mined.sample, sweeps[(at + lap) % len(sweeps)], limits):
                 yield Mined(sample, tuple(replace(origin, own_shapes=False) for origin in mined.origins))
+
+
+def _family_sweeps(samples: Sequence[Mined], limits: Limits) -> Stream:
+    families = _grouped(samples, lambda mined: mined.sample.group.family)
+    return _shared_out(_sweeps(own, FAMILY_SWEEPS[own[0].sample.group.family], limits) for own in families)
 
 
 def _shared_out(streams: Iterable[Stream]) -> Stream:

@@ -7,9 +7,10 @@ from collections.abc import Mapping, Sequence
 
 import pandas as pd
 
-from discovery.dataset import label_table
+from discovery.dataset import decisions, label_table
 from discovery.ordering import LEADING_PATTERNS, PATTERN_OPS
 from discovery.topics import Topic
+from featurize.classes import PLAIN
 from gpu_profiler.labels import Label
 from kernelgen.lowering import lowers_to_strides
 from opgraph.group import Group
@@ -20,7 +21,8 @@ from rule_export.rules import Rule
 
 def pattern_topics(training: pd.DataFrame) -> dict[str, Topic]:
     """By structure, the whole groups on which the training models spend the most time."""
-    whole = training[(training["launches_saved"] > 1) & training["ops"].isin(PATTERN_OPS)]
+    whole = training.drop(decisions(training).index)
+    whole = whole[whole["ops"].isin(PATTERN_OPS) & whole["family"].isin(PLAIN)]
     traffic = (whole["frequency"] * whole["bytes_moved"] ** 0.5).groupby(whole["structure"]).sum()
     leading = Counter(traffic.to_dict()).most_common(LEADING_PATTERNS)
     topics = dict(zip(whole["structure"], whole["topic"], strict=True))

@@ -7,11 +7,12 @@ from dataclasses import dataclass
 
 import networkx as nx
 
-from discovery.merges import fusable_edges
+from discovery.merges import plain_edges
 from discovery.miner import Mining, Model
 from discovery.ordering import MAX_ELEMENTS, elements_in
 from discovery.results import RegionSpeedup
 from discovery.sources import Source
+from featurize.classes import PLAIN
 from gpu_profiler.labels import Label
 from gpu_profiler.timer_lock import timer_lock
 from kernelgen.lowering import lowers_to_strides
@@ -56,16 +57,20 @@ def region_speedup(
 
 
 def regions_of(model: Model, rules: Sequence[Rule], target: str) -> list[Region]:
+    """Regions end at matmuls, convs, windows and gathers. A kernel that fuses one is a region by itself."""
     graph = model.optimised or model.graph
-    components = sorted(nx.connected_components(nx.Graph(fusable_edges(graph))), key=min)
-    region_of = {at: number for number, nodes in enumerate(components) for at in nodes}
-    kernels: list[list[Sample]] = [[] for _ in components]
-    for kernel in plan_graph(graph, rules, target, buildable=lowers_to_strides).order:
-        if kernel[0] in region_of:
-            kernels[region_of[kernel[0]]].append(sample_of(graph, [(at,) for at in kernel]))
+    kernels = plan_graph(graph, rules, target, buildable=lowers_to_strides).order
+    plain = [kernel for kernel in kernels if all(graph.nodes[at].kind in PLAIN for at in kernel)]
+    kernel_of = {at: kernel for kernel in plain for at in kernel}
+    linked = nx.Graph((kernel_of[a], kernel_of[b]) for a, b in plain_edges(graph) if {a, b} <= kernel_of.keys())
+    linked.add_nodes_from(kernel for kernel in kernels if len(kernel) > 1)
     return [
-        Region(model, frozenset(graph.nodes[at].name for at in nodes), tuple(samples))
-        for nodes, samples in zip(components, kernels, strict=True)
+        Region(
+            model,
+            frozenset(graph.nodes[at].name for kernel in members for at in kernel),
+            tuple(sample_of(graph, [(at,) for at in kernel]) for kernel in members),
+        )
+        for members in sorted(map(sorted, nx.connected_components(linked)))
     ]
 
 

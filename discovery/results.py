@@ -38,7 +38,7 @@ class Candidate:
     kind: str
     """`merge`, `pattern` or `takeover`."""
     judged_on: str
-    """In words, the unseen labels that `support` to `worst_speedup` come from."""
+    """In words, the unseen labels that `support` to `peak_memory` come from."""
     baseline: str
     """In words, what `speedup` is measured against."""
     support: int
@@ -49,6 +49,8 @@ class Candidate:
     speedup: float | None
     """Their geometric mean."""
     worst_speedup: float | None
+    peak_memory: float | None
+    """The geometric mean of the fused side's peak memory over the unfused side's."""
     coverage: float
     """The share of the mined merges that the rule matches; for a takeover rule, of the mined ops."""
     op_by_op_speedup: float | None

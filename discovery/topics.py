@@ -6,14 +6,17 @@ import re
 from dataclasses import dataclass
 
 from featurize import features_of
+from featurize.classes import PLAIN, VENDORED, class_of
 from opgraph.group import Group
 from opgraph.inference import operand_names
 from opgraph.ops import OPS
 from opgraph.sample import Sample
-from rule_export.matching import merge_pattern_of, pattern_of
-from rule_export.rules import ANYTHING, Call, Condition, OpPattern, Pattern
+from rule_export.matching import class_pattern_of, pattern_of, rewrite_of
+from rule_export.rules import ANYTHING, Call, Condition, MergePattern, OpPattern, Pattern
 
 _OPS_IN_A_NAME = 4
+_DENSE = frozenset({"matmul", "conv", "attention"})
+_AGAINST_VENDOR, _BOTH_OURS = Condition("vendor_parts", ">=", 1), Condition("vendor_parts", "==", 0)
 
 
 @dataclass(frozen=True)
@@ -24,19 +27,60 @@ class Topic:
     pattern: Pattern
     given: tuple[Condition, ...] = ()
     """What every guard on this topic starts with."""
+    rewrite: str = "fuse"
+    classes: frozenset[str] = frozenset()
+    """Those of its parts that are not plain, and `siblings` if the parts are independent."""
+
+    @property
+    def is_dense(self) -> bool:
+        """Whether it holds a matmul or conv, which a model spends most of its time in."""
+        return not _DENSE.isdisjoint(self.classes)
+
+    @property
+    def may_recompute(self) -> bool:
+        """A matmul or conv is never computed twice, and neither is a sibling."""
+        pattern = self.pattern
+        return isinstance(pattern, MergePattern) and not pattern.siblings and pattern.first not in _DENSE
 
 
 def topic_of(sample: Sample) -> Topic:
     if sample.is_takeover:
-        # The runtime has a kernel for each type, so a label of one says nothing of another.
-        dtype = str(features_of(sample)["dtype"])
-        name = f"take_over_{_snake_case(sample.group.nodes[0].op)}" + f"_{dtype}" * (dtype != "f32")
-        return Topic("takeover", name, _single_op(sample.group), (Condition("dtype", "==", dtype),))
-    if merge := merge_pattern_of(sample.group, sample.parts):
-        return Topic("merge", f"{merge.first}_{'beside' if merge.siblings else 'into'}_{merge.second}", merge)
+        return _takeover(sample)
+    pattern = class_pattern_of(sample)
+    if isinstance(pattern, MergePattern):
+        return _merge(sample, pattern)
+    if pattern:
+        return Topic("merge", "attention", pattern, classes=frozenset({"attention"}))
     ops = list(dict.fromkeys(_snake_case(sample.group.nodes[at].op) for at in sample.group.working_nodes))
     name = "_".join([*ops[:_OPS_IN_A_NAME], f"{len(sample.group.working_nodes)}_ops"])
     return Topic("pattern", name, pattern_of(sample.group))
+
+
+def _takeover(sample: Sample) -> Topic:
+    """The runtime has a kernel for each type, so a label of one says nothing of another."""
+    dtype = str(features_of(sample)["dtype"])
+    given, suffix = (Condition("dtype", "==", dtype),), f"_{dtype}" * (dtype != "f32")
+    if (own := class_of(sample.group, sample.parts[0])) in VENDORED:
+        pattern = OpPattern((Call(own, ("x0",)),))
+        return Topic("takeover", f"take_over_{own}{suffix}", pattern, given, classes=frozenset({own}))
+    name = f"take_over_{_snake_case(sample.group.nodes[0].op)}{suffix}"
+    return Topic("takeover", name, _single_op(sample.group), given)
+
+
+def _merge(sample: Sample, pattern: MergePattern) -> Topic:
+    """To replace the vendor's op is one decision, and to extend our own kernel for it is another."""
+    classes = frozenset({pattern.first, pattern.second, *["siblings"] * pattern.siblings}) - {*PLAIN}
+    rewrite = rewrite_of(sample)
+    if rewrite == "fold":
+        return Topic("merge", "fold_into_conv", pattern, (), rewrite, classes)
+    name = f"{pattern.first}_{'beside' if pattern.siblings else 'into'}_{pattern.second}"
+    given: tuple[Condition, ...] = ()
+    if not classes.isdisjoint(VENDORED):
+        against_vendor = bool(features_of(sample)["vendor_parts"])
+        name, given = (name, (_AGAINST_VENDOR,)) if against_vendor else (f"fused_{name}", (_BOTH_OURS,))
+        if against_vendor and pattern == MergePattern("conv", "pointwise"):
+            given += (Condition("foldable", "==", 0),)
+    return Topic("merge", name, pattern, given, rewrite, classes)
 
 
 def _single_op(group: Group) -> OpPattern:

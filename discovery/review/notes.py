@@ -40,6 +40,7 @@ def candidate_note(candidate: Candidate, discovery: Discovery, discovery_page: s
     figures = {
         "speedup": times(candidate.speedup),
         "worst": times(candidate.worst_speedup),
+        "peak memory": times(candidate.peak_memory),
         "precision": percent(candidate.precision),
         "losses": percent(candidate.loss_share),
         "support": f"{candidate.support:,}",
@@ -56,6 +57,7 @@ def candidate_note(candidate: Candidate, discovery: Discovery, discovery_page: s
         f"**To decide,** add the tag `{REVIEW_TAG}` under Tags, with the value `{APPROVED}` or `{REJECTED}`.",
         f"Measured on {_span(discovery.device)}, against {candidate.baseline}. "
         f"Judged on {candidate.judged_on}. From [this discovery]({discovery_page}).",
+        _span(rule.evidence.note) if rule.evidence and rule.evidence.note else "",
         "\n".join(f"    {line}" for line in text.splitlines()),
         f"It matches in {_span(', '.join(candidate.models))}." if candidate.models else "",
         f"In a terminal: `fusemine rules approve {rule.id}`. Editing this note does not change the rule.",

@@ -102,6 +102,7 @@ def _log_candidate(
         "rank": rank,
         "speedup": candidate.speedup,
         "worst_speedup": candidate.worst_speedup,
+        "peak_memory": candidate.peak_memory,
         "op_by_op_speedup": candidate.op_by_op_speedup,
         "precision": candidate.precision,
         "loss_share": candidate.loss_share,

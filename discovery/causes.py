@@ -1,0 +1,44 @@
+"""The bounds that have a reason to make fusing pay. Others can fit the labels, but not a new model."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+from discovery.topics import Topic
+
+Bounds = Mapping[str, tuple[str, ...]]
+"""For each feature that a guard may use, the comparisons that it may use."""
+
+
+def _bounds(at_most: str = "", at_least: str = "", either: str = "") -> Bounds:
+    return {
+        **dict.fromkeys(at_most.split(), ("<=",)),
+        **dict.fromkeys(at_least.split(), (">=",)),
+        **dict.fromkeys(either.split(), ("<=", ">=")),
+    }
+
+
+RECOMPUTING = _bounds("recompute recompute_cost recompute_per_byte")
+_ALWAYS: Bounds = {**RECOMPUTING, "dtype": ("==", "!=")}
+_STREAMING = _bounds(
+    at_most="inner_stride transposes concat_pieces reductions arithmetic_intensity edge_outputs "
+    "output_shapes live_values register_pressure",
+    at_least="bytes_saved saved_share reduce_innermost inner_extent contiguous_run alignment",
+    either="bytes_moved reduce_extent",
+)
+_BY_CLASS = {
+    "matmul": _bounds("transposes prologue_ops", "tail_share constant_weights", "matmul_m matmul_n matmul_k"),
+    "conv": _bounds(
+        "transposes prologue_ops", "tail_share", "matmul_m matmul_n matmul_k window_size depthwise blocked"
+    ),
+    "attention": _bounds("concat_pieces prologue_ops", "", "sequence_length query_length head_size"),
+    "gather": _bounds("table_bytes", "bag_size", "row_width"),
+    "window": _bounds("window_overlap", "", "window_size blocked"),
+    "siblings": _bounds("sibling_bytes buffers", "", "siblings"),
+}
+
+
+def causes_for(topic: Topic) -> Bounds:
+    """Memory traffic decides for a kernel that streams, and not for a matmul or conv."""
+    tables = [_ALWAYS, {} if topic.is_dense else _STREAMING, *(_BY_CLASS[c] for c in sorted(topic.classes))]
+    return {feature: comparisons for table in tables for feature, comparisons in table.items()}
