@@ -26,9 +26,9 @@ def label_table(labels: Iterable[Label], origins: Mapping[str, Sequence[Origin]]
         # A tie's ratio is noise, and on a tiny sample it can be any number.
         speedup=[1.0 if label.verdict == "tie" else label.speedup for label in known],
         saved_us=[0.0 if label.verdict == "tie" else label.unfused_us - label.fused_us for label in known],
-        fused_peak_bytes=pd.Series([label.fused_peak_bytes for label in known], dtype=object),
-        unfused_peak_bytes=pd.Series([label.unfused_peak_bytes for label in known], dtype=object),
-        caveat=[label.caveat for label in known],
+        fused_peak_bytes=[label.fused_peak_bytes or 0 for label in known],
+        unfused_peak_bytes=[label.unfused_peak_bytes or 0 for label in known],
+        without_tensor_cores=[label.fused_kernel.resources.get("tensor_cores") == 0 for label in known],
         origins=found,
         architectures=[frozenset(origin.architecture for origin in each) for each in found],
         frequency=[sum(origin.count for origin in each if origin.own_shapes) for each in found],

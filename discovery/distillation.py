@@ -24,6 +24,7 @@ _TIE_WORTH = {"merge": 0.1, "pattern": 0.0, "takeover": -0.03}
 _SIZE = "bytes_moved"
 _RANGED_BY_IMPORTANCE = 3
 _LEAST_WEIGHT = 0.05
+_NO_TENSOR_CORES = "The fused side ran without Tensor Cores, while cuBLAS was free to use them."
 _WORDS = {"<=": "low_{feature}", ">=": "high_{feature}", "==": "{value}", "!=": "not_{value}"}
 _FLAG_WORDS = {"<=": "not_{feature}", ">=": "{feature}"}
 
@@ -94,9 +95,9 @@ def _rule(name: str, topic: Topic, guard: Guard, topic_rows: pd.DataFrame, disti
         scales_with=scale,
         measured_at=float(typical[scale]),
         ranges=_ranges(guard, rows, distiller.classifier.importance),
-        note=" ".join(sorted(set(rows["caveat"]) - {""})),
-        unfused_peak_bytes=typical["unfused_peak_bytes"],
-        fused_peak_bytes=typical["fused_peak_bytes"],
+        note=_NO_TENSOR_CORES if rows["without_tensor_cores"].any() else "",
+        unfused_peak_bytes=int(typical["unfused_peak_bytes"]),
+        fused_peak_bytes=int(typical["fused_peak_bytes"]),
     )
     frequency = rows["frequency"].sum() / max(distiller.mined_merges, 1)
     rank = priority(topic.pattern, guard, frequency, rows["speedup"].median())

@@ -10,7 +10,10 @@ from discovery.axes import common_extent, tied_axes, with_extent
 from discovery.sweeps import KIB, MIB, Resize, Sweep
 from featurize import features_of
 from opgraph.graph import Graph, Node
+from opgraph.group import cut
+from opgraph.inference import result_types
 from opgraph.layouts import ShapeError
+from opgraph.ops import OPS
 from opgraph.sample import Sample, sample_of
 
 _NEAR = 1.3
@@ -51,13 +54,46 @@ class Copies:
         outputs: list[str] = []
         types = {}
         for copy in range(self.count):
-            nodes += [replace(n, inputs=named(n.inputs, copy), outputs=named(n.outputs, copy)) for n in part.nodes]
+            nodes += [
+                replace(n, inputs=named(n.inputs, copy), outputs=named(n.outputs, copy)) for n in part.nodes
+            ]
             inputs |= dict.fromkeys(named(part.inputs, copy))
             outputs += named(part.outputs, copy)
             types |= dict(zip(named(tuple(part.types), copy), part.types.values(), strict=True))
         graph = Graph(tuple(nodes), tuple(inputs), tuple(outputs), types, part.literals)
         size = len(part.nodes)
         return sample_of(graph, [range(copy * size, (copy + 1) * size) for copy in range(self.count)])
+
+
+@dataclass(frozen=True)
+class Graft:
+    """The sample's pool or resize alone, with one other op before or after it.
+
+    Models hold few windows, and seldom a costly op before one, which is where fusing loses.
+    """
+
+    largest_bytes: int
+    before: str = ""
+    after: str = ""
+    pool: tuple[int, int] | None = None
+    """If given, a pool gets this extent and stride along each axis."""
+
+    def __call__(self, sample: Sample) -> Sample:
+        at = next(at for at, node in enumerate(sample.group.nodes) if node.kind == "window")
+        lone = cut(sample.group, [at]).group
+        [window] = lone.nodes
+        if self.pool and "kernel_shape" in window.attrs:
+            (extent, stride), rank = self.pool, len(window.attrs["kernel_shape"])
+            sliding = {"kernel_shape": (extent,), "strides": (stride,), "pads": ((extent - 1) // 2,) * 2}
+            window = replace(window, attrs={**window.attrs, **{k: v * rank for k, v in sliding.items()}})
+        op = self.before or self.after
+        other = Node(op, (), (), OPS[op].attrs)
+        first, second = (other, window) if self.before else (window, other)
+        nodes = (replace(first, inputs=("x",), outputs=("a",)), replace(second, inputs=("a",), outputs=("b",)))
+        types = {"x": lone.types[lone.inputs[0]]}
+        for node in nodes:
+            types.update(zip(node.outputs, result_types(node, types), strict=True))
+        return Resize(self.largest_bytes)(sample_of(Graph(nodes, ("x",), ("b",), types), [[0], [1]]))
 
 
 def _reaching(sample: Sample, feature: str, value: int) -> Sample:
@@ -105,7 +141,13 @@ FAMILY_SWEEPS: Mapping[str, tuple[Sweep, ...]] = {
         *_reaches("bag_size row_width", 2, (512, 64), (128, 8), (4, 512)),
         *_reaches("table_bytes", 64 * KIB, 4 * MIB),
     ),
-    "window": tuple(map(Resize, (16 * KIB, 1 * MIB, 128 * KIB, 4 * MIB, 2 * KIB))),
+    "window": (
+        Graft(1 * MIB, "Sigmoid", pool=(3, 1)), Graft(2 * MIB, "Relu", pool=(2, 2)), Resize(128 * KIB),
+        Graft(1 * MIB, after="Sigmoid"), Graft(256 * KIB, "Gelu", pool=(3, 2)), Resize(4 * MIB),
+        Graft(4 * MIB, "Relu", pool=(3, 1)), Graft(64 * KIB, after="Relu", pool=(2, 2)), Resize(16 * KIB),
+        Graft(2 * MIB, "Sigmoid", pool=(2, 2)), Graft(128 * KIB, "Exp", pool=(5, 1)),
+        Graft(512 * KIB, "HardSwish", pool=(3, 2)), Graft(4 * MIB, after="Relu", pool=(3, 1)),
+    ),
     "horizontal": (
         Copies(8, 4 * KIB), Copies(2, 1 * MIB), Copies(64, 4 * KIB), Copies(4, 64 * KIB), Copies(16, 256),
         Copies(2, 1 * KIB), Copies(16, 256 * KIB), Copies(32, 16 * KIB), Copies(3, 16 * KIB),

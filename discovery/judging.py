@@ -131,5 +131,6 @@ def _speedup(rows: pd.DataFrame) -> float | None:
 
 
 def _peak_memory(rows: pd.DataFrame) -> float | None:
-    peaks = rows[["fused_peak_bytes", "unfused_peak_bytes"]].dropna()
-    return statistics.geometric_mean(peaks.iloc[:, 0] / peaks.iloc[:, 1]) if len(peaks) else None
+    known = rows[rows["unfused_peak_bytes"] > 0]
+    shares = known["fused_peak_bytes"] / known["unfused_peak_bytes"]
+    return statistics.geometric_mean(shares) if len(known) else None

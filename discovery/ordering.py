@@ -20,6 +20,7 @@ from discovery.miner import Mined, Mining, structure_of
 from discovery.sweeps import BROADCAST_SWEEPS, HUGE_SWEEPS, SWEEPS, TAKEOVER_SWEEPS, Sweep, swept
 from discovery.topics import topic_of
 from featurize.classes import PLAIN
+from gpu_profiler.work import DOT_KINDS
 from opgraph.dims import product, size_of
 from opgraph.inference import geometry_of
 from opgraph.legality import LIMITS, Limits
@@ -31,6 +32,7 @@ PATTERN_OPS = range(3, 17)
 """Two ops are a merge, and a reviewer cannot read a pattern of many more than a dozen."""
 MAX_ELEMENTS = 2**26
 """Over all of a group's values, which verifying holds as float64. A larger sample is only swept."""
+_LEAST_FAMILY_SHARE = 0.1
 
 # What a label costs, roughly. These only order the samples.
 _LABEL_S, _OP_S, _ELEMENT_S = 0.06, 0.005, 15e-9
@@ -44,7 +46,7 @@ def in_order(mining: Mining) -> Stream:
     limits = LIMITS[mining.target]
     merges, other_merges = _classes_by_family(mining.merges)
     takeovers, other_takeovers = _classes_by_family(mining.takeovers)
-    others = other_merges + other_takeovers
+    others = list(zip(_stakes(other_merges + other_takeovers), other_merges + other_takeovers, strict=True))
     costly_producers = [[m for m in members if _has_costly_producer(m.sample)] for members in merges]
     last_merges = _last_merges(mining)
     shares = [
@@ -57,8 +59,8 @@ def in_order(mining: Mining) -> Stream:
         (1, _shared_out(map(iter, last_merges))),
         (2, _shared_out(_sweeps(members, SWEEPS, limits) for members in last_merges)),
         (3, _shared_out(_sweeps(members, HUGE_SWEEPS, limits) for members in merges + takeovers)),
-        (26, _weighted_merge((_stake(members), iter(members)) for members in others)),
-        (16, _weighted_merge((_stake(members), _family_sweeps(members, limits)) for members in others)),
+        (24, _weighted_merge((stake, iter(members)) for stake, members in others)),
+        (18, _weighted_merge((stake, _family_sweeps(members, limits)) for stake, members in others)),
     ]
     mined_by_key = {m.sample.key: m for m in (*mining.patterns, *mining.merges, *mining.takeovers)}
     given = set()
@@ -82,7 +84,7 @@ def elements_in(sample: Sample) -> int:
 def _products_in(sample: Sample) -> int:
     """Multiplications of its matmuls and convs."""
     group = sample.group
-    dense = (node for node in group.nodes if node.kind in ("matmul", "conv"))
+    dense = (node for node in group.nodes if node.kind in DOT_KINDS)
     return sum(size_of(product(geometry_of(node, group.types).loops), {}) for node in dense)
 
 
@@ -92,9 +94,15 @@ def _cost_s(mined: Mined) -> float:
     return cost_s + (_DENSE_LABEL_S + _PRODUCT_S * products if products else 0)
 
 
-def _stake(members: Sequence[Mined]) -> float:
-    """A class's share of the time grows with the models' time in it, but slowly: a rare one needs labels too."""
-    return float(sum(mined.frequency * _cost_s(mined) for mined in members) ** 0.4)
+def _stakes(classes: Sequence[Sequence[Mined]]) -> list[float]:
+    """A class's share grows slowly with the models' time in it, and a rare family gets a share too."""
+    shares = [float(sum(mined.frequency * _cost_s(mined) for mined in members) ** 0.4) for members in classes]
+    families = [members[0].sample.group.family for members in classes]
+    totals: defaultdict[str, float] = defaultdict(float)
+    for family, share in zip(families, shares, strict=True):
+        totals[family] += share
+    least = _LEAST_FAMILY_SHARE * sum(shares)
+    return [share * max(1, least / totals[family]) for family, share in zip(families, shares, strict=True)]
 
 
 def _worth(mined: Mined) -> float:

@@ -62,7 +62,9 @@ def regions_of(model: Model, rules: Sequence[Rule], target: str) -> list[Region]
     kernels = plan_graph(graph, rules, target, buildable=lowers_to_strides).order
     plain = [kernel for kernel in kernels if all(graph.nodes[at].kind in PLAIN for at in kernel)]
     kernel_of = {at: kernel for kernel in plain for at in kernel}
-    linked = nx.Graph((kernel_of[a], kernel_of[b]) for a, b in plain_edges(graph) if {a, b} <= kernel_of.keys())
+    linked = nx.Graph(
+        (kernel_of[a], kernel_of[b]) for a, b in plain_edges(graph) if {a, b} <= kernel_of.keys()
+    )
     linked.add_nodes_from(kernel for kernel in kernels if len(kernel) > 1)
     return [
         Region(

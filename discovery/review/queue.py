@@ -27,7 +27,7 @@ RULE_FILE = "rule.txt"
 """An artifact, because MLflow cuts long params and tags short."""
 
 _VIEW = "review"
-_VIEW_METRICS = ("speedup", "precision", "support", "coverage", "worst_speedup", "rank")
+_VIEW_METRICS = ("speedup", "peak_memory", "precision", "support", "coverage", "worst_speedup", "rank")
 _VIEW_PARAMS = ("pattern", "guard", ID_PARAM)
 
 

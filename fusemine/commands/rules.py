@@ -103,13 +103,14 @@ def print_table(listed: Sequence[Listed]) -> None:
     from discovery.review.notes import percent, summary, times
 
     console.table(
-        ["id", "status", "target", ">speedup", ">precision", ">support", ">coverage", "rule"],
+        ["id", "status", "target", ">speedup", ">memory", ">precision", ">support", ">coverage", "rule"],
         (
             [
                 item.rule.id,
                 item.status,
                 item.rule.target,
                 times(item.metrics.get("speedup")),
+                times(item.metrics.get("peak_memory")),
                 percent(item.metrics.get("precision")),
                 f"{item.metrics['support']:,.0f}" if "support" in item.metrics else "n/a",
                 percent(item.metrics.get("coverage")),

@@ -35,6 +35,7 @@ def discovery(rules=RULES, speedup=1.5):
         loss_share=0.0,
         speedup=speedup,
         worst_speedup=None,
+        peak_memory=0.75,
         coverage=0.25,
         op_by_op_speedup=None,
         models=(HOSTILE,),

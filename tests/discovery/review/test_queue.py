@@ -23,6 +23,7 @@ def test_candidates_wait_in_order_with_their_figures(store):
     queue = read_queue(store)
     assert [(entry.id, entry.rule, entry.status) for entry in queue] == [(r.id, r, "pending") for r in RULES]
     figures = {"rank": 1, "speedup": 1.5, "precision": 0.9, "loss_share": 0, "support": 40, "coverage": 0.25}
+    figures["peak_memory"] = 0.75
     assert queue[0].metrics == figures
 
 
