@@ -89,7 +89,10 @@ class Graft:
         op = self.before or self.after
         other = Node(op, (), (), OPS[op].attrs)
         first, second = (other, window) if self.before else (window, other)
-        nodes = (replace(first, inputs=("x",), outputs=("a",)), replace(second, inputs=("a",), outputs=("b",)))
+        nodes = (
+            replace(first, inputs=("x",), outputs=("a",)),
+            replace(second, inputs=("a",), outputs=("b",)),
+        )
         types = {"x": lone.types[lone.inputs[0]]}
         for node in nodes:
             types.update(zip(node.outputs, result_types(node, types), strict=True))

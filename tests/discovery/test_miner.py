@@ -12,6 +12,7 @@ from discovery.miner import mine
 from discovery.ordering import in_order
 from featurize import features_of
 from opgraph.errors import FusemineError
+from opgraph.families import FAMILIES
 from opgraph.legality import LIMITS, why_illegal
 from opgraph.plan import Planner
 from opgraph.sample import sample_of
@@ -32,7 +33,7 @@ def ops_of(mined):
     return [node.op for node in mined.sample.group.nodes]
 
 
-TWO_BLOCKS = "a = Neg(x) b = Exp(a) c = MatMul(b, w) d = Neg(c) y = Exp(d)"
+TWO_BLOCKS = "a = Neg(x) b = Exp(a) c = Hardmax(b) d = Neg(c) y = Exp(d)"
 
 
 def test_a_place_counts_once_however_often_it_is_met(tmp_path):
@@ -40,7 +41,7 @@ def test_a_place_counts_once_however_often_it_is_met(tmp_path):
     assert mining.models[0].optimised
     assert [(ops_of(mined), mined.frequency) for mined in mining.merges] == [(["Neg", "Exp"], 2)]
     assert sorted((ops_of(m), m.frequency) for m in mining.takeovers) == [(["Exp"], 2), (["Neg"], 2)]
-    assert (mining.groups, mining.families, mining.unknown_ops) == (1, {"pointwise": 1}, {"MatMul": 1})
+    assert (mining.groups, mining.families, mining.unknown_ops) == (1, {"pointwise": 1}, {"Hardmax": 1})
 
 
 def test_the_runtime_s_own_ops_are_mined_for_the_cpu_only(tmp_path):
@@ -127,8 +128,8 @@ def test_the_order_is_stable_and_gives_each_sample_once():
 
 
 def test_a_short_prefix_is_a_useful_training_set():
-    prefix = list(islice(in_order(small_zoo()), 80))
-    assert {mined.sample.group.family for mined in prefix} == {"pointwise", "reduce", "layout"}
+    prefix = list(islice(in_order(small_zoo()), 250))
+    assert {mined.sample.group.family for mined in prefix} == set(FAMILIES)
     assert len({origin.architecture for mined in prefix for origin in mined.origins}) == 6
     assert {mined.origins[0].own_shapes for mined in prefix} == {True, False}
     assert any(features_of(mined.sample)["recompute"] > 1 for mined in prefix)
@@ -141,6 +142,6 @@ def test_the_zoo_and_the_light_models_are_mined_whole(tmp_path):
     mining = mine([ZOO, light], cache_dir=tmp_path)
     assert len(mining.models) == len(list(ZOO.glob("*.onnx"))) + 9
     assert not mining.skipped and not mining.notes
-    assert set(mining.families) == {"pointwise", "reduce", "layout"}
+    assert set(mining.families) == set(FAMILIES)
     assert max(len(mined.sample.group.working_nodes) for mined in mining.merges) >= 16
     assert {"SkipLayerNormalization", "BiasGelu", "QuickGelu"} <= {ops_of(m)[0] for m in mining.takeovers}
