@@ -93,6 +93,11 @@ class _CallReader:
         given: list[Any] = [a for a in arguments if isinstance(a, str) or a.data == "call"]
         settings = [a for a in arguments if not isinstance(a, str) and a.data == "attribute"]
         operands = tuple(map(self._operand, given))
+        if op == "attention":
+            self._source.report(
+                op, "attention is several ops; write it alone, or as a class: attention -> layout"
+            )
+            return Call(str(op), operands, (), results)
         if not self._source.knows(op, "op", [*OPS, *OP_CLASSES]):
             return Call(str(op), operands, (), results)
         if op in OPS:

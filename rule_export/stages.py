@@ -21,13 +21,15 @@ from rule_export.siblings import batch_matmuls
 class Stage(IntEnum):
     """A stage also makes the merges of earlier stages that have become possible."""
 
-    TAILS = 0
+    BAGS = 0
+    """A sum of gathered rows saves more than whatever else could take the sum."""
+    TAILS = 1
     """Our matmul must beat the vendor's and a whole fused tail, so the tail forms first."""
-    ATTENTION = 1
+    ATTENTION = 2
     """It copies its operands into tiles anyway, so a transpose costs it less than the matmul before."""
-    EPILOGUES = 2
-    BATCHES = 3
-    PROLOGUES = 4
+    EPILOGUES = 3
+    BATCHES = 4
+    PROLOGUES = 5
     """Last, so that what several matmuls read joins their batch, and not one of them."""
 
 
@@ -48,6 +50,8 @@ def _is_due(judge: Judge, stage: Stage, parts: Parts) -> bool:
 
 
 def _stage_of(merge: MergePattern) -> Stage:
+    if merge == MergePattern("gather", "reduce"):
+        return Stage.BAGS
     if merge.first in PLAIN and merge.second in PLAIN:
         return Stage.TAILS
     if "attention" in (merge.first, merge.second):

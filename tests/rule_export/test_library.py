@@ -85,6 +85,17 @@ def test_the_json_export_defines_the_features_that_it_uses(tmp_path):
     ]
 
 
+def test_exports_keep_attention_and_all_of_its_evidence(tmp_path):
+    attention = rule("attention", evidence='peak 24 MiB to 1.5 MiB note "without Tensor Cores"')
+    export([attention], "rules", tmp_path / "text")
+    assert 'peak   24 MiB to 1.5 MiB\n    note   "without Tensor Cores"' in (tmp_path / "text").read_text()
+    export([attention], "json", tmp_path / "json")
+    [entry] = json.loads((tmp_path / "json").read_text())["rules"]
+    assert entry["pattern"] == {"kind": "attention"}
+    kept = [entry["evidence"][key] for key in ("unfused_peak_bytes", "fused_peak_bytes", "note")]
+    assert kept == [24 << 20, 3 << 19, "without Tensor Cores"]
+
+
 @pytest.mark.parametrize(("name", "path"), [("yaml", "out"), ("json", "missing/out"), ("json", ".")])
 def test_an_export_that_cannot_be_written_says_so(tmp_path, name, path):
     with pytest.raises(FusemineError, match=r"yaml|cannot write|folder"):

@@ -8,33 +8,39 @@ import pytest
 
 from featurize import features_of
 from featurize.registry import FEATURES
+from opgraph.folds import fold_of
+from opgraph.group import cut
 from opgraph.legality import LIMITS, why_illegal
 from opgraph.plan import Planner
 from opgraph.sample import sample_of
 from rule_export.check import check_text
+from rule_export.decisions import decisions_in
 from rule_export.engine import fuse_all, plan_graph
 from rule_export.guards import can_hold, facts_of
-from rule_export.matching import merge_pattern_of, pattern_matches, pattern_of
+from rule_export.matching import class_pattern_of, matches, pattern_matches, pattern_of, rewrite_of
 from rule_export.parser import parse_rules
 from rule_export.printer import format_rules
 from rule_export.rules import CLASSES, COMPARISONS, Condition, Evidence, MergePattern, Range, Rule
+from rule_export.search import connected_steps
+from tests.random_families import random_family_graph
 from tests.random_graphs import random_graph
 
-SEEDS = [*range(40), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(40, 600))]
+SEEDS = [*range(50), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(50, 600))]
 NUMERIC = [name for name, feature in FEATURES.items() if not feature.choices]
 
 
 def graph_for(seed):
     """Some nodes are made opaque, so that merges around them would cycle."""
-    graph, rng = random_graph(seed, dynamic=seed % 3 == 0), random.Random(seed)
+    grow = random_family_graph if seed % 2 else random_graph
+    graph, rng = grow(seed, dynamic=seed % 3 == 0), random.Random(seed)
     hidden = {at for at in graph.working_nodes if rng.random() < 0.1}
     nodes = (replace(node, opaque="hidden") if at in hidden else node for at, node in enumerate(graph.nodes))
     return replace(graph, nodes=tuple(nodes))
 
 
 def samples_of(graph, rng):
-    """The merges of one random fixpoint, each also op by op."""
-    planner, samples = Planner(graph), []
+    """The merges of one random fixpoint, each also op by op, and the engine's own decisions."""
+    planner, samples = Planner(graph), [sample_of(graph, parts) for parts in decisions_in(graph, "cpu")]
     for at in rng.choices(graph.working_nodes, k=2 * len(graph.nodes)):
         for other in planner.consumers(at)[:1]:
             if not why_illegal(planner, [at, other[0]], LIMITS["cpu"]):
@@ -43,21 +49,31 @@ def samples_of(graph, rng):
     return samples
 
 
+def is_nameable(sample):
+    """A pattern of ops is connected, and no larger than one part of a kernel."""
+    steps = pattern_of(sample.group).steps
+    return len(connected_steps(pattern_of(sample.group))) == len(steps) <= LIMITS["cpu"].max_ops
+
+
 def random_rules(samples, rng):
     rules = []
     for number in range(rng.randint(1, 10)):
         pattern = MergePattern(*rng.choices([*CLASSES, "any", "any"], k=2), siblings=rng.random() < 0.3)
-        guard = []
+        guard, rewrite = [], rng.choice(["fuse"] * 7 + ["keep", "batch", "fold"])
         if samples:
             sample = rng.choice(samples)
-            pattern = rng.choice([pattern, pattern_of(sample.group)])
+            own = [class_pattern_of(sample) or pattern, *[pattern_of(sample.group)] * is_nameable(sample)]
+            pattern, rewrite = rng.choice([(pattern, rewrite), *((p, rewrite_of(sample)) for p in own)])
+            rewrite = "keep" if rng.random() < 0.08 else rewrite
             for name in rng.sample(list(FEATURES), rng.choice([0, 0, 1, 2])):
                 comparisons = ["==", "!="] if FEATURES[name].choices else list(COMPARISONS)
                 guard.append(Condition(name, rng.choice(comparisons), features_of(sample)[name]))
         ranges = (Range(rng.choice(NUMERIC), 0, rng.random() * 1e4, rng.random()),)
         evidence = Evidence('a "b"\n', 7, rng.random(), rng.choice(NUMERIC), rng.randint(1, 9) * 256, ranges)
+        if rng.random() < 0.5:
+            peaks = {"unfused_peak_bytes": rng.randrange(1 << 30), "fused_peak_bytes": rng.randrange(9) << 19}
+            evidence = replace(evidence, note='no "Tensor Cores"', **peaks)
         name = rng.choice(["r", "rule", "é-", "a b\n"]) + str(number)
-        rewrite = rng.choice(["fuse"] * 7 + ["keep"])
         rules.append(
             Rule(
                 name, "cpu", pattern, tuple(guard), rewrite, rng.randint(0, 100), rng.choice([None, evidence])
@@ -77,6 +93,9 @@ def assert_sound(graph, plan):
     for group in plan.groups:
         assert why_illegal(planner, group.nodes, LIMITS["cpu"]) == ""
         planner.merge(group.nodes)
+        whole = cut(graph, group.nodes).group
+        assert group.rewrite != "fold" or fold_of(whole)
+        assert group.rewrite != "batch" or whole.family == "batched_matmul"
 
 
 @pytest.mark.parametrize("seed", SEEDS)
@@ -90,7 +109,7 @@ def test_no_rules_give_an_illegal_plan(seed):
 
     plan = plan_graph(graph, rules, "cpu", buildable=buildable)
     assert_sound(graph, plan)
-    assert all(len(group.nodes) <= most for group in plan.groups)
+    assert all(len(group.nodes) <= most for group in plan.groups if group.rewrite != "fold")
     assert plan == plan_graph(graph, rules, "cpu", buildable=buildable)
 
 
@@ -107,9 +126,11 @@ def test_a_sample_matches_its_own_patterns_and_what_check_assumes_of_them(seed):
     for sample in samples_of(graph_for(seed), random.Random(seed)):
         features = features_of(sample)
         assert can_hold([Condition(name, "==", value) for name, value in features.items()])
-        for pattern in filter(None, [pattern_of(sample.group), merge_pattern_of(sample.group, sample.parts)]):
+        ops = pattern_of(sample.group) if is_nameable(sample) else None
+        for pattern in filter(None, [ops, class_pattern_of(sample)]):
             assert pattern_matches(pattern, sample)
-            assert all(fact.holds(features) for fact in facts_of(pattern))
+            assert matches(Rule("own", "cpu", pattern, (), rewrite_of(sample)), sample)
+            assert [fact for fact in facts_of(pattern, rewrite_of(sample)) if not fact.holds(features)] == []
 
 
 @pytest.mark.parametrize("seed", SEEDS)
