@@ -63,11 +63,11 @@ def _meet(a: Rule, b: Rule) -> bool:
 
 def _shadows(strong: Rule, weak: Rule) -> bool:
     may_abstain = strong.rewrite != "keep" and strong.evidence and strong.evidence.ranges
+    tied = strong.priority == weak.priority
     if strong.rewrite == weak.rewrite:
-        gain_decides = strong.rewrite != "keep" and strong.priority == weak.priority and weak.evidence
+        gain_decides = strong.rewrite != "keep" and tied and bool(weak.evidence)
     else:
-        measured = strong.evidence and weak.evidence
-        gain_decides = strong.rewrite != "keep" and (measured or strong.priority == weak.priority)
+        gain_decides = strong.rewrite != "keep" and (tied or bool(strong.evidence and weak.evidence))
     if may_abstain or gain_decides:
         return False
     return _generalises(strong.pattern, weak.pattern) and implies(_known(weak), demands_of(strong))

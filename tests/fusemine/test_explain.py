@@ -7,8 +7,8 @@ rule long for cpu { pattern attention  guard sequence_length >= 32  rewrite fuse
 rule wide for cpu { pattern matmul || matmul  guard matmul_n >= 64  rewrite batch }
 rule norm for cpu { pattern conv -> pointwise  rewrite fold }
 """
-SIGNATURE = """(float[n,8] x, float[8,8] a, float[8,8] b, float[8,8] c, float[1,2,4,4] image, float[2,2,1,1] w)
-    => (float[n,8] y, float[1,2,4,4] z)"""
+SIGNATURE = """(float[n,8] x, float[8,8] a, float[8,8] b, float[8,8] c,
+    float[1,2,4,4] image, float[2,2,1,1] w) => (float[n,8] y, float[1,2,4,4] z)"""
 BODY = """q = MatMul(x, a) k = MatMul(x, b) v = MatMul(x, c) t = Transpose(k) s = MatMul(q, t)
     p = Softmax(s) y = MatMul(p, v) convolved = Conv(image, w) z = Neg(convolved)"""
 
