@@ -8,11 +8,11 @@ from functools import partial
 
 import numpy as np
 
-from kernelgen.domains import Domains
 from kernelgen.elements import Elements
+from kernelgen.following import Box, boxes_of
 from kernelgen.indices import Index, Var
-from kernelgen.nest import Access, Expr, Store, Unsupported, operands_first
-from opgraph.dims import Dim, Shape, product, size_of
+from kernelgen.nest import Access, Expr, Store, operands_first
+from opgraph.dims import Dim, product, size_of
 from opgraph.dims import total as total_of
 from opgraph.group import Group
 from opgraph.ops import OPS
@@ -53,40 +53,25 @@ def led_by_last(elements: Elements, outputs: list[str], jointly: bool = True) ->
 
 
 def led_by_results(elements: Elements, outputs: list[str], results: list[str]) -> list[Draft]:
-    """Each of `results` leads the outputs that hold its elements one for one, in whatever order.
+    """Each of `results` leads the outputs that hold some or all of its elements, in whatever order.
 
     So a matmul that feeds two different transposes is computed once, although neither meets the other.
     """
+    group, domains = elements.group, elements.domains
     drafts: list[Draft] = []
     for result in reversed(results):
-        walks = {x: walk for x in outputs if (walk := _walk_from(elements.group, result, x))}
-        if len(walks) > 1:
-            size = product(elements.group.types[result].shape)
-            pieces = elements.domains.over("o", size, partial(_stores_along, elements, walks))
-            drafts += _share_rows(elements, [(piece.loops, stores) for piece, stores in pieces])
-            outputs = [x for x in outputs if x not in walks]
+        boxes = {x: found for x in outputs if (found := boxes_of(group, result, x, domains.max_pieces))}
+        if len(boxes) > 1:
+            size = product(group.types[result].shape)
+            pieces = domains.over("o", size, partial(_stores_following, elements, boxes))
+            drafts += _share_rows(elements, [(piece.loops, stores) for piece, stores in pieces if stores])
+            outputs = [x for x in outputs if x not in boxes]
     return drafts + led_by_last(elements, outputs)
 
 
-def _walk_from(group: Group, result: str, output: str) -> tuple[Shape, Shape] | None:
-    """The extents and strides that visit `output` in the order of the elements of `result` that it needs."""
-    size = product(group.types[result].shape)
-    if product(group.types[output].shape) != size:
-        return None
-    probe = Elements(group, Domains(1))
-    [(piece, _)] = probe.domains.over("o", size, partial(probe.at, output))
-    met = [position for position in probe.known[result] if position.vars == set(piece.loops)]
-    if len(met) != 1 or (loops := _nested_loops(met[0], size)) is None:
-        return None
-    strides = dict(piece.position.terms)
-    return tuple(loop.extent for loop in loops), tuple(strides[loop] for loop in loops)
-
-
-def _stores_along(elements: Elements, walks: dict[str, tuple[Shape, Shape]], position: Index) -> list[Store]:
-    places = {output: elements.domains.walk(position, *walk) for output, walk in walks.items()}
-    if not all(place.is_affine for place in places.values()):
-        raise Unsupported("its outputs order the elements of one product in ways that do not nest")
-    return [store for output, place in places.items() for store in _stores_at(elements, [output], place)]
+def _stores_following(elements: Elements, boxes: dict[str, list[Box]], position: Index) -> list[Store]:
+    landings = [(x, box.landing(elements.domains, position)) for x, own in boxes.items() for box in own]
+    return [store for x, at in landings if at is not None for store in _stores_at(elements, [x], at)]
 
 
 def _stores_at(elements: Elements, outputs: list[str], position: Index) -> list[Store]:
@@ -167,22 +152,15 @@ def _attach(elements: Elements, output: str, drafts: list[Draft]) -> bool:
     return bool(chosen)
 
 
-def _nested_loops(position: Index, size: Dim) -> list[Var] | None:
-    """The order of loops, outermost first, under which `position` counts through `range(size)`, if any."""
-    by_stride = {stride: atom for atom, stride in position.terms if isinstance(atom, Var)}
-    loops: list[Var] = []
-    covered: Dim = 1
-    while loop := by_stride.pop(covered, None):
-        loops.insert(0, loop)
-        covered *= loop.extent
-    return loops if len(loops) == len(position.terms) and position.offset == 0 and covered == size else None
-
-
 def _exact_cover(positions: list[Index], size: Dim) -> list[Index]:
     """Some of `positions` that visit each of `range(size)` exactly once, or none."""
     affine = [position for position in positions if position.is_affine]
     for position in affine:
-        if _nested_loops(position, size) is not None:
+        extents = {stride: atom.extent for atom, stride in position.terms}
+        covered: Dim = 1
+        for _ in position.terms:
+            covered *= extents.pop(covered, 0)
+        if position.offset == 0 and covered == size:
             return [position]
     if not isinstance(size, int) or size > _LARGEST_PIECED_OUTPUT:
         return []

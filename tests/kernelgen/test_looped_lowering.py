@@ -112,6 +112,14 @@ def test_outputs_in_different_orders_share_one_product():
     assert (len(one.products), len(one.stores)) == (1, 3)
 
 
+def test_a_product_beside_its_own_slices_is_computed_once():
+    b = Builder()
+    y = b.op("MatMul", b.input("N", 5, 8), b.weight(8, 12))
+    low, high = b.op("Split", heads(b, y, 3), axis=3, sizes=(1, 3))
+    found = contractions(b.group(y, b.op("Neg", low), high))
+    assert [(extents(one.n), len(one.stores)) for one in found] == [([[3]], 2), ([[3, 3]], 2)]
+
+
 def test_a_matmul_is_never_computed_twice():
     b = Builder()
     y = b.op("MatMul", b.input(6, 8), b.weight(8, 6))
