@@ -10,6 +10,7 @@ from dataclasses import dataclass, field, replace
 from enum import IntEnum
 from functools import lru_cache, partial
 
+from kernelgen.attention_lowering import attended_outputs, attentions
 from kernelgen.domains import Domains, TooManyPieces
 from kernelgen.drafts import Draft, led_by_last, led_by_results
 from kernelgen.elements import Elements
@@ -52,7 +53,10 @@ class _Part:
 
 
 def lower(group: Group) -> Nest:
-    """Raises `Unsupported` for the rare legal group that has no sensible nest."""
+    """Raises `Unsupported` for the rare legal group that has no sensible nest.
+
+    The nest of an attention group leaves out the `attended_outputs`, which its `attentions` store.
+    """
     if isinstance(nest := _nest_or_reason(group), str):
         raise Unsupported(f"no kernel can be generated for this group: {nest}")
     return nest
@@ -74,12 +78,16 @@ def lowers_to_strides(group: Group) -> bool:
 
 @lru_cache(maxsize=4096)
 def _grade(group: Group) -> _Grade:
-    if len(parts := _parts(group)) > 1:
+    is_attention = group.family == "attention"
+    if not is_attention and len(parts := _parts(group)) > 1:
         # A wide group grows by a part at a time, and most of its parts are alike.
         outputs = set(group.outputs)
         return min(_grade_of_part(_Part(_form(group, nodes, outputs), group, nodes)) for nodes in parts)
-    nest = _nest_or_reason(group)
-    return _Grade.REFUSED if isinstance(nest, str) else _grade_of_stages(nest.stages)
+    if isinstance(nest := _nest_or_reason(group), str):
+        return _Grade.REFUSED
+    if is_attention and any(load.index.is_tangled for one in attentions(group) for load in one.loads):
+        return _Grade.SLOW
+    return _grade_of_stages(nest.stages)
 
 
 @lru_cache(maxsize=4096)
@@ -123,6 +131,9 @@ def _form(group: Group, nodes: list[Node], outputs: Container[str]) -> Hashable:
 def _nest_or_reason(group: Group) -> Nest | str:
     outputs = set(group.outputs)
     try:
+        if group.family == "attention":
+            attentions(group)
+            outputs -= set(attended_outputs(group))
         stages = stages_of(_drafts(group, nodes, outputs) for nodes in _parts(group))
         return Nest(group, stages, _checks(group, group.nodes))
     except Unsupported as error:

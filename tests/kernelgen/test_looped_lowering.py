@@ -201,3 +201,14 @@ def test_parts_that_stream_one_input_share_their_loops():
     group = b.group(*reduced, b.op("Tanh", x), b.op("Neg", x))
     assert sorted(sum(len(one.stores) for one in stage.passes) for stage in lower(group).stages) == [1, 2, 2]
     assert_right(group)
+
+
+def test_the_nest_of_attention_holds_only_its_grown_cache():
+    b = Builder()
+    keys = b.op("Concat", b.input(2, 9, 8), b.input(2, 1, 8), axis=1)
+    weights = b.op("Softmax", b.op("FusedMatMul", b.input(2, 1, 8), keys, transB=1), axes=(2,))
+    group = b.group(keys, b.op("MatMul", weights, b.input(2, 10, 8)))
+    stored = {
+        store.access.buffer for stage in lower(group).stages for one in stage.passes for store in one.stores
+    }
+    assert [group.types[name].shape for name in stored] == [(2, 10, 8)] and lowers_to_strides(group)
