@@ -6,7 +6,7 @@
 #include <stddef.h>
 #include <stdint.h>
 
-enum { ORT_API_VERSION = 18, ORT_FAIL = 1, ORT_INVALID_ARGUMENT = 2 };
+enum { ORT_API_VERSION = 18, ORT_SHAPE_REFERENCE_VERSION = 25, ORT_FAIL = 1, ORT_INVALID_ARGUMENT = 2 };
 
 typedef struct OrtStatus OrtStatus;
 typedef struct OrtValue OrtValue;
@@ -41,6 +41,9 @@ typedef union {
     ORT_SLOT(237, OrtStatus *, HasSessionConfigEntry, const OrtSessionOptions *, const char *, int *);
     ORT_SLOT(274, OrtStatus *, KernelContext_ParallelFor, const OrtKernelContext *, void (*)(void *, size_t),
              size_t total, size_t batches, void *);
+    /* Only from ORT_SHAPE_REFERENCE_VERSION on. Unlike GetTensorTypeAndShape, it allocates nothing. */
+    ORT_SLOT(414, OrtStatus *, GetTensorElementTypeAndShapeDataReference, const OrtValue *, int *,
+             const int64_t **, size_t *);
 } OrtApi;
 
 typedef struct {

@@ -7,6 +7,7 @@
 #include <stdatomic.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 #include <unistd.h>
 
 #include "../gpu_profiler/ort_api.h"
@@ -31,6 +32,7 @@ enum {
     } while (0)
 
 static const OrtApi *ort;
+static int has_shape_reference;
 static int64_t most_parts;
 
 typedef struct {
@@ -64,18 +66,13 @@ static OrtStatus *error(int code, const char *format, ...) {
 }
 
 /* Checks an input against the table, and notes the run-time sizes that it is the first to give. */
-static OrtStatus *check_input(const FusedOp *op, size_t input, const OrtTensorInfo *info, int64_t *sizes) {
+static OrtStatus *check_input(const FusedOp *op, size_t input, int element_type, const int64_t *extents,
+                              size_t rank, int64_t *sizes) {
     const Tensor *wanted = &op->tensors[input];
-    int element_type;
-    size_t rank;
-    TRY(ort->GetTensorElementType(info, &element_type));
-    TRY(ort->GetDimensionsCount(info, &rank));
     if (element_type != wanted->element_type || rank != wanted->rank)
         return error(ORT_INVALID_ARGUMENT,
                      "fusemine: input %zu has element type %d and rank %zu, but the kernel takes %d and %zu",
                      input, element_type, rank, wanted->element_type, wanted->rank);
-    int64_t extents[rank + 1];
-    TRY(ort->GetDimensions(info, extents, rank));
     for (size_t axis = 0; axis < rank; axis++) {
         int64_t extent = wanted->extents[axis];
         if (extent < 0) {
@@ -91,16 +88,37 @@ static OrtStatus *check_input(const FusedOp *op, size_t input, const OrtTensorIn
     return NULL;
 }
 
+static OrtStatus *check_described(const FusedOp *op, size_t input, const OrtTensorInfo *info, int64_t *sizes) {
+    int element_type;
+    size_t rank;
+    TRY(ort->GetTensorElementType(info, &element_type));
+    TRY(ort->GetDimensionsCount(info, &rank));
+    int64_t extents[rank + 1];
+    TRY(ort->GetDimensions(info, extents, rank));
+    return check_input(op, input, element_type, extents, rank, sizes);
+}
+
+static OrtStatus *check_value(const FusedOp *op, size_t input, const OrtValue *value, int64_t *sizes) {
+    if (has_shape_reference) {
+        int element_type;
+        const int64_t *extents;
+        size_t rank;
+        TRY(ort->GetTensorElementTypeAndShapeDataReference(value, &element_type, &extents, &rank));
+        return check_input(op, input, element_type, extents, rank, sizes);
+    }
+    OrtTensorInfo *info;
+    TRY(ort->GetTensorTypeAndShape(value, &info));
+    OrtStatus *mismatch = check_described(op, input, info, sizes);
+    ort->ReleaseTensorTypeAndShapeInfo(info);
+    return mismatch;
+}
+
 static OrtStatus *read_inputs(const FusedOp *op, OrtKernelContext *context, void **buffers, int64_t *sizes) {
     for (size_t at = 0; at < op->sizes; at++) sizes[at] = -1;
     for (size_t input = 0; input < op->inputs; input++) {
         OrtValue *value;
-        OrtTensorInfo *info;
         TRY(ort->KernelContext_GetInput(context, input, &value));
-        TRY(ort->GetTensorTypeAndShape(value, &info));
-        OrtStatus *mismatch = check_input(op, input, info, sizes);
-        ort->ReleaseTensorTypeAndShapeInfo(info);
-        TRY(mismatch);
+        TRY(check_value(op, input, value, sizes));
         TRY(ort->GetTensorMutableData(value, &buffers[input]));
     }
     return NULL;
@@ -237,7 +255,10 @@ __attribute__((visibility("default"))) OrtStatus *RegisterCustomOps(OrtSessionOp
                                                                     const OrtApiBase *base) {
     const OrtApi *api = base->GetApi(ORT_API_VERSION);
     if (!api) return base->GetApi(1)->CreateStatus(ORT_FAIL, "fusemine: kernels need ONNX Runtime 1.18 or later");
-    ort = api;
+    /* Asking for an API that it lacks would make it print an error. Version 1.N has API N. */
+    const char *version = base->GetVersionString();
+    has_shape_reference = !strncmp(version, "1.", 2) && atoi(version + 2) >= ORT_SHAPE_REFERENCE_VERSION;
+    ort = has_shape_reference ? base->GetApi(ORT_SHAPE_REFERENCE_VERSION) : api;
     const char *lacking = lacking_cpu_feature();
     if (lacking)
         return error(ORT_FAIL,
