@@ -7,7 +7,9 @@ import argparse
 import sys
 import tempfile
 import time
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from itertools import groupby
 from pathlib import Path
 
 from discovery.miner import mine
@@ -27,17 +29,22 @@ def zoo_groups():
     mining = mine([ZOO], target="cuda")
     samples = [mined.sample for mined in (*mining.merges, *mining.patterns)]
     groups = {group for s in samples for group in (s.group, *(part.group for part in s.part_cuts))}
-    return sorted(groups, key=lambda group: group.key)
+    return sorted(groups, key=lambda group: (group.family, group.key))
+
+
+def every(step, groups):
+    """Every `step`th group of each family, so that a sample misses none."""
+    return [group for _, own in groupby(groups, lambda group: group.family) for group in list(own)[::step]]
 
 
 def compiled(group, sm, cache_dir):
     """The resources of each launch shape, or the compiler's complaint."""
-    kernel = cuda_kernel(group)
+    kernel = cuda_kernel(group, cublas=True)
     try:
         cubin = compile_cuda(kernel.source, sm, cache_dir)
     except CudaCompileError as error:
         return str(error)
-    return [resources_of(variant, cubin, sm) for variant in kernel.variants]
+    return [resources_of(variant, cubin, sm) for variant in kernel.variants if variant.launches]
 
 
 def report(groups, sm, cache_dir, jobs):
@@ -65,14 +72,15 @@ def report(groups, sm, cache_dir, jobs):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--cache", type=Path, help="a folder to keep the cubins in")
-    parser.add_argument("--every", type=int, default=1, metavar="N", help="take every Nth group")
+    parser.add_argument("--every", type=int, default=1, metavar="N", help="take every Nth of each family")
     parser.add_argument("--jobs", type=int, default=usable_cores(), help="compilations at once")
     options, started_at = parser.parse_args(), time.monotonic()
-    mined = zoo_groups()[:: options.every]
+    mined = every(options.every, zoo_groups())
     groups = list(filter(can_lower, mined))
     print(
         "NVRTC {}.{};".format(*nvrtc_version()),
-        f"{len(groups)} of {len(mined)} groups have a kernel",
+        f"{len(groups)} of {len(mined)} groups have a kernel:",
+        ", ".join(f"{count} {family}" for family, count in Counter(x.family for x in groups).items()),
         flush=True,
     )
     with tempfile.TemporaryDirectory() as scratch:

@@ -27,6 +27,10 @@ _TUNING_ROUNDS = 3
 _POISON = 0xFF
 
 
+class IndexFault(KernelFault):
+    """A gather met an index out of range."""
+
+
 @dataclass(frozen=True)
 class CudaDevice:
     info: DeviceInfo
@@ -139,7 +143,7 @@ class CudaArena:
         return GraphSide(partial(gpu.capture, in_turn(steps)), gpu, kernels)
 
     def loaded(self, call: Call[CudaKernel], variant: Variant) -> Program:
-        """One variant, which has run once. Raises `KernelFault` if it met an index out of range."""
+        """One variant, which has run once. Raises `IndexFault`."""
         gpu, group = self.device.gpu, call.group
         buffers = {
             name: self.buffer(offset, group.types[name].nbytes)
@@ -159,7 +163,7 @@ class CudaArena:
         steps = list(map(work, variant.steps))
         gpu.run(in_turn([*map(work, variant.setup), *steps]))
         if FAULT in buffers and gpu.read(buffers[FAULT]).any():
-            raise KernelFault("mismatch", "an index is out of range")
+            raise IndexFault("mismatch", "an index is out of range")
         return Program(steps, variant, self._info(call.kernel, variant))
 
     def launchable(self, kernel: CudaKernel) -> list[Variant]:

@@ -202,7 +202,7 @@ class Gpu:
             cublas = self._cupy.cuda.cublas
         except ImportError as error:
             raise Unsupported(
-                "cuBLAS, which matmuls are timed against, was not found: pip install 'cuda-toolkit[cublas]==13.0.*'"
+                "cuBLAS, which products are timed against, was not found: pip install '.[cuda]' in a clone"
             ) from error
         with _blas_faults(cublas):
             handle = cublas.create()

@@ -50,7 +50,7 @@ class GraphSide(_BurstSide):
 
 
 class QueuedSide(_BurstSide):
-    """For `calls` that cannot be captured. They wait behind `hold`, a kernel that spins for so many cycles."""
+    """For `calls` that cannot be captured. They wait behind `hold`, which spins for so many cycles."""
 
     def __init__(
         self, calls: Sequence[Work], hold: Callable[[int], Work], gpu: Gpu, kernels: Sequence[KernelInfo] = ()

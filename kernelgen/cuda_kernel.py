@@ -10,7 +10,9 @@ from dataclasses import dataclass
 from functools import cache, cached_property
 from pathlib import Path
 
+from kernelgen.attention_lowering import attentions
 from kernelgen.contraction import contraction_of
+from kernelgen.cuda_attention import attending
 from kernelgen.cuda_blas import BlasPlan, blas_plan
 from kernelgen.cuda_contraction import tiled
 from kernelgen.cuda_elements import ELEMENT_TYPES
@@ -72,21 +74,27 @@ def _header(name: str) -> str:
 def _own(nest: Nest, launcher: Launcher) -> Variant:
     group, shape, sizes = nest.group, launcher.shape, launcher.sizes
     products: list[Work] = []
-    stages = []
+    stages, merges = [], []
+    for at, attention in enumerate(attentions(group) if group.family == "attention" else ()):
+        products.append(work := attending(attention, shape, sizes, f"attended{at}"))
+        launcher.reserve(work.scratch_bytes, "float")
+        merges += [work.merging] if work.merging else []
     for stage in nest.stages:
         if (contraction := contraction_of(stage)) and (tiles := tiled(contraction, shape, sizes)):
             products.append(tiles)
         else:
             stages.append(stage)
-    steps = tuple(launcher.launches(stages, products))
+    steps = (*launcher.launches(stages, products), *launcher.launches(merges))
     multiplies = any(node.kind in ("matmul", "conv") for node in group.nodes)
     return Variant(steps, launcher.description, launcher.scratch_bytes, multiplies=multiplies)
 
 
 def _calling(plan: BlasPlan, launcher: Launcher) -> Variant:
+    untimed = Launcher(launcher.group, LAUNCH_SHAPES[0], launcher.sizes, launcher.warp_width)
     for name, tensor in plan.scratch.items():
-        launcher.reserve({name: tensor.nbytes}, ELEMENT_TYPES[tensor.dtype])
-    setup = tuple(launcher.launches(plan.setup))
+        for each in (untimed, launcher):
+            each.reserve({name: tensor.nbytes}, ELEMENT_TYPES[tensor.dtype])
+    setup = tuple(untimed.launches(plan.setup))
     steps = (*launcher.launches(plan.before), *plan.gemms, *launcher.launches(plan.after))
     description = "; ".join(filter(None, [plan.description, launcher.description]))
     return Variant(steps, description, launcher.scratch_bytes, setup, plan.weight_buffers, multiplies=True)

@@ -78,7 +78,7 @@ class Launcher:
         self._scratch_types.update(dict.fromkeys(scratch_bytes, source_type))
 
     def launches(self, stages: Sequence[Stage], products: Sequence[Work] = ()) -> list[Launch]:
-        """One launch for them all, unless blocks share a row, or a row needs a larger block than a product."""
+        """One launch for them all, unless blocks share a row, or a row needs larger blocks than products."""
         pool_bytes = 4 * max((work.pool_floats for work in products), default=0)
         shape = replace(self.shape, threads=TILE_THREADS) if products else self.shape
         has_windows = any(node.kind in ("window", "conv") for node in self.group.nodes)
@@ -133,7 +133,8 @@ class Launcher:
         is_narrow = all(x.is_static and x.elements <= _NARROW_ELEMENTS for x in self.group.types.values())
         out = CudaWriter("int" if is_narrow else "int64")
         with out.block():
-            out.line("const int thread = threadIdx.x;")
+            if not all(work.pool_floats for work in works):
+                out.line("const int thread = threadIdx.x;")
             if any(isinstance(work, TeamWork) and work.spans_warps for work in works):
                 out.line(f"__shared__ float exchange[{works[0].threads} * {ACCUMULATOR_FLOATS}];")
             if pool_floats := max(work.pool_floats for work in works):

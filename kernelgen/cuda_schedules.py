@@ -152,7 +152,7 @@ def _pointwise(stage: Stage, shape: LaunchShape, sizes: Sizes) -> Teams:
 
 
 def _windows(stage: Stage, shape: LaunchShape) -> Teams | None:
-    """A thread takes all the taps of a few neighbouring results, unrolled, so that those share their loads."""
+    """A thread takes all the taps of a few neighbouring results, unrolled, so that they share loads."""
     taps = [one.extent for one in stage.passes]
     if not stage.reduces or not all(isinstance(n, int) and n <= _UNROLLED_TAPS for n in taps):
         return None

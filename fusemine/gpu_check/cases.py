@@ -30,7 +30,7 @@ def node(op: str, operands: str, **attrs: Any) -> NodeRow:
 def chain(
     dtypes: str | Sequence[str], shapes: Sequence[Sequence[int]], *nodes: NodeRow, weights: str = ""
 ) -> Group:
-    """Inputs are x0.., of one type or one each. Results are v0.., and those that nothing reads are outputs."""
+    """Inputs are x0.., of one type or one each. Results are v0.., and the unread ones are outputs."""
     dtypes = [dtypes] * len(shapes) if isinstance(dtypes, str) else dtypes
     read = {name for _, operands, _ in nodes for name in operands}
     return Group.from_json(

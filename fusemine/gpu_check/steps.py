@@ -3,29 +3,34 @@
 from __future__ import annotations
 
 import statistics
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from importlib.util import find_spec
 
 import numpy as np
 
-from fusemine.gpu_check import cases, rivals
+from fusemine.gpu_check import cases, family_cases, rivals
 from fusemine.gpu_check.findings import Finding, described, failure
 from fusemine.gpu_check.isolation import Setting, Step
 from fusemine.progress import ProgressLine
-from gpu_profiler.cuda_device import CudaDevice
+from gpu_profiler.cuda_device import CudaDevice, IndexFault
 from gpu_profiler.cuda_sides import GraphSide
 from gpu_profiler.device import Call, KernelFault
 from gpu_profiler.guarded import GuardedBuffers
 from gpu_profiler.inputs import glance
-from gpu_profiler.profiling import measure
+from gpu_profiler.measurement import Measurement, Refusal
+from gpu_profiler.profiling import measure, run_trials
 from gpu_profiler.rounds import time_sides
 from gpu_profiler.store import LabelStore
 from gpu_profiler.timer_lock import timer_lock
 from gpu_profiler.trial import trial_of
 from gpu_profiler.verification import Verifier
+from kernelgen.cuda_steps import Variant
+from kernelgen.nest import Unsupported
 from opgraph.group import Group
+from opgraph.lookups import index_limits
 from opgraph.sample import op_by_op
-from opgraph.tensors import Array
+from opgraph.tensors import DTYPES, Array
 
 _ROUNDS = 9
 _LAUNCHES = 200
@@ -50,9 +55,13 @@ class _Placed:
         return output
 
 
+def tested_groups() -> dict[str, Group]:
+    return cases.schedule_cases() | family_cases.family_cases()
+
+
 def verify_kernels(setting: Setting) -> Iterator[Finding]:
-    """Every launch shape of every schedule, against the reference."""
-    device, groups = setting.device, cases.schedule_cases()
+    """Every launch shape of every schedule, and every use of cuBLAS, against the reference."""
+    device, groups = setting.device, tested_groups()
     device.compile([device.kernel(group) for group in groups.values()], setting.left_s)
     for name, group in groups.items():
         try:
@@ -62,11 +71,26 @@ def verify_kernels(setting: Setting) -> Iterator[Finding]:
                 placed.buffers.poison()
                 placed.arena.loaded(placed.call, variant)
                 placed.verify()
+            _verify_refusal(placed, variants)
             yield Finding(name, {"launch_shapes": len(variants)}, "right")
+        except Unsupported as error:
+            yield failure(name, error)
         except KernelFault as fault:
             yield failure(name, fault)
             if fault.kind == "crash":
                 return
+
+
+def _verify_refusal(placed: _Placed, variants: Sequence[Variant]) -> None:
+    """A gather must report an index far out of range. If it read there, the GPU would fault instead."""
+    group = placed.call.group
+    for name in index_limits(group):
+        wild = np.full(1, 2**31 - 1, DTYPES[group.types[name].dtype])
+        placed.arena.write(placed.call.offsets[group.inputs.index(name)], wild.view(np.uint8))
+        for variant in variants:
+            with suppress(IndexFault):
+                placed.arena.loaded(placed.call, variant)
+                raise KernelFault("mismatch", "an index out of range went unreported")
 
 
 def measure_gpu(setting: Setting) -> Iterator[Finding]:
@@ -87,6 +111,22 @@ def scale_then_sum(setting: Setting) -> Iterator[Finding]:
     made = measure(op_by_op(cases.scaled_sum("f32", 1 << 20)), setting.device)
     figures = {"fused_us": made.fused_us, "unfused_us": made.unfused_us, "speedup": made.speedup}
     yield Finding("1,048,576 float32 elements", figures, made.verdict)
+
+
+def each_family(setting: Setting) -> Iterator[Finding]:
+    samples = family_cases.family_samples()
+    trials = list(map(trial_of, samples.values()))
+    outcomes = run_trials(trials, setting.device, max(0.0, setting.left_s - _WIND_DOWN_S))
+    for name, outcome in zip(samples, outcomes, strict=True):
+        if not isinstance(outcome, Measurement):
+            yield failure(name, outcome.reason if isinstance(outcome, Refusal) else outcome or "not reached")
+            continue
+        timing, [fused] = outcome.timing, outcome.fused_kernels
+        figures = {"fused_us": timing.fused_us, "unfused_us": timing.unfused_us, "speedup": timing.speedup}
+        figures["fused_peak_mb"] = outcome.fused_peak_bytes / 1e6
+        figures["unfused_peak_mb"] = outcome.unfused_peak_bytes / 1e6
+        caveat = "; without Tensor Cores" * (fused.resources.get("tensor_cores") == 0)
+        yield Finding(name, figures, f"{timing.verdict}; {fused.launch}{caveat}")
 
 
 def against_cupy(setting: Setting) -> Iterator[Finding]:
@@ -170,10 +210,11 @@ def _contest(
 
 
 STEPS = (
-    Step("GPU tests", verify_kernels, 0.12),
-    Step("Copy bandwidth and launch cost", measure_gpu, 0.05),
-    Step("Scale then sum", scale_then_sum, 0.05),
-    Step("Against CuPy", against_cupy, 0.22),
-    Step("Against torch.compile", against_torch, 0.3),
+    Step("GPU tests", verify_kernels, 0.15),
+    Step("Copy bandwidth and launch cost", measure_gpu, 0.04),
+    Step("Scale then sum", scale_then_sum, 0.04),
+    Step("Each family", each_family, 0.2),
+    Step("Against CuPy", against_cupy, 0.18),
+    Step("Against torch.compile", against_torch, 0.25),
     Step("Labelling", label_models, 1),
 )

@@ -10,6 +10,8 @@ from opgraph.tensors import DTYPES
 from tests.cuda_harness.blas import blas_matrices, blas_multiply
 from tests.cuda_harness.grid import ORDERS, Grid, KernelFault, device_buffer
 
+_BARRIER = "__syncthreads();"
+
 
 def _multiply(gemm, buffers):
     def matrices(x, rows, columns):
@@ -68,3 +70,17 @@ def problems_in(groups, folder, warp_width=32, orders=ORDERS, sizes=None, feeds=
                 if problem:
                     problems[name] = f"{variant.description}; {order}: {problem}"
     return problems
+
+
+def needless_barriers(group, folder, barriers):
+    """Those of `barriers`, numbered through the source, without which the harness finds nothing wrong."""
+    kernel, verifier = cuda_kernel(group, tuned=False), Verifier(group)
+    pieces = kernel.source.split(_BARRIER)
+
+    def is_right(source):
+        grid = Grid([source], folder)
+        runs = (run_variant(grid, kernel.variants[0], group, verifier.inputs, order) for order in ORDERS)
+        return not any(map(verifier.mismatch, runs))
+
+    assert is_right(kernel.source) and max(barriers) < len(pieces) - 1
+    return [x for x in barriers if is_right(_BARRIER.join(pieces[: x + 1]) + _BARRIER.join(pieces[x + 1 :]))]

@@ -5,16 +5,21 @@ import os
 import subprocess
 import sys
 import time
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import pytest
 
 from fusemine.gpu_check import __main__ as gpu_check
-from fusemine.gpu_check import cases, steps
+from fusemine.gpu_check import cases, family_cases, steps
 from fusemine.gpu_check.findings import Finding
 from fusemine.gpu_check.isolation import Setting, Step
 from gpu_profiler.cuda_device import driver_answers, open_cuda
 from gpu_profiler.parquet import read_labels
+from kernelgen.cuda_kernel import cuda_kernel
+from opgraph.families import FAMILIES
+from opgraph.sample import op_by_op
 from tests.cuda_harness.standing_in import stand_in
 
 __all__ = ["stand_in"]
@@ -32,13 +37,32 @@ def test_no_gpu_is_a_clear_error(stand_in, monkeypatch, tmp_path, capsys):
     assert "no CUDA device answers" in capsys.readouterr().err and not (tmp_path / "out").exists()
 
 
+def small_families(setting):
+    """The real samples would take the harness hours."""
+    groups = [family_cases.matmul_gelu("f32", 5, 8, 6), family_cases.embedding_sum("f32", 9, 4, 2, 3)]
+    family_cases.family_samples = lambda: {group.family: op_by_op(group) for group in groups}
+    yield from steps.each_family(setting)
+
+
+def test_there_is_a_sample_of_each_family_and_each_has_kernels():
+    samples = family_cases.family_samples().values()
+    assert {sample.group.family for sample in samples} == set(FAMILIES) - {"pointwise", "reduce", "layout"}
+    assert all(cuda_kernel(sample.group, tuned=False, cublas=True).variants for sample in samples)
+
+
 @pytest.mark.slow
-def test_every_step_runs(stand_in, tmp_path):
-    assert gpu_check.main([str(MODEL), "--out", str(tmp_path), "--budget", "480"]) == 0
+def test_every_step_runs(stand_in, tmp_path, monkeypatch):
+    quick = [
+        replace(step, run=small_families) if step.run is steps.each_family else step for step in steps.STEPS
+    ]
+    monkeypatch.setattr(gpu_check, "check", partial(gpu_check.check, steps=quick))
+    assert gpu_check.main([str(MODEL), "--out", str(tmp_path), "--budget", "3000"]) == 0
     findings = findings_in(tmp_path)
     assert [*dict.fromkeys(one["step"] for one in findings)] == [*(s.title for s in steps.STEPS), "Labels"]
-    assert sum(one["remark"] == "right" for one in findings) == len(cases.schedule_cases())
+    assert sum(one["remark"] == "right" for one in findings) == len(steps.tested_groups())
     assert sum("rival_us" in one["figures"] for one in findings) == 2 * len(cases.contests(1))
+    families = [one["remark"] for one in findings if "fused_peak_mb" in one["figures"]]
+    assert ["without Tensor Cores" in remark for remark in families] == [True, False]
     labels, origins = read_labels(tmp_path / "labels.parquet")
     assert labels and all("NOT A GPU" in label.device.name and origins[label.sample.key] for label in labels)
     assert "NOT A GPU" in (tmp_path / "report.md").read_text()
@@ -85,7 +109,7 @@ def test_without_pyarrow_the_store_is_what_to_import(stand_in, tmp_path, monkeyp
 
 
 def test_a_wrong_kernel_fails_the_gpu_tests(stand_in, tmp_path_factory, monkeypatch):
-    monkeypatch.setattr(cases, "schedule_cases", lambda: {"relu": cases.bias_relu("f32", 2, 4)})
+    monkeypatch.setattr(steps, "tested_groups", lambda: {"relu": cases.bias_relu("f32", 2, 4)})
     monkeypatch.setattr(stand_in.RawKernel, "__call__", lambda *_: None)
     folder = tmp_path_factory.getbasetemp()
     [finding] = steps.verify_kernels(Setting(open_cuda(0, folder), [], folder, time.monotonic() + 100))
@@ -98,7 +122,7 @@ def test_every_schedule_on_a_real_gpu(tmp_path):
     if not driver_answers():
         pytest.skip("no GPU")
     findings = steps.verify_kernels(Setting(open_cuda(0, tmp_path), [], tmp_path, time.monotonic() + 300))
-    assert [one.remark for one in findings] == ["right"] * len(cases.schedule_cases())
+    assert [one.remark for one in findings] == ["right"] * len(steps.tested_groups())
 
 
 def test_it_starts_with_little_but_cupy():

@@ -6,8 +6,8 @@ from pathlib import Path
 
 import pytest
 
-from benchmarks.compile_cuda import report, zoo_groups
-from fusemine.gpu_check import cases
+from benchmarks.compile_cuda import every, report, zoo_groups
+from fusemine.gpu_check import cases, family_cases
 from gpu_profiler import cuda_compiler, cuda_listing
 from gpu_profiler.cuda_compiler import CudaCompileError, NvrtcMissing, compile_cuda
 from gpu_profiler.cuda_device import resources_of
@@ -92,6 +92,20 @@ def test_aligned_data_moves_128_bits_at_a_time(tmp_path, make, dtype):
     assert {width for _, width in moves} <= {".v4.f32", ".v4.u32", ".v4.b32", ".v2.u64", ".v2.b64"}
 
 
+@pytest.mark.parametrize(("name", "sm"), [("gate and up", 80), ("attention for one query, float16", 90)])
+def test_products_compile_to_plain_multiply_adds_without_spills(tmp_path, name, sm):
+    kernel = cuda_kernel(family_cases.family_cases()[name], tuned=False)
+    cubin = compile_cuda(kernel.source, sm, tmp_path)
+    assert "fma.rn.f32" in cubin.ptx and "mma" not in cubin.ptx and ".local" not in cubin.ptx
+    assert resources_of(kernel.variants[0], cubin, sm).spill_bytes == 0
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("sm", [80, 90])
+def test_each_family_compiles_at_a_models_sizes_without_spills(tmp_path, sm):
+    assert report([sample.group for sample in family_cases.family_samples().values()], sm, tmp_path, 2) == 0
+
+
 def test_arithmetic_is_neither_contracted_nor_flushed(tmp_path):
     group = cases.chain("f32", [(64,)] * 2, cases.node("Mul", "x0 x1"), cases.node("Add", "v0 x1"))
     ptx = compile_cuda(cuda_kernel(group).source, 90, tmp_path).ptx
@@ -113,7 +127,7 @@ def test_a_listing_has_source_always_and_resources_with_nvrtc(tmp_path, monkeypa
 
 @pytest.mark.slow
 def test_a_broad_sample_of_the_zoo_compiles_without_spills(tmp_path):
-    groups = list(filter(can_lower, zoo_groups()[::15]))
+    groups = list(filter(can_lower, every(25, zoo_groups())))
     assert len(groups) > 100
     assert [report(groups, sm, tmp_path, jobs=2) for sm in (80, 90)] == [0, 0]
 

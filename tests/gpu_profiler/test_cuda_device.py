@@ -1,12 +1,15 @@
 """The real host code, on the stand-in. Its times are made up, and go only to stores in memory."""
 
 from dataclasses import replace
+from types import SimpleNamespace
 
+import numpy as np
 import pytest
 
-from fusemine.gpu_check import cases
-from gpu_profiler.cuda_device import CudaDevice, driver_answers, open_cuda
+from fusemine.gpu_check import cases, family_cases
+from gpu_profiler.cuda_device import CudaDevice, IndexFault, driver_answers, open_cuda
 from gpu_profiler.cuda_driver import NoGpu
+from gpu_profiler.cuda_sides import GraphSide, QueuedSide
 from gpu_profiler.device import Call, KernelFault, open_device
 from gpu_profiler.measurement import Job, Refusal, run_job
 from gpu_profiler.profiling import profile
@@ -98,6 +101,70 @@ def test_running_out_of_memory_is_a_fault_of_one_sample(stand_in, device):
 
 def test_a_single_op_has_nothing_to_be_timed_against(device):
     assert isinstance(outcome_of(op_by_op(cases.softmax("f32", 1, 4)), device), Refusal)
+
+
+def test_a_matmul_is_timed_against_cublas_with_pythons_gap_on_neither_side(stand_in, device):
+    measurement = outcome_of(op_by_op(family_cases.matmul_gelu("f16", 3, 8, 6)), device)
+    assert ("cuBLAS", 1, 8, 3, 6) in stand_in.state.launches
+    assert measurement.timing.fused_us == pytest.approx(stand_in.LAUNCH_US, rel=0.01)
+    assert measurement.timing.unfused_us == pytest.approx(stand_in.GEMM_US + 2 * stand_in.LAUNCH_US, rel=0.01)
+    kernels = (*measurement.fused_kernels, *measurement.unfused_kernels)
+    assert [kernel.resources.get("tensor_cores") for kernel in kernels] == [0, 1, None, None]
+
+
+def test_both_sides_are_queued_if_one_calls_cublas(device):
+    def call(group):
+        return Call(group, device.kernel(group), (0, 256, 512))
+
+    arena = device.arena(1024)
+    plain, product = call(cases.bias_relu("f32", 2, 4)), call(family_cases.matmul("f32", (2, 4), (4, 3)))
+    assert {type(side) for side in arena.bind_sides([plain], [plain])[:2]} == {GraphSide}
+    assert {type(side) for side in arena.bind_sides([plain], [product])[:2]} == {QueuedSide}
+
+
+def test_siblings_concatenate_their_weights_ahead_of_time_and_pay_for_their_split(stand_in, device):
+    group = family_cases.projections("bf16", 3, 4, 8, 4)
+    trial = trial_of(op_by_op(group))
+    arena, call = device.arena(trial.layout.nbytes), Call(group, device.kernel(group), trial.layout.fused[0])
+    program = arena.loaded(call, call.kernel.variants[0])
+    assert len(stand_in.state.launches) == 3 and ("cuBLAS", 1, 12, 3, 4) in stand_in.state.launches
+    pass_us = arena.side([program], queued=True).time_us(1)
+    assert pass_us == pytest.approx(stand_in.GEMM_US + stand_in.LAUNCH_US, rel=0.02)
+    assert program.info.resources["scratch_bytes"] == 3 * 12 * 4
+
+
+def test_a_convolution_takes_the_faster_of_cublas_and_our_kernel(stand_in, device):
+    stand_in.GEMM_US = 1
+    for window, uses_cublas in ((1, 1), (3, 0)):
+        sliding = {"strides": (1, 1), "dilations": (1, 1), "pads": (0,) * 4}
+        nodes = cases.node("Conv", "x0 x1 ", **sliding), cases.node("Relu", "v0")
+        group = cases.chain("f32", [(2, 3, 4, 4), (4, 3, window, window)], *nodes, weights="x1")
+        assert outcome_of(op_by_op(group), device).unfused_kernels[0].resources["tensor_cores"] == uses_cublas
+
+
+def test_without_cublas_a_matmul_gets_no_weaker_baseline(stand_in, device):
+    class Missing(SimpleNamespace):
+        @property
+        def cublas(self):
+            raise ImportError("libcublas.so.13")
+
+    stand_in.cuda = Missing(**vars(stand_in.cuda))
+    assert "cuBLAS" in outcome_of(op_by_op(family_cases.matmul_gelu("f16", 3, 8, 6)), device).reason
+
+
+def test_a_host_that_cannot_keep_ahead_gives_no_time(stand_in, device):
+    stand_in.PYTHON_GAP_US = 1e6
+    assert "could not queue" in outcome_of(op_by_op(family_cases.matmul_gelu("f16", 3, 8, 6)), device).reason
+
+
+def test_an_index_out_of_range_is_an_error_and_not_a_crash(device):
+    group = family_cases.embedding_sum("f32", 9, 4, 1, 2)
+    arena, call = device.arena(1024), Call(group, device.kernel(group), (0, 256, 512))
+    arena.write(256, np.array([3, 9]).view(np.uint8))
+    with pytest.raises(IndexFault, match="an index is out of range"):
+        arena.bind([call])
+    arena.write(256, np.array([3, -9]).view(np.uint8))
+    arena.bind([call])
 
 
 def test_compile_errors_come_by_hash_and_a_timeout_is_raised(device):

@@ -7,15 +7,14 @@ import numpy as np
 import pytest
 
 from fusemine.gpu_check import cases
-from gpu_profiler.verification import Verifier
 from kernelgen.cuda_kernel import cuda_kernel
 from kernelgen.lowering import can_lower
 from opgraph.group import cut
 from opgraph.legality import LIMITS, why_illegal
 from opgraph.onnx_in import load
 from opgraph.plan import Planner
-from tests.cuda_harness.grid import ORDERS, Grid
-from tests.cuda_harness.kernels import problems_in, run_variant
+from tests.cuda_harness.grid import Grid
+from tests.cuda_harness.kernels import needless_barriers, problems_in, run_variant
 from tests.graphs import Builder
 from tests.random_graphs import random_group
 
@@ -165,16 +164,7 @@ def test_indices_are_wide_only_where_needed():
     ],
 )
 def test_the_harness_catches_a_removed_barrier(folder, group, barrier):
-    kernel, verifier = cuda_kernel(group, tuned=False), Verifier(group)
-    pieces = kernel.source.split("__syncthreads();")
-    broken = "__syncthreads();".join(pieces[: barrier + 1]) + "__syncthreads();".join(pieces[barrier + 1 :])
-
-    def is_right(source):
-        grid = Grid([source], folder)
-        runs = (run_variant(grid, kernel.variants[0], group, verifier.inputs, order) for order in ORDERS)
-        return not any(map(verifier.mismatch, runs))
-
-    assert is_right(kernel.source) and not is_right(broken)
+    assert needless_barriers(group, folder, [barrier]) == []
 
 
 @pytest.mark.slow

@@ -289,7 +289,8 @@ def gemmStridedBatchedEx(
 
 
 def gemmEx(
-    handle, transa, transb, m, n, k, alpha, A, Atype, lda, B, Btype, ldb, beta, C, Ctype, ldc, computeType, algo
+    handle, transa, transb, m, n, k, alpha, A, Atype, lda, B, Btype, ldb,
+    beta, C, Ctype, ldc, computeType, algo,
 ):  # fmt: skip
     operands = (alpha, A, Atype, lda, 0, B, Btype, ldb, 0, beta, C, Ctype, ldc, 0)
     gemmStridedBatchedEx(handle, transa, transb, m, n, k, *operands, 1, computeType, algo)
