@@ -5,6 +5,7 @@ Run from the repository root: python -m benchmarks.families [--only gather,depth
 
 import argparse
 import tempfile
+from functools import partial
 from pathlib import Path
 from statistics import geometric_mean
 
@@ -47,17 +48,21 @@ def adamw(b, count, size):
     return results
 
 
-def depthwise(b, channels, side, taps, stride, tail, blocked=True):
-    operands = b.input(1, channels, side, side), b.weight(channels, 1, taps, taps), b.weight(channels)
+def depthwise(b, channels, side, taps, stride, setting):
+    """In the setting that ONNX Runtime leaves it in, in each network."""
+    x = b.input(1, side, side, channels) if setting == "ConvNeXt" else b.input(1, channels, side, side)
+    weights = b.weight(channels, 1, taps, taps), b.weight(channels)
     attrs = {"group": channels, "strides": (stride,) * 2, "pads": (taps // 2,) * 4}
-    if not blocked:
-        return b.op("Relu", b.op("Conv", *operands, **attrs))
-    if tail == "relu6":
-        attrs |= {"activation": "Clip", "activation_alpha": 0.0, "activation_beta": 6.0}
-    y = b.op("NchwcConv", *operands, block=BLOCK, **attrs)
-    if tail == "reorder":
-        return b.op("ReorderOutput", y, block=BLOCK, channels_last=1)
-    return b.op("Mul", y, b.op("Sigmoid", y)) if tail == "silu" else y
+    if setting == "planes":
+        return b.op("Relu", b.op("Conv", x, *weights, **attrs))
+    conv = partial(b.op, "NchwcConv", block=BLOCK, **attrs)
+    if setting == "MobileNet":
+        return conv(x, *weights, activation="Clip", activation_alpha=0.0, activation_beta=6.0)
+    if setting == "ConvNeXt":
+        y = conv(b.op("ReorderInput", x, block=BLOCK, channels_last=1), *weights)
+    else:
+        y = b.op("QuickGelu", conv(b.op("QuickGelu", x, alpha=1.0), *weights), alpha=1.0)
+    return b.op("ReorderOutput", y, block=BLOCK, channels_last=int(setting == "ConvNeXt"))
 
 
 def pool(b, op, channels, side, taps, stride, producer=""):
@@ -91,18 +96,24 @@ CASES = {
     },
     "horizontal": {"64 AdamW updates of 1,024 (target 3x)": case(adamw, 64, 1024)},
     "depthwise": {
-        "NCHWc 3x3, 32x112x112, ReLU6": case(depthwise, 32, 112, 3, 1, "relu6"),
-        "NCHWc 3x3 stride 2, 96x112x112, ReLU6": case(depthwise, 96, 112, 3, 2, "relu6"),
-        "NCHWc 3x3, 384x14x14, ReLU6": case(depthwise, 384, 14, 3, 1, "relu6"),
-        "NCHWc 3x3, 960x7x7, ReLU6": case(depthwise, 960, 7, 3, 1, "relu6"),
-        "NCHWc 3x3, 144x56x56, SiLU": case(depthwise, 144, 56, 3, 1, "silu"),
-        "NCHWc 5x5 stride 2, 144x56x56, SiLU": case(depthwise, 144, 56, 5, 2, "silu"),
-        "NCHWc 5x5, 672x14x14, SiLU": case(depthwise, 672, 14, 5, 1, "silu"),
-        "NCHWc 7x7, 96x56x56, to channels last": case(depthwise, 96, 56, 7, 1, "reorder"),
-        "NCHWc 7x7, 768x7x7, to channels last": case(depthwise, 768, 7, 7, 1, "reorder"),
-        "NCHW 3x3, 144x56x56, ReLU": case(depthwise, 144, 56, 3, 1, "", False),
-        "NCHW 3x3 stride 2, 144x56x56, ReLU": case(depthwise, 144, 56, 3, 2, "", False),
-        "NCHW 7x7, 384x14x14, ReLU": case(depthwise, 384, 14, 7, 1, "", False),
+        "NCHWc 3x3, 32x112x112, ReLU6": case(depthwise, 32, 112, 3, 1, "MobileNet"),
+        "NCHWc 3x3 stride 2, 96x112x112, ReLU6": case(depthwise, 96, 112, 3, 2, "MobileNet"),
+        "NCHWc 3x3, 384x14x14, ReLU6": case(depthwise, 384, 14, 3, 1, "MobileNet"),
+        "NCHWc 3x3, 960x7x7, ReLU6": case(depthwise, 960, 7, 3, 1, "MobileNet"),
+        "NCHWc 3x3, 144x56x56, SiLU on both sides, into planes": case(
+            depthwise, 144, 56, 3, 1, "EfficientNet"
+        ),
+        "NCHWc 5x5 stride 2, 144x56x56, SiLU on both sides, into planes": case(
+            depthwise, 144, 56, 5, 2, "EfficientNet"
+        ),
+        "NCHWc 5x5, 672x14x14, SiLU on both sides, into planes": case(
+            depthwise, 672, 14, 5, 1, "EfficientNet"
+        ),
+        "NCHWc 7x7, 96x56x56, from and to channels last": case(depthwise, 96, 56, 7, 1, "ConvNeXt"),
+        "NCHWc 7x7, 768x7x7, from and to channels last": case(depthwise, 768, 7, 7, 1, "ConvNeXt"),
+        "NCHW 3x3, 144x56x56, ReLU": case(depthwise, 144, 56, 3, 1, "planes"),
+        "NCHW 3x3 stride 2, 144x56x56, ReLU": case(depthwise, 144, 56, 3, 2, "planes"),
+        "NCHW 7x7, 384x14x14, ReLU": case(depthwise, 384, 14, 7, 1, "planes"),
     },
     "window": {
         "NCHWc max 3x3 stride 2, 64x112x112": case(pool, "NchwcMaxPool", 64, 112, 3, 2),

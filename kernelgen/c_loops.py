@@ -84,15 +84,19 @@ class Loops:
             self.out.line(f"__typeof__({name}) {name} = buffers[{name}_slots[{copy}]];")
 
     def span(self, var: Var) -> Span:
+        if var not in self.blocks:
+            return "0", render_dim(var.extent)
         return (
-            (f"{var.name}_start", f"{var.name}_stop") if var in self.blocks else ("0", render_dim(var.extent))
+            (var.name, f"({var.name} + 1)")
+            if self.blocks[var] == 1
+            else (f"{var.name}_start", f"{var.name}_stop")
         )
 
     def length(self, var: Var) -> str:
         return "{1} - {0}".format(*self.span(var)).removesuffix(" - 0")
 
     def steps_taken(self, var: Var) -> str:
-        return f"({var.name} - {var.name}_start)" if var in self.blocks else var.name
+        return f"({var.name} - {self.span(var)[0]})" if var in self.blocks else var.name
 
     def most_steps(self, var: Var) -> int:
         steps = self.blocks.get(var, var.extent)
@@ -110,6 +114,9 @@ class Loops:
     def strips(self, var: Var, span: int) -> Iterator[None]:
         """`var` at the start of each strip. The last backs up, unless only run time knows where it ends."""
         (start, stop), name, extent = self.span(var), var.name, var.extent
+        if self.blocks.get(var) == 1:
+            yield
+            return
         backs_up = isinstance(extent, int) and extent % span
         counter = f"{name}_strip" if backs_up else name
         with self.out.block(f"for (int64_t {counter} = {start}; {counter} < {stop}; {counter} += {span})"):

@@ -22,7 +22,7 @@ _TRANSPOSE_SIDE = 8
 _TILE_ROWS = 16
 """One cache line of each strided row."""
 _TILE_SIZE = 2048
-_LONGEST_TILED_ROW = 1536
+_LARGEST_TILE = 26624
 _MOST_TILES = 4
 _TILED_ACCESS_COST = 4
 _SHUFFLED_LOAD_COST = 3
@@ -239,9 +239,9 @@ def _tiled(rows: Loops, passes: tuple[Pass, ...], vectors: Mapping[Loops, Var], 
         for one in passes
         for vector in one.loops
         if one.loops == (vector,) and guess(vector.extent) >= _TRANSPOSE_SIDE
-        if vector in divisible or (isinstance(vector.extent, int) and vector.extent <= _LONGEST_TILED_ROW)
         for access in _accesses(one)
         if access.dtype == "f32" and not access.guards and access.index.stride(vector) not in (0, 1, None)
+        if vector in divisible or _whole_rows_fit(access, vector, rows)
     }
     wide = [row for row in rows if guess(row.extent) >= _TRANSPOSE_SIDE]
     votes = Counter(row for access in strided for row in wide if access.index.stride(row) == 1)
@@ -251,6 +251,11 @@ def _tiled(rows: Loops, passes: tuple[Pass, ...], vectors: Mapping[Loops, Var], 
     tiles = [(access, vector) for access, vector in strided.items() if access.index.stride(last) == 1]
     order = (*(row for row in rows if row != last), last)
     return Schedule(order, passes, vectors, tiles=dict(tiles[:_MOST_TILES]))
+
+
+def _whole_rows_fit(access: Access, vector: Var, rows: Loops) -> bool:
+    heights = [min(guess(row.extent), _TILE_ROWS) for row in rows if access.index.stride(row) == 1]
+    return isinstance(vector.extent, int) and vector.extent * max(heights, default=1) <= _LARGEST_TILE
 
 
 def _cost(option: Schedule, lanes: int) -> float:

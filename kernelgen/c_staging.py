@@ -131,7 +131,7 @@ def write_tile(loops: Loops, plan: Staging, spans: Mapping[Var, int], lanes: Lan
         out.line(f"const int64_t {_base(plan.vector).name} = {plan.vector.name};")
     for at, slide in enumerate(plan.slides):
         row, base = slide.row, _base(slide.row).name
-        start, stop = (row.name, f"{row.name} + 1") if loops.blocks.get(row) == 1 else loops.span(row)
+        start, stop = loops.span(row)
         if row in spans and row in loops.blocks and isinstance(row.extent, int):
             start = f"fm_least({start}, {row.extent - spans[row]})"
         out.line(f"const int64_t {base} = {start};")

@@ -11,6 +11,7 @@ from kernelgen.c_lookups import coming_row
 from kernelgen.c_loops import Lanes, Loops, Share
 from kernelgen.c_schedule import work_cost
 from kernelgen.c_staging import write_tile
+from kernelgen.c_turning import TurnedStores
 from kernelgen.c_window_schedule import WindowSchedule
 from kernelgen.edges import Verdict, adds_nothing, guards_under, settled
 from kernelgen.expressions import Writer, render_guards
@@ -30,6 +31,7 @@ class WindowWriter:
     def __init__(self, out: Writer, plan: WindowSchedule, lanes: int, share: Share) -> None:
         self.out, self.plan = out, plan
         self.loops = Loops(out, plan.blocks, lanes, share)
+        self.stores = TurnedStores(self.loops, plan)
         self.roots = [*plan.taps.roots, *(store.value for store in plan.stores)]
         self.roots += [plan.staging.operand] if plan.staging else []
         self.sums = {total: out.fresh("sums") for total in plan.taps.totals}
@@ -60,6 +62,11 @@ class WindowWriter:
         self._hoist(frozenset(plan.rows[:depth]) - {plan.along}, lanes)
         if plan.staging and depth == len(plan.rows) - len(plan.staging.slides):
             write_tile(self.loops, plan.staging, {plan.along: plan.span}, lanes)
+        with self.stores.tiles(depth, lanes):
+            self._loop(depth, lanes)
+
+    def _loop(self, depth: int, lanes: Lanes) -> None:
+        plan = self.plan
         if depth == len(plan.rows):
             self._strip(lanes)
         elif (var := plan.rows[depth]) == plan.along:
@@ -227,4 +234,4 @@ class WindowWriter:
             self.out.names.update({total: f"{name}[at]" for total, name in self.sums.items()})
             self.out.compute(values, partial(leaf_text, lanes=lanes))
             for store in plan.stores:
-                self.out.line(store_line(store.access, self.out.names[store.value], lanes))
+                self.stores.store(store.access, self.out.names[store.value], lanes)

@@ -24,6 +24,8 @@ _LARGEST_SMALL_WINDOW = 64
 _TEST_COST = 2
 """Of a guard or an index that each output of a strip has to itself."""
 _FILL_COST = 6
+_STREAMS_COST = 0.5
+"""Of a strip along an outer row, whose outputs each read and write somewhere else."""
 
 
 @dataclass(frozen=True)
@@ -151,6 +153,8 @@ def _cost(option: WindowSchedule, lanes: int) -> float:
         cost += copies[expr] * _expr_cost(expr, option, lanes)
     waiting = _ACCUMULATORS[8] / len(option.offsets) / len(option.taps.totals)
     cost = cost / len(option.turns) + max(waiting, 1.25)
+    inner = option.rows[option.rows.index(option.along) + 1 :]
+    cost += _STREAMS_COST * any(row != vector for row in inner)
     if tile := option.staging:
         filling = work_cost([settled(tile.operand, lambda g: vector not in g.vars or None)], option.rows)
         loads = (expr.detail for expr in operands_first([tile.operand]) if expr.op == "load")

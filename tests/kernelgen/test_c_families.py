@@ -63,7 +63,7 @@ SHAPES = {
     ),
     "blocked, run-time image": lambda b: depthwise(b, b.input(1, 8, "N", "L"), 3, 3, block=8),
     "blocked into planes": lambda b: b.op(
-        "ReorderOutput", depthwise(b, b.input(1, 16, 9, 19), 3, 3, block=8), block=8, channels_last=0
+        "ReorderOutput", depthwise(b, b.input(1, 16, 29, 19), 3, 3, block=8), block=8, channels_last=0
     ),
     "planes into blocks": lambda b: depthwise(
         b, b.op("ReorderInput", b.input(1, 16, 9, 19), block=8, channels_last=0), 3, 3, block=8
@@ -140,6 +140,8 @@ def wide_window(seed):
                     y = b.op("NchwcUpsample" if block else "Resize", x, up=up, down=down, **how, **blocking)
                 case op:
                     y = b.op(prefix + op, x, kernel_shape=taps, ceil_mode=pick(0, 1), **attrs, **blocking)
+            if block and pick(0, 1):
+                y = b.op("ReorderOutput", y, block=block, channels_last=pick(0, 0, 1))
             group = b.group(pick(lambda y: y, lambda y, b=b: b.op("Tanh", y))(y), N=2, L=rng.randint(14, 40))
         except ShapeError:
             continue
