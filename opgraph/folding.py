@@ -87,6 +87,8 @@ def _results(call: Call, settled: Node | None, extents: Extents) -> Any:
         symbolic_or_empty and OPS[settled.op].kind not in ("layout", "view") and call.op not in _EXACT
     ):
         raise ValueError("the op is not folded")
+    if settled.kind in ("conv", "window"):
+        raise ValueError("its padding may be of any size, and no shape depends on its result")
     if settled.op == "Cast":
         return arrays[0]
     shapes = aligned_shapes(settled, call.types)
@@ -169,7 +171,7 @@ _FOLDERS: dict[str, Callable[[Call], Any]] = {
     "Range": _range,
     "Mod": _remainder,
 }
-"""Ops outside the op table."""
+"""Ops outside the op table, and Gather, whose table may be a shape."""
 
 _ON_EXTENTS: dict[str, Callable[[Extents, Dim, Dim], Dim]] = {
     "Div": _quotient,

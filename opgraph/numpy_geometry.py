@@ -54,7 +54,7 @@ def _taps(
 ) -> Iterator[Array]:
     """For each tap of the window in turn, the pixels that it meets."""
     ways = slides(x.shape[2:], kernel, strides, dilations, pads, ceil_mode)
-    widths = [(0, 0), (0, 0), *((way.before, way.after + way.stride) for way in ways)]
+    widths = [(0, 0), (0, 0), *((way.before, max(way.overrun, 0)) for way in ways)]
     padded = np.pad(x, widths, constant_values=fill)
     for tap in np.ndindex(*kernel):
         starts = ((at * way.dilation, way) for at, way in zip(tap, ways, strict=True))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from fractions import Fraction
 from typing import Any
 
@@ -79,7 +80,7 @@ def _same_padding(extent: Any, taps: Any, stride: int) -> int:
 
 def conv(call: Call, row: str) -> Attrs:
     call.require("kernel_shape", call.shape(1)[2:])
-    group = {"group": range(2**31)[call.attrs.get("group", 1)]}
+    group = {"group": operator.index(call.attrs.get("group", 1))}
     return group | _window(call, call.shape(1)[2:]) | _activation(call, row) | block(call, row)
 
 

@@ -127,7 +127,8 @@ def resize(
 
 
 def _interpolated(shape: Shape, kept: Shape, axes: list[Axis], linear: list[int]) -> Geometry:
-    counters, steps = {}, []
+    counters: dict[str, Affine] = {}
+    steps = []
     for at, place in enumerate(linear):
         axis, tap = axes[place], len(kept) + at
         counters |= {f"place{at}": axis.at, f"tap{at}": Affine(((tap, 1),))}

@@ -149,7 +149,8 @@ def average_pool(
 ) -> Geometry:
     """It divides by the taps that fall on the image, or on the image and its declared padding."""
     ways = slides(x[2:], kernel_shape, strides, dilations, pads, ceil_mode)
-    counters, counts = {}, []
+    counters: dict[str, Affine] = {}
+    counts = []
     for at, way in enumerate(ways):
         beyond = {}
         if way.before and not count_include_pad:

@@ -139,15 +139,11 @@ def test_a_malformed_node_is_never_an_error(count):
     names = [
         *OPS,
         *[
-            "Gather",
             "Shape",
             "Size",
             "Range",
             "ConstantOfShape",
-            "Conv",
-            "MaxPool",
-            "MatMul",
-            "Resize",
+            "Upsample",
             "Mod",
             "Constant",
             "Dropout",

@@ -53,12 +53,13 @@ def test_an_opaque_op_joins_no_group_and_may_not_lie_inside_one():
 
 def test_reductions_share_a_kernel_only_over_the_same_rows():
     b = Builder()
-    x = b.input(4, 4)
+    x = b.op("Neg", b.input(4, 4))
     for op, axis in (("ReduceSum", 1), ("Softmax", 1), ("ReduceMax", 0)):
         b.op(op, x, axes=(axis,))
     planner = Planner(b.graph())
-    assert why_illegal(planner, [0, 1], LIMITS["cpu"]) == ""
-    assert "different rows" in why_illegal(planner, [0, 2], LIMITS["cpu"])
+    assert why_illegal(planner, [0, 1, 2], LIMITS["cpu"]) == ""
+    assert "different rows" in why_illegal(planner, [0, 1, 3], LIMITS["cpu"])
+    assert why_illegal(planner, [1, 3], LIMITS["cpu"]) == "", "parts with no edge have rows of their own"
 
 
 def test_limits_hold():
