@@ -4,17 +4,22 @@ from __future__ import annotations
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
+from weakref import WeakKeyDictionary
 
 from opgraph.attention import core_from
 from opgraph.dims import Dim
 from opgraph.families import connected_parts, reached_from
 from opgraph.graph import Graph, Node
-from opgraph.group import Group, cut
+from opgraph.group import cut
 from opgraph.layouts import ShapeError
 from opgraph.ops import OPS
 from opgraph.plan import Planner
 
 _PLAIN = frozenset({"pointwise", "layout"})
+
+_Buffers = tuple[list[str], list[str]]
+"""A part's inputs and outputs."""
+_KNOWN_BUFFERS: WeakKeyDictionary[Planner, dict[tuple[int, ...], _Buffers]] = WeakKeyDictionary()
 
 
 @dataclass(frozen=True)
@@ -40,45 +45,43 @@ def why_illegal(planner: Planner, members: Collection[int], limits: Limits) -> s
     for at in nodes:
         if reason := graph.nodes[at].opaque:
             return f"{graph.nodes[at].op} is opaque: {reason}"
-    if reason := _why_too_many_ops(graph, nodes, limits) or _why_mismatched(graph, nodes):
+    if len(nodes) > limits.max_total_ops:
+        return f"it would hold {len(nodes)} ops, and a kernel holds {limits.max_total_ops} in all"
+    parts = connected_parts(graph, nodes)
+    if (ops := max(map(len, parts), default=0)) > limits.max_ops:
+        return f"it would hold {ops} ops, and a kernel holds {limits.max_ops}"
+    if reason := _why_mismatched(graph, nodes, parts):
         return reason
     if planner.would_cycle(nodes):
         return "it would make a cycle: an op outside it lies between its ops"
     try:
-        group = cut(graph, nodes).group
+        buffers = [_buffers(planner, part) for part in parts]
     except ShapeError as error:
         return f"its shapes cannot be resolved: {error}"
-    if not group.outputs:
+    if not any(outputs for _, outputs in buffers):
         return "nothing reads its results"
-    return _why_too_many_buffers(group, limits)
-
-
-def _why_too_many_ops(graph: Graph, nodes: Sequence[int], limits: Limits) -> str:
-    if len(nodes) > limits.max_total_ops:
-        return f"it would hold {len(nodes)} ops, and a kernel holds {limits.max_total_ops} in all"
-    if len(nodes) > limits.max_ops and (ops := max(map(len, connected_parts(graph, nodes)))) > limits.max_ops:
-        return f"it would hold {ops} ops, and a kernel holds {limits.max_ops}"
+    if (most := max(len(inputs) + len(outputs) for inputs, outputs in buffers)) > limits.max_buffers:
+        return f"it would take {most} tensors, and a kernel takes {limits.max_buffers}"
+    total = len({value for inputs, outputs in buffers for value in inputs + outputs})
+    if total > limits.max_total_buffers:
+        return f"it would take {total} tensors, and a kernel takes {limits.max_total_buffers} in all"
     return ""
 
 
-def _why_too_many_buffers(group: Group, limits: Limits) -> str:
-    buffers = {*group.inputs, *group.outputs}
-    if len(buffers) > limits.max_total_buffers:
-        return f"it would take {len(buffers)} tensors, and a kernel takes {limits.max_total_buffers} in all"
-    if len(buffers) > limits.max_buffers:
-        for part in connected_parts(group, group.working_nodes):
-            own = {value for at in part for value in group.nodes[at].inputs + group.nodes[at].outputs}
-            if (count := len(own & buffers)) > limits.max_buffers:
-                return f"it would take {count} tensors, and a kernel takes {limits.max_buffers}"
-    return ""
+def _buffers(planner: Planner, part: tuple[int, ...]) -> _Buffers:
+    """Remembered, since a horizontal group is asked about again with each part that joins it."""
+    known = _KNOWN_BUFFERS.setdefault(planner, {})
+    if part not in known:
+        placed = cut(planner.graph, part)
+        known[part] = placed.inputs, placed.outputs
+    return known[part]
 
 
-def _why_mismatched(graph: Graph, nodes: Sequence[int]) -> str:
+def _why_mismatched(graph: Graph, nodes: Sequence[int], parts: Sequence[Sequence[int]]) -> str:
     """Why no kernel runs this mix of ops. Pointwise and layout ops go with anything."""
     kinds = {graph.nodes[at].kind for at in nodes} - _PLAIN
-    if not kinds or (kinds == {"reduce"} and not _why_rows_differ(graph, nodes)):
+    if not kinds:
         return ""
-    parts = connected_parts(graph, nodes)
     if "conv" in kinds:
         if len(parts) > 1 or len(_leading(graph, nodes)) > 1:
             return "a convolution fuses only with the pointwise and layout ops before and after it"
@@ -116,7 +119,8 @@ def _why_part_mismatched(graph: Graph, part: Sequence[int]) -> str:
         return "a gather would read a reduction or another gather"
     if any(_is_computed(graph, graph.nodes[at].inputs[1], part) for at in gathers):
         return "a gather's indices would be computed in the kernel that must check them"
-    return _why_rows_differ(graph, part)
+    rows = {_rows(graph, graph.nodes[at]) for at in leading if graph.nodes[at].kind == "reduce"}
+    return "its reductions run over different rows" if len(rows) > 1 else ""
 
 
 def _is_computed(graph: Graph, value: str, part: Sequence[int]) -> bool:
@@ -126,11 +130,6 @@ def _is_computed(graph: Graph, value: str, part: Sequence[int]) -> bool:
         return False
     node = graph.nodes[at]
     return not OPS[node.op].walks or _is_computed(graph, node.inputs[0], part)
-
-
-def _why_rows_differ(graph: Graph, nodes: Sequence[int]) -> str:
-    rows = {_rows(graph, graph.nodes[at]) for at in nodes if graph.nodes[at].kind == "reduce"}
-    return "its reductions run over different rows" if len(rows) > 1 else ""
 
 
 def _rows(graph: Graph, node: Node) -> tuple[tuple[bool, Dim], ...]:

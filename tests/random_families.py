@@ -83,6 +83,11 @@ class _FamilyGrower(Grower):
         graph = self.graph(*dict.fromkeys([*plain.outputs, *read_inside]), **SIZES)
         return graph if accept(graph) else plain
 
+    def add(self, op, *operands, **attrs):
+        if op.startswith("Global") and len(self.shape(operands[0])) > 5:
+            raise ShapeError("ONNX Runtime pools over three axes at most")
+        return super().add(op, *operands, **attrs)
+
     def chance(self, probability):
         return self.rng.random() < probability
 

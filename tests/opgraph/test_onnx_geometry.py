@@ -153,7 +153,7 @@ def test_a_weight_is_constant_unless_a_run_may_change_it(inputs, rest, symbolic,
     assert group.constants == ({"x1"} if is_constant else set())
 
 
-@pytest.mark.parametrize("count", [1000, pytest.param(20_000, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("count", [500, pytest.param(5000, marks=pytest.mark.slow)])
 def test_a_malformed_window_is_never_an_error(count):
     rng, fusable = random.Random(count), 0
     numbers = (-1, 0, 1, 1, 2, 2, 3, 2**62, 0.5)

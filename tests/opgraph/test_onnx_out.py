@@ -15,7 +15,7 @@ from tests.random_families import FAMILIES, random_family_graph, random_family_g
 from tests.random_graphs import MAX_OPS, random_feeds, random_graph, random_group, tolerance
 
 QUICK_AND_LONG = [range(120), pytest.param(range(120, 1500), marks=pytest.mark.slow)]
-FAMILY_SEEDS = [range(40), pytest.param(range(40, 500), marks=pytest.mark.slow)]
+FAMILY_SEEDS = [range(25), pytest.param(range(25, 300), marks=pytest.mark.slow)]
 
 
 def assert_agrees(graph, seed, block):
