@@ -11,9 +11,8 @@ from itertools import accumulate, takewhile
 from featurize.accesses import Access, accesses_of, looped_accesses
 from featurize.classes import VENDORED
 from featurize.loops import Loops, loops_of
-from featurize.work import Work, work_of
+from featurize.work import Work, cost_of, work_of
 from opgraph.graph import Node
-from opgraph.ops import OPS
 from opgraph.sample import Sample
 from opgraph.tensors import DTYPES, FLOATS, TensorType
 
@@ -52,13 +51,7 @@ class Analysis:
 
     @cached_property
     def costs(self) -> dict[int, int]:
-        """Instructions for each element of each node. A step of a matmul or a window is one."""
-        costs = {at: OPS[self.group.nodes[at].op].cost for at in self.group.working_nodes}
-        for at, loops in self.loops.items():
-            activation = OPS.get(self.group.nodes[at].attrs.get("activation", ""))
-            steps = 0 if self.group.nodes[at].kind == "gather" else loops.k
-            costs[at] = steps + (activation.cost if activation else 0)
-        return costs
+        return {at: cost_of(self.group.nodes[at], self.loops.get(at)) for at in self.group.working_nodes}
 
     @cached_property
     def fused(self) -> Work:

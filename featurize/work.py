@@ -8,7 +8,9 @@ from dataclasses import dataclass
 
 from featurize.accesses import Access
 from featurize.classes import class_of
-from opgraph.graph import Graph
+from featurize.loops import Loops
+from opgraph.graph import Graph, Node
+from opgraph.ops import OPS
 from opgraph.tensors import DTYPES
 
 Demand = dict[Hashable, float]
@@ -27,6 +29,14 @@ class Work:
     """For each node, how many elements it computes."""
     bytes_moved: int
     flops: int
+
+
+def cost_of(node: Node, loops: Loops | None) -> int:
+    """Instructions for each element of the result. A step of a matmul or a window is one."""
+    if loops is None:
+        return OPS[node.op].cost
+    activation = OPS.get(node.attrs.get("activation", ""))
+    return (0 if node.kind == "gather" else loops.k) + (activation.cost if activation else 0)
 
 
 def work_of(

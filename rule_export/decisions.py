@@ -2,41 +2,96 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
-from functools import cache
+from collections.abc import Collection, Iterator, Sequence
+from functools import cache, partial
 
 from featurize.classes import PLAIN, VENDORED
+from featurize.families import is_foldable
+from featurize.repeats import Repeats
+from opgraph.families import family_of
 from opgraph.graph import Graph
-from opgraph.group import Group
-from opgraph.legality import LIMITS, why_illegal
+from opgraph.group import cut
+from opgraph.legality import LIMITS, Limits, why_illegal
 from opgraph.plan import Planner
 from rule_export.judge import Judge, Parts
+from rule_export.matching import Features, classes_of
 from rule_export.merging import Draft, nodes_of
-from rule_export.rules import SIBLING_MATMULS, AttentionPattern, Condition, MergePattern, Pattern, Rule
+from rule_export.rules import (
+    SIBLING_MATMULS,
+    AttentionPattern,
+    ClassPattern,
+    Condition,
+    MergePattern,
+    Pattern,
+    Rule,
+)
 from rule_export.siblings import merge_horizontally
 from rule_export.stages import merge_in_stages
 
+_FOLD = MergePattern("conv", "pointwise")
 _CHEAP = (Condition("recompute_per_byte", "<=", 0.2),)
 """About what measured rules allow."""
 _PAIRS = (Condition("launches_saved", "==", 1),)
 """Refusing larger sets brings up their halves."""
 
 
-def decisions_in(graph: Graph, target: str, buildable: Callable[[Group], bool] | None = None) -> list[Parts]:
-    """Each legal decision once, as its parts in run order, but for edges between two plain groups.
-
-    With `buildable`, no decision builds on a group that it refuses.
-    """
-    builds = cache(buildable or (lambda group: True))
+def decisions_in(graph: Graph, target: str) -> list[Parts]:
+    """Each legal decision once, as its parts in run order, but for edges between two plain groups."""
+    facts = _Facts(graph, LIMITS[target])
     met: dict[Parts, None] = {}
     for rules in _stand_ins(target):
-        judge = Judge(graph, [rules], target)
-        draft = Draft(judge, LIMITS[target], builds, set(graph.working_nodes) if buildable else ())
+        draft = _Rehearsal(_StandIn(facts, rules, target), facts)
         merge_in_stages(draft)
         merge_horizontally(draft)
-        met |= {parts: None for parts in judge.verdicts if not _is_plain_edge(judge.pattern(parts))}
-    untouched = Planner(graph)
-    return [parts for parts in met if not why_illegal(untouched, nodes_of(parts), LIMITS[target])]
+        met |= {parts: None for parts in draft.judge.verdicts if not _is_plain_edge(facts.pattern(parts))}
+    return [parts for parts in met if not facts.why_illegal(nodes_of(parts))]
+
+
+class _Facts:
+    """What holds whatever the rules, worked out once for all the stand-ins."""
+
+    def __init__(self, graph: Graph, limits: Limits) -> None:
+        self.graph = graph
+        self.limits = limits
+        self.pattern = cache(partial(classes_of, graph))
+        self.why_illegal = cache(partial(why_illegal, Planner(graph), limits=limits))
+        self.features = cache(self._features)
+        self._repeats = Repeats(graph)
+
+    def _features(self, parts: Parts) -> Features:
+        """Only those that the stand-ins and their rewrites ask for."""
+        nodes, pattern = nodes_of(parts), self.pattern(parts)
+        is_edge = isinstance(pattern, MergePattern) and not pattern.siblings
+        may_fold = pattern == _FOLD and not self.why_illegal(nodes)
+        return {
+            "recompute_per_byte": self._repeats.per_byte(parts) if is_edge else 0,
+            "launches_saved": len(parts) - 1,
+            "foldable": int(may_fold and is_foldable(cut(self.graph, nodes).group)),
+            "family": family_of(self.graph, nodes) if pattern == SIBLING_MATMULS else "",
+        }
+
+
+class _StandIn(Judge):
+    def __init__(self, facts: _Facts, rules: Sequence[Rule], target: str) -> None:
+        self._facts = facts
+        super().__init__(facts.graph, [rules], target)
+
+    def pattern(self, parts: Parts) -> ClassPattern | None:
+        return self._facts.pattern(parts)
+
+    def features(self, parts: Parts) -> Features:
+        return self._facts.features(parts)
+
+
+class _Rehearsal(Draft):
+    def __init__(self, judge: Judge, facts: _Facts) -> None:
+        super().__init__(judge, facts.limits, lambda group: True, ())
+        self._facts = facts
+
+    def why_not(self, nodes: Collection[int], rewrite: str = "fuse") -> str:
+        if self.planner.would_cycle(nodes):
+            return "it would make a cycle"
+        return self._facts.why_illegal(self.planner.nodes_with(nodes))
 
 
 def _is_plain_edge(pattern: Pattern | None) -> bool:
@@ -58,7 +113,7 @@ def _stand_ins(target: str) -> Iterator[list[Rule]]:
 
     tails, epilogues = edges(PLAIN, PLAIN), edges(VENDORED, PLAIN)
     attention = [rule(AttentionPattern()), *edges(PLAIN, ("attention",)), *edges(("attention",), PLAIN)]
-    fold, siblings = rule(MergePattern("conv", "pointwise"), (), "fold"), MergePattern("any", "any", True)
+    fold, siblings = rule(_FOLD, (), "fold"), MergePattern("any", "any", True)
     # All pays.
     yield [*edges(("any",), ("any",)), *attention, fold, rule(SIBLING_MATMULS, (), "batch"), rule(siblings)]
     # The vendor's matmul and conv are best left alone.

@@ -8,6 +8,7 @@ import pytest
 
 from featurize import features_of
 from featurize.registry import FEATURES
+from featurize.repeats import Repeats
 from opgraph.folds import fold_of
 from opgraph.group import cut
 from opgraph.legality import LIMITS, why_illegal
@@ -131,6 +132,19 @@ def test_a_sample_matches_its_own_patterns_and_what_check_assumes_of_them(seed):
             assert pattern_matches(pattern, sample)
             assert matches(Rule("own", "cpu", pattern, (), rewrite_of(sample)), sample)
             assert [fact for fact in facts_of(pattern, rewrite_of(sample)) if not fact.holds(features)] == []
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_the_miners_estimate_of_repeated_work_agrees_with_the_feature(seed):
+    graph = graph_for(seed)
+    planner, repeats = Planner(graph), Repeats(graph)
+    for at in graph.working_nodes:
+        for other in planner.consumers(at)[:1]:
+            if not why_illegal(planner, [at, other[0]], LIMITS["cpu"]):
+                parts = planner.groups([at, other[0]])
+                feature = features_of(sample_of(graph, parts))["recompute_per_byte"]
+                assert (repeats.per_byte(parts) > 0) == (feature > 0)
+                planner.merge([at, other[0]])
 
 
 @pytest.mark.parametrize("seed", SEEDS)
