@@ -72,11 +72,11 @@ def measure(path: Path, rules: list[fusemine.Rule] | None, arguments: argparse.N
                     sides["openvino"] = partial(openvino_runner, baseline)
                 timings[threads] = time_sides(sides, arguments.seconds, arguments.loads)
             before, after = op_times_ms(stock), op_times_ms(fused)
-    result = Result(path.stem, timings, outside_ms(before), outside_ms(after))
+    result = Result(path.stem, timings, outside_ms(before), outside_ms(after, before))
     print(
         f"{path.stem}: {applied.groups} groups, largest error {applied.max_error:.1g}; outside matmul and "
         f"convolution {outside_ms(before):.2f} ms ({outside_ms(before) / sum(before.values()):.0%}) "
-        f"to {outside_ms(after):.2f} ms"
+        f"to {result.outside_after_ms:.2f} ms"
     )
     for threads, sides in timings.items():
         speedups = (

@@ -29,7 +29,7 @@ _STREAMING = _bounds(
 _BY_CLASS = {
     "matmul": _bounds("transposes prologue_ops", "tail_share constant_weights", "matmul_m matmul_n matmul_k"),
     "conv": _bounds(
-        "transposes prologue_ops", "tail_share", "matmul_m matmul_n matmul_k window_size depthwise blocked"
+        "transposes prologue_ops", "tail_share", "matmul_m matmul_n matmul_k window_size blocked"
     ),
     "attention": _bounds("concat_pieces prologue_ops", "", "sequence_length query_length head_size"),
     "gather": _bounds("table_bytes", "bag_size", "row_width"),

@@ -44,11 +44,11 @@ class Distiller:
 def distil(table: pd.DataFrame, distiller: Distiller) -> list[Rule]:
     """Rules for each topic of the table."""
     topics = sorted(set(table["topic"]), key=lambda topic: (topic.kind, topic.name, topic.pattern.key))
-    streaming = [topic for topic in topics if topic.may_recompute and not topic.is_dense]
+    streaming = [topic for topic in topics if topic.is_streaming_edge]
     shared = _shared_guard(table[table["topic"].isin(streaming)], distiller)
     rules: list[Rule] = []
     for topic in topics:
-        given = (*topic.given, *shared) if topic.may_recompute else topic.given
+        given = (*topic.given, *shared) if topic.is_streaming_edge else topic.given
         rows = _where(given, table[table["topic"] == topic])
         standard = distiller.standard.for_dense_ops() if topic.is_dense else distiller.standard
         room = MAX_CONDITIONS - len(given)

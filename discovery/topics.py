@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from featurize import features_of
 from featurize.classes import PLAIN, VENDORED, class_of
@@ -37,13 +37,22 @@ class Topic:
         return not _DENSE.isdisjoint(self.classes)
 
     @property
-    def may_recompute(self) -> bool:
-        """A matmul or conv is never computed twice, and neither is a sibling."""
-        pattern = self.pattern
-        return isinstance(pattern, MergePattern) and not pattern.siblings and pattern.first not in _DENSE
+    def is_streaming_edge(self) -> bool:
+        """Whether it is a producer and a consumer that read each element as they come to it."""
+        return isinstance(self.pattern, MergePattern) and self.classes <= {"gather"}
 
 
 def topic_of(sample: Sample) -> Topic:
+    """A depthwise conv has another kernel than a dense one, ours and the vendor's, so it is another topic."""
+    topic = _by_parts(sample)
+    if "conv" not in topic.classes or topic.rewrite == "fold":
+        return topic
+    depthwise = features_of(sample)["depthwise"]
+    name = topic.name.replace("conv", "depthwise") if depthwise else topic.name
+    return replace(topic, name=name, given=(*topic.given, Condition("depthwise", "==", depthwise)))
+
+
+def _by_parts(sample: Sample) -> Topic:
     if sample.is_takeover:
         return _takeover(sample)
     pattern = class_pattern_of(sample)
