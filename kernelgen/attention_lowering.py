@@ -18,7 +18,7 @@ from kernelgen.indices import Index, Var
 from kernelgen.nest import Access, Expr, Store, Unsupported, load, operands_first
 from kernelgen.rewriting import substituted, substituted_access
 from opgraph.attention import core_from
-from opgraph.dims import Dim, product, row_major_strides
+from opgraph.dims import Dim, never_negative, product, row_major_strides, terms_of
 from opgraph.geometry import Geometry
 from opgraph.graph import Node
 from opgraph.group import Group
@@ -66,6 +66,17 @@ def _read(group: Group, outputs: list[str]) -> tuple[Attention, ...]:
 
 class _WholeLoops(Domains):
     """Splits only the outer loops. A patch's loops may be cut; the keys of the scores stay whole."""
+
+    def divide(self, index: Index, divisor: Dim, quotient_extent: Dim) -> tuple[Index, Index]:
+        """A patch of transposed keys starts at `depth * (past + new) + past`, whose rows must be counted."""
+        if not isinstance(divisor, int) and quotient_extent != 1:
+            names, factor = terms_of(divisor)[0]
+            most = dict(terms_of(index.offset)).get(names, 0) // factor
+            for rows in (most, most - 1):
+                if rows > 0 and never_negative(index.bounds()[0] - rows * divisor):
+                    quotient, rest = super().divide(index + -rows * divisor, divisor, quotient_extent - rows)
+                    return quotient + rows, rest
+        return super().divide(index, divisor, quotient_extent)
 
     def _split_at_period(self, index: Index, divisor: Dim) -> None:
         outer = [(v, n) for v, n in index.terms if isinstance(v, Var) and v.name.startswith("o")]

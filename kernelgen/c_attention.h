@@ -24,33 +24,39 @@ typedef struct {
 // fm_exp_negative is exactly 0 from -88 down.
 #define FM_NEGLIGIBLE -104.0f
 
-FM_INLINE void fm_attention_tile(
-    int height, int vectors, float *to, int64_t to_pitch, int adds,
-    const float *left, int64_t left_pitch, fm_panels right, int64_t depth
-) {
-    fm_sums sums;
-    if (adds) fm_sums_load(height, vectors, sums, to, to_pitch);
-    else fm_sums_clear(height, vectors, sums);
-    _Pragma("GCC unroll 2") for (const float *end = left + depth; left < end; left++, right.at += right.pitch)
-        FM_SUMS_STEP(height, vectors, sums, left[r * left_pitch],
-                     fm_load_f32(right.at + fm_panel_offset(right, 0, v * FM_LANES)))
-    fm_sums_store(height, vectors, sums, to, to_pitch);
-}
+// Each shape of tile is a function of its own: in one function with the others, GCC spills its sums.
+typedef void fm_attention_tile(float *, int64_t, int, const float *, int64_t, const fm_panels *, int64_t);
+#define FM_ATTENTION_TILE(height, vectors)                                                                     \
+    FM_ATTENTION_STEP void fm_attention_tile_##height##_##vectors(                                   \
+        float *to, int64_t to_pitch, int adds, const float *left, int64_t left_pitch,                \
+        const fm_panels *panels, int64_t depth                                                       \
+    ) {                                                                                              \
+        fm_panels right = *panels;                                                                   \
+        fm_sums sums;                                                                                \
+        fm_sums_clear(height, vectors, sums);                                                        \
+        for (const float *end = left + depth; left < end; left++, right.at += right.pitch)           \
+            FM_SUMS_STEP(height, vectors, sums, left[r * left_pitch],                                \
+                         fm_load_f32(right.at + fm_panel_offset(right, 0, v * FM_LANES)))            \
+        if (adds)                                                                                    \
+            FM_EACH(r, height) FM_EACH(v, vectors) sums[r][v] += fm_load_f32(to + r * to_pitch + v * FM_LANES); \
+        fm_sums_store(height, vectors, sums, to, to_pitch);                                          \
+    }
+#define FM_ATTENTION_ENTRY(height, vectors) [vectors][height] = fm_attention_tile_##height##_##vectors,
 
-#define FM_TILE_CASE(height, vectors)                                                                     \
-    case (vectors) * 8 + (height):                                                                        \
-        fm_attention_tile(height, vectors, to + row * to_pitch + column, to_pitch, adds,                  \
-                          left + row * left_pitch, left_pitch, panel, depth);                             \
-        break
-#define FM_TILE_CASES(vectors)                                                    \
-    FM_TILE_CASE(1, vectors); FM_TILE_CASE(2, vectors); FM_TILE_CASE(3, vectors); \
-    FM_TILE_CASE(4, vectors); FM_TILE_CASE(5, vectors); FM_TILE_CASE(6, vectors)
+#define FM_HEIGHTS(f, vectors) f(1, vectors) f(2, vectors) f(3, vectors) f(4, vectors) f(5, vectors) f(6, vectors)
+#if FM_TILE_VECTORS == 4
+#define FM_ATTENTION_SHAPES(f) FM_HEIGHTS(f, 1) FM_HEIGHTS(f, 2) FM_HEIGHTS(f, 3) FM_HEIGHTS(f, 4) f(1, 8)
+#else
+#define FM_ATTENTION_SHAPES(f) FM_HEIGHTS(f, 1) FM_HEIGHTS(f, 2) f(2, 4) f(1, 8)
+#endif
+FM_ATTENTION_SHAPES(FM_ATTENTION_TILE)
 
 // to = left * right, or to += that. The columns are rounded up to whole vectors on both sides.
 FM_ATTENTION_STEP void fm_attention_product(
     float *to, int64_t to_pitch, int adds, const float *left, int64_t left_pitch, fm_panels right,
     int64_t rows, int64_t depth, int64_t columns
 ) {
+    static fm_attention_tile *const tiles[9][8] = {FM_ATTENTION_SHAPES(FM_ATTENTION_ENTRY)};
     for (int64_t column = 0, vectors; column < columns; column += vectors * FM_LANES) {
         const fm_panels panel = {right.at + fm_panel_offset(right, 0, column), right.pitch, right.panel};
         const int64_t vectors_left = (columns - column + FM_LANES - 1) / FM_LANES;
@@ -58,17 +64,8 @@ FM_ATTENTION_STEP void fm_attention_product(
         vectors = rows <= 2 && rows * vectors_left >= 8 ? 8 / rows : fm_least(vectors_left, FM_TILE_VECTORS);
         for (int64_t row = 0, height; row < rows; row += height) {
             height = rows - row <= 6 ? rows - row : rows - row < 10 ? (rows - row + 1) / 2 : 6;
-            switch (vectors * 8 + height) {
-                FM_TILE_CASES(1);
-                FM_TILE_CASES(2);
-#if FM_TILE_VECTORS == 4
-                FM_TILE_CASES(3);
-                FM_TILE_CASES(4);
-#else
-                FM_TILE_CASE(2, 4);
-#endif
-                FM_TILE_CASE(1, 8);
-            }
+            tiles[vectors][height](
+                to + row * to_pitch + column, to_pitch, adds, left + row * left_pitch, left_pitch, &panel, depth);
         }
     }
 }
