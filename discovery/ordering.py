@@ -16,6 +16,7 @@ from dataclasses import replace
 from itertools import zip_longest
 
 from discovery.family_sweeps import FAMILY_SWEEPS
+from discovery.merges import MAX_OPS
 from discovery.miner import Mined, Mining, structure_of
 from discovery.sweeps import BROADCAST_SWEEPS, HUGE_SWEEPS, SWEEPS, TAKEOVER_SWEEPS, Sweep, swept
 from discovery.topics import topic_of
@@ -89,7 +90,11 @@ def _products_in(sample: Sample) -> int:
 
 
 def _cost_s(mined: Mined) -> float:
-    cost_s = _LABEL_S + _OP_S * len(mined.sample.group.nodes) + _ELEMENT_S * elements_in(mined.sample)
+    cost_s = (
+        _LABEL_S
+        + _OP_S * min(len(mined.sample.group.nodes), MAX_OPS)
+        + _ELEMENT_S * elements_in(mined.sample)
+    )
     products = _products_in(mined.sample)
     return cost_s + (_DENSE_LABEL_S + _PRODUCT_S * products if products else 0)
 
