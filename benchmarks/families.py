@@ -9,11 +9,19 @@ from functools import partial
 from pathlib import Path
 from statistics import geometric_mean
 
+import numpy as np
+import onnx
+from onnxruntime import OrtValue
+
+import fusemine
 from gpu_profiler.cpu_device import open_cpu
 from gpu_profiler.profiling import compare_plans, time_groups
 from gpu_profiler.trial import Trial
 from opgraph.families import connected_parts
+from opgraph.onnx_out import to_onnx
+from ort_backend.benching import Side
 from ort_backend.sessions import nchwc_block
+from ort_backend.timing import time_sides
 from tests.graphs import Builder
 
 BLOCK = nchwc_block()
@@ -130,8 +138,8 @@ CASES = {
 }
 
 
-def report(name, timing):
-    print(f"  {timing.speedup:5.2f}x {timing.fused_us:8.1f} {timing.unfused_us:8.1f}  {name}")
+def report(name, speedup, ours_us, theirs_us):
+    print(f"  {speedup:5.2f}x {ours_us:8.1f} {theirs_us:8.1f}  {name}")
 
 
 def against_separate_kernels(group, device):
@@ -139,7 +147,39 @@ def against_separate_kernels(group, device):
     [timing] = compare_plans([Trial(group, (group.working_nodes,), parts)], device)
     if not timing:
         raise SystemExit("the separate kernels could not be timed")
-    report(f"the same, against {len(parts)} separately fused kernels of our own", timing)
+    name = f"the same, against {len(parts)} separately fused kernels of our own"
+    report(name, timing.speedup, timing.fused_us, timing.unfused_us)
+
+
+def bound_runner(side):
+    """With inputs and outputs bound once, a run converts none of its hundreds of tensors."""
+    session = side.session()
+    binding = session.io_binding()
+    for name, array in side.feeds.items():
+        binding.bind_cpu_input(name, array)
+    for output in session.get_outputs():
+        binding.bind_ortvalue_output(
+            output.name, OrtValue.ortvalue_from_shape_and_type(output.shape, np.float32)
+        )
+    return partial(session.run_with_iobinding, binding)
+
+
+def as_applied(group, folder, threads):
+    """The kernel as `apply` forms and runs it. Nothing is subtracted from either side."""
+    source = folder / "updates.onnx"
+    onnx.save(to_onnx(group), source)
+    applied = fusemine.apply(source, folder / "fused.onnx", fuse_all=True, workspace=folder / "workspace")
+    rng = np.random.default_rng(0)
+    feeds = {
+        name: rng.uniform(0.5, 1.5, group.types[name].extents).astype(np.float32) for name in group.inputs
+    }
+    sides = {
+        "stock": Side(source, None, feeds, threads),
+        "applied": Side(applied.model, applied.library, feeds, threads),
+    }
+    timing = time_sides({name: partial(bound_runner, side) for name, side in sides.items()}, 1.5)["applied"]
+    name = f"as a model, call included: {applied.nodes_before} nodes applied as {applied.nodes_after}"
+    report(name, timing.speedup.value, 1e3 * timing.other_ms.value, 1e3 * timing.baseline_ms.value)
 
 
 def main():
@@ -157,9 +197,10 @@ def main():
             timings = [measured.timing for measured in time_groups(groups.values(), device)]
             print(f"{family}: speedup, then our microseconds and theirs")
             for name, timing in zip(groups, timings, strict=True):
-                report(name, timing)
+                report(name, timing.speedup, timing.fused_us, timing.unfused_us)
             if family == "horizontal":
                 against_separate_kernels(*groups.values(), device)
+                as_applied(*groups.values(), Path(folder), options.threads)
             else:
                 print(f"  {geometric_mean(timing.speedup for timing in timings):5.2f}x as a geometric mean")
 
