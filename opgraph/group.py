@@ -14,7 +14,7 @@ import numpy as np
 
 from opgraph.canonical import canonical_order
 from opgraph.dims import Dim, size_of, symbol, symbols_in
-from opgraph.families import family_of as family_of_nodes
+from opgraph.families import family_of
 from opgraph.graph import Graph, Node
 from opgraph.inference import result_types
 from opgraph.ops import OPS
@@ -44,7 +44,7 @@ class Group(Graph):
 
     @cached_property
     def family(self) -> str:
-        return family_of_nodes(self, self.working_nodes)
+        return family_of(self, self.working_nodes)
 
     @cached_property
     def symbols(self) -> list[str]:
@@ -125,11 +125,6 @@ class Cut:
     @property
     def outputs(self) -> list[str]:
         return [self.values[name] for name in self.group.outputs]
-
-
-def family_of(kinds: Iterable[str]) -> str:
-    present = set(kinds)
-    return next((kind for kind in ("reduce", "layout") if kind in present), "pointwise")
 
 
 def digest(data: Any) -> str:
