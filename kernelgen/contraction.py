@@ -100,14 +100,6 @@ def left_key(contraction: Contraction, one: Product) -> Hashable:
     return left, tuple(extents)
 
 
-def sharing_left(contractions: Iterable[Contraction]) -> list[list[Contraction]]:
-    """The contractions in sets whose first products have one `left_key`, as Q, K and V do."""
-    sets: dict[Hashable, list[Contraction]] = {}
-    for contraction in contractions:
-        sets.setdefault(left_key(contraction, contraction.products[0]), []).append(contraction)
-    return list(sets.values())
-
-
 def indices_in(roots: Iterable[Expr]) -> list[Index]:
     """Of every load, guard and position under `roots`, short of any total."""
     found: list[Index] = []

@@ -1,9 +1,11 @@
 """The lowering of matmul, conv, window, gather and horizontal groups, without any target."""
 
+from collections import Counter
+
 import numpy as np
 import pytest
 
-from kernelgen.contraction import contraction_of, sharing_left
+from kernelgen.contraction import contraction_of, left_key
 from kernelgen.lowering import can_lower, lower, lowers_to_strides
 from kernelgen.nest import Unsupported
 from opgraph.reference import evaluate
@@ -26,6 +28,10 @@ def contractions(group):
 
 def extents(*sets):
     return [[loop.extent for loop in loops] for loops in sets]
+
+
+def sharers(found):
+    return sorted(Counter(left_key(one, one.products[0]) for one in found).values())
 
 
 def heads(b, x, count, perm=(0, 2, 1, 3)):
@@ -77,7 +83,7 @@ def test_siblings_share_their_left_side_however_their_results_are_laid_out():
     q, k, v = (b.op("MatMul", x, b.weight(8, 12)) for _ in "qkv")
     other = b.op("MatMul", b.input("N", 5, 8), b.weight(8, 12))
     found = contractions(b.group(heads(b, q, 3), heads(b, k, 3, (0, 2, 3, 1)), v, other))
-    assert sorted(map(len, sharing_left(found))) == [1, 3]
+    assert sharers(found) == [1, 3]
 
 
 def test_gate_and_up_meet_in_one_epilogue():
@@ -93,7 +99,7 @@ def test_each_part_of_a_split_computes_only_its_own_columns():
     b = Builder()
     parts = b.op("Split", b.op("MatMul", b.input(1, 5, 8), b.weight(8, 36)), axis=2, sizes=(12, 12, 12))
     found = contractions(b.group(*(heads(b, part, 3) for part in parts)))
-    assert [extents(one.n) for one in found] == [[[3, 4]]] * 3 and len(sharing_left(found)) == 1
+    assert [extents(one.n) for one in found] == [[[3, 4]]] * 3 and sharers(found) == [3]
 
 
 def test_a_rotation_computes_each_half_once():
