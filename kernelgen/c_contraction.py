@@ -8,12 +8,13 @@ for each block of rows in this part's share:    stage the left operands, unless 
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 
-from kernelgen.c_contraction_plan import Factors, Sibling, Siblings
-from kernelgen.c_epilogue import Epilogue, is_turned, write_positions
-from kernelgen.c_operands import Left, Packed, copying, fixed, merged
+from kernelgen.c_contraction_plan import Sibling, Siblings
+from kernelgen.c_epilogue import write_positions
+from kernelgen.c_operands import Left, copying, fixed, merged
+from kernelgen.c_product import ProductWriter
 from kernelgen.c_schedule import guess, schedule
 from kernelgen.c_stage import StageWriter
 from kernelgen.c_tiling import caches
@@ -25,10 +26,6 @@ from kernelgen.rewriting import substituted
 from opgraph.dims import Dim, product, symbol, total
 
 _STACK_BYTES = 32 << 10
-_STRIP_DEPTH = 256
-"""A strip has enough tiles for this many steps, to hide the cost of starting its stores."""
-_TURNED_STRIP = 48
-"""Rows. Whole tiles of every height, and whole vectors of every width."""
 _COPIED_COLUMNS = 64
 """A right operand is copied in pieces of a few cache lines of each of its rows."""
 
@@ -38,6 +35,7 @@ class ContractionWriter:
         self.out, self.siblings, self.tile, self.rows = out, siblings, siblings.tile, siblings.rows
         self.definitions: dict[str, None] = {}
         """The tiles that the source calls. They go before the function."""
+        self.headers = ("c_matmul.h", "c_panels.h", *(["c_winograd.h"] if siblings.squares else []))
         self._scratch = self._scratch_sizes()
         self.scratch_bytes: Dim = total(size for _, size in self._scratch.values())
 
@@ -77,10 +75,10 @@ class ContractionWriter:
             if left.staging:
                 sizes[left.buffer] = "float", 4 * left.size
             sizes[f"rows{at}"] = "const float *", 8 * most
-            sizes[f"offsets{at}"] = (
-                "int64_t",
-                8 * (left.depth // left.run if isinstance(left.depth, int) else left.depth),
-            )
+            runs = left.depth // left.run if isinstance(left.depth, int) else left.depth
+            sizes[f"offsets{at}"] = "int64_t", 8 * runs
+        if squares := self.siblings.squares:
+            sizes |= {name: ("float", 4 * floats) for name, floats in squares.scratch(width).items()}
         # Each piece starts at a cache line.
         return {name: (kind, size + 64) for name, (kind, size) in sizes.items()}
 
@@ -90,7 +88,7 @@ class ContractionWriter:
         panels = -(-guess(member.columns) // width)
         if any(isinstance(one.right, Expr) for one in member.products):
             return min(max(_COPIED_COLUMNS // width, 1), panels)
-        if all(map(_is_one_block, member.products)):
+        if all(one.is_one_block for one in member.products):
             return 1
         room = caches(self.tile.lanes).sums // (guess(self.rows.most) * width * len(member.products))
         return -(-panels // -(-panels // max(room, 1)))
@@ -124,9 +122,8 @@ class ContractionWriter:
         out.line("const int64_t block_start = block % blocks * most_steps;")
         out.line(f"const int64_t block_steps = fm_least(most_steps, {rows.blocked.extent} - block_start);")
         per_step = render_dim(rows.per_step)
-        out.line(
-            f"const int64_t first_row = (slice * {render_dim(rows.blocked.extent)} + block_start) * {per_step};"
-        )
+        steps_before = f"slice * {render_dim(rows.blocked.extent)} + block_start"
+        out.line(f"const int64_t first_row = ({steps_before}) * {per_step};")
         out.line(f"const int64_t row_count = block_steps * {per_step};")
         write_positions(out, self.siblings.batch, "batch")
         write_positions(out, rows.outer, "slice")
@@ -136,6 +133,8 @@ class ContractionWriter:
             with out.block("for (int64_t row = 0; row < row_count; row++)"):
                 write_positions(out, (rows.block, *rows.inner), "row")
                 out.line(f"rows{at}[row] = {left.buffer} + ({render_index(left.row_index)});")
+        if self.siblings.squares:
+            self.siblings.squares.write_pixels(out)
 
     def _stage(self, stage: Stage) -> None:
         with self.out.block():
@@ -145,16 +144,17 @@ class ContractionWriter:
     def _sibling(self, member: Sibling, panels: str) -> None:
         out, group = self.out, self._group(member)
         write_positions(out, member.contraction.batch, "batch")
-        out.line(
-            f"const int64_t start = from > passed ? from - passed : 0, stop = fm_least(to - passed, {panels});"
-        )
+        out.line("const int64_t start = from > passed ? from - passed : 0;")
+        out.line(f"const int64_t stop = fm_least(to - passed, {panels});")
         with out.block(f"for (int64_t group = start; group < stop; group += {group})"):
             out.line(f"const int64_t group_stop = fm_least(group + {group}, stop);")
             for at, one in enumerate(member.products):
                 if isinstance(one.right, Expr):
                     self._copy(member, one.right, one.left, f"copied{at}")
                 with out.block():
-                    self._product(member, at)
+                    product_writer = ProductWriter(out, self.siblings, member, at)
+                    product_writer.write()
+                    self.definitions |= product_writer.definitions
 
     def _copy(self, member: Sibling, right: Expr, left: Left, buffer: str) -> None:
         """The group's whole panels, and then a last one that has columns to spare."""
@@ -182,105 +182,9 @@ class ContractionWriter:
                     size = render_dim(left.depth * width)
                     # What the spare lanes would else hold may be denormal, and slow.
                     out.line(f"memset({buffer} + (whole_stop - group) * {size}, 0, {size} * sizeof(float));")
-                    out.line(f"const int64_t rest __attribute__((unused)) = {render_dim(columns)} % {width};")
-                    rest = columns % width if isinstance(columns, int) else symbol("rest")
-                    copy(symbol("whole_stop"), Var("copy_panel", 1), Var("copy_column", rest))
-
-    def _product(self, member: Sibling, at: int) -> None:
-        out, one, width = self.out, member.products[at], self.tile.width
-        left, right, depth = one.left, one.right, render_dim(one.left.depth)
-        side, is_last = self.siblings.lefts.index(left), at == len(member.products) - 1
-        strip = self._strip(member) if is_last else None
-        tiles = self._tiles(member, one, strip)
-        step = "0"
-        if isinstance(right, Packed):
-            first, element = render_index(right.first_panel), f"fm_{right.dtype}_element"
-            out.line(f"const {element} *const matrix = {right.buffer} + ({first}) * {depth} * {width};")
-            step = f"fm_ahead_step(row_count, {self.tile.height}, {width} * sizeof *matrix, {left.run})"
-        out.line(f"fm_panel panel = {{.ahead_step = {step}}};")
-        with out.block(f"for (int64_t k = 0; k == 0 || k < {depth}; k += {one.block_depth})"):
-            out.line(f"const int64_t k_stop = fm_least(k + {one.block_depth}, {depth});")
-            out.line(f"panel.offsets = offsets{side} + k / {left.run};")
-            out.line(f"panel.offsets_end = offsets{side} + k_stop / {left.run};")
-            out.line("panel.adds = k > 0;")
-            with out.block("for (int64_t at = group; at < group_stop; at++)"):
-                out.line(f"const int64_t column = at * {width};")
-                out.line(f"const int64_t column_stop = fm_least(column + {width}, {member.columns});")
-                if isinstance(right, Packed):
-                    out.line(f"panel.right = matrix + (at * {depth} + k) * {width};")
-                    out.line(
-                        f"const int64_t next = fm_next_panel(at, group, group_stop, start, stop, k, k_stop, {depth});"
+                    rest = (
+                        columns % width
+                        if isinstance(columns, int)
+                        else columns - symbol("whole_stop") * width
                     )
-                    out.line(f"panel.ahead = (uintptr_t)(matrix + next * {width});")
-                else:
-                    out.line(f"panel.right = copied{at} + ((at - group) * {depth} + k) * {width};")
-                call = f"fm_multiply({tiles}, {self.tile.height}, {width}, &panel, rows{side}"
-                if strip is None:
-                    out.line(f"{call}, row_count, {self._sums(at, '0')});")
-                else:
-                    self._strips(member, call, strip)
-
-    def _strips(self, member: Sibling, call: str, strip: int) -> None:
-        out, contraction, last = self.out, member.contraction, len(member.products) - 1
-        strips = [self._sums(at, "row") for at in range(last + 1)]
-        if _is_one_block(member.products[last]):
-            strips[last] = f"sums{last}"
-        turned = is_turned(contraction)
-        with out.block("for (int64_t row = 0, height; row < row_count; row += height)"):
-            out.line(f"height = {'fm_least' if turned else 'fm_share'}(row_count - row, {strip});")
-            out.line(f"{call} + row, height, {strips[last]});")
-            out.line(f"if (k_stop < {member.products[last].left.depth}) continue;")
-            counts = self.rows.counts
-            whole_rows = counts is not None and all(n % self.tile.lanes == 0 for n in counts)
-            Epilogue(out, contraction, self.tile).write(strips, strip, whole_rows)
-
-    def _sums(self, at: int, row: str) -> str:
-        return f"sums{at} + ((at - group) * row_count + {row}) * {self.tile.width}"
-
-    def _strip(self, member: Sibling) -> int:
-        if is_turned(member.contraction):
-            return _TURNED_STRIP
-        return self.tile.height * -(-_STRIP_DEPTH // member.products[-1].block_depth)
-
-    def _tiles(self, member: Sibling, one: Factors, strip: int | None) -> str:
-        """Declare the tables of tiles by height, and give the text that picks the panel's."""
-        tile, columns = self.tile, member.columns
-        heights: Iterable[int] = range(1, tile.height + 1)
-        if counts := self.rows.counts:
-            if strip:
-                split = _cut if is_turned(member.contraction) else _shares
-                counts = {share for count in counts for share in split(count, strip)}
-            heights = sorted({share for count in counts for share in _shares(count, tile.height)})
-        dtype = one.right.dtype if isinstance(one.right, Packed) else "f32"
-        widths = [tile.vectors]
-        if isinstance(columns, int) and (rest := -(-(columns % tile.width) // tile.lanes)):
-            widths = [rest] if columns < tile.width else [*dict.fromkeys([tile.vectors, rest])]
-        for vectors in widths:
-            entries = []
-            for height in heights:
-                arguments = (height, vectors, tile.width, one.left.run, dtype)
-                name = "fm_tile_{}x{}_{}_{}_{}".format(*arguments)
-                self.definitions[f"FM_DEFINE_TILE({name}, {', '.join(map(str, arguments))})"] = None
-                entries.append(f"[{height}] = {name}")
-            self.out.line(f"static fm_tile *const tiles{vectors}[] = {{{', '.join(entries)}}};")
-        if len(widths) == 1:
-            return f"tiles{widths[0]}"
-        return f"column_stop - column == {tile.width} ? tiles{widths[0]} : tiles{widths[1]}"
-
-
-def _is_one_block(one: Factors) -> bool:
-    return isinstance(one.left.depth, int) and one.left.depth <= one.block_depth
-
-
-def _shares(count: int, most: int) -> set[int]:
-    """What `fm_share` cuts `count` into."""
-    if count <= most:
-        return {count}
-    last_two = most + count % most
-    return ({most} if count >= 2 * most else set()) | (
-        {last_two // 2, -(-last_two // 2)} if count % most else set()
-    )
-
-
-def _cut(count: int, most: int) -> set[int]:
-    return {min(count, most), count % most or most}
+                    copy(symbol("whole_stop"), Var("copy_panel", 1), Var("copy_column", rest))

@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 from kernelgen.c_operands import Left, Packed, fixed, left_in_place, left_staged, merged, packed
 from kernelgen.c_schedule import guess
 from kernelgen.c_tiling import Tile, best_tile, block_depth, block_rows, count, is_weight, oriented
+from kernelgen.c_winograd import SQUARED_ROWS, Squares, squares_of
 from kernelgen.contraction import Contraction, Loops, Product, contraction_of, indices_in
 from kernelgen.indices import Index, Var
 from kernelgen.nest import Expr, Nest, Stage, operands_first
@@ -19,8 +20,8 @@ from opgraph.tensors import TensorType
 
 _WORTH_STAGING = 192
 """With this many columns, a left operand whose rows lie scattered is copied before it is read."""
-_GUESSED_ROWS = 128
-_GUESSED_DEPTH = 512
+_ANY_HEIGHT = 240
+_DYNAMIC_BLOCK_DEPTH = 512
 
 
 @dataclass(frozen=True)
@@ -67,6 +68,10 @@ class Factors:
     """An expression is copied into panels at run time."""
     block_depth: int
 
+    @property
+    def is_one_block(self) -> bool:
+        return isinstance(self.left.depth, int) and self.left.depth <= self.block_depth
+
 
 @dataclass(frozen=True)
 class Sibling:
@@ -87,6 +92,8 @@ class Siblings:
     lefts: tuple[Left, ...]
     tile: Tile
     members: tuple[Sibling, ...]
+    squares: Squares | None = None
+    """Set for a convolution that takes Winograd's shortcut."""
 
 
 @dataclass(frozen=True)
@@ -154,17 +161,13 @@ def _siblings(
 ) -> Siblings:
     batch, m, sides = _left_sides(members[0])
     columns = [count(member.n) for member in members]
-    all_columns = sum(columns) * len(sides) // len(set(sides))
-    rows = _rows(m, block_rows((count(k) for _, k in set(sides)), all_columns, lanes), lanes)
-    is_known = isinstance(rows.blocked.extent, int)
-    height = (
-        rows.steps * count(rows.inner) if is_known else min(rows.steps * count(rows.inner), _GUESSED_ROWS)
-    )
-    tile = best_tile(height if is_known else 24 * guess(rows.blocked.extent), columns, lanes)
-    lefts = {
-        side: _left(*side, batch, rows, all_columns, f"staged{at}")
-        for at, side in enumerate(dict.fromkeys(sides))
-    }
+    distinct = list(dict.fromkeys(sides))
+    all_columns = sum(columns) * len(sides) // len(distinct)
+    rows = _rows(m, block_rows(sum(count(k) for _, k in distinct), all_columns, lanes), lanes)
+    lefts = {side: _left(*side, batch, rows, all_columns, f"staged{at}") for at, side in enumerate(distinct)}
+    # Blocks of a run-time extent come in every height.
+    height = rows.steps * count(rows.inner)
+    tile = best_tile(height if rows.counts else _ANY_HEIGHT, columns, lanes)
 
     def factors(member: Contraction, one: Product, left: Left) -> Factors:
         right = None
@@ -172,8 +175,13 @@ def _siblings(
             name = one.right.detail.buffer
             right = packed(one.right, types[name], left.k, member.n, tile.width, widened[name])
         if isinstance(left.depth, int):
-            return Factors(one.total, left, right or one.right, block_depth(left.depth, height, tile))
-        return Factors(one.total, left, right or one.right, _GUESSED_DEPTH)
+            return Factors(
+                one.total,
+                left,
+                right or one.right,
+                block_depth(left.depth, left.run, height if rows.counts else height // 2, tile),
+            )
+        return Factors(one.total, left, right or one.right, _DYNAMIC_BLOCK_DEPTH)
 
     siblings = [
         Sibling(
@@ -184,13 +192,35 @@ def _siblings(
         )
         for member in members
     ]
-    return Siblings(batch, rows, tuple(lefts.values()), tile, tuple(siblings))
+    plain = Siblings(batch, rows, tuple(lefts.values()), tile, tuple(siblings))
+    return _in_squares(plain, m, types, widened) or plain
 
 
-def _rows(m: Loops, most: int, lanes: int) -> Rows:
+def _in_squares(
+    plain: Siblings, m: Loops, types: Mapping[str, TensorType], widened: Mapping[str, bool]
+) -> Siblings | None:
+    member, lanes = plain.members[0], plain.tile.lanes
+    if len(plain.members) > 1 or len(member.products) > 1 or len(m) < 2:
+        return None
+    [one], [(value, k)] = member.contraction.products, _left_sides(member.contraction)[2]
+    if not isinstance(member.products[0].right, Packed) or one.right.detail.dtype != "f32":
+        return None
+    rows = _rows(m, max(SQUARED_ROWS, 2 * guess(m[-1].extent)), lanes, pairs=True)
+    left = _staged(_in_block(value, plain.batch, rows), k, rows, "staged0")
+    if not (squares := squares_of(left, (rows.block, *rows.inner), count(member.contraction.n), lanes)):
+        return None
+    tile, name = best_tile(guess(squares.most), [count(member.contraction.n)], lanes), one.right.detail.buffer
+    if not (right := packed(one.right, types[name], left.k, member.contraction.n, tile.width, widened[name])):
+        return None
+    member = replace(member, products=(Factors(one.total, left, right, count(k)),))
+    return Siblings(plain.batch, rows, (left,), tile, (member,), squares)
+
+
+def _rows(m: Loops, most: int, lanes: int, pairs: bool = False) -> Rows:
+    """With `pairs`, a block of an image has an even number of its lines."""
     at = next(at for at in range(len(m)) if count(m[at + 1 :]) <= most)
     extent, steps = m[at].extent, most // count(m[at + 1 :])
-    unit = 1 if m[at + 1 :] else lanes
+    unit = {0: lanes, 1: 2 if pairs else 1}.get(len(m[at + 1 :]), 1)
     steps -= steps % unit
     if isinstance(extent, int):
         blocks = -(-extent // steps)
@@ -198,14 +228,20 @@ def _rows(m: Loops, most: int, lanes: int) -> Rows:
     return Rows(m[:at], m[at], m[at + 1 :], steps, unit)
 
 
-def _left(value: Expr, k: Loops, batch: Loops, rows: Rows, columns: int, buffer: str) -> Left:
+def _in_block(value: Expr, batch: Loops, rows: Rows) -> Expr:
     start = Index.of(rows.block) + symbol("block_start")
-    value = substituted(value, fixed((*batch, *rows.outer)) | {rows.blocked: start})
+    return substituted(value, fixed((*batch, *rows.outer)) | {rows.blocked: start})
+
+
+def _left(value: Expr, k: Loops, batch: Loops, rows: Rows, columns: int, buffer: str) -> Left:
+    value = _in_block(value, batch, rows)
     in_place = left_in_place(value, k)
-    if in_place:
-        in_order = len(merged(in_place.k, [in_place.depth_index], "k")[0]) == 1
-        if (in_order and in_place.depth_index.stride(in_place.k[-1]) == 1) or columns < _WORTH_STAGING:
-            return in_place
+    if in_place and (columns < _WORTH_STAGING or not in_place.is_scattered):
+        return in_place
+    return _staged(value, k, rows, buffer)
+
+
+def _staged(value: Expr, k: Loops, rows: Rows, buffer: str) -> Left:
     is_even = rows.counts is not None and len(rows.counts) == 1
     counted = {} if is_even else {rows.block: replace(rows.block, extent=symbol("block_steps"))}
     return left_staged(value, (rows.block, *rows.inner), k, buffer, counted)

@@ -6,18 +6,22 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 
-from kernelgen.c_accesses import Accesses, pitch
+from kernelgen.c_accesses import pitch
+from kernelgen.c_leaves import address, leaf_text, store_line
 from kernelgen.c_loops import Lanes
-from kernelgen.c_loops import Loops as LoopWriter
-from kernelgen.c_operands import merged
-from kernelgen.c_schedule import Schedule
-from kernelgen.c_tiling import Tile, stores_along
+from kernelgen.c_operands import is_plain, merged
+from kernelgen.c_tiling import Tile, count, stores_along
 from kernelgen.contraction import Contraction, Loops, indices_in
 from kernelgen.expressions import Writer, render_dim
 from kernelgen.indices import Var
-from kernelgen.nest import Expr, Store
+from kernelgen.nest import Expr, Store, operands_first
 from kernelgen.rewriting import substituted, substituted_access
 from opgraph.dims import product
+
+_AHEAD_STEPS = 768
+"""The tensors of the stores are fetched about this many steps of the depth, times rows, ahead of time."""
+_AHEAD_ROWS = (16, 48)
+"""The least and the most."""
 
 
 def write_positions(out: Writer, loops: Loops, flat: str) -> None:
@@ -50,7 +54,11 @@ class Epilogue:
             Store(substituted_access(store.access, places), substituted(store.value, places, done))
             for store in contraction.stores
         ]
-        self.accesses = Accesses(LoopWriter(out, {}, tile.lanes), Schedule((), (), {}))
+        loads = [e.detail for e in operands_first(store.value for store in self.stores) if is_plain(e)]
+        self.streams = [*loads, *(store.access for store in self.stores)]
+        depth = sum(count(one.k) for one in contraction.products)
+        fewest, most = _AHEAD_ROWS
+        self.ahead = most if self.turned else min(max(_AHEAD_STEPS // depth, fewest), most)
         self.moving = {*contraction.m, *contraction.n, *self.m, *self.n}
         self.sums: dict[Expr, str] = {}
         """The address of each total's vector."""
@@ -77,6 +85,26 @@ class Epilogue:
         for lanes in self._vectors("n", self.n, *columns, True):
             self._hoist(lanes, self.n)
             with self._scalars("m", self.m, *rows):
+                self._turn(lanes)
+
+    @property
+    def fits_tiles(self) -> bool:
+        """Whether every panel is whole, and each of its vectors lies in one piece."""
+        columns, last = product(loop.extent for loop in self.n), self.n[-1].extent
+        if self.turned or not isinstance(columns, int) or not isinstance(last, int):
+            return False
+        return columns % self.tile.width == 0 and last % self.tile.lanes == 0
+
+    def write_from_registers(self, sums: str) -> None:
+        """For one whole tile, of one product."""
+        lanes = Lanes(self.n[-1])
+        with self.out.block(f"FM_EACH(r, {self.tile.height})"):
+            self.out.line("const int64_t m = first_row + row + r;")
+            write_positions(self.out, self.m, "m")
+            with self.out.block(f"FM_EACH(v, {self.tile.vectors})"):
+                self.out.line(f"const int64_t n = column + v * {self.tile.lanes};")
+                write_positions(self.out, self.n, "n")
+                self.out.names[self.totals[0]] = f"{sums}[r][v]"
                 self._turn(lanes)
 
     @contextmanager
@@ -113,7 +141,12 @@ class Epilogue:
     def _turn(self, lanes: Lanes) -> None:
         self.out.compute([store.value for store in self.stores], partial(self._read, lanes))
         for store in self.stores:
-            self.accesses.store(store, lanes)
+            self.out.line(store_line(store.access, self.out.names[store.value], lanes))
+        for access in self.streams:
+            if access.index.stride(lanes.var or self.n[-1]) == 1 and (
+                stride := access.index.stride(self.m[-1])
+            ):
+                self.out.line(f"__builtin_prefetch({address(access)} + {render_dim(stride * self.ahead)});")
 
     def _read(self, lanes: Lanes, expr: Expr) -> str | None:
         if expr in self.sums:
@@ -121,4 +154,4 @@ class Epilogue:
             return (
                 f"fm_load_first_f32({address}, {lanes.count})" if lanes.count else f"fm_load_f32({address})"
             )
-        return self.accesses.load(expr, lanes) if expr.op in ("load", "below", "index") else None
+        return leaf_text(expr, lanes)

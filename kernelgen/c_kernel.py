@@ -27,7 +27,6 @@ from opgraph.dims import Dim, size_of
 from opgraph.group import Group
 
 _HEADERS = ("c_vectors.h", "c_memory.h", "c_math.h")
-_CONTRACTION_HEADERS = ("c_matmul.h", "c_panels.h")
 _ATTENTION_HEADERS = ("c_matmul.h", "c_attention.h")
 
 # fmt: off
@@ -96,10 +95,12 @@ def c_kernel(group: Group, lanes: int) -> CKernel:
         scratch += [write_attention(out, one, lanes) for one in attended]
         write_stages(out, group, plan.stages, lanes)
         out.line("return status;")
+    headers = [name for writer in writers for name in writer.headers]
+    headers += _ATTENTION_HEADERS if attended else ()
     return CKernel(
         name,
         "\n".join(out.lines) + "\n",
-        (_CONTRACTION_HEADERS if writers else ()) + (_ATTENTION_HEADERS if attended else ()),
+        tuple(dict.fromkeys(headers)),
         plan.packings,
         max(scratch, key=lambda n: size_of(n, group.sizes), default=0),
         tuple(line for writer in writers for line in writer.definitions),

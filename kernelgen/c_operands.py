@@ -16,10 +16,12 @@ from kernelgen.rewriting import substituted
 from opgraph.dims import Dim, product, size_of, symbol, symbols_in
 from opgraph.tensors import FLOATS, TensorType
 
-_RUNS = (8, 4)
+_RUNS = (8, 7, 6, 5, 4, 3)
 """How many neighbouring elements of a row a tile may take for each offset that it looks up."""
 _FEWEST_CHANNELS = 8
 """With fewer, putting the channels innermost in a staged image would cost a scatter and gain nothing."""
+_PAGE = 1024
+"""In floats."""
 _SET_PERIOD = 128
 """Rows that lie a multiple of this many floats apart compete for a few cache sets."""
 
@@ -42,6 +44,14 @@ class Left:
     @property
     def depth(self) -> Dim:
         return product(loop.extent for loop in self.k)
+
+    @property
+    def is_scattered(self) -> bool:
+        """Whether a tile would use little of each cache line that it reads, or few of the cache's sets."""
+        jumps = [self.depth_index.stride(run[-1]) for run in runs_of(self.k, [self.depth_index])]
+        if jumps == [1]:
+            return False
+        return self.run < _RUNS[0] or any(isinstance(n, int) and n % _PAGE == 0 for n in jumps)
 
 
 @dataclass(frozen=True)

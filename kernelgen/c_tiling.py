@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Container, Iterable, Sequence
+from collections.abc import Container, Sequence
 from dataclasses import dataclass, replace
 
 from kernelgen.c_operands import is_plain
@@ -47,13 +47,13 @@ class Caches:
 
 
 _FMA_LATENCY = 4
-_TILES = {4: ((6, 2), (4, 3), (2, 4)), 8: ((6, 2), (4, 3), (2, 4)), 16: ((8, 3), (6, 4))}
-"""Rows and vectors. They fill 16 registers, or 32 with 16 lanes. Of two that cost the same, the first wins."""
+_TILES = {4: ((6, 2), (4, 3), (2, 4)), 8: ((4, 3), (6, 2), (2, 4)), 16: ((8, 3), (6, 4), (8, 2))}
+"""Rows and vectors. They fill 16 registers, or 32 with 16 lanes. The first wins a tie."""
 _SMALL_CACHES = Caches(left=64 << 10, panel=16 << 10, sums=24 << 10)
 _LARGE_CACHES = Caches(left=128 << 10, panel=32 << 10, sums=48 << 10)
 """CPUs with AVX-512 have 1 MiB or more, and the others about half of that."""
 _MOST_ROWS = 256
-_FEWEST_ROWS = 48
+_FEWEST_ROWS = 96
 _TRANSPOSE_CYCLES = 0.5
 """For each element."""
 _THIN_ROWS = 2
@@ -123,18 +123,16 @@ def stores_along(loops: Loops, contraction: Contraction) -> int:
     return sum(store.access.index.stride(loop) == 1 for store in contraction.stores for loop in loops[-1:])
 
 
-def block_rows(depths: Iterable[int], columns: int, lanes: int) -> int:
+def block_rows(depth: int, columns: int, lanes: int) -> int:
     """Each block of rows reads all the weights again, so large weights get large blocks."""
-    depth, room = sum(depths), caches(lanes)
-    if depth * columns > room.left:
-        return _MOST_ROWS
-    return max(_FEWEST_ROWS, min(room.left // 8 // depth, _MOST_ROWS))
+    room = caches(lanes).left
+    return _MOST_ROWS if depth * columns > room else min(max(room // 2 // depth, _FEWEST_ROWS), _MOST_ROWS)
 
 
-def block_depth(depth: int, rows: int, tile: Tile) -> int:
-    """The most steps of the depth for a tile to take at once, a multiple of every run."""
+def block_depth(depth: int, run: int, rows: int, tile: Tile) -> int:
+    """The most steps of the depth for a tile to take at once, a multiple of `run`."""
     room = caches(tile.lanes)
     most = min(room.left // rows, room.panel // tile.width)
     if rows <= tile.height or depth <= 1.5 * most:
-        return -(-depth // 8) * 8
-    return -(-depth // (8 * -(-depth // most))) * 8
+        return depth
+    return -(-depth // (run * -(-depth // most))) * run

@@ -86,6 +86,10 @@ CASES = {
     "long signal": lambda b: conv(b, b.input(1, 10, 1201), 17, 10, 3, pads=(1, 1), strides=(2,)),
     "blocked pointwise": lambda b: blocked(b, (1, 24, 7, 7), (208, 24, 1, 1)),
     "blocked windows": lambda b: blocked(b, (2, 32, 15, 15), (48, 32, 3, 3), 16, pads=(1, 1, 1, 1)),
+    "squares": lambda b: conv(b, b.input(1, 32, 37, 29), 41, 32, 3, 3, pads=(1, 0, 2, 1)),
+    "squares of many images": lambda b: blocked(b, ("N", 48, 7, 7), (32, 48, 3, 3), pads=(1, 1, 1, 1)),
+    "squares in groups": lambda b: conv(b, b.input(2, 64, 12, 10), 64, 32, 3, 3, group=2),
+    "shallow": lambda b: blocked(b, (1, 16, 19, 19), (192, 16, 1, 1), 16),
     "blocked strided": lambda b: blocked(b, ("N", 16, 14, 14), (24, 16, 1, 1), strides=(2, 2)),
 }
 
@@ -112,6 +116,6 @@ def cache(tmp_path_factory):
 def test_every_way_through_the_schedule_is_right(lanes, cache):
     groups = {name: group_of(name) for name in CASES}
     assert [
-        name for name, group in groups.items() if "fm_multiply" not in c_kernel(group, lanes).source
+        name for name, group in groups.items() if "c_panels.h" not in c_kernel(group, lanes).headers
     ] == []
     assert wrong_kernels(groups, cache, with_lanes(lanes)) == {}
