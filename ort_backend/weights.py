@@ -6,7 +6,8 @@ import math
 import os
 import tempfile
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from itertools import islice
 from pathlib import Path
 from typing import BinaryIO
 
@@ -17,13 +18,14 @@ from onnx import ModelProto, NodeProto, TensorProto, numpy_helper
 
 from opgraph.errors import FusemineError
 from opgraph.tensors import Array
+from ort_backend.embedding import write_embedded
 from ort_backend.protos import all_nodes, all_tensors
 
 SMALL_TENSOR_BYTES = 1024
 """Smaller tensors stay in the model, where shape inference can read them."""
 
 _ALIGNMENT_BYTES = 4096  # ONNX Runtime maps a data file, so its offsets become the weights' addresses.
-_CHUNK_BYTES = 1 << 24
+_CHUNK_BYTES = 1 << 18  # Small enough to stay in cache between the read and the write.
 _LARGEST_MODEL_BYTES = 2**31 - 1
 
 StandIn = Callable[[TensorProto], Array | None]
@@ -53,7 +55,7 @@ def gather_weights(model: ModelProto, folder: Path, target: Path, stand_in: Stan
             _write(tensor, folder, out, stand_in)
             out.truncate(out.seek(offset + size_bytes))
             _point_at(tensor, target.name, offset, size_bytes)
-    _embed(model, target.parent, under_bytes=SMALL_TENSOR_BYTES)
+    _embed(all_tensors(model), target.parent, under_bytes=SMALL_TENSOR_BYTES)
 
 
 def read_tensor(tensor: TensorProto, folder: Path) -> Array:
@@ -85,17 +87,26 @@ def save_with_weights(model: ModelProto, path: Path, data: Path, external: bool)
     """
     outside = [_size_bytes(tensor) for tensor in all_tensors(model) if _is_external(tensor)]
     if not outside or (model.ByteSize() + sum(outside) < _LARGEST_MODEL_BYTES and not external):
-        _embed(model, data.parent)
+        _save_embedded(model, path, data.parent)
         data.unlink()
-    elif data_files(model, data.parent) != [data]:
+        return
+    if data_files(model, data.parent) != [data]:
         with tempfile.TemporaryDirectory(dir=data.parent) as scratch:
             gather_weights(model, data.parent, Path(scratch, data.name))
             Path(scratch, data.name).replace(data)
     onnx.save(model, path, format="protobuf")
 
 
-def _embed(model: ModelProto, folder: Path, under_bytes: float = math.inf) -> None:
-    for tensor in filter(_is_external, all_tensors(model)):
+def _save_embedded(model: ModelProto, path: Path, folder: Path) -> None:
+    """Only the initializers are streamed: the tensors in nodes and subgraphs are seldom large."""
+    _embed(islice(all_tensors(model), len(model.graph.initializer), None), folder)
+    sizes = [_size_bytes(tensor) if _is_external(tensor) else None for tensor in model.graph.initializer]
+    with path.open("wb") as out:
+        write_embedded(model, sizes, lambda tensor: _write(tensor, folder, out, None), out)
+
+
+def _embed(tensors: Iterable[TensorProto], folder: Path, under_bytes: float = math.inf) -> None:
+    for tensor in filter(_is_external, tensors):
         if _size_bytes(tensor) < under_bytes:
             with _opened(tensor, folder) as source:
                 tensor.raw_data = source.read(_size_bytes(tensor))
