@@ -14,7 +14,7 @@ from gpu_profiler.c_compiler import CompileError, find_compiler
 from kernelgen.lowering import lowers_to_strides
 from opgraph.errors import FusemineError
 from opgraph.graph import Graph
-from ort_backend.comparison import Mismatch
+from ort_backend.comparison import Mismatch, comparing
 from ort_backend.fusing import buildable, fuse
 from ort_backend.isolation import Crash
 from ort_backend.optimised import read_proto
@@ -94,10 +94,11 @@ def apply_rules(
         workspace.cache() as cache_dir,
         staging(files) as staged,
         prepared_model(path, original, staged.data, level, dims, inputs) as prepared,
+        comparing(prepared) as compare,
     ):
         groups = {group.nodes: group.rewrite for group in plan_for(prepared.graph, rules).groups}
         try:
-            fused = fuse(prepared, groups, compiler, cache_dir, staged, external=bool(data))
+            fused = fuse(prepared, groups, compare, compiler, cache_dir, staged, external=bool(data))
         except (CompileError, Crash, Mismatch, RuntimeRefusal) as error:
             stage = (
                 "building its kernels" if isinstance(error, CompileError) else "comparing the result with it"

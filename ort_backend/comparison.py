@@ -7,8 +7,10 @@ ops that it replaces.
 
 from __future__ import annotations
 
-from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +23,7 @@ from opgraph.dims import size_of
 from opgraph.errors import FusemineError
 from ort_backend.differences import Outputs, apart, differing_output, largest_error, repeatable_outputs
 from ort_backend.feeds import Inputs, Sizes
+from ort_backend.isolation import started
 from ort_backend.library import Library
 from ort_backend.preparing import Prepared
 from ort_backend.rewriting import Fusion, replacing_nodes, rewritten, without_fallbacks
@@ -47,11 +50,26 @@ class Comparison:
     """Fusions that must be undone, by position, and why. If there are any, nothing else was compared."""
 
 
-def compare(
-    prepared: Prepared, fusions: Sequence[Fusion], weights: Mapping[str, TensorProto], library: Library | None
+Compare = Callable[[Sequence[Fusion], Mapping[str, TensorProto], Library | None], Comparison]
+"""Takes the new weights too. Raises `Mismatch`, `Crash`, or `RuntimeRefusal` if a model cannot run."""
+
+
+def comparing(prepared: Prepared) -> AbstractContextManager[Compare]:
+    """Kernels may crash, so a child compares. It runs the original while the caller plans and compiles."""
+    return started(partial(_comparer, prepared))
+
+
+def _comparer(prepared: Prepared) -> Compare:
+    return partial(_compare, prepared, _trials(prepared))
+
+
+def _compare(
+    prepared: Prepared,
+    trials: Sequence[_Trial],
+    fusions: Sequence[Fusion],
+    weights: Mapping[str, TensorProto],
+    library: Library | None,
 ) -> Comparison:
-    """Raises `Mismatch`, or `RuntimeRefusal` if a model cannot run. Kernels may crash: run it isolated."""
-    trials = _trials(prepared)
     if fusions and (unfit := _unfit_fusions(prepared, fusions, weights, library, trials)):
         return Comparison(unfit=unfit)
     names = repeatable_outputs(prepared.model)

@@ -14,8 +14,7 @@ from kernelgen.nest import Unsupported
 from opgraph.folds import fold_of
 from opgraph.graph import Graph
 from opgraph.group import Group, cut
-from ort_backend.comparison import Comparison, compare
-from ort_backend.isolation import isolated
+from ort_backend.comparison import Compare, Comparison
 from ort_backend.library import Library, build_library, failing_ops, fused_op
 from ort_backend.new_weights import NewWeights
 from ort_backend.preparing import Prepared
@@ -45,6 +44,7 @@ def buildable(group: Group) -> bool:
 def fuse(
     prepared: Prepared,
     plan: Mapping[Nodes, str],
+    compare: Compare,
     compiler: Compiler,
     cache_dir: Path,
     files: Files,
@@ -59,7 +59,7 @@ def fuse(
     while True:
         library, unfit = _built(fusions, compiler, cache_dir)
         if not unfit:
-            comparison = isolated(compare, prepared, fusions, weights.tensors, library)
+            comparison = compare(fusions, weights.tensors, library)
             if not (unfit := dict(comparison.unfit)):
                 break
         unfused |= {fusions[at].nodes: reason for at, reason in unfit.items()}

@@ -1,14 +1,18 @@
-"""Calls a function in a process of its own, so that a crash or its memory is not the caller's."""
+"""Runs code in a process of its own, so that a crash or its memory is not the caller's."""
 
 from __future__ import annotations
 
 import os
-import pickle
 import signal
+import socket
 import subprocess
 import sys
-from collections.abc import Callable
-from typing import ParamSpec, TypeVar, cast
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from functools import partial
+from multiprocessing.connection import Connection
+from typing import Any, ParamSpec, TypeVar, cast
 
 from opgraph.errors import FusemineError
 
@@ -23,33 +27,67 @@ class Crash(FusemineError):
 def isolated(
     function: Callable[_Arguments, _Result], *args: _Arguments.args, **kwargs: _Arguments.kwargs
 ) -> _Result:
-    """Unlike `multiprocessing`, this does not run the caller's main module again."""
-    child = subprocess.run(
-        [sys.executable, "-P", "-m", __name__],
-        input=pickle.dumps((function, args, kwargs)),
-        capture_output=True,
-        env={**os.environ, "PYTHONPATH": os.pathsep.join(sys.path)},
-    )
-    if child.returncode < 0:
-        raise Crash(f"the process that ran it died: {signal.strsignal(-child.returncode)}")
-    if child.returncode:
-        raise Crash(f"the process that ran it failed:\n{child.stderr.decode(errors='replace')[-2000:]}")
-    outcome = pickle.loads(child.stdout)
-    if isinstance(outcome, Exception):
-        raise outcome
-    return cast(_Result, outcome)
+    with started(partial(partial, function)) as call:
+        return cast(_Result, call(*args, **kwargs))
 
 
-def _serve() -> None:
-    with os.fdopen(os.dup(sys.stdout.fileno()), "wb") as reply:
-        os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # What a library prints must not spoil the reply.
-        function, args, kwargs = pickle.load(sys.stdin.buffer)
+@contextmanager
+def started(make: Callable[[], Callable[_Arguments, _Result]]) -> Iterator[Callable[_Arguments, _Result]]:
+    """The function that `make` gives in the child. It is made while the caller goes on with other work.
+
+    What `make` raises comes from the first call. Unlike `multiprocessing`, this does not run the caller's
+    main module again.
+    """
+    ours, theirs = socket.socketpair()
+    with Connection(ours.detach()) as connection, tempfile.TemporaryFile() as log:
+        with theirs:
+            child = subprocess.Popen(
+                [sys.executable, "-P", "-m", __name__, str(theirs.fileno())],
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                pass_fds=[theirs.fileno()],
+                env={**os.environ, "PYTHONPATH": os.pathsep.join(sys.path)},
+            )
+
+        def call(*args: _Arguments.args, **kwargs: _Arguments.kwargs) -> _Result:
+            try:
+                connection.send((args, kwargs))
+                outcome = connection.recv()
+            except (EOFError, ConnectionError):
+                if child.wait() < 0:
+                    raise Crash(f"the process that ran it died: {signal.strsignal(-child.wait())}") from None
+                log.seek(0)
+                said = log.read().decode(errors="replace")[-2000:]
+                raise Crash(f"the process that ran it failed:\n{said}") from None
+            if isinstance(outcome, Exception):
+                raise outcome
+            return cast(_Result, outcome)
+
         try:
-            outcome = function(*args, **kwargs)
-        except (FusemineError, OSError, MemoryError) as error:
-            outcome = error
-        pickle.dump(outcome, reply)
+            with suppress(ConnectionError):
+                connection.send(make)
+            yield call
+        finally:
+            child.kill()
+            child.wait()
+
+
+def _serve(connection: Connection) -> None:
+    function = _outcome(connection.recv())
+    while True:
+        args, kwargs = connection.recv()
+        connection.send(
+            function if isinstance(function, Exception) else _outcome(partial(function, *args, **kwargs))
+        )
+
+
+def _outcome(function: Callable[[], Any]) -> Any:
+    try:
+        return function()
+    except (FusemineError, OSError, MemoryError) as error:
+        return error
 
 
 if __name__ == "__main__":
-    _serve()
+    _serve(Connection(int(sys.argv[1])))
