@@ -34,7 +34,7 @@ typedef void fm_attention_tile(float *, int64_t, int, const float *, int64_t, co
         fm_panels right = *panels;                                                                   \
         fm_sums sums;                                                                                \
         fm_sums_clear(height, vectors, sums);                                                        \
-        for (const float *end = left + depth; left < end; left++, right.at += right.pitch)           \
+        _Pragma("GCC unroll 4") for (int64_t k = 0; k < depth; k++, left++, right.at += right.pitch) \
             FM_SUMS_STEP(height, vectors, sums, left[r * left_pitch],                                \
                          fm_load_f32(right.at + fm_panel_offset(right, 0, v * FM_LANES)))            \
         if (adds)                                                                                    \

@@ -12,9 +12,9 @@ from opgraph.dims import Dim, product, total
 
 # Sizes are in floats.
 _LINE = 16
-_BLOCK_SIZE = 32768
+_BLOCK_SIZE = 65536
 """A block's keys and values together, which every tile reads again from the second-level cache."""
-_FEW_QUERIES_BLOCK_SIZE = 8192
+_FEW_QUERIES_BLOCK_SIZE = 16384
 """With one tile to a block, what is packed is read at once, and so should stay in the first level."""
 _MOST_KEYS = 512
 _KEY_MULTIPLE = 64
