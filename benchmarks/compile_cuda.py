@@ -56,7 +56,8 @@ def report(groups, sm, cache_dir, jobs):
     errors = {group: result for group, result in results.items() if isinstance(result, str)}
     built = {group: result for group, result in results.items() if group not in errors}
     shapes = [resources for result in built.values() for resources in result]
-    spilling = {group: most for group in built if (most := max(r.spill_bytes for r in built[group]))}
+    spills = {group: max((r.spill_bytes for r in result), default=0) for group, result in built.items()}
+    spilling = {group: most for group, most in spills.items() if most}
     small = [group for group in spilling if len(group.working_nodes) <= SMALL_GROUP_OPS]
     over_limits = sum(not resources.occupancy for resources in shapes)
     for group, problem in (errors | {group: f"spills {n} bytes" for group, n in spilling.items()}).items():

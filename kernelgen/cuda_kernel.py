@@ -18,7 +18,7 @@ from kernelgen.cuda_contraction import tiled
 from kernelgen.cuda_elements import ELEMENT_TYPES
 from kernelgen.cuda_launches import Launcher, Work
 from kernelgen.cuda_schedules import LAUNCH_SHAPES
-from kernelgen.cuda_steps import Variant
+from kernelgen.cuda_steps import Gemm, Launch, Variant
 from kernelgen.expressions import describe
 from kernelgen.lowering import lower
 from kernelgen.nest import Nest, Unsupported
@@ -95,6 +95,7 @@ def _calling(plan: BlasPlan, launcher: Launcher) -> Variant:
         for each in (untimed, launcher):
             each.reserve({name: tensor.nbytes}, ELEMENT_TYPES[tensor.dtype])
     setup = tuple(untimed.launches(plan.setup))
+    steps: tuple[Launch | Gemm, ...]
     steps = (*launcher.launches(plan.before), *plan.gemms, *launcher.launches(plan.after))
     description = "; ".join(filter(None, [plan.description, launcher.description]))
     return Variant(steps, description, launcher.scratch_bytes, setup, plan.weight_buffers, multiplies=True)

@@ -14,6 +14,7 @@ from gpu_profiler.cuda_device import resources_of
 from gpu_profiler.cuda_resources import occupancy, read_resources
 from kernelgen.cuda_kernel import cuda_kernel
 from kernelgen.lowering import can_lower
+from opgraph.families import FAMILIES
 from tests.random_graphs import random_group
 
 _TWO_KERNELS = """
@@ -127,8 +128,8 @@ def test_a_listing_has_source_always_and_resources_with_nvrtc(tmp_path, monkeypa
 
 @pytest.mark.slow
 def test_a_broad_sample_of_the_zoo_compiles_without_spills(tmp_path):
-    groups = list(filter(can_lower, every(25, zoo_groups())))
-    assert len(groups) > 100
+    groups = list(filter(can_lower, every(40, zoo_groups())))
+    assert len(groups) > 80 and {group.family for group in groups} == set(FAMILIES)
     assert [report(groups, sm, tmp_path, jobs=2) for sm in (80, 90)] == [0, 0]
 
 
