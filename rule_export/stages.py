@@ -6,12 +6,16 @@ by priority and gain.
 
 from __future__ import annotations
 
+from collections.abc import Collection
 from enum import IntEnum
 from functools import partial
 
 from featurize.classes import CONTRACTIONS, PLAIN
 from opgraph.attention import attention_cores
+from opgraph.families import producers_of
+from opgraph.graph import Graph
 from rule_export.judge import Judge, Offer, Parts
+from rule_export.matching import tensors_read
 from rule_export.merging import Draft, nodes_of
 from rule_export.plans import Refusal
 from rule_export.rules import MergePattern
@@ -28,8 +32,14 @@ class Stage(IntEnum):
     ATTENTION = 2
     """It copies its operands into tiles anyway, so a transpose costs it less than the matmul before."""
     EPILOGUES = 3
-    BATCHES = 4
-    PROLOGUES = 5
+    LEFT_TAILS = 4
+    """Reductions of a conv's or window's tail that must be written anyway.
+
+    In the reduction it would save a read, and in the epilogue a write too, which counts where the
+    kernel is bound by memory.
+    """
+    BATCHES = 5
+    PROLOGUES = 6
     """Last, so that what several matmuls read joins their batch, and not one of them."""
 
 
@@ -38,15 +48,38 @@ def merge_in_stages(draft: Draft) -> None:
     _merge_attention(draft)
     _fold(draft)
     all_plain = all(node.kind in (*PLAIN, "view", "opaque") for node in draft.judge.graph.nodes)
+    window_tails = _window_tails(draft.judge.graph)
     for stage in [Stage.TAILS] if all_plain else Stage:
         if stage == Stage.BATCHES:
             batch_matmuls(draft)
-        draft.merge_to_fixpoint(partial(_is_due, draft.judge, stage))
+        draft.merge_to_fixpoint(partial(_is_due, draft.judge, window_tails, stage))
 
 
-def _is_due(judge: Judge, stage: Stage, parts: Parts) -> bool:
+def _is_due(judge: Judge, window_tails: Collection[int], stage: Stage, parts: Parts) -> bool:
     merge = judge.pattern(parts)
-    return isinstance(merge, MergePattern) and _stage_of(merge) <= stage
+    if not isinstance(merge, MergePattern) or _stage_of(merge) > stage:
+        return False
+    if (
+        stage >= Stage.LEFT_TAILS
+        or merge.second != "reduce"
+        or any(at not in window_tails for at in parts[0])
+    ):
+        return True
+    graph, members = judge.graph, set(nodes_of(parts))
+    edges = (value for value in tensors_read(graph, parts[1]) if graph.producer.get(value) in parts[0])
+    return all(value not in graph.stored_outputs and graph.readers[value] <= members for value in edges)
+
+
+def _window_tails(graph: Graph) -> set[int]:
+    """The pointwise and layout ops that only such ops separate from a conv or window before them."""
+    heads = {at for at, node in enumerate(graph.nodes) if node.kind in ("conv", "window")}
+    reached = set(heads)
+    for at in graph.working_nodes if heads else ():
+        if graph.nodes[at].kind in ("pointwise", "layout") and not reached.isdisjoint(
+            producers_of(graph, at)
+        ):
+            reached.add(at)
+    return reached - heads
 
 
 def _stage_of(merge: MergePattern) -> Stage:

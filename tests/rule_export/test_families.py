@@ -52,6 +52,15 @@ def test_a_residual_goes_to_the_norm_if_that_takes_it():
     assert planned(b.graph(), *EPILOGUES) == ["fuse MatMul Add"]
 
 
+@pytest.mark.parametrize(("is_output", "expected"), [(True, "Conv Sigmoid"), (False, "Sigmoid ReduceMean")])
+def test_a_conv_takes_an_activation_that_a_reduction_would_still_have_to_write(is_output, expected):
+    b = Builder()
+    active = b.op("Sigmoid", b.op("Conv", b.input(1, 4, 8, 8), b.weight(4, 1, 3, 3), group=4))
+    graph = b.graph(b.op("ReduceMean", active, axes=(2, 3)), *[active] * is_output)
+    assert planned(graph, *TAILS, rule("conv -> pointwise", priority=0)) == [f"fuse {expected}"]
+    assert planned(graph, *TAILS) == ["fuse Sigmoid ReduceMean"]
+
+
 def test_attention_takes_its_transposes_before_the_matmuls_do():
     around = [
         rule(pattern, priority=0) for pattern in ("attention", "layout -> attention", "attention -> layout")
