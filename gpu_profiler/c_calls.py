@@ -39,6 +39,7 @@ class BoundCall:
             at = group.inputs.index(name)
             self._packed.append(on_own_pages(packing.pack(memory.array(call.offsets[at], group.types[name]))))
             pointers[at] = self._packed[-1].ctypes.data
+        self.group = group
         self._buffers = np.array(pointers, np.uintp)
         parts = threads if size_of(work_of(group), {}) >= _SHARED_CYCLES * WORK_A_CYCLE else 1
         function = ctypes.cast(cache.function(call.kernel), ctypes.c_void_p)

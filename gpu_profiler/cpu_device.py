@@ -26,6 +26,7 @@ from gpu_profiler.labels import DeviceInfo
 from gpu_profiler.work import VENDOR_KINDS, work_of
 from opgraph.dims import size_of
 from opgraph.errors import FusemineError
+from opgraph.families import connected_parts
 from opgraph.group import Group, digest
 from opgraph.tensors import Array
 
@@ -35,8 +36,9 @@ _TIMER = Path(__file__).with_name("timer.c")
 _SESSION_TIMER = Path(__file__).with_name("session_timer.c")
 _HUGE_PAGE_BYTES = 2 << 20
 _ARENA_BYTES = 1 << 30
-_COPIES, _COPIED_WORK = 8, 1 << 20
-"""A pass with less work takes some 20 us, and a session holds copies of it, so that its code runs warm."""
+_SHORT_WORK = 1 << 21
+"""A pass with less takes under 50 us, and would feel the caches that entering the session has cooled."""
+_MOST_COPIES, _COPIED_NODES = 8, 32
 _IDENTITY = ("vendor_id", "model name", "cpu family", "model", "CPU implementer", "CPU part")
 
 
@@ -92,23 +94,21 @@ class CpuArena(HostMemory):
         """Both sides always get the same timer, and so the same threads and caches."""
         both, threads = [*fused, *unfused], self.device.info.threads
         cooling = cooling_for(both, self)
-        if not cooling and all(isinstance(call, Call) for call in both):
+        # Merging independent parts saves nodes and nothing else, so there the nodes must cost what they do.
+        as_nodes = len(fused) == 1 and len(connected_parts(fused[0].group, fused[0].group.working_nodes)) > 1
+        if not (cooling or as_nodes or _vendor_calls(both)):
             return self._kernel_side(fused), self._kernel_side(unfused), None
         from gpu_profiler.session_sides import BoundVendorCall, SessionSide, Setting  # Loads ONNX Runtime.
 
-        is_short = sum(size_of(work_of(call.group), {}) for call in unfused) < _COPIED_WORK
-        setting = Setting(
-            self.device.session_timer, threads, cooling, _COPIES if is_short and not cooling else 1
-        )
+        copies = 1 if cooling else _copies(unfused)
+        setting = Setting(self.device.session_timer, threads, cooling, copies, as_nodes)
         first, second = (
             SessionSide(
                 [self._bound(c) if isinstance(c, Call) else BoundVendorCall(c, self) for c in calls], setting
             )
             for calls in (fused, unfused)
         )
-        surplus = sum(isinstance(c, VendorCall) for c in unfused) - sum(
-            isinstance(c, VendorCall) for c in fused
-        )
+        surplus = 0 if as_nodes else _vendor_calls(unfused) - _vendor_calls(fused)
         return first, second, SessionSide([None] * surplus, setting) if surplus > 0 else None
 
     def _kernel_side(self, calls: _Calls) -> Side:
@@ -129,6 +129,17 @@ class _KernelSide:
         if elapsed_us < 0:
             raise fault_of(round(-elapsed_us))
         return elapsed_us
+
+
+def _vendor_calls(calls: _Calls) -> int:
+    return sum(isinstance(call, VendorCall) for call in calls)
+
+
+def _copies(calls: _Calls) -> int:
+    if sum(size_of(work_of(call.group), {}) for call in calls) >= _SHORT_WORK:
+        return 1
+    nodes = sum(len(call.group.nodes) if isinstance(call, VendorCall) else 1 for call in calls)
+    return min(max(_COPIED_NODES // nodes, 2), _MOST_COPIES)
 
 
 def open_cpu(threads: int, cache_dir: Path) -> CpuDevice:

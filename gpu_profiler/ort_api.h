@@ -65,8 +65,10 @@ struct OrtCustomOp {
     int (*GetInputCharacteristic)(const OrtCustomOp *, size_t);
     int (*GetOutputCharacteristic)(const OrtCustomOp *, size_t);
     int (*GetInputMemoryType)(const OrtCustomOp *, size_t);
-    void *GetVariadicInputMinArity, *GetVariadicInputHomogeneity;
-    void *GetVariadicOutputMinArity, *GetVariadicOutputHomogeneity;
+    int (*GetVariadicInputMinArity)(const OrtCustomOp *);
+    int (*GetVariadicInputHomogeneity)(const OrtCustomOp *);
+    int (*GetVariadicOutputMinArity)(const OrtCustomOp *);
+    int (*GetVariadicOutputHomogeneity)(const OrtCustomOp *);
     OrtStatus *(*CreateKernelV2)(const OrtCustomOp *, const OrtApi *, const OrtKernelInfo *, void **kernel);
     OrtStatus *(*KernelComputeV2)(void *kernel, OrtKernelContext *);
     void *InferOutputShapeFn, *GetStartVersion, *GetEndVersion;

@@ -27,7 +27,7 @@ _CLEARANCE = 0.02
 """A repeat, on other pages and at another time, moves a speedup by about this much beyond its noise."""
 _SHARPEN_S = 0.02
 """How long a clear verdict may go on, to bring its noise down."""
-_DECIDE_S = 0.25
+_DECIDE_S = 0.15
 """How long an unclear one may."""
 
 

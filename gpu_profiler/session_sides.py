@@ -32,7 +32,7 @@ _MOST_RUNS = 3
 class _Stop(ctypes.Structure):
     _fields_ = (
         ("calls", ctypes.c_void_p),
-        *((name, ctypes.c_int64) for name in ("count", "starts_clock", "reads_clock")),
+        *((name, ctypes.c_int64) for name in ("count", "starts_clock", "reads_clock", "inputs", "outputs")),
     )
 
 
@@ -60,6 +60,8 @@ class Setting:
     cooling: Cooling | None
     copies: int
     """Timed passes in one run of the session. If there are several, an untimed one goes first."""
+    as_nodes: bool = False
+    """Each kernel is a node of its own, and pays for that and for its tensors as in an applied model."""
 
 
 class BoundVendorCall:
@@ -77,60 +79,84 @@ class _PlannedStop:
     starts_clock: bool = False
     reads_clock: bool = False
     calls: list[BoundCall] = field(default_factory=list)
+    inputs: int = 0
+    outputs: int = 0
 
 
 class _Program:
     """A model whose nodes run in the order in which they are listed, and what each of its stops does."""
 
-    def __init__(self) -> None:
+    def __init__(self, calls: Sequence[BoundCall | BoundVendorCall | None], setting: Setting) -> None:
+        """None is an empty call: a node that does nothing, between two stops like a vendor's op."""
         self.model = ModelProto(ir_version=10)
         self.model.graph.name = "timed"
-        self.opsets = {"": 21, _DOMAIN: 1}
         self.stops: list[_PlannedStop] = []
-        self.addresses: dict[str, int] = {}
-        self._is_timed = False
+        self.addresses = {"done": ctypes.addressof(_DONE)}
+        self._opsets = {"": 21, _DOMAIN: 1}
+        self._dummies: dict[str, None] = {}
+        self._as_nodes, self._is_timed = setting.as_nodes, False
+        if setting.copies > 1:
+            self._add_stop(_PlannedStop())
+            self._add_pass(calls)
+        self._add_stop(_PlannedStop(starts_clock=True))
+        self._is_timed = True
+        for _ in range(setting.copies):
+            self._add_pass(calls)
+        self._last_stop().reads_clock = True
+        graph = self.model.graph
+        graph.initializer.extend(
+            helper.make_tensor(name, TensorProto.FLOAT, [1], [0]) for name in self._dummies
+        )
+        # A model must have an output, even if kernels do all its work.
+        graph.node.append(helper.make_node("Constant", [], ["done"], value_int=1))
+        graph.output.append(helper.make_tensor_value_info("done", TensorProto.INT64, []))
+        self.model.opset_import.extend(helper.make_opsetid(*opset) for opset in self._opsets.items())
 
-    def add_pass(self, calls: Iterable[BoundCall | BoundVendorCall | None], is_timed: bool) -> None:
-        """None is an empty call: a node that does nothing, between two stops like a vendor's op."""
-        if not self.stops or is_timed != self._is_timed:
-            self._add_stop(starts_clock=is_timed)
-        self._is_timed = is_timed
+    def _add_pass(self, calls: Iterable[BoundCall | BoundVendorCall | None]) -> None:
         for call in calls:
-            if isinstance(call, BoundCall):
-                self.stops[-1].calls.append(call)
-            elif call:
+            if isinstance(call, BoundVendorCall):
                 self._add_vendor_call(call)
+            elif call is None:
+                self._add_stop(_PlannedStop())
+                self._add_stop(_PlannedStop())
+            elif self._as_nodes:
+                self._add_stop(
+                    _PlannedStop(False, False, [call], len(call.group.inputs), len(call.group.outputs))
+                )
             else:
-                self._add_stop()
-                self._add_stop()
+                self._last_stop().calls.append(call)
 
-    def finish(self) -> None:
-        """A model must have an output, even if kernels do all its work."""
-        self.stops[-1].reads_clock = True
-        self.model.graph.node.append(helper.make_node("Constant", [], ["done"], value_int=1))
-        self.model.graph.output.append(helper.make_tensor_value_info("done", TensorProto.INT64, []))
-        self.addresses["done"] = ctypes.addressof(_DONE)
-        self.model.opset_import.extend(helper.make_opsetid(*opset) for opset in self.opsets.items())
+    def _add_stop(self, stop: _PlannedStop) -> None:
+        inputs = [f"x{at}" for at in range(stop.inputs)]
+        outputs = [f"stop{len(self.stops)}.{at}" for at in range(stop.outputs or 1)]
+        self._dummies |= dict.fromkeys(inputs)
+        self.model.graph.node.append(helper.make_node("Stop", inputs, outputs, domain=_DOMAIN))
+        self.stops.append(stop)
 
-    def _add_stop(self, starts_clock: bool = False) -> None:
-        self.model.graph.node.append(helper.make_node("Stop", [], [f"stop{len(self.stops)}"], domain=_DOMAIN))
-        self.stops.append(_PlannedStop(starts_clock))
+    def _last_stop(self) -> _PlannedStop:
+        """One that no node follows yet."""
+        if self.model.graph.node[-1].domain != _DOMAIN or self.stops[-1].outputs:
+            self._add_stop(_PlannedStop())
+        return self.stops[-1]
 
     def _add_vendor_call(self, call: BoundVendorCall) -> None:
-        prefix, graph, source = f"{len(self.stops)}/", self.model.graph, call.ops.model.graph
+        prefix, graph, source = f"{len(self.model.graph.node)}/", self.model.graph, call.ops.model.graph
         for opset in call.ops.model.opset_import:
-            self.opsets[opset.domain] = max(opset.version, self.opsets.get(opset.domain, 0))
+            self._opsets[opset.domain] = max(opset.version, self._opsets.get(opset.domain, 0))
         for name in ("input", "output", "initializer"):
             for item in getattr(source, name):
                 getattr(graph, name).append(item)
                 getattr(graph, name)[-1].name = prefix + item.name
         self.addresses |= {prefix + name: address for name, address in call.addresses.items()}
         for nodes in (call.ops.entering, call.ops.working, call.ops.leaving):
-            if nodes:
-                is_paused = self._is_timed and nodes is not call.ops.working
-                self.stops[-1].reads_clock = is_paused
-                graph.node.extend(_prefixed(node, prefix) for node in nodes)
-                self._add_stop(starts_clock=is_paused)
+            is_paused = bool(nodes) and self._is_timed and nodes is not call.ops.working
+            if is_paused:
+                self._last_stop().reads_clock = True
+            graph.node.extend(_prefixed(node, prefix) for node in nodes)
+            if is_paused:
+                self._add_stop(_PlannedStop(starts_clock=True))
+        if not self._as_nodes:
+            self._last_stop()
 
 
 class SessionSide:
@@ -138,10 +164,7 @@ class SessionSide:
         """Raises `Unsupported`."""
         self.kernels = [call.info for call in calls if call]
         self._setting = setting
-        program = _Program()
-        for is_timed in [False] * (setting.copies > 1) + [True] * setting.copies:
-            program.add_pass(calls, is_timed)
-        program.finish()
+        program = _Program(calls, setting)
         options = plain_options(setting.threads)
         options.register_custom_ops_library(str(setting.library))
         # Among nodes of equal priority the first goes first, and no data tells it when a stop is due.
@@ -158,7 +181,14 @@ class SessionSide:
         self._calls = [c_array(stop.calls) for stop in program.stops]
         self._stops = (_Stop * len(program.stops))()
         for at, (stop, array) in enumerate(zip(program.stops, self._calls, strict=True)):
-            self._stops[at] = _Stop(ctypes.addressof(array), len(array), stop.starts_clock, stop.reads_clock)
+            self._stops[at] = _Stop(
+                ctypes.addressof(array),
+                len(array),
+                stop.starts_clock,
+                stop.reads_clock,
+                stop.inputs,
+                stop.outputs,
+            )
         cooling = setting.cooling or Cooling((0, 0), ())
         self._warm = (_Span * len(cooling.warm))(*cooling.warm)
         self._fresh = _Pass(

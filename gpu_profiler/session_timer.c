@@ -7,14 +7,15 @@
 #include <stdlib.h>
 
 #include "c_call.h"
-#include "ort_api.h"
+#include "ort_values.h"
 
-enum { LINE_BYTES = 64, WAKE_TIMEOUT_US = 5000 };
+enum { LINE_BYTES = 64, WAKE_TIMEOUT_US = 5000, FLOAT = 1, VARIADIC = 2 };
 
 typedef struct {
     const Call *calls;
     int64_t count;
     int64_t starts_clock, reads_clock; /* before and after its calls */
+    int64_t inputs, outputs;           /* of its node, to fetch as an applied model's node would */
 } Stop;
 
 typedef struct {
@@ -36,8 +37,6 @@ typedef struct {
 
 /* The pass in hand. Only one session runs at a time. */
 Pass fusemine_pass;
-
-static const OrtApi *ort;
 
 static void touch(Span span, int64_t part, int64_t parts) {
     for (int64_t at = span.bytes * part / parts; at < span.bytes * (part + 1) / parts; at += LINE_BYTES)
@@ -66,16 +65,25 @@ static OrtStatus *share(OrtKernelContext *context, void (*work)(void *, size_t),
     return NULL;
 }
 
+static OrtStatus *fetch_tensors(const Stop *stop, OrtKernelContext *context) {
+    int64_t extent = 1;
+    Input input;
+    for (int64_t at = 0; at < stop->inputs; at++) TRY(read_input(context, (size_t)at, &extent, 1, &input));
+    for (int64_t at = 0; at < stop->outputs; at++) TRY(make_output(context, (size_t)at, &extent, 1, &input.data));
+    return NULL;
+}
+
 static OrtStatus *compute(void *kernel, OrtKernelContext *context) {
     Pass *pass = &fusemine_pass;
     const Stop *stop = &pass->stops[pass->reached];
     atomic_long arrived = 0;
-    OrtStatus *failure = pass->reached++ ? NULL : share(context, get_ready, pass->threads, &arrived);
+    if (!pass->reached++) TRY(share(context, get_ready, pass->threads, &arrived));
     if (stop->starts_clock) pass->started_us = now_us();
-    for (const Call *call = stop->calls; call < stop->calls + stop->count && !failure; call++)
-        failure = share(context, run_part, call->parts, (void *)call);
+    TRY(fetch_tensors(stop, context));
+    for (const Call *call = stop->calls; call < stop->calls + stop->count; call++)
+        TRY(share(context, run_part, call->parts, (void *)call));
     if (stop->reads_clock) pass->elapsed_us += now_us() - pass->started_us;
-    return failure;
+    return NULL;
 }
 
 static OrtStatus *create(const OrtCustomOp *self, const OrtApi *api, const OrtKernelInfo *info, void **kernel) {
@@ -85,34 +93,40 @@ static OrtStatus *create(const OrtCustomOp *self, const OrtApi *api, const OrtKe
 
 static const char *name(const OrtCustomOp *self) { return "Stop"; }
 static const char *provider(const OrtCustomOp *self) { return "CPUExecutionProvider"; }
-static size_t none(const OrtCustomOp *self) { return 0; }
 static size_t one(const OrtCustomOp *self) { return 1; }
-static int float_type(const OrtCustomOp *self, size_t at) { return 1; }
+static int float_type(const OrtCustomOp *self, size_t at) { return FLOAT; }
+static int variadic(const OrtCustomOp *self, size_t at) { return VARIADIC; }
+static int zero(const OrtCustomOp *self) { return 0; }
+static int yes(const OrtCustomOp *self) { return 1; }
 static int the_default(const OrtCustomOp *self, size_t at) { return 0; }
 
-/* A node must have an output. Nothing reads it, so it is never made. */
+/* Its tensors are dummies of one element: the kernels work on the arena. */
 static const OrtCustomOp STOP = {
     .version = ORT_API_VERSION,
     .GetName = name,
     .GetExecutionProviderType = provider,
     .GetInputType = float_type,
-    .GetInputTypeCount = none,
+    .GetInputTypeCount = one,
     .GetOutputType = float_type,
     .GetOutputTypeCount = one,
     .KernelDestroy = free,
-    .GetInputCharacteristic = the_default,
-    .GetOutputCharacteristic = the_default,
+    .GetInputCharacteristic = variadic,
+    .GetOutputCharacteristic = variadic,
     .GetInputMemoryType = the_default,
+    .GetVariadicInputMinArity = zero,
+    .GetVariadicInputHomogeneity = yes,
+    .GetVariadicOutputMinArity = zero,
+    .GetVariadicOutputHomogeneity = yes,
     .CreateKernelV2 = create,
     .KernelComputeV2 = compute,
 };
 
 OrtStatus *RegisterCustomOps(OrtSessionOptions *options, const OrtApiBase *base) {
     static OrtCustomOpDomain *domain;
-    OrtStatus *failure = NULL;
-    if (!(ort = base->GetApi(ORT_API_VERSION)))
-        return base->GetApi(1)->CreateStatus(ORT_FAIL, "fusemine: timing needs ONNX Runtime 1.18 or later");
-    if (!domain && !(failure = ort->CreateCustomOpDomain("fusemine.timer", &domain)))
-        failure = ort->CustomOpDomain_Add(domain, &STOP);
-    return failure ? failure : ort->AddCustomOpDomain(options, domain);
+    TRY(open_api(base));
+    if (!domain) {
+        TRY(ort->CreateCustomOpDomain("fusemine.timer", &domain));
+        TRY(ort->CustomOpDomain_Add(domain, &STOP));
+    }
+    return ort->AddCustomOpDomain(options, domain);
 }

@@ -7,10 +7,9 @@
 #include <stdatomic.h>
 #include <stdio.h>
 #include <stdlib.h>
-#include <string.h>
 #include <unistd.h>
 
-#include "../gpu_profiler/ort_api.h"
+#include "../gpu_profiler/ort_values.h"
 #include "cpu_features.h"
 #include "op_table.h"
 
@@ -25,14 +24,6 @@ enum {
     INDEX_OUT_OF_RANGE = 2,
 };
 
-#define TRY(call)                    \
-    do {                             \
-        OrtStatus *failure = (call); \
-        if (failure) return failure; \
-    } while (0)
-
-static const OrtApi *ort;
-static int has_shape_reference;
 static int64_t most_parts;
 
 typedef struct {
@@ -66,14 +57,19 @@ static OrtStatus *error(int code, const char *format, ...) {
 }
 
 /* Checks an input against the table, and notes the run-time sizes that it is the first to give. */
-static OrtStatus *check_input(const FusedOp *op, size_t input, int element_type, const int64_t *extents,
-                              size_t rank, int64_t *sizes) {
+static OrtStatus *take_input(const FusedOp *op, const OrtKernelContext *context, size_t input, void **buffer,
+                             int64_t *sizes) {
     const Tensor *wanted = &op->tensors[input];
-    if (element_type != wanted->element_type || rank != wanted->rank)
+    int64_t room[wanted->rank + 1];
+    Input given;
+    TRY(read_input(context, input, room, wanted->rank, &given));
+    if (given.element_type != wanted->element_type || given.rank != wanted->rank)
         return error(ORT_INVALID_ARGUMENT,
                      "fusemine: input %zu has element type %d and rank %zu, but the kernel takes %d and %zu",
-                     input, element_type, rank, wanted->element_type, wanted->rank);
-    for (size_t axis = 0; axis < rank; axis++) {
+                     input, given.element_type, given.rank, wanted->element_type, wanted->rank);
+    const int64_t *extents = given.extents;
+    *buffer = given.data;
+    for (size_t axis = 0; axis < given.rank; axis++) {
         int64_t extent = wanted->extents[axis];
         if (extent < 0) {
             int64_t *size = &sizes[SIZE(extent)]; /* SIZE is its own inverse */
@@ -84,42 +80,6 @@ static OrtStatus *check_input(const FusedOp *op, size_t input, int element_type,
                          "fusemine: input %zu has extent %lld on axis %zu, but the kernel needs %lld there. "
                          "For such shapes, run the model without its kernel library.",
                          input, (long long)extents[axis], axis, (long long)extent);
-    }
-    return NULL;
-}
-
-static OrtStatus *check_described(const FusedOp *op, size_t input, const OrtTensorInfo *info, int64_t *sizes) {
-    int element_type;
-    size_t rank;
-    TRY(ort->GetTensorElementType(info, &element_type));
-    TRY(ort->GetDimensionsCount(info, &rank));
-    int64_t extents[rank + 1];
-    TRY(ort->GetDimensions(info, extents, rank));
-    return check_input(op, input, element_type, extents, rank, sizes);
-}
-
-static OrtStatus *check_value(const FusedOp *op, size_t input, const OrtValue *value, int64_t *sizes) {
-    if (has_shape_reference) {
-        int element_type;
-        const int64_t *extents;
-        size_t rank;
-        TRY(ort->GetTensorElementTypeAndShapeDataReference(value, &element_type, &extents, &rank));
-        return check_input(op, input, element_type, extents, rank, sizes);
-    }
-    OrtTensorInfo *info;
-    TRY(ort->GetTensorTypeAndShape(value, &info));
-    OrtStatus *mismatch = check_described(op, input, info, sizes);
-    ort->ReleaseTensorTypeAndShapeInfo(info);
-    return mismatch;
-}
-
-static OrtStatus *read_inputs(const FusedOp *op, OrtKernelContext *context, void **buffers, int64_t *sizes) {
-    for (size_t at = 0; at < op->sizes; at++) sizes[at] = -1;
-    for (size_t input = 0; input < op->inputs; input++) {
-        OrtValue *value;
-        TRY(ort->KernelContext_GetInput(context, input, &value));
-        TRY(check_value(op, input, value, sizes));
-        TRY(ort->GetTensorMutableData(value, &buffers[input]));
     }
     return NULL;
 }
@@ -135,9 +95,7 @@ static OrtStatus *make_outputs(const FusedOp *op, OrtKernelContext *context, con
                 return error(ORT_INVALID_ARGUMENT, "fusemine: the inputs are too small for output %zu", output);
             empty |= extents[axis] == 0;
         }
-        OrtValue *value;
-        TRY(ort->KernelContext_GetOutput(context, output, extents, rank, &value));
-        TRY(ort->GetTensorMutableData(value, &buffers[output]));
+        TRY(make_output(context, output, extents, rank, &buffers[output]));
         *all_empty &= empty;
         extents += rank;
     }
@@ -188,7 +146,8 @@ static OrtStatus *compute(void *kernel, OrtKernelContext *context) {
     void *buffers[op->inputs + op->outputs];
     int64_t sizes[op->sizes + 1], extents[op->output_extents + 1];
     int all_empty;
-    TRY(read_inputs(op, context, buffers, sizes));
+    for (size_t at = 0; at < op->sizes; at++) sizes[at] = -1;
+    for (size_t at = 0; at < op->inputs; at++) TRY(take_input(op, context, at, &buffers[at], sizes));
     int64_t cycles = op->measure(sizes, extents);
     TRY(make_outputs(op, context, extents, buffers + op->inputs, &all_empty));
     pthread_t workers[MAX_PARTS];
@@ -253,12 +212,7 @@ static OrtStatus *make_domain(void) {
 
 __attribute__((visibility("default"))) OrtStatus *RegisterCustomOps(OrtSessionOptions *options,
                                                                     const OrtApiBase *base) {
-    const OrtApi *api = base->GetApi(ORT_API_VERSION);
-    if (!api) return base->GetApi(1)->CreateStatus(ORT_FAIL, "fusemine: kernels need ONNX Runtime 1.18 or later");
-    /* Asking for an API that it lacks would make it print an error. Version 1.N has API N. */
-    const char *version = base->GetVersionString();
-    has_shape_reference = !strncmp(version, "1.", 2) && atoi(version + 2) >= ORT_SHAPE_REFERENCE_VERSION;
-    ort = has_shape_reference ? base->GetApi(ORT_SHAPE_REFERENCE_VERSION) : api;
+    TRY(open_api(base));
     const char *lacking = lacking_cpu_feature();
     if (lacking)
         return error(ORT_FAIL,

@@ -77,6 +77,16 @@ def test_the_clock_runs_while_the_vendors_op_does(threads, cache_dir):
     assert long.unfused_us > max(8 * short.unfused_us, 64 * 64 * 4096 / multiply_adds_a_us)
 
 
+def test_independent_parts_each_pay_for_a_node(cache_dir):
+    b = Builder()
+    for _ in range(32):
+        b.op("Neg", b.input(8))
+    timing = measured(trial_of(op_by_op(b.group())), cache_dir).timing
+    least_node_us = 0.03
+    assert timing.unfused_us > 32 * least_node_us
+    assert timing.speedup > 1.2
+
+
 def test_a_fold_is_the_vendors_convolution_alone(cache_dir):
     result = measured(trial_of(op_by_op(normed_conv())), cache_dir)
     assert (vendors(result.fused_kernels), vendors(result.unfused_kernels)) == ([True], [True, False])
