@@ -16,6 +16,9 @@ from kernelgen.indices import Var
 from kernelgen.nest import Expr
 from opgraph.dims import Dim
 
+_CLOSE_PITCH = 64
+"""In floats. Rows further apart than this use too few of a cache's sets."""
+
 
 def value_of(out: Writer, root: Expr, lanes: Lanes, leaves: Mapping[Expr, str] | None = None) -> str:
     out.compute([root], lambda expr: (leaves or {}).get(expr) or leaf_text(expr, lanes))
@@ -96,11 +99,14 @@ class Operands:
     def _unless_in_place(
         self, name: str, patches: tuple[Patch, ...], rows: Var, columns: Var, most_rows: str
     ) -> Iterator[None]:
-        """What only one tile reads is not worth packing, provided that its rows are whole vectors."""
+        """Rows of whole vectors are not worth packing if they lie close together, or one tile reads them."""
         self.out.line(f"fm_panels {name} = {{{name}_block, FM_KEY_PANEL, {most_rows} * FM_KEY_PANEL}};")
         head = ""
         if in_place(patches, rows, columns):
-            test = f"queries <= {MOST_TILE_QUERIES} && {render_dim(columns.extent)} % FM_LANES == 0"
+            pitch = patches[0].loads[0].index.stride(rows)
+            test = f"{render_dim(columns.extent)} % FM_LANES == 0"
+            if not (isinstance(pitch, int) and abs(pitch) <= _CLOSE_PITCH):
+                test += f" && queries <= {MOST_TILE_QUERIES}"
             self.out.line(f"if ({test}) {name} = {self._where_it_lies(patches, rows, columns)};")
             head = "else"
         with self.out.block(head):
