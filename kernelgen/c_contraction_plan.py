@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 
 from kernelgen.c_operands import Left, Packed, fixed, left_in_place, left_staged, merged, packed
 from kernelgen.c_schedule import guess
-from kernelgen.c_tiling import Tile, best_tile, block_depth, block_rows, count, is_weight, oriented
+from kernelgen.c_tiling import SHALLOW, Tile, best_tile, block_depth, block_rows, count, is_weight, oriented
 from kernelgen.c_winograd import SQUARED_ROWS, Squares, squares_of
 from kernelgen.contraction import Contraction, Loops, Product, contraction_of, indices_in
 from kernelgen.indices import Index, Var
@@ -18,7 +18,7 @@ from kernelgen.rewriting import substituted
 from opgraph.dims import Dim, product, symbol
 from opgraph.tensors import TensorType
 
-_WORTH_STAGING = 192
+_WORTH_STAGING = 64
 """With this many columns, a left operand whose rows lie scattered is copied before it is read."""
 _ANY_HEIGHT = 240
 _DYNAMIC_BLOCK_DEPTH = 512
@@ -163,25 +163,22 @@ def _siblings(
     columns = [count(member.n) for member in members]
     distinct = list(dict.fromkeys(sides))
     all_columns = sum(columns) * len(sides) // len(distinct)
-    rows = _rows(m, block_rows(sum(count(k) for _, k in distinct), all_columns, lanes), lanes)
+    depth = sum(count(k) for _, k in distinct)
+    rows = _rows(m, block_rows(depth, all_columns, lanes), lanes)
     lefts = {side: _left(*side, batch, rows, all_columns, f"staged{at}") for at, side in enumerate(distinct)}
     # Blocks of a run-time extent come in every height.
     height = rows.steps * count(rows.inner)
-    tile = best_tile(height if rows.counts else _ANY_HEIGHT, columns, lanes)
+    tile = best_tile(height if rows.counts else _ANY_HEIGHT, columns, lanes, depth <= SHALLOW)
 
     def factors(member: Contraction, one: Product, left: Left) -> Factors:
         right = None
         if is_weight(one.right, widened):
             name = one.right.detail.buffer
             right = packed(one.right, types[name], left.k, member.n, tile.width, widened[name])
+        steps = _DYNAMIC_BLOCK_DEPTH // left.run * left.run
         if isinstance(left.depth, int):
-            return Factors(
-                one.total,
-                left,
-                right or one.right,
-                block_depth(left.depth, left.run, height if rows.counts else height // 2, tile),
-            )
-        return Factors(one.total, left, right or one.right, _DYNAMIC_BLOCK_DEPTH)
+            steps = block_depth(left.depth, left.run, height if rows.counts else height // 2, tile)
+        return Factors(one.total, left, right or one.right, steps)
 
     siblings = [
         Sibling(

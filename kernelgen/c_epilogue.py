@@ -22,6 +22,8 @@ _AHEAD_STEPS = 768
 """The tensors of the stores are fetched about this many steps of the depth, times rows, ahead of time."""
 _AHEAD_ROWS = (16, 48)
 """The least and the most."""
+_BLOCKS = (4, 8, 16)
+"""Channels that a blocked layout keeps side by side."""
 
 
 def write_positions(out: Writer, loops: Loops, flat: str) -> None:
@@ -55,7 +57,11 @@ class Epilogue:
             for store in contraction.stores
         ]
         loads = [e.detail for e in operands_first(store.value for store in self.stores) if is_plain(e)]
-        self.streams = [*loads, *(store.access for store in self.stores)]
+        written = [store.access for store in self.stores]
+        # The hardware keeps up with stores that follow one another.
+        self.streams = loads + [
+            a for a in written if self.turned or a.index.stride(self.m[-1]) not in _BLOCKS
+        ]
         depth = sum(count(one.k) for one in contraction.products)
         fewest, most = _AHEAD_ROWS
         self.ahead = most if self.turned else min(max(_AHEAD_STEPS // depth, fewest), most)
@@ -63,9 +69,13 @@ class Epilogue:
         self.sums: dict[Expr, str] = {}
         """The address of each total's vector."""
 
-    def write(self, strips: Sequence[str], most_rows: int, whole_rows: bool) -> None:
-        """`strips` has each product's sums. With `whole_rows`, a strip starts and ends at whole vectors."""
-        width = self.tile.width
+    def write(self, strips: Sequence[str], most_rows: int, counts: set[int] | None) -> None:
+        """`strips` has each product's sums, and `counts` the sizes of the blocks, if they are known.
+
+        A turned strip has at most `most_rows`. Only a block's last may end within a vector, and that one
+        is not shorter than a vector unless the block is.
+        """
+        width, lane_count = self.tile.width, self.tile.lanes
         rows, columns = ("first_row + row", "first_row + row + height"), ("column", "column_stop")
         if self.turned:
             for at, (total, strip) in enumerate(zip(self.totals, strips, strict=True)):
@@ -77,7 +87,11 @@ class Epilogue:
                 self.sums[total] = f"{name} + (n - column) * {row_pitch} + (m - first_row - row)"
             with self._scalars("n", self.n, *columns):
                 self._hoist(Lanes(), self.n)
-                for lanes in self._vectors("m", self.m, *rows, whole_rows):
+                is_whole = all(size % lane_count == 0 for size in counts or [1])
+                backs_up = len(self.m) == 1 and min(counts or [0]) >= lane_count and not is_whole
+                for lanes in (
+                    self._backing_up(*rows) if backs_up else self._vectors("m", self.m, *rows, is_whole)
+                ):
                     self._turn(lanes)
             return
         for total, strip in zip(self.totals, strips, strict=True):
@@ -112,6 +126,13 @@ class Epilogue:
         with self.out.block(f"for (int64_t {flat} = {start}; {flat} < {stop}; {flat}++)"):
             write_positions(self.out, loops, flat)
             yield
+
+    def _backing_up(self, start: str, stop: str) -> Iterator[Lanes]:
+        """Whole vectors along m, of which the last overlaps the one before it."""
+        with self.out.block(f"for (int64_t step = {start}; step < {stop}; step += {self.tile.lanes})"):
+            self.out.line(f"const int64_t m = fm_least(step, {stop} - {self.tile.lanes});")
+            write_positions(self.out, self.m, "m")
+            yield Lanes(self.m[0])
 
     def _vectors(self, flat: str, loops: Loops, start: str, stop: str, is_whole: bool) -> Iterator[Lanes]:
         """Opens a body for whole vectors, and if need be one for those that a loop's end cuts short."""

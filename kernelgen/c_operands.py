@@ -172,9 +172,9 @@ def _sliding(value: Expr, row: Var, tap: Var) -> tuple[int, int] | None:
     if len(steps) != 1 or not isinstance(row.extent, int) or not isinstance(tap.extent, int):
         return None
     [(a, b)] = steps
-    # With no gaps, the copy reads nothing that the windows would not.
-    gapless = (b == 1 and 0 < a <= tap.extent) or (a == 1 and 0 < b <= row.extent)
-    return (a, b) if gapless else None
+    # Windows that overlap leave no gaps, so the copy reads nothing that they would not.
+    overlap = (b == 1 and 0 < a < tap.extent) or (a == 1 and 0 < b < row.extent)
+    return (a, b) if overlap else None
 
 
 def _main_index(value: Expr) -> Index:
@@ -189,15 +189,20 @@ def packed(value: Expr, weight: TensorType, k: Loops, n: Loops, width: int, wide
     or, if `widened`, the matrix has all the columns and a part starts at one of its panels.
     """
     index = value.detail.index
-    if not weight.is_static or not isinstance(index.offset, int) or not index.vars >= {*k, *n}:
+    numbers = [index.offset, *(stride for _, stride in index.terms), *(loop.extent for loop in index.vars)]
+    if not weight.is_static or symbols_in(numbers) or not index.vars >= {*k, *n}:
         return None
     n, values = merged(n, [index], "n")
-    index = index.substitute(values)
-    axes = _axes(index, weight.elements)
-    if axes is None or (widened and len(n) > 1):
+    index, own_columns = index.substitute(values), size_of(n[0].extent, {})
+    if widened:
+        strides = [size_of(stride, {}) for _, stride in index.terms]
+        step = size_of(index.stride(n[0]) or 0, {})
+        if len(n) > 1 or step <= 0:
+            return None
+        whole = Var("n", min(stride for stride in (*strides, weight.elements) if stride > step) // step)
+        index, n = index.substitute({n[0]: Index.of(whole)}), (whole,)
+    if not (axes := _axes(index, weight.elements)) or not index.vars.issuperset(n):
         return None
-    if widened and (at := axes.index(next(axis for axis in axes if axis[0] == n[0]))) and not axes[at - 1][0]:
-        axes[at - 1 : at + 1] = [(n[0], axes[at - 1][1] * axes[at][1])]
     loops, extents = [loop for loop, _ in axes], tuple(extent for _, extent in axes)
     starts = [
         size_of(index.offset, {}) // math.prod(extents[at + 1 :]) % extents[at] for at in range(len(axes))
@@ -211,7 +216,7 @@ def packed(value: Expr, weight: TensorType, k: Loops, n: Loops, width: int, wide
             return None
         if at in outer:
             matrix = matrix * extents[at] + (Index.of(loop) if loop else start)
-    if first_column % width or (widened and first_column + size_of(n[0].extent, {}) > columns):
+    if first_column % width or (widened and first_column + own_columns > columns):
         return None
     order = (*outer, *map(loops.index, (*k, *n)))
     packing = panels(weight.extents, extents, order, depth, columns, width)

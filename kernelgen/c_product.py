@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from functools import partial
 
 from kernelgen.c_contraction_plan import Sibling, Siblings
 from kernelgen.c_epilogue import Epilogue
 from kernelgen.c_operands import Packed
 from kernelgen.c_schedule import guess
+from kernelgen.c_tiling import SHALLOW
 from kernelgen.expressions import Writer, render_dim, render_index
 
 _TURNED_STRIP = 48
 """Rows whose sums are transposed together: whole tiles of every height, and whole vectors of every width."""
-_SHALLOW = 64
-"""Up to this depth a tile is so quick that calling it, and passing its sums through memory, would show."""
+_LONGEST_STRIP = 64
+"""The last strip takes in what would be too short for one of its own."""
 _FEWEST_INLINE_ROWS = 48
 _LONE_HEIGHT = 2
 """A tile this short is rarely one of many."""
@@ -64,14 +66,14 @@ class ProductWriter:
             return
         epilogue = Epilogue(self.out, self.member.contraction, self.tile)
         depth, counts = self.factors.left.depth, self.rows.counts
-        is_shallow = isinstance(depth, int) and depth <= _SHALLOW and len(self.member.products) == 1
+        is_shallow = isinstance(depth, int) and depth <= SHALLOW and len(self.member.products) == 1
         if is_shallow and epilogue.fits_tiles and min(counts or [0]) >= _FEWEST_INLINE_ROWS:
             self._inline(epilogue)
         else:
             self._strips(epilogue)
 
     def _inline(self, epilogue: Epilogue) -> None:
-        """The last tile backs up, and stores some rows a second time."""
+        """No call, and no sums in memory. The last tile backs up, and stores some rows a second time."""
         out, tile, rows = self.out, self.tile, self.rows
         is_cold = guess(rows.blocked.extent) < _FEW_BLOCKS * rows.steps
         fetches = int(isinstance(self.factors.right, Packed) and is_cold)
@@ -86,20 +88,24 @@ class ProductWriter:
         """A strip is one tile, so that its stores overlap the next tile's work, unless it is transposed."""
         out, tile, counts = self.out, self.tile, self.rows.counts
         strips = [self._sums(at, "row") for at in range(self.at + 1)]
-        strip, share = (_TURNED_STRIP, "fm_least") if epilogue.turned else (tile.height, "fm_share")
+        height = f"fm_share(row_count - row, {tile.height})"
+        if epilogue.turned:
+            height = f"row_count - row <= {_LONGEST_STRIP} ? row_count - row : {_TURNED_STRIP}"
+        elif self.squares:
+            height = "row_count"
         if self.squares:
             tiles = f"{self._tiles(None)}, {tile.height}, {tile.width}"
             out.line(f"fm_multiply_squares({tiles}, &panel, rows0, &squares, column_stop - column, sums0);")
         with out.block("for (int64_t row = 0, height; row < row_count; row += height)"):
-            out.line(f"height = {share}(row_count - row, {strip});")
+            out.line(f"height = {height};")
             if not self.squares:
                 if self.factors.is_one_block:
                     strips[-1] = f"sums{self.at}"
-                cut = _cut if epilogue.turned else _shares
-                heights = {n for rows in counts or () for n in cut(rows, strip)}
+                cut = _turned_strips if epilogue.turned else partial(_shares, most=tile.height)
+                heights = {n for rows in counts or () for n in cut(rows)}
                 self._multiply(heights, "row", "height", strips[-1])
                 out.line(f"if (k_stop < {self.factors.left.depth}) continue;")
-            epilogue.write(strips, strip, all(rows % tile.lanes == 0 for rows in counts or [1]))
+            epilogue.write(strips, _LONGEST_STRIP, counts)
 
     def _sums(self, at: int, row: str) -> str:
         return f"sums{at} + ((at - group) * row_count + {row}) * {self.tile.width}"
@@ -140,5 +146,6 @@ def _shares(count: int, most: int) -> set[int]:
     return {last_two // 2, -(-last_two // 2)} | ({most} if count > last_two else set())
 
 
-def _cut(count: int, most: int) -> set[int]:
-    return {min(count, most), count % most or most}
+def _turned_strips(count: int) -> set[int]:
+    whole = max(-(-(count - _LONGEST_STRIP) // _TURNED_STRIP), 0)
+    return {count - whole * _TURNED_STRIP} | ({_TURNED_STRIP} if whole else set())

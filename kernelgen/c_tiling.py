@@ -46,10 +46,12 @@ class Caches:
     """The partial sums that wait for the next block of the depth."""
 
 
+SHALLOW = 64
+"""Up to this depth a tile is so quick that what comes before and after it shows."""
 _FMA_LATENCY = 4
 _TILES = {4: ((6, 2), (4, 3), (2, 4)), 8: ((4, 3), (6, 2), (2, 4)), 16: ((8, 3), (6, 4), (8, 2))}
 """Rows and vectors. They fill 16 registers, or 32 with 16 lanes. The first wins a tie."""
-_SMALL_CACHES = Caches(left=64 << 10, panel=16 << 10, sums=24 << 10)
+_SMALL_CACHES = Caches(left=128 << 10, panel=24 << 10, sums=24 << 10)
 _LARGE_CACHES = Caches(left=128 << 10, panel=32 << 10, sums=48 << 10)
 """CPUs with AVX-512 have 1 MiB or more, and the others about half of that."""
 _MOST_ROWS = 256
@@ -72,8 +74,10 @@ def count(loops: Loops) -> int:
     return total
 
 
-def best_tile(rows: int, columns: Sequence[int], lanes: int) -> Tile:
-    tiles = [Tile(height, vectors, lanes) for height, vectors in _TILES[lanes]]
+def best_tile(rows: int, columns: Sequence[int], lanes: int, is_shallow: bool = False) -> Tile:
+    """A shallow product waits for its stores, and a tall tile makes them in fewer places at once."""
+    shapes = sorted(_TILES[lanes], reverse=True) if is_shallow else _TILES[lanes]
+    tiles = [Tile(height, vectors, lanes) for height, vectors in shapes]
     best = min(sum(tile.cycles(rows, n) for n in columns) for tile in tiles)
     return next(tile for tile in tiles if sum(tile.cycles(rows, n) for n in columns) <= 1.005 * best)
 

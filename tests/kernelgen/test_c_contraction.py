@@ -1,10 +1,21 @@
+import shutil
+import subprocess
+
+import numpy as np
 import pytest
 
-from kernelgen.c_kernel import c_kernel
+from gpu_profiler.c_compiler import find_compiler
+from gpu_profiler.c_runner import run_c_kernel
+from gpu_profiler.verification import Verifier
+from kernelgen.c_kernel import c_kernel, c_source
 from kernelgen.lowering import can_lower
+from kernelgen.packing import panels
+from opgraph.reference import evaluate
 from tests.graphs import Builder
+from tests.kernelgen.fenced import FencedKernels
 from tests.kernelgen.looped_groups import looped_group
-from tests.kernelgen.test_c_kernel import with_lanes, wrong_kernels
+from tests.kernelgen.test_c_kernel import with_lanes
+from tests.random_families import random_family_group
 
 
 def linear(b, x, columns, dtype="f32"):
@@ -100,11 +111,36 @@ def group_of(name, **sizes):
     return b.group(*([result] if isinstance(result, str) else result), **{"N": 3, "L": 101} | sizes)
 
 
+def all_cases():
+    return {name: group_of(name) for name in CASES}
+
+
+def is_tiled(group, lanes=8):
+    return "c_panels.h" in c_kernel(group, lanes).headers
+
+
 def random_groups(seeds):
-    groups = {
-        (kind, seed): looped_group(kind, seed) for kind in ("matmul", "siblings", "conv") for seed in seeds
-    }
-    return {key: group for key, group in groups.items() if can_lower(group)}
+    groups = {}
+    for seed in seeds:
+        for kind in ("matmul", "siblings", "conv"):
+            groups[kind, seed] = looped_group(kind, seed)
+        for family in ("matmul_epilogue", "batched_matmul", "conv"):
+            groups["family", family, seed] = random_family_group(family, seed, seed % 3 == 0, nchwc_block=8)
+    tiled = {key: group for key, group in groups.items() if can_lower(group) and is_tiled(group)}
+    assert len(tiled) >= len(groups) / 3
+    return tiled
+
+
+def wrong_kernels(groups, cache, compiler):
+    """Every buffer touches a fence, so a stray read counts too."""
+    kernels, found = FencedKernels(groups.values(), cache, compiler), {}
+    for name, group in groups.items():
+        verifier = Verifier(group.sized())
+        for parts in (1, 3, 64):
+            status, outputs = kernels.run(group, verifier.inputs, parts, at_end=parts != 3)
+            if problem := status or verifier.mismatch(outputs):
+                found[name, parts] = problem
+    return found
 
 
 @pytest.fixture(scope="module")
@@ -114,8 +150,89 @@ def cache(tmp_path_factory):
 
 @pytest.mark.parametrize("lanes", [8, *(pytest.param(n, marks=pytest.mark.slow) for n in (4, 16))])
 def test_every_way_through_the_schedule_is_right(lanes, cache):
-    groups = {name: group_of(name) for name in CASES}
-    assert [
-        name for name, group in groups.items() if "c_panels.h" not in c_kernel(group, lanes).headers
-    ] == []
+    groups = all_cases()
+    assert [name for name, group in groups.items() if not is_tiled(group, lanes)] == []
     assert wrong_kernels(groups, cache, with_lanes(lanes)) == {}
+
+
+@pytest.mark.parametrize(("n", "length"), [(1, 1), (2, 5), (37, 7), (2, 701)])
+def test_one_kernel_serves_every_size(n, length, cache):
+    groups = {name: group_of(name, N=n, L=length) for name in CASES if group_of(name).symbols}
+    assert wrong_kernels(groups, cache, with_lanes(8)) == {}
+
+
+def test_a_product_of_no_depth_is_zero(cache):
+    group = group_of("dynamic all")
+    arrays = [np.empty(shape, np.float32) for shape in ((2, 5, 0), (2, 0, 5))]
+    sizes = dict(zip(group.symbols, (5, 0), strict=True))
+    status, [result] = FencedKernels([group], cache, with_lanes(8)).run(group, arrays, 2, sizes=sizes)
+    assert status == 0
+    np.testing.assert_array_equal(result, np.zeros((2, 5, 5)))
+
+
+@pytest.mark.parametrize("odd", [np.inf, -np.inf, np.nan, 3e38])
+def test_winograd_gives_what_the_direct_sum_gives_beyond_the_finite(odd, cache):
+    b = Builder()
+    group = b.group(b.op("Conv", b.input(1, 32, 12, 12), b.weight(40, 32, 3, 3), pads=(1, 1, 1, 1)))
+    assert "c_winograd.h" in c_kernel(group, 8).headers
+    rng = np.random.default_rng(0)
+    feeds = {x: rng.uniform(0.1, 0.2, group.types[x].extents).astype(np.float32) for x in group.inputs}
+    [image] = set(feeds) - group.constants
+    feeds[image][0, 7, 5, 5:7] = odd
+    [result] = run_c_kernel(group, list(feeds.values()), cache, 1, with_lanes(8))
+    np.testing.assert_allclose(result, evaluate(group, feeds)[0], rtol=1e-5)
+
+
+@pytest.mark.parametrize("lanes", [4, 8, 16])
+def test_weights_are_packed_unless_they_are_needed_as_they_are(lanes):
+    counts = {"tails": 1, "half": 1, "qkv": 3, "gate and up": 2, "equal parts": 1, "unequal parts": 1}
+    counts |= {"blocked windows": 1, "batch of weights": 1, "computed right": 0, "weight read twice": 0}
+    assert {name: len(c_kernel(group_of(name), lanes).packings) for name in counts} == counts
+
+
+def test_siblings_compute_their_left_operand_once():
+    b = Builder()
+    x = b.op("Tanh", b.input(1, 64, 32))
+    assert c_kernel(b.group(*qkv(b, x, 16)), 8).source.count("fm_tanh(") == 1
+
+
+def test_scratch_does_not_grow_with_the_rows():
+    def scratch_bytes(rows):
+        b = Builder()
+        return c_kernel(b.group(gated(b, b.op("Abs", b.input(rows, 512)), 2048)), 8).scratch_bytes
+
+    assert 0 < scratch_bytes(4096) == scratch_bytes(65536) < 1 << 20
+
+
+def test_a_packing_gives_zero_padded_panels_and_can_be_undone():
+    weight = np.arange(1.0, 31.0).reshape(5, 6)
+    packing = panels((5, 6), axes=(5, 6), order=(1, 0), depth=6, columns=5, width=4)
+    packed = packing.pack(weight)
+    assert packed.shape == packing.packed_shape == (1, 2, 6, 4)
+    np.testing.assert_array_equal(packed[0, :, 2], [[3, 9, 15, 21], [27, 0, 0, 0]])
+    np.testing.assert_array_equal(packing.unpack(packed), weight)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("lanes", "seeds"), [(8, range(24)), (4, range(24, 28)), (16, range(28, 32))])
+def test_random_groups_are_right(lanes, seeds, tmp_path):
+    assert wrong_kernels(random_groups(seeds), tmp_path, with_lanes(lanes)) == {}
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not shutil.which("clang"), reason="needs clang")
+def test_clang_gives_right_kernels(tmp_path, monkeypatch):
+    monkeypatch.setenv("CC", "clang")
+    assert wrong_kernels(all_cases(), tmp_path, find_compiler()) == {}
+
+
+@pytest.mark.slow
+@pytest.mark.skipif("x86_64" not in find_compiler().macros, reason="needs an x86 compiler")
+@pytest.mark.parametrize("program", ["gcc", "clang"])
+def test_avx512_tiles_compile(program):
+    if not shutil.which(program):
+        pytest.skip(f"needs {program}")
+    names = ("tails", "one row", "half", "bfloat", "squares", "shallow")
+    source = c_source((c_kernel(group_of(name), 16) for name in names), 16)
+    command = [program, "-O2", "-march=skylake-avx512", "-Werror", "-c", "-x", "c", "-", "-o", "/dev/null"]
+    assert subprocess.run(command, input=source, text=True, capture_output=True).stderr == ""
