@@ -22,9 +22,13 @@ from opgraph.tensors import Array
 Span = tuple[int, int]
 """An address and a number of bytes."""
 
-_COOLED_BYTES = 64 << 10
+_OUT_OF_L2_BYTES = 64 << 10
 """A model whose layers have smaller weights may well keep them in L2."""
-_USUAL_L2_BYTES = 2 << 20
+_OUT_OF_L3_BYTES = 512 << 10
+"""Some dozens of layers with larger weights do not fit in L3, so a model reads them from memory."""
+_USUAL_CACHE_BYTES = {2: 2 << 20, 3: 32 << 20}
+_LONGEST_SWEEP_BYTES = 64 << 20
+"""A cache that this does not empty holds a good part of a model, too."""
 
 
 @dataclass(frozen=True)
@@ -47,9 +51,9 @@ def cooling_for(calls: Sequence[Call[CpuKernel] | VendorCall], memory: HostMemor
             spans = results if name in group.outputs else weights if name in cold else operands
             spans[offset] = max(spans.get(offset, 0), group.types[name].nbytes)
     weights = {offset: nbytes for offset, nbytes in weights.items() if offset not in results}
-    if sum(weights.values()) < _COOLED_BYTES:
+    if (weight_bytes := sum(weights.values())) < _OUT_OF_L2_BYTES:
         return None
-    sweep = _sweep()
+    sweep = _sweep(level=2 if weight_bytes < _OUT_OF_L3_BYTES else 3)
     warm = [
         (memory.pointers([offset])[0], nbytes)
         for offset, nbytes in (results | operands).items()
@@ -66,8 +70,7 @@ def cache_sizes() -> list[str]:
 
 
 @cache
-def _sweep() -> Array:
-    l2_bytes = next(
-        (int(size.strip().removesuffix("K")) << 10 for size in cache_sizes()[2:]), _USUAL_L2_BYTES
-    )
-    return np.ones(3 * l2_bytes, np.uint8)
+def _sweep(level: int) -> Array:
+    """Linux lists the two halves of L1 first, so a deeper cache's place is its level."""
+    sizes = (int(size.strip().removesuffix("K")) << 10 for size in cache_sizes()[level:])
+    return np.ones(min(3 * next(sizes, _USUAL_CACHE_BYTES[level]), _LONGEST_SWEEP_BYTES), np.uint8)

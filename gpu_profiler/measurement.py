@@ -13,6 +13,7 @@ from gpu_profiler.rounds import time_sides
 from gpu_profiler.trial import Step, Trial
 from gpu_profiler.verification import Verifier
 from kernelgen.nest import Unsupported
+from opgraph.group import Group
 
 
 @dataclass(frozen=True)
@@ -41,6 +42,8 @@ class Refusal:
 
 Outcome = Measurement | KernelFault | Refusal
 
+_LAST_VERIFIER: dict[Group, Verifier] = {}
+
 
 def run_job(job: Job, device: Device[Any]) -> Outcome:
     try:
@@ -55,7 +58,7 @@ def run_job(job: Job, device: Device[Any]) -> Outcome:
 
 def _measured(job: Job, device: Device[Any]) -> Measurement:
     trial, layout = job.trial, job.trial.layout
-    verifier = Verifier(trial.group)
+    verifier = _verifier_of(trial.group)
     arena = device.arena(layout.nbytes)
     buffers = GuardedBuffers(arena, trial.group, layout.slots, trial.input_arrays(verifier.feeds))
 
@@ -75,6 +78,14 @@ def _measured(job: Job, device: Device[Any]) -> Measurement:
         trial.peak_bytes(trial.fused_steps, _scratch_bytes(fused)),
         trial.peak_bytes(trial.unfused_steps, _scratch_bytes(unfused)),
     )
+
+
+def _verifier_of(group: Group) -> Verifier:
+    """Plans of one group often come in a row. The last reference goes before the next is made."""
+    if group not in _LAST_VERIFIER:
+        _LAST_VERIFIER.clear()
+        _LAST_VERIFIER[group] = Verifier(group)
+    return _LAST_VERIFIER[group]
 
 
 def _scratch_bytes(side: Side) -> list[int]:

@@ -9,7 +9,7 @@ import time
 from gpu_profiler.device import Side
 from gpu_profiler.labels import TIE_MARGIN, Timing
 
-ROUNDS_VERSION = 2
+ROUNDS_VERSION = 3
 """Part of each label's timer version. Raise it when a change to rounds or layout can move a time."""
 
 _BURST_US = 80.0
@@ -34,9 +34,9 @@ _DECIDE_S = 0.15
 def time_sides(fused: Side, unfused: Side, empty_call: Side | None = None) -> Timing:
     """`empty_call` is timed in the same rounds, and taken off the unfused side."""
     sides = [fused, unfused, *filter(None, [empty_call])]
-    passes_us = [_pass_us(side) for side in sides]
-    repeats = [_repeats(us) for us in passes_us]
-    bursts = _BURSTS if max(passes_us) < _LONG_PASS_US else 1
+    looks = [_first_look(side) for side in sides]
+    repeats = [_repeats(us) for us, _ in looks]
+    bursts = 1 if any(is_long for _, is_long in looks) else _BURSTS
     rounds_us: list[list[float]] = [[] for _ in sides]
     started_at = time.monotonic()
     while True:
@@ -49,10 +49,16 @@ def time_sides(fused: Side, unfused: Side, empty_call: Side | None = None) -> Ti
             times_us.append(min(side.time_us(count) for _ in range(bursts)))
 
 
-def _pass_us(side: Side) -> float:
-    """A first look. One short pass is mostly the clock's own cost, so it is taken again in a burst."""
+def _first_look(side: Side) -> tuple[float, bool]:
+    """The time of a pass, and whether it is long, or takes twice as long to get ready for.
+
+    One short pass is mostly the clock's own cost, so it is taken again in a burst.
+    """
+    started_at = time.monotonic()
     once_us = side.time_us(1)
-    return side.time_us(_repeats(once_us)) if once_us < _LONG_PASS_US else once_us
+    if once_us >= _LONG_PASS_US or (time.monotonic() - started_at) * 1e6 >= 2 * _LONG_PASS_US:
+        return once_us, True
+    return side.time_us(_repeats(once_us)), False
 
 
 def _repeats(pass_us: float) -> int:

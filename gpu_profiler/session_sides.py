@@ -26,7 +26,7 @@ from kernelgen.nest import Unsupported
 _DOMAIN = "fusemine.timer"
 _DONE = ctypes.c_int64()
 _MOST_RUNS = 3
-"""In one burst. Entering the session, and cooling, take far longer than a short pass does."""
+"""In one burst. Entering the session takes far longer than a short pass does."""
 
 
 class _Stop(ctypes.Structure):
@@ -201,7 +201,7 @@ class SessionSide:
         self._pass = _Pass.in_dll(ctypes.CDLL(str(setting.library)), "fusemine_pass")
 
     def time_us(self, repeats: int) -> float:
-        runs = min(math.ceil(repeats / self._setting.copies), _MOST_RUNS)
+        runs = 1 if self._setting.cooling else min(math.ceil(repeats / self._setting.copies), _MOST_RUNS)
         return sum(self._run_us() for _ in range(runs)) / (runs * self._setting.copies)
 
     def _run_us(self) -> float:

@@ -5,11 +5,14 @@
  */
 #include <stdatomic.h>
 #include <stdlib.h>
+#ifdef __FMA__
+#include <immintrin.h>
+#endif
 
 #include "c_call.h"
 #include "ort_values.h"
 
-enum { LINE_BYTES = 64, WAKE_TIMEOUT_US = 5000, FLOAT = 1, VARIADIC = 2 };
+enum { LINE_BYTES = 64, WAKE_TIMEOUT_US = 5000, RAMP_US = 1000, FLOAT = 1, VARIADIC = 2 };
 
 typedef struct {
     const Call *calls;
@@ -43,13 +46,32 @@ static void touch(Span span, int64_t part, int64_t parts) {
         (void)span.start[at];
 }
 
+/* After a long spell without arithmetic a core multiplies at half speed for a while, and in a model
+   there are no such spells. */
+static void multiply_for(double us) {
+#ifdef __FMA__
+    enum { CHAINS = 10 };
+    __m256 sums[CHAINS], half = _mm256_set1_ps(0.5f);
+    for (int chain = 0; chain < CHAINS; chain++) sums[chain] = half;
+    for (double end_us = now_us() + us; now_us() < end_us;)
+        for (int turn = 0; turn < 200; turn++)
+#pragma GCC unroll 10
+            for (int chain = 0; chain < CHAINS; chain++) {
+                sums[chain] = _mm256_fmadd_ps(sums[chain], half, half);
+                __asm__ volatile("" : "+x"(sums[chain]));
+            }
+#endif
+}
+
 /* The threads wait for each other, so that each takes one share, and all are awake as in a model. */
 static void get_ready(void *counter, size_t part) {
     const Pass *pass = &fusemine_pass;
     atomic_long *arrived = counter;
     double deadline_us = now_us() + WAKE_TIMEOUT_US;
     for (++*arrived; *arrived < pass->threads && now_us() < deadline_us;) {}
+    double swept_from_us = now_us();
     touch(pass->sweep, 0, 1);
+    if (now_us() - swept_from_us > RAMP_US) multiply_for(RAMP_US);
     for (int64_t at = 0; at < pass->warm_count; at++) touch(pass->warm[at], (int64_t)part, pass->threads);
 }
 

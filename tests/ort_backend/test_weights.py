@@ -136,3 +136,27 @@ def test_an_index_out_of_range_is_the_same_kind_of_error_as_without_kernels(tmp_
                 ort.capi.onnxruntime_pybind11_state.InvalidArgument, match="out of data bounds"
             ):
                 session.run(None, {"ids": ids})
+
+
+@pytest.mark.slow
+def test_empty_tables_sums_and_keys_give_what_they_give_without_kernels(tmp_path):
+    model = model_of(
+        """g (float[R,8] table, int64[I] ids, float[5,K] a, float[K,20] b, float[2,5,8] q, float[2,8,S] k,
+              float[2,S,8] v) => (float[I,8] rows, float[5,20] product, float[2,5,8] mixed) {
+            picked = Gather(table, ids)
+            rows = Neg(picked)
+            m = MatMul(a, b)
+            product = Sigmoid(m)
+            scores = MatMul(q, k)
+            weights = Softmax(scores)
+            mixed = MatMul(weights, v)
+        }"""
+    )
+    path = saved(model, tmp_path / "model.onnx")
+    applied = fuse_all(path, raw=True)
+    assert applied.groups == 3
+    shapes = {"table": (0, 8), "a": (5, 0), "b": (0, 20), "q": (2, 5, 8), "k": (2, 8, 0), "v": (2, 0, 8)}
+    feeds = {name: normal(*shape) for name, shape in shapes.items()}
+    assert_same_answers(path, applied, feeds | {"ids": np.zeros(0, np.int64)})
+    with pytest.raises(Exception, match="out of data bounds"):
+        kernels_only(applied, threads=2).run(None, feeds | {"ids": np.zeros(100_000, np.int64)})
