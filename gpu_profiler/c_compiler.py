@@ -181,9 +181,9 @@ def _run_all(commands: Sequence[Sequence[str]], scratch: Path, timeout_s: float 
 
 
 def _start(command: Sequence[str], log: Path) -> subprocess.Popen[bytes]:
-    """In a session of its own, so that the driver can be stopped together with its passes."""
+    """In a process group of its own, so that the driver can be stopped together with its passes."""
     with log.open("wb") as output:
         env = {**os.environ, "TMPDIR": str(log.parent)}
         return subprocess.Popen(
-            command, cwd=log.parent, stdout=output, stderr=output, env=env, start_new_session=True
+            command, cwd=log.parent, stdout=output, stderr=output, env=env, process_group=0
         )

@@ -78,7 +78,7 @@ class TimingProcess:
         self._log = tempfile.TemporaryFile()  # noqa: SIM115
         search_path = os.pathsep.join(map(os.path.abspath, sys.path))
         with theirs:
-            # In a session of its own it does not hear Ctrl-C. The parent does, and stops it.
+            # In a process group of its own it does not hear Ctrl-C. The parent does, and stops it.
             self._process = subprocess.Popen(
                 [sys.executable, "-P", "-m", __name__, str(theirs.fileno())],
                 stdin=subprocess.PIPE,
@@ -86,7 +86,7 @@ class TimingProcess:
                 stderr=self._log,
                 pass_fds=[theirs.fileno()],
                 env={**os.environ, **_ENVIRONMENT, "PYTHONPATH": search_path},
-                start_new_session=True,
+                process_group=0,
             )
         try:
             self._connection.send(self._device)
