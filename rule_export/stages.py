@@ -7,6 +7,7 @@ by priority and gain.
 from __future__ import annotations
 
 from collections.abc import Collection
+from dataclasses import replace
 from enum import IntEnum
 from functools import partial
 
@@ -100,8 +101,11 @@ def _merge_attention(draft: Draft) -> None:
         nodes = draft.planner.nodes_with(core.nodes)
         if len(draft.planner.groups(nodes)) == len(nodes):
             between = tuple(at for at in nodes if at not in (core.scores, core.mix))
-            if refusal := draft.propose(((core.scores,), between, (core.mix,))):
-                draft.refusals.append(refusal)
+            parts = ((core.scores,), between, (core.mix,))
+            # A veto may also speak for two of the ops between.
+            veto = draft.judge.veto(tuple((at,) for at in nodes))
+            if refusal := veto or draft.propose(parts):
+                draft.refusals.append(replace(refusal, parts=parts))
 
 
 def _fold(draft: Draft) -> None:

@@ -1,4 +1,4 @@
-"""What `explain` says of the families beyond pointwise, reduce and layout."""
+"""`explain`, from the command line."""
 
 from tests.fusemine.running import run, run_json, write_graph
 
@@ -11,6 +11,19 @@ SIGNATURE = """(float[n,8] x, float[8,8] a, float[8,8] b, float[8,8] c,
     float[1,2,4,4] image, float[2,2,1,1] w) => (float[n,8] y, float[1,2,4,4] z)"""
 BODY = """q = MatMul(x, a) k = MatMul(x, b) v = MatMul(x, c) t = Transpose(k) s = MatMul(q, t)
     p = Softmax(s) y = MatMul(p, v) convolved = Conv(image, w) z = Neg(convolved)"""
+
+
+def test_explain_names_the_rule_the_guard_and_what_is_uncovered(tmp_path):
+    body = "e = Exp(x) y = Neg(e) s = Sin(w) a = Abs(s) z = Softmax(a) m = Hardmax(z)"
+    write_graph(tmp_path / "m.onnxtxt", "(float[n] x, float[16,16] w) => (float[n] y, float[16,16] m)", body)
+    rule = "rule small for cpu { pattern pointwise -> pointwise  guard elements <= 64  rewrite fuse }"
+    (tmp_path / "my.rules").write_text(rule)
+    result = run_json(tmp_path, "explain", "m.onnxtxt", "--rules", "my.rules", "--dim", "n=8")
+    [group], [refused], [uncovered] = result["groups"], result["refused"], result["uncovered"]
+    assert (group["ops"], group["family"], group["rules"]) == (["Exp", "Neg"], "pointwise", ["small"])
+    assert (refused["kind"], refused["rule"]) == ("guard", "small") and "elements <= 64" in refused["reason"]
+    assert uncovered["parts"] == [["Abs"], ["Softmax"]] and uncovered["bytes_saved"] > 0
+    assert [opaque["op"] for opaque in result["opaque"]] == ["Hardmax"]
 
 
 def test_explain_names_families_and_why_attention_a_batch_and_a_fold_were_refused(tmp_path):

@@ -90,7 +90,7 @@ def test_no_merge_rule_forms_attention():
     assert refusal(graph, "attention", rule("any -> any")).kind == "uncovered"
 
 
-@pytest.mark.parametrize("keeping", ["attention", "Softmax(x)", "matmul -> reduce"])
+@pytest.mark.parametrize("keeping", ["attention", "Softmax(x)", "matmul -> reduce", "pointwise -> reduce"])
 def test_a_veto_stops_attention(keeping):
     rules = [rule("attention"), rule(keeping, rewrite="keep")]
     assert planned(attention_block(), *rules) == []

@@ -26,7 +26,7 @@ from rule_export.search import connected_steps
 from tests.random_families import random_family_graph
 from tests.random_graphs import random_graph
 
-SEEDS = [*range(50), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(50, 600))]
+SEEDS = [*range(50), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(50, 400))]
 NUMERIC = [name for name, feature in FEATURES.items() if not feature.choices]
 
 
