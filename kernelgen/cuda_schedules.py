@@ -8,9 +8,9 @@ from dataclasses import dataclass, replace
 
 from kernelgen.cuda_passes import TeamPass, in_fewer_passes, keeping_values, most_kept, team_pass
 from kernelgen.cuda_sweeps import Sweep, ceil_div, contiguous, contiguous_last, power_of_two, widest_sweep
-from kernelgen.indices import Var
+from kernelgen.indices import Index, Var
 from kernelgen.nest import Access, Pass, Stage, operands_first
-from opgraph.dims import size_of
+from opgraph.dims import Dim, size_of
 
 Sizes = Mapping[str, int]
 
@@ -153,15 +153,27 @@ def _pointwise(stage: Stage, shape: LaunchShape, sizes: Sizes) -> Teams:
 
 def _windows(stage: Stage, shape: LaunchShape) -> Teams | None:
     """A thread takes all the taps of a few neighbouring results, unrolled, so that they share loads."""
-    taps = [one.extent for one in stage.passes]
-    if not stage.reduces or not all(isinstance(n, int) and n <= _UNROLLED_TAPS for n in taps):
+    taps = max(one.extent if isinstance(one.extent, int) else _UNROLLED_TAPS + 1 for one in stage.passes)
+    if not stage.reduces or taps > _UNROLLED_TAPS:
         return None
-    stores = _accesses(stage.passes)[1]
-    rows = widest_sweep(contiguous_last(stage.rows, stores), [], stores, may_be_ragged=False)
-    rows = replace(rows, width=min(rows.width, shape.window_results))
+    tapped = _accesses([one for one in stage.passes if one.totals])[0]
+    image = max((load.index for load in tapped), key=lambda index: len(index.vars), default=Index())
+    # Taps outnumber stores, so neighbouring threads follow the image, even if the result is transposed.
+    last = min(reversed(stage.rows), key=lambda row: _distance(image.stride(row)), default=None)
+    loops = tuple(sorted(stage.rows, key=lambda row: row == last))
+    rows = widest_sweep(loops, [], _accesses(stage.passes)[1], may_be_ragged=False)
+    most_results = power_of_two(ceil_div(_UNROLLED_TAPS, taps))
+    rows = replace(rows, width=min(rows.width, shape.window_results, most_results))
     sweeps = {one.loops: Sweep(one.loops) for one in stage.passes}
     passes, threads = tuple(map(team_pass, stage.passes)), min(shape.threads, LAUNCH_SHAPES[0].threads)
     return Teams(rows, passes, sweeps, 1, threads, across=True, unrolled=True)
+
+
+def _distance(stride: Dim | None) -> float:
+    """Between the elements of two neighbouring threads. A stride that varies is a resize's, and short."""
+    if stride is None:
+        return 1
+    return abs(stride) if isinstance(stride, int) and stride else math.inf
 
 
 def _tilings(stage: Stage, shape: LaunchShape, sizes: Sizes) -> Iterator[Tiles]:

@@ -3,11 +3,13 @@
 import pytest
 
 from fusemine.gpu_check import family_cases as cases
+from fusemine.gpu_check.cases import node
 from gpu_profiler.verification import Verifier
 from kernelgen.cuda_kernel import cuda_kernel
 from kernelgen.cuda_launches import MOST_PARAMETERS
+from kernelgen.cuda_schedules import LAUNCH_SHAPES, schedule
 from kernelgen.cuda_steps import Gemm
-from kernelgen.lowering import can_lower
+from kernelgen.lowering import can_lower, lower
 from kernelgen.nest import Unsupported
 from tests.cuda_harness.grid import Grid, device_buffer
 from tests.cuda_harness.kernels import needless_barriers, problems_in, run_variant
@@ -36,7 +38,7 @@ def test_every_schedule_and_use_of_cublas_is_right(folder):
 def test_the_cases_take_every_schedule():
     kernels = [cuda_kernel(group, cublas=True) for group in cases.family_cases().values()]
     described = " ".join(variant.description for kernel in kernels for variant in kernel.variants)
-    for schedule in (
+    for words in (
         "8 x 8 to a",
         "slices",
         "4 results",
@@ -45,7 +47,7 @@ def test_the_cases_take_every_schedule():
         "keys shared",
         "cuBLAS, 2 x",
     ):
-        assert schedule in described
+        assert words in described
 
 
 @pytest.mark.slow
@@ -94,6 +96,13 @@ def test_only_a_convolution_with_windows_takes_im2col():
         return sum(cuda_kernel(group, cublas=True).variants[0].scratch_bytes.values())
 
     assert (scratch_bytes(1), scratch_bytes(3)) == (0, 2 * 36 * 27 * 4)
+
+
+def test_threads_follow_the_image_when_a_windows_result_is_transposed(folder):
+    group = cases.conv("f32", (1, 8, 5, 12), (8, 1, 7, 7), tail=[node("Transpose", "v0", perm=(0, 2, 3, 1))])
+    for one in schedule(lower(group).stages, LAUNCH_SHAPES[0], {}, 0, has_windows=True):
+        assert one.rows.loops[-1].extent == 12
+    assert problems_in({"transposed": group}, folder, orders=ONE_ORDER) == {}
 
 
 @pytest.mark.parametrize("wrong", [50, -51, 2**40, -(2**63)])
