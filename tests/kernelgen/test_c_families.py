@@ -17,6 +17,7 @@ from tests.graphs import Builder
 from tests.kernelgen.fenced import FencedKernels
 from tests.kernelgen.looped_groups import looped_group
 from tests.kernelgen.test_c_kernel import with_lanes
+from tests.random_families import random_family_group
 from tests.random_graphs import random_feeds
 
 
@@ -167,6 +168,10 @@ def small_groups(seeds):
     groups = {
         (kind, seed): looped_group(kind, seed) for kind in ("pool", "resize", "gather") for seed in seeds
     }
+    for family in ("window", "gather", "horizontal"):
+        groups |= {
+            (family, "mixed", seed): random_family_group(family, seed, seed % 3 == 0, 8) for seed in seeds
+        }
     return {name: group for name, group in groups.items() if can_lower(group)}
 
 
@@ -178,7 +183,7 @@ def test_every_schedule_is_right(lanes, tmp_path):
 @pytest.mark.slow
 @pytest.mark.parametrize(("lanes", "seeds"), [(8, range(60)), (4, range(60, 80)), (16, range(80, 92))])
 def test_random_groups_are_right(lanes, seeds, tmp_path):
-    groups = small_groups(seeds[::2]) | {seed: wide_window(seed) for seed in seeds}
+    groups = small_groups(seeds[::4]) | {seed: wide_window(seed) for seed in seeds}
     assert wrong_kernels(groups, tmp_path, with_lanes(lanes)) == {}
 
 
