@@ -8,10 +8,10 @@ from contextlib import contextmanager
 from kernelgen.c_leaves import address, leaf_text, load_text, strided_load, strided_store
 from kernelgen.c_lookups import with_named_lookups
 from kernelgen.c_loops import Lanes, Loops
-from kernelgen.c_schedule import Schedule
+from kernelgen.c_schedule import Schedule, interleaved
 from kernelgen.expressions import render_index
 from kernelgen.indices import Var
-from kernelgen.nest import Access, Expr, Store
+from kernelgen.nest import Access, Expr, Pass, Store
 from opgraph.dims import Dim
 from opgraph.tensors import DTYPES
 
@@ -42,7 +42,19 @@ class Accesses:
             return strided_load(expr.detail.dtype, self._locate(expr.detail, lanes)[0], 1, lanes)
         return load_text(with_named_lookups(self.out, expr.detail), lanes)
 
-    def store(self, store: Store, lanes: Lanes) -> None:
+    def store(self, one: Pass, lanes: Lanes) -> None:
+        pairs = interleaved(one, lanes.var)
+        pairs = {a: b for a, b in pairs.items() if self._tiles.keys().isdisjoint((a.access, b.access))}
+        for store in one.stores:
+            if odd := pairs.get(store):
+                values = f"{self.out.names[store.value]}, {self.out.names[odd.value]}"
+                self.out.line(
+                    f"fm_store_pairs({address(store.access)}, {lanes.count or 'FM_LANES'}, {values});"
+                )
+            elif store not in pairs.values():
+                self._store(store, lanes)
+
+    def _store(self, store: Store, lanes: Lanes) -> None:
         access, value = store.access, self.out.names[store.value]
         start, stride = self._locate(access, lanes)
         assert stride is not None, "a store's index is a plain sum of strides"

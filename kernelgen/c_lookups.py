@@ -9,7 +9,7 @@ from dataclasses import replace
 from kernelgen.c_loops import Loops
 from kernelgen.expressions import Writer, render_dim, render_index
 from kernelgen.indices import Derived, Index, Lookup, Var
-from kernelgen.nest import Access, Check, Expr, make, operands_first
+from kernelgen.nest import Access, Check, Expr, make
 from opgraph.dims import product
 
 _CHECKS_PER_TASK = 4096
@@ -36,10 +36,10 @@ def write_check(out: Writer, check: Check) -> None:
         out.line("if (margins < 0) return 2;")
 
 
-def name_lookups(out: Writer, roots: Iterable[Expr], bound: Set[Var]) -> None:
+def name_lookups(out: Writer, accesses: Iterable[Access], bound: Set[Var]) -> None:
     """Read the indices that the open loops settle. The compiler would read them again after each store."""
-    for expr in operands_first(roots):
-        for lookup in lookups_in(expr.detail.index) if expr.op == "load" else []:
+    for access in accesses:
+        for lookup in lookups_in(access.index):
             if lookup.index.vars <= bound and (key := _key(lookup)) not in out.names:
                 out.names[key] = out.fresh("looked_up")
                 out.line(f"const int64_t {out.names[key]} = {render_index(Index.of(lookup))};")

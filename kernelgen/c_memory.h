@@ -209,6 +209,21 @@ FM_MOVES(i8, fm_int, FM_COPY, FM_COPY, FM_WHERE_ANY)
 FM_MOVES(u8, fm_int, FM_COPY, FM_COPY, FM_WHERE_ANY)
 FM_MOVES(bool, fm_bool, FM_COPY, FM_COPY, FM_WHERE_ANY)
 
+#define FM_ZIP(half, lane) ((lane) % 2 * FM_LANES + ((half) * FM_LANES + (lane)) / 2)
+
+// even[0], odd[0], even[1], ..
+FM_INLINE void fm_store_pairs(float *p, int count, fm_float even, fm_float odd) {
+    const fm_float low = FM_SHUFFLE(fm_int, even, odd, FM_LIST(FM_ZIP, 0));
+    const fm_float high = FM_SHUFFLE(fm_int, even, odd, FM_LIST(FM_ZIP, 1));
+    if (2 * count < FM_LANES) {
+        fm_store_first_f32(p, 2 * count, low);
+        return;
+    }
+    fm_store_f32(p, low);
+    if (count == FM_LANES) fm_store_f32(p + FM_LANES, high);
+    else fm_store_first_f32(p + FM_LANES, 2 * count - FM_LANES, high);
+}
+
 // Transposes work on squares of eight, whatever the width: wider shuffles gain little.
 typedef float fm_eight __attribute__((vector_size(32)));
 typedef int32_t fm_eight_indices __attribute__((vector_size(32)));

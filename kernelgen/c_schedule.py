@@ -5,14 +5,12 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Container, Iterable, Mapping
 from dataclasses import dataclass, field, replace
-from functools import partial
 
 from kernelgen.c_leaves import reach
-from kernelgen.c_lookups import coming_row, lookups_in
+from kernelgen.c_lookups import coming_row
 from kernelgen.formula import PRIMITIVE_COSTS
-from kernelgen.indices import Derived, Index, Var
+from kernelgen.indices import Index, Var
 from kernelgen.nest import Access, Expr, Pass, Stage, Store, operands_first
-from kernelgen.rewriting import substituted, substituted_access
 from opgraph.dims import Dim, product
 
 # Sizes are in elements, and costs in vector instructions.
@@ -27,6 +25,7 @@ _MOST_TILES = 4
 _TILED_ACCESS_COST = 4
 _SHUFFLED_LOAD_COST = 3
 _RESAMPLED_LOAD_COST = 6
+_INTERLEAVING_COST = 4
 _FOLD_COST = 10
 _LONGEST_KEPT_ROW = 32768
 _MOST_KEPT = 4
@@ -66,32 +65,19 @@ def schedule(stage: Stage, lanes: int) -> Schedule:
     return replace(best, blocks=_blocks(best, stage.rows))
 
 
-def with_long_rows(stage: Stage, lanes: int) -> Stage:
-    """The stage with its last two rows as one, where the last is too short to fill the lanes and that pays.
+def cost_of(stage: Stage, lanes: int) -> float:
+    return _cost(_cheapest(stage, lanes), lanes)
 
-    A resize by a whole factor has such rows: the columns of its operand, and the repeats of each.
-    """
-    if len(stage.rows) < 2 or not isinstance(repeats := stage.rows[-1].extent, int) or repeats >= lanes:
-        return stage
-    *rows, outer, inner = stage.rows
-    loads = [access for one in stage.passes for access in one.loads]
-    if any(access.guards or lookups_in(access.index) for access in loads):
-        return stage
-    merged = Var(outer.name, outer.extent * repeats)
-    quotient = Index.of(Derived("div", Index.of(merged), repeats, outer.extent))
-    values = {outer: quotient, inner: Index.of(merged) + quotient * -repeats}
-    rewritten = partial(substituted, values=values, done={})
-    passes = tuple(
-        Pass(
-            one.loops,
-            tuple(map(rewritten, one.totals)),
-            tuple(Store(substituted_access(s.access, values), rewritten(s.value)) for s in one.stores),
-        )
-        for one in stage.passes
-    )
-    if any(store.access.index.stride(merged) is None for one in passes for store in one.stores):
-        return stage
-    return min(stage, Stage((*rows, merged), passes), key=lambda way: _cost(_cheapest(way, lanes), lanes))
+
+def interleaved(one: Pass, vector: Var | None) -> dict[Store, Store]:
+    """Stores to the even elements of a run, each with the store to the odd ones. They go out together."""
+    strided = {s.access: s for s in one.stores if vector and s.access.index.stride(vector) == 2}
+    pairs: dict[Store, Store] = {}
+    for access, store in strided.items():
+        odd = strided.get(replace(access, index=access.index + 1))
+        if odd and access.dtype == "f32" and store not in pairs.values():
+            pairs[store] = odd
+    return pairs
 
 
 def guess(extent: Dim, unknown: int = _GUESSED_EXTENT) -> int:
@@ -152,7 +138,9 @@ def prefetches(plan: Schedule, one: Pass) -> list[Access]:
         return []
     row, [var] = plan.rows[-1], one.loops
     rows_ahead = max(_LOOKED_UP_AHEAD // max(guess(var.extent), 1), 1)
-    picked = (coming_row(load, row, rows_ahead) for load in one.loads if load.index.stride(var) == 1)
+    later = {load for other in plan.passes[plan.passes.index(one) + 1 :] for load in other.loads}
+    loads = (load for load in one.loads if load.index.stride(var) == 1 and load not in later)
+    picked = (coming_row(load, row, rows_ahead) for load in loads)
     return [*filter(None, picked), *_streamed(plan, one)]
 
 
@@ -272,10 +260,14 @@ def _cost(option: Schedule, lanes: int) -> float:
 def _pass_cost(one: Pass, vector: Var | None, tiles: Container[Access], lanes: int) -> float:
     moving = (vector,) if vector else ()
     per_turn = work_cost(one.roots, moving) + len(one.totals) + len(one.stores)
-    for access in _accesses(one):
-        if vector:
-            is_load = all(access is not store.access for store in one.stores)
-            per_turn += _TILED_ACCESS_COST if access in tiles else access_cost(access, vector, lanes, is_load)
+    pairs = interleaved(one, vector)
+    alone = [store.access for store in one.stores if store not in pairs and store not in pairs.values()]
+    per_turn += _INTERLEAVING_COST * len(pairs)
+    for accesses, are_loads in ((one.loads, True), (alone, False)):
+        for access in accesses if vector else ():
+            per_turn += (
+                _TILED_ACCESS_COST if access in tiles else access_cost(access, moving[0], lanes, are_loads)
+            )
     return per_turn * _turns(one.loops, vector, lanes)
 
 

@@ -13,7 +13,7 @@ from kernelgen.c_loops import Lanes, Loops, Share, Span
 from kernelgen.c_schedule import Schedule, kept_rows, per_row_values, prefetches, work_cost
 from kernelgen.expressions import Writer
 from kernelgen.indices import Var
-from kernelgen.nest import TOTALS, Expr, Pass, constant
+from kernelgen.nest import TOTALS, Expr, Pass, constant, operands_first
 
 _RUN_LENGTH = 16384
 """A long sum is folded after this many elements, so that its rounding error stays small."""
@@ -29,6 +29,7 @@ class StageWriter:
         self.out, self.plan = out, plan
         self.loops = Loops(out, plan.blocks, lanes, share)
         self.accesses = Accesses(self.loops, plan)
+        self.prefetched = [access for one in plan.passes for access in prefetches(plan, one)]
         self.bound: set[Var] = set()
         self.kept = {} if plan.columns else kept_rows(plan.passes)
         self.row_scratch: dict[Expr, str] = {}
@@ -92,7 +93,8 @@ class StageWriter:
         self.bound -= set(loops)
 
     def _hoist(self, roots: list[Expr]) -> None:
-        name_lookups(self.out, roots, self.bound)
+        loads = [expr.detail for expr in operands_first(roots) if expr.op == "load"]
+        name_lookups(self.out, [*loads, *self.prefetched], self.bound)
         totals_at_hand = self.abreast is None or self.abreast in self.bound
         self.out.compute(
             roots,
@@ -113,8 +115,7 @@ class StageWriter:
         self.out.compute([*one.roots, *keep], partial(self._read, lanes))
         for expr, place in keep.items():
             self.out.line(f"fm_store_f32({place}, {self.out.names[expr]});")
-        for store in one.stores:
-            self.accesses.store(store, lanes)
+        self.accesses.store(one, lanes)
 
     def _neutral(self, total: Expr) -> str:
         return self.out.dialect.constant(constant(TOTALS[total.op][1], "float"))

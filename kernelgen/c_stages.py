@@ -6,7 +6,8 @@ from collections.abc import Hashable, Iterable, Sequence
 
 from kernelgen.c_lookups import write_check
 from kernelgen.c_loops import Share
-from kernelgen.c_schedule import schedule, with_long_rows
+from kernelgen.c_repeats import without_short_rows
+from kernelgen.c_schedule import schedule
 from kernelgen.c_stage import StageWriter
 from kernelgen.c_window import WindowWriter
 from kernelgen.c_window_schedule import window_schedule
@@ -28,7 +29,7 @@ def write_stages(out: Writer, group: Group, stages: Iterable[Stage], lanes: int)
         outline = _Outline()
         alike.setdefault(outline.of_stage(stage), []).append((stage, list(outline.buffers)))
     for turn, copies in enumerate(alike.values()):
-        stage = with_long_rows(copies[0][0], lanes)
+        stage = without_short_rows(copies[0][0], lanes)
         share = _share(group, [buffers for _, buffers in copies], turn)
         plan = schedule(stage, lanes)
         if window := window_schedule(stage, plan, lanes):

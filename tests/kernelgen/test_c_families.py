@@ -86,6 +86,8 @@ SHAPES = {
     "counted average": lambda b: pooled(b, "AveragePool", b.input(2, 2, 11, 35), 3, 1, 1),
     "global average": lambda b: b.op("NchwcGlobalAveragePool", b.input(2, 88, 9, 9), block=8),
     "nearest": lambda b: b.op("Resize", b.op("Exp", b.input(1, 3, 5, 19)), up=(1, 1, 2, 2)),
+    "nearest, run-time rows": lambda b: b.op("Resize", b.op("Exp", b.input(2, "N", "L")), up=(1, 2, 2)),
+    "nearest by three": lambda b: b.op("Resize", b.op("Exp", b.input(2, 5, 19)), up=(1, 3, 3)),
     "linear": lambda b: b.op("Resize", b.input(1, 3, 5, 19), up=(1, 1, 2, 2), mode="linear"),
     "shrunk": lambda b: b.op("Resize", b.input(2, 9, 63), up=(1, 2, 2), down=(1, 3, 3), mode="linear"),
     "bag": lambda b: bag(b, (50, 64), ("N", 21)),
