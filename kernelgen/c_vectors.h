@@ -143,8 +143,13 @@ FM_INLINE fm_float fm_held(fm_float x) {
 }
 
 // These pass a NaN on from either side: all ones is a NaN.
-FM_INLINE fm_float fm_max(fm_float a, fm_float b) { return (fm_float)((fm_int)fm_peak(a, b) | (a != a)); }
-FM_INLINE fm_float fm_min(fm_float a, fm_float b) { return (fm_float)((fm_int)fm_trough(a, b) | (a != a)); }
+#if FM_AVX2  // GCC would turn the plain form into a blend, which is slower.
+#define FM_KEEP_NAN(x, from) _mm256_or_ps(x, _mm256_cmp_ps(from, from, _CMP_UNORD_Q))
+#else
+#define FM_KEEP_NAN(x, from) (fm_float)((fm_int)(x) | (from != from))
+#endif
+FM_INLINE fm_float fm_max(fm_float a, fm_float b) { return FM_KEEP_NAN(fm_peak(a, b), a); }
+FM_INLINE fm_float fm_min(fm_float a, fm_float b) { return FM_KEEP_NAN(fm_trough(a, b), a); }
 
 // Leaves the whole vector's total in every lane.
 #define FM_FOLD_STEP(x, combine, distance) \
