@@ -1,5 +1,6 @@
 """Times gather, horizontal, window and depthwise kernels against stock ONNX Runtime, less its call cost.
 
+Where ONNX Runtime runs an NCHW op in its blocked layout, its reorders to and from that are not timed.
 Run from the repository root: python -m benchmarks.families [--only gather,depthwise] [--threads 2]
 """
 

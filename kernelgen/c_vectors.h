@@ -81,9 +81,10 @@ FM_INLINE fm_int fm_lane_numbers(void) { return (fm_int){FM_LIST(FM_PARTNER, 0)}
 FM_INLINE fm_bool fm_first_lanes(int count) { return fm_lane_numbers() < count; }
 
 // The lanes in which `first + lane * stride` is negative, for a stride of up to 2^24.
+// A comparison, joined with a constant mask, can crash GCC 12.
 FM_INLINE fm_bool fm_below(int64_t first, int32_t stride) {
     const int32_t near = first < -(1 << 30) ? -(1 << 30) : fm_least(first, 1 << 30);
-    return fm_lane_numbers() * stride < -near;
+    return (fm_lane_numbers() * stride + near) >> 31;
 }
 
 // first, first + 1, .. and from lane `count` on, the last of them again.

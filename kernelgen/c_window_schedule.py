@@ -19,7 +19,8 @@ from opgraph.dims import Dim
 _ACCUMULATORS = {4: 8, 8: 8, 16: 14}
 """By lanes. Eight hide the latency of two multiply-add units, and leave room for seven weights."""
 _LONGEST_UNROLLED_TAPS = 11
-_MOST_UNROLLED_EXPRESSIONS = 400
+_LONGEST_STRIP_CODE = 64
+"""In instructions for each accumulator. Every edge has a copy, and compiling them is what takes the time."""
 _LARGEST_SMALL_WINDOW = 64
 _TEST_COST = 2
 """Of a guard or an index that each output of a strip has to itself."""
@@ -86,23 +87,31 @@ def window_schedule(stage: Stage, plain: Schedule, lanes: int) -> WindowSchedule
     if not (is_irregular or is_narrow or is_small):
         return None
     stores = tuple(store for one in stage.passes if not one.loops for store in one.stores)
-    options = [
-        option
-        for along in reversed(stage.rows)
-        for unrolled in (None, *reversed(taps.loops))
-        for strip in [_strip(along, vector, lanes, max(_ACCUMULATORS[lanes] // len(taps.totals), 1))]
-        if _is_possible(option := WindowSchedule(stage.rows, taps, stores, vector, along, *strip, unrolled))
-    ]
-    if not options:
+    for most in (max(_ACCUMULATORS[lanes] // len(taps.totals), 1), 2, 1):
+        options = [
+            WindowSchedule(
+                stage.rows, taps, stores, vector, along, *_strip(along, vector, lanes, most), unrolled
+            )
+            for along in reversed(stage.rows)
+            for unrolled in (None, *reversed(taps.loops))
+        ]
+        options = list(filter(_is_possible, options))
+        costs = [(_cost(option, lanes), option) for option in (*options, *_staged(options, lanes))]
+        if short := [
+            pair
+            for pair in costs
+            if pair[0] * len(pair[1].turns) <= _LONGEST_STRIP_CODE * _ACCUMULATORS[lanes]
+        ]:
+            break
+    else:
         return None
-    best = min([*options, *_staged(options, lanes)], key=lambda option: _cost(option, lanes))
+    _, best = min(short, key=lambda pair: pair[0])
     best = replace(best, rows=_order(best, lanes))
     return replace(best, blocks=_blocks(best))
 
 
 def _staged(options: list[WindowSchedule], lanes: int) -> Iterator[WindowSchedule]:
-    taps = options[0].taps
-    if len(taps.totals) != 1 or taps.stores:
+    if not options or len((taps := options[0].taps).totals) != 1 or taps.stores:
         return
     [total] = taps.totals
     operand = total.factors[0] if total.op == "dot" else total.args[0]
@@ -126,12 +135,8 @@ def _strip(along: Var, vector: Var, lanes: int, most: int) -> tuple[tuple[int, .
 
 
 def _is_possible(option: WindowSchedule) -> bool:
-    if option.unrolled:
-        count, size = option.unrolled.extent, sum(1 for _ in operands_first(option.taps.roots))
-        if not isinstance(count, int) or count > _LONGEST_UNROLLED_TAPS:
-            return False
-        if size * (count + len(option.offsets)) > _MOST_UNROLLED_EXPRESSIONS:
-            return False
+    if option.unrolled and guess(option.unrolled.extent) > _LONGEST_UNROLLED_TAPS:
+        return False
     # A run-time extent is often 1, as a batch is, unless a window slides along it.
     sliding = [access.index for access in option.taps.loads if all(option.steps_of(access.index))]
     shares_loads = any(option.distinct(index) < len(option.turns) for index in sliding)

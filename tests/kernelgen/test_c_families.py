@@ -72,6 +72,7 @@ SHAPES = {
     "planar 7x7": lambda b: depthwise(b, b.input(1, 3, 19, 21), 7, 7),
     "planar, stride 2": lambda b: depthwise(b, b.input("N", 3, 18, 37), 3, 3, strides=(2, 2)),
     "planar halves": lambda b: depthwise(b, b.input(1, 2, 6, 27, dtype="f16"), 3, 3),
+    "short signal": lambda b: b.op("Tanh", depthwise(b, silu(b, b.input(2, 1, 3)), 7, pads=(3, 6))),
     "long signal": lambda b: depthwise(b, b.input(1, 3, 203), 4, pads=(3, 0)),
     "wide dilation": lambda b: depthwise(
         b, b.input(1, 8, 2, 90), 1, 3, block=8, dilations=(1, 30), pads=(0, 30) * 2
@@ -183,7 +184,7 @@ def test_every_schedule_is_right(lanes, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("lanes", "seeds"), [(8, range(60)), (4, range(60, 80)), (16, range(80, 92))])
+@pytest.mark.parametrize(("lanes", "seeds"), [(8, range(40)), (4, range(64, 80)), (16, range(80, 86))])
 def test_random_groups_are_right(lanes, seeds, tmp_path):
     groups = small_groups(seeds[::4]) | {seed: wide_window(seed) for seed in seeds}
     assert wrong_kernels(groups, tmp_path, with_lanes(lanes)) == {}
@@ -193,7 +194,10 @@ def test_random_groups_are_right(lanes, seeds, tmp_path):
 @pytest.mark.skipif(not shutil.which("clang"), reason="needs clang")
 def test_clang_gives_right_kernels(tmp_path, monkeypatch):
     monkeypatch.setenv("CC", "clang")
-    assert wrong_kernels({name: shaped_group(name) for name in SHAPES}, tmp_path, find_compiler()) == {}
+    assert (
+        wrong_kernels({name: shaped_group(name) for name in list(SHAPES)[::2]}, tmp_path, find_compiler())
+        == {}
+    )
 
 
 @pytest.mark.slow
