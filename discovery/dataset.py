@@ -30,7 +30,7 @@ def label_table(labels: Iterable[Label], origins: Mapping[str, Sequence[Origin]]
         unfused_peak_bytes=[label.unfused_peak_bytes or 0 for label in known],
         without_tensor_cores=[label.fused_kernel.resources.get("tensor_cores") == 0 for label in known],
         origins=found,
-        architectures=[frozenset(origin.architecture for origin in each) for each in found],
+        architectures=[frozenset(origin.architecture for origin in each) - {""} for each in found],
         frequency=[sum(origin.count for origin in each if origin.own_shapes) for each in found],
     )
     return table.set_axis([label.sample.key for label in known])

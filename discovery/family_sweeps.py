@@ -137,8 +137,9 @@ FAMILY_SWEEPS: Mapping[str, tuple[Sweep, ...]] = {
     "conv": (
         *_reaches("matmul_k", 32, 512),
         *_reaches("matmul_n", 32, 256),
-        *map(Resize, (32 * KIB, 2 * MIB, 256 * KIB)),
+        *_reaches("matmul_m", 49, 3136, 400),
     ),
+    "depthwise": (*_reaches("matmul_batch", 32, 1024, 192), *_reaches("matmul_m", 49, 3136, 400)),
     "gather": (
         *_reaches("row_width", 4, 256, 16, 1024),
         *_reaches("bag_size row_width", 2, (512, 64), (128, 8), (4, 512)),
@@ -157,3 +158,8 @@ FAMILY_SWEEPS: Mapping[str, tuple[Sweep, ...]] = {
     ),
 }  # fmt: skip
 """Families that are not here have the sweeps of `discovery.sweeps`."""
+
+
+def sweeps_key(sample: Sample) -> str:
+    """The sample's entry in `FAMILY_SWEEPS`."""
+    return "depthwise" if features_of(sample)["depthwise"] else sample.group.family

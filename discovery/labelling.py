@@ -3,33 +3,62 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from functools import partial
+from itertools import chain
 from typing import Any
 
-from discovery.miner import Mining
-from discovery.ordering import in_order
+from discovery.choosing import Chooser
+from discovery.hard_cases import ORIGIN
+from discovery.miner import Mined, Mining
+from discovery.ordering import at_other_shapes, in_order
 from discovery.progress import Progress, silent
+from discovery.topics import rival_takeovers
 from gpu_profiler.device import Device
 from gpu_profiler.profiling import Counts, profile
 from gpu_profiler.store import LabelStore
 from kernelgen.lowering import lowers_to_strides
 from opgraph.sample import Sample
 
-DEFAULT_BUDGET_S = 330.0
+DEFAULT_BUDGET_S = 390.0
 
 
 def label(
-    mining: Mining, device: Device[Any], store: LabelStore, budget_s: float, progress: Progress = silent
+    mining: Mining,
+    device: Device[Any],
+    store: LabelStore,
+    budget_s: float,
+    progress: Progress = silent,
+    seed: int = 0,
 ) -> Counts:
-    """Measures the mined samples and their sweeps, the most useful first. A rerun goes on from there."""
+    """Measures the mined samples and their sweeps, the most useful first. A rerun goes on from there.
 
-    def samples() -> Iterator[Sample]:
-        # Origins go in first, so that no interrupt can leave a label without them.
-        for mined in in_order(mining):
-            if lowers_to_strides(mined.sample.group):
-                store.add_origins({mined.sample.key: mined.origins})
-                yield mined.sample
+    The profiler asks for samples only between its batches, so choosing never runs beside a CPU timer.
+    """
+    stored = store.labels(device.info)
+    origins, models = store.origins(), {ORIGIN.model, *(model.name for model in mining.models)}
+    # The profiler passes over those of these that are fresh, and measures the stale ones again.
+    earlier = [
+        each.sample for each in stored if any(o.model in models for o in origins.get(each.sample.key, ()))
+    ]
+    chosen = Chooser(partial(store.label, device.info), stored).choose(in_order(mining, seed))
+    samples = chain(earlier, to_measure(chosen, mining, store))
+    return label_samples("labelling", samples, device, store, budget_s, progress)
 
-    return label_samples("labelling", samples(), device, store, budget_s, progress)
+
+def to_measure(chosen: Iterable[Mined], mining: Mining, store: LabelStore) -> Iterator[Sample]:
+    """Origins go in first, so that no interrupt can leave a label without them."""
+    mined_takeovers = {mined.sample.key: mined for mined in mining.takeovers}
+    for mined in chosen:
+        if not lowers_to_strides(mined.sample.group):
+            continue
+        rivals = [
+            mined_takeovers.get(sample.key) or replace(at_other_shapes(mined), sample=sample)
+            for sample in (rival_takeovers(mined.sample) if mined_takeovers else ())
+        ]
+        for each in (mined, *rivals):
+            store.add_origins({each.sample.key: each.origins})
+            yield each.sample
 
 
 def label_samples(

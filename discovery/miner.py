@@ -46,6 +46,8 @@ class Model:
 class Mined:
     sample: Sample
     origins: tuple[Origin, ...]
+    applied: bool = True
+    """False if it is only in graphs as they are written, and not in those that `apply` would fuse."""
 
     @property
     def frequency(self) -> int:
@@ -147,19 +149,26 @@ class _Tally:
     def __init__(self) -> None:
         self._samples: dict[str, Sample] = {}
         self._origins: defaultdict[str, list[Origin]] = defaultdict(list)
+        self._applied: set[str] = set()
 
     def add(self, model: Model, places_by_graph: Iterable[tuple[Graph, Iterable[Place]]]) -> None:
         """A place that optimising left alone is in both of a model's graphs, and counts once."""
         counts: Counter[str] = Counter()
         for graph, places in places_by_graph:
             samples = [sample_of(graph, place) for place in places]
-            self._samples = {sample.key: sample for sample in samples} | self._samples
+            for sample in samples:
+                self._samples.setdefault(sample.key, sample)
             counts |= Counter(sample.key for sample in samples)
+            if graph is (model.optimised or model.graph):
+                self._applied.update(sample.key for sample in samples)
         for key, count in counts.items():
             self._origins[key].append(Origin(model.name, model.architecture, count, own_shapes=True))
 
     def mined(self) -> tuple[Mined, ...]:
-        return tuple(Mined(self._samples[key], tuple(origins)) for key, origins in self._origins.items())
+        return tuple(
+            Mined(self._samples[key], tuple(origins), key in self._applied)
+            for key, origins in self._origins.items()
+        )
 
 
 def _mine_model(model: Model, target: str, merges: _Tally, patterns: _Tally, takeovers: _Tally) -> None:

@@ -1,21 +1,22 @@
-"""The order in which samples get the budget. Every prefix of it is a useful training set.
+"""The order in which samples are offered for labelling. Every prefix of it is a useful training set.
 
 Time is shared out between kinds of sample, and within a kind between classes of group. Within a class
 the architectures take turns, and each offers its frequent and costly samples first, one for each
-structure before a second of any: a sample is most uncertain while nothing like it has been measured.
-No label has a say, so a rerun meets the same order and goes on where the last one stopped.
+structure before a second of any. No label has a say: the order follows from the models and the seed.
 """
 
 from __future__ import annotations
 
 import heapq
 import math
+import random
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from itertools import zip_longest
 
-from discovery.family_sweeps import FAMILY_SWEEPS
+from discovery.family_sweeps import FAMILY_SWEEPS, sweeps_key
+from discovery.hard_cases import hard_cases
 from discovery.merges import MAX_OPS
 from discovery.miner import Mined, Mining, structure_of
 from discovery.sweeps import BROADCAST_SWEEPS, HUGE_SWEEPS, SWEEPS, TAKEOVER_SWEEPS, Sweep, swept
@@ -33,7 +34,10 @@ PATTERN_OPS = range(3, 17)
 """Two ops are a merge, and a reviewer cannot read a pattern of many more than a dozen."""
 MAX_ELEMENTS = 2**26
 """Over all of a group's values, which verifying holds as float64. A larger sample is only swept."""
-_LEAST_FAMILY_SHARE = 0.1
+_LEAST_FAMILY_SHARE = 0.06
+_NOT_APPLIED_WORTH = 0.2
+_SEED_DOUBLINGS = 3
+"""How far the seed may move a sample's worth."""
 
 # What a label costs, roughly. These only order the samples.
 _LABEL_S, _OP_S, _ELEMENT_S = 0.06, 0.005, 15e-9
@@ -42,26 +46,27 @@ _DENSE_LABEL_S, _PRODUCT_S = 0.2, 0.6e-9
 Stream = Iterator[Mined]
 
 
-def in_order(mining: Mining) -> Stream:
+def in_order(mining: Mining, seed: int = 0) -> Stream:
     """Each mined sample and each of its sweeps, once. Sweeps are made only as they are asked for."""
     limits = LIMITS[mining.target]
-    merges, other_merges = _classes_by_family(mining.merges)
-    takeovers, other_takeovers = _classes_by_family(mining.takeovers)
+    merges, other_merges = _classes_by_family(mining.merges, seed)
+    takeovers, other_takeovers = _classes_by_family(mining.takeovers, seed)
     others = list(zip(_stakes(other_merges + other_takeovers), other_merges + other_takeovers, strict=True))
     costly_producers = [[m for m in members if _has_costly_producer(m.sample)] for members in merges]
     last_merges = _last_merges(mining)
     shares = [
-        (19, _shared_out(map(iter, merges))),
-        (16, _shared_out(_sweeps(members, SWEEPS, limits) for members in merges)),
+        (22, _shared_out(map(iter, merges))),
+        (14, _shared_out(_sweeps(members, SWEEPS, limits) for members in merges)),
         (3, _shared_out(_sweeps(members, BROADCAST_SWEEPS, limits) for members in costly_producers)),
-        (4, _shared_out(map(iter, takeovers))),
+        (5, _shared_out(map(iter, takeovers))),
         (7, _shared_out(_sweeps(members, TAKEOVER_SWEEPS, limits) for members in takeovers)),
-        (3, iter(_by_worth(mining.patterns))),
+        (3, iter(_by_worth(mining.patterns, seed))),
+        (6, hard_cases(mining)),
         (1, _shared_out(map(iter, last_merges))),
         (2, _shared_out(_sweeps(members, SWEEPS, limits) for members in last_merges)),
-        (3, _shared_out(_sweeps(members, HUGE_SWEEPS, limits) for members in merges + takeovers)),
-        (24, _weighted_merge((stake, iter(members)) for stake, members in others)),
-        (18, _weighted_merge((stake, _family_sweeps(members, limits)) for stake, members in others)),
+        (2, _shared_out(_sweeps(members, HUGE_SWEEPS, limits) for members in merges + takeovers)),
+        (30, _weighted_merge((stake, iter(members)) for stake, members in others)),
+        (16, _weighted_merge((stake, _family_sweeps(members, limits)) for stake, members in others)),
     ]
     mined_by_key = {m.sample.key: m for m in (*mining.patterns, *mining.merges, *mining.takeovers)}
     given = set()
@@ -69,6 +74,10 @@ def in_order(mining: Mining) -> Stream:
         if mined.sample.key not in given:
             given.add(mined.sample.key)
             yield mined_by_key.get(mined.sample.key, mined)
+
+
+def at_other_shapes(mined: Mined) -> Mined:
+    return replace(mined, origins=tuple(replace(origin, own_shapes=False) for origin in mined.origins))
 
 
 def leading_patterns(mining: Mining) -> list[list[Mined]]:
@@ -89,19 +98,20 @@ def _products_in(sample: Sample) -> int:
     return sum(size_of(product(geometry_of(node, group.types).loops), {}) for node in dense)
 
 
-def _cost_s(mined: Mined) -> float:
-    cost_s = (
+def cost_s(mined: Mined) -> float:
+    """About how long its label takes."""
+    streaming_s = (
         _LABEL_S
         + _OP_S * min(len(mined.sample.group.nodes), MAX_OPS)
         + _ELEMENT_S * elements_in(mined.sample)
     )
     products = _products_in(mined.sample)
-    return cost_s + (_DENSE_LABEL_S + _PRODUCT_S * products if products else 0)
+    return streaming_s + (_DENSE_LABEL_S + _PRODUCT_S * products if products else 0)
 
 
 def _stakes(classes: Sequence[Sequence[Mined]]) -> list[float]:
     """A class's share grows slowly with the models' time in it, and a rare family gets a share too."""
-    shares = [float(sum(mined.frequency * _cost_s(mined) for mined in members) ** 0.4) for members in classes]
+    shares = [float(sum(_places(mined) * cost_s(mined) for mined in members) ** 0.4) for members in classes]
     families = [members[0].sample.group.family for members in classes]
     totals: defaultdict[str, float] = defaultdict(float)
     for family, share in zip(families, shares, strict=True):
@@ -110,18 +120,28 @@ def _stakes(classes: Sequence[Sequence[Mined]]) -> list[float]:
     return [share * max(1, least / totals[family]) for family, share in zip(families, shares, strict=True)]
 
 
+def _places(mined: Mined) -> float:
+    return mined.frequency * (1 if mined.applied else _NOT_APPLIED_WORTH)
+
+
 def _worth(mined: Mined) -> float:
     """Grows with frequency and size, until a sample is so large that it costs more than it tells."""
-    return mined.frequency * math.sqrt(elements_in(mined.sample)) / _cost_s(mined)
+    return _places(mined) * math.sqrt(elements_in(mined.sample)) / cost_s(mined)
 
 
-def _by_worth(samples: Iterable[Mined]) -> list[Mined]:
-    return sorted(samples, key=lambda mined: (-_worth(mined), mined.sample.key))
+def _by_worth(samples: Iterable[Mined], seed: int = 0) -> list[Mined]:
+    def shaken(mined: Mined) -> float:
+        luck = random.Random(f"{seed} {mined.sample.key}").random()
+        return float(_worth(mined) * 2 ** (_SEED_DOUBLINGS * luck))
+
+    return sorted(samples, key=lambda mined: (-shaken(mined), mined.sample.key))
 
 
-def _classes_by_family(samples: Sequence[Mined]) -> tuple[list[list[Mined]], list[list[Mined]]]:
+def _classes_by_family(samples: Sequence[Mined], seed: int) -> tuple[list[list[Mined]], list[list[Mined]]]:
     """The classes of pointwise, reduce and layout groups, and those of the other families."""
-    classes = _classes(samples, lambda mined: (topic_of(mined.sample), mined.sample.group.family in PLAIN))
+    classes = _classes(
+        _by_worth(samples, seed), lambda mined: (topic_of(mined.sample), mined.sample.group.family in PLAIN)
+    )
     plain = [members for members in classes if members[0].sample.group.family in PLAIN]
     return plain, [members for members in classes if members[0].sample.group.family not in PLAIN]
 
@@ -148,7 +168,7 @@ def _classes(samples: Iterable[Mined], class_of: Callable[[Mined], Hashable]) ->
             _in_turns(_grouped(own, lambda mined: structure_of(mined.sample.group)))
             for own in _grouped(members, lambda mined: mined.origins[0].architecture)
         )
-        for members in _grouped(_by_worth(samples), class_of)
+        for members in _grouped(samples, class_of)
     ]
 
 
@@ -170,12 +190,12 @@ def _sweeps(samples: Sequence[Mined], sweeps: Sequence[Sweep], limits: Limits) -
     for lap in range(start, start + len(sweeps)):
         for at, mined in enumerate(samples):
             if sample := swept(mined.sample, sweeps[(at + lap) % len(sweeps)], limits):
-                yield Mined(sample, tuple(replace(origin, own_shapes=False) for origin in mined.origins))
+                yield replace(at_other_shapes(mined), sample=sample)
 
 
 def _family_sweeps(samples: Sequence[Mined], limits: Limits) -> Stream:
-    families = _grouped(samples, lambda mined: mined.sample.group.family)
-    return _shared_out(_sweeps(own, FAMILY_SWEEPS[own[0].sample.group.family], limits) for own in families)
+    families = _grouped(samples, lambda mined: sweeps_key(mined.sample))
+    return _shared_out(_sweeps(own, FAMILY_SWEEPS[sweeps_key(own[0].sample)], limits) for own in families)
 
 
 def _shared_out(streams: Iterable[Stream]) -> Stream:
@@ -189,7 +209,7 @@ def _weighted_merge(shares: Iterable[tuple[float, Stream]]) -> Stream:
         spent_s = 0.0
         for mined in stream:
             if elements_in(mined.sample) <= MAX_ELEMENTS:
-                spent_s += _cost_s(mined)
+                spent_s += cost_s(mined)
                 yield spent_s / share, mined
 
     merged = heapq.merge(*(stamped(*pair) for pair in shares), key=lambda stamp: stamp[0])

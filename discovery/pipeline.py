@@ -39,7 +39,7 @@ def discover(
 ) -> Discovery:
     """Without a device nothing is measured: the labels are the store's, or else the shipped ones."""
     if device:
-        counts = label(mining, device, store, _MINED_SHARE * budget_s, progress)
+        counts = label(mining, device, store, _MINED_SHARE * budget_s, progress, seed)
         source = Source(store, device.info, device, budget_s - counts.elapsed_s, progress)
     else:
         source = stored_source(store, mining.target, shipped_labels)

@@ -4,15 +4,16 @@ from __future__ import annotations
 
 import re
 from dataclasses import dataclass, replace
+from functools import cache
 
 from featurize import features_of
 from featurize.classes import PLAIN, VENDORED, class_of
 from opgraph.group import Group
 from opgraph.inference import operand_names
 from opgraph.ops import OPS
-from opgraph.sample import Sample
-from rule_export.matching import class_pattern_of, pattern_of, rewrite_of
-from rule_export.rules import ANYTHING, Call, Condition, MergePattern, OpPattern, Pattern
+from opgraph.sample import Sample, sample_of
+from rule_export.matching import class_pattern_of, covers, pattern_of, rewrite_of
+from rule_export.rules import ANYTHING, Call, Condition, MergePattern, OpPattern, Pattern, Rule
 
 _OPS_IN_A_NAME = 4
 _DENSE = frozenset({"matmul", "conv", "attention"})
@@ -36,10 +37,29 @@ class Topic:
         """Whether it holds a matmul or conv, which a model spends most of its time in."""
         return not _DENSE.isdisjoint(self.classes)
 
+    def falls_under(self, rule: Rule) -> bool:
+        """Whether the rule's pattern and rewrite speak for the samples of this topic."""
+        if not isinstance(self.pattern, OpPattern):
+            return self.rewrite == rule.rewrite and covers(rule.pattern, self.pattern)
+        wider = [class_takeover(self.op_class)] if self.kind == "takeover" else []
+        return any(rule.pattern.key == pattern.key for pattern in (self.pattern, *wider))
+
+    @property
+    def op_class(self) -> str:
+        """Of the op that a takeover is about."""
+        assert isinstance(self.pattern, OpPattern)
+        op = self.pattern.steps[0].op
+        return OPS[op].kind if op in OPS else op
+
     @property
     def is_streaming_edge(self) -> bool:
         """Whether it is a producer and a consumer that read each element as they come to it."""
         return isinstance(self.pattern, MergePattern) and self.classes <= {"gather"}
+
+
+@cache
+def class_takeover(op_class: str) -> OpPattern:
+    return OpPattern((Call(op_class, ("x0",)),))
 
 
 def topic_of(sample: Sample) -> Topic:
@@ -50,6 +70,24 @@ def topic_of(sample: Sample) -> Topic:
     depthwise = features_of(sample)["depthwise"]
     name = topic.name.replace("conv", "depthwise") if depthwise else topic.name
     return replace(topic, name=name, given=(*topic.given, Condition("depthwise", "==", depthwise)))
+
+
+def rival_takeovers(sample: Sample) -> list[Sample]:
+    """The takeover of a merge's lone depthwise conv, window or gather.
+
+    Our kernel for such an op can be several times the vendor's speed. A merge then wins against the
+    vendor even where it loses against taking the op over.
+    """
+    if len(sample.parts) != 2 or not features_of(sample)["vendor_parts"]:
+        return []
+    nodes = sample.group.nodes
+    lone = (part for part in sample.parts if len(part) == 1 and nodes[part[0]].kind in VENDORED)
+    takeovers = (sample_of(sample.group, [part]) for part in lone)
+    return [
+        takeover
+        for takeover in takeovers
+        if takeover.group.family in ("window", "gather") or features_of(takeover)["depthwise"]
+    ]
 
 
 def _by_parts(sample: Sample) -> Topic:
@@ -70,7 +108,7 @@ def _takeover(sample: Sample) -> Topic:
     dtype = str(features_of(sample)["dtype"])
     given, suffix = (Condition("dtype", "==", dtype),), f"_{dtype}" * (dtype != "f32")
     if (own := class_of(sample.group, sample.parts[0])) in VENDORED:
-        pattern = OpPattern((Call(own, ("x0",)),))
+        pattern = class_takeover(own)
         return Topic("takeover", f"take_over_{own}{suffix}", pattern, given, classes=frozenset({own}))
     name = f"take_over_{_snake_case(sample.group.nodes[0].op)}{suffix}"
     return Topic("takeover", name, _single_op(sample.group), given)

@@ -55,6 +55,7 @@ def profile(
     models: options.Models = None,
     target: options.Target = options.TargetChoice.auto,
     budget: options.Budget = None,
+    seed: options.Seed = 0,
     dim: options.Dims = None,
     threads: options.Threads = 1,
     device: options.Device = 0,
@@ -73,7 +74,9 @@ def profile(
         print_mining(prepared.mining)
         counts = Counts()
         if prepared.device:
-            counts = label(prepared.mining, prepared.device, prepared.labels, prepared.budget_s, progress)
+            counts = label(
+                prepared.mining, prepared.device, prepared.labels, prepared.budget_s, progress, seed
+            )
         progress.finish_stage()
         _print_counts(counts, prepared)
     picked = prepared.mining.target
