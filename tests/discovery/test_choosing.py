@@ -73,9 +73,8 @@ def test_a_merge_with_a_gather_brings_its_takeover():
 
 
 def test_samples_lie_close_on_both_sides_of_a_threshold():
-    rules = parse_rules(
-        "rule r for cpu { pattern pointwise -> pointwise guard bytes_moved >= 8 KiB and ops <= 2 rewrite fuse }"
-    )
+    guard = "bytes_moved >= 8 KiB and ops <= 2"
+    rules = parse_rules(f"rule r for cpu {{ pattern pointwise -> pointwise guard {guard} rewrite fuse }}")
     near = [features_of(mined.sample) for mined in around_thresholds(rules, mining_of("lstm"))]
     sizes = [features["bytes_moved"] for features in near if features["ops"] == 2]
     assert any(4096 <= size < 8192 for size in sizes) and any(8192 <= size <= 16384 for size in sizes)
