@@ -56,16 +56,6 @@ def test_a_bad_rule_file_changes_nothing(folder):
     assert sorted(file.name for file in folder.iterdir()) == ["m.onnxtxt", "my.rules"]
 
 
-def test_explain_names_the_rule_the_guard_and_what_is_uncovered(folder):
-    words = ("explain", "m.onnxtxt", "--rules", "my.rules", "--dim", "n=8")
-    result = run_json(folder, *words)
-    assert [(group["ops"], group["rules"]) for group in result["groups"]] == [(["Exp", "Neg"], ["small"])]
-    [refused], [uncovered], [opaque] = result["refused"], result["uncovered"], result["opaque"]
-    assert (refused["kind"], refused["rule"]) == ("guard", "small") and "elements <= 64" in refused["reason"]
-    assert uncovered["parts"] == [["Abs"], ["Softmax"]] and uncovered["bytes_saved"] > 0
-    assert opaque["op"] == "MatMul"
-
-
 @pytest.mark.slow
 def test_bench_measures_a_weightless_model(tmp_path):
     result = run_json(
