@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 import os
+import re
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -74,7 +75,7 @@ def _parsed(file: Path) -> onnx.ModelProto:
         raise ModelError("the file is empty; download or export the model again")
     try:
         if file.suffix.lower() == _TEXT:
-            proto = onnx.parser.parse_model(data.decode("utf-8-sig"))
+            proto = onnx.parser.parse_model(re.sub("\r\n?", "\n", data.decode("utf-8-sig")))
         else:
             proto = onnx.ModelProto.FromString(data)
     except Exception as error:  # The parsers are C++, whose exceptions arrive under many types.

@@ -29,8 +29,11 @@ def test_a_missing_path_is_an_error(tmp_path):
         find_models([tmp_path / "nowhere"])
 
 
-def test_reads_text_whatever_the_case_of_its_suffix(tmp_path):
-    (tmp_path / "m.OnnxTxt").write_text("# A comment.\n" + onnx.printer.to_text(parse(RELU)))
+@pytest.mark.parametrize("line_end", ["\n", "\r\n", "\r"])
+def test_reads_text_whatever_its_line_ends_and_the_case_of_its_suffix(tmp_path, line_end):
+    (tmp_path / "m.OnnxTxt").write_text(
+        "# A comment.\n" + onnx.printer.to_text(parse(RELU)), newline=line_end
+    )
     assert [node.op for node in load(tmp_path / "m.OnnxTxt").graph.nodes] == ["Relu"]
 
 
