@@ -67,6 +67,17 @@ def joined_queries(b):
     attend(b, q, b.input(1, 2, 11, 8), b.input(1, 2, 11, 8), "added")
 
 
+def constant_memory(b):
+    weights = b.op("Softmax", b.op("MatMul", b.input(3, 10, 8), b.weight(8, 40)), axes=(2,))
+    b.op("MatMul", weights, b.weight(40, 24))
+
+
+def padded_and_reversed(b):
+    k = b.op("Pad", b.input(1, 2, 30, 5), pads=(0, 0, 2, 1, 0, 0, 3, 2), value=0.5)
+    v = b.op("Slice", b.input(1, 2, 35, 16), axes=(2,), starts=(34,), ends=(-1,), steps=(-1,))
+    attend(b, b.input(1, 2, 18, 8), k, v, "padding")
+
+
 # Each reaches a different path, at sizes that leave tails.
 SHAPES = {
     "one block": simple(49, 49, 32, mask="added"),
@@ -81,6 +92,8 @@ SHAPES = {
     "keys across, in place": across(1, 400),
     "keys across, in halves": across(20, 75, "f16"),
     "two layouts": built(two_layouts),
+    "constant keys and values": built(constant_memory),
+    "padded keys, reversed values": built(padded_and_reversed),
     "joined queries": built(joined_queries),
 }
 
@@ -155,6 +168,7 @@ SPECIALS = {
 @pytest.mark.parametrize("weighting", WEIGHTS)
 def test_masks_and_special_values_give_what_onnx_runtime_gives(kernels, weighting):
     group = MASKED[weighting]
+    assert tiling(attentions(group)[0], 8).skips == (weighting != "general")
     unfused = session(to_onnx(group))
     [first, second] = (node for node in group.nodes if node.op == "MatMul")
     [k, mask] = (node.inputs[-1] for node in group.nodes if node.op in ("Transpose", "Add"))
