@@ -94,12 +94,13 @@ FM_INLINE fm_bool_stored fm_narrow_bool(fm_bool x) { return fm_narrow_u8(-x); }
 #define FM_STRIDED(p, lane) ((lane) < count ? p[(lane) * stride] : 0)
 
 // Loads of the lanes that a mask picks, which touch no other element and give 0 in its place.
-#define FM_WHERE_BY_LANE(T, p, stride, mask) ({                              \
-    fm_##T##_stored picked = {0};                                            \
-    if (stride == 1 && !fm_any(~mask)) memcpy(&picked, p, sizeof picked);    \
-    else for (int lane = 0; lane < FM_LANES; lane++)                         \
-        if (mask[lane]) picked[lane] = p[lane * stride];                     \
-    picked;                                                                  \
+// They are volatile because GCC 12 crashes when it vectorises this loop.
+#define FM_WHERE_BY_LANE(T, p, stride, mask) ({                                                \
+    fm_##T##_stored picked = {0};                                                              \
+    if (stride == 1 && !fm_any(~mask)) memcpy(&picked, p, sizeof picked);                      \
+    else for (int lane = 0; lane < FM_LANES; lane++)                                           \
+        if (mask[lane]) picked[lane] = ((const volatile fm_##T##_element *)p)[lane * stride];  \
+    picked;                                                                                    \
 })
 
 FM_INLINE fm_float fm_masked(const float *p, fm_bool mask) {

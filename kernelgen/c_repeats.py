@@ -23,7 +23,9 @@ def without_short_rows(stage: Stage, lanes: int) -> Stage:
     if any(access.guards or lookups_in(access.index) for access in loads):
         return stage
     looped = [stage, *_merged(stage, lanes)]
-    ways = [(1.0, way) for way in looped] + [(_WORTH_UNROLLING, way) for one in looped for way in _unrolled(one)]
+    ways = [(1.0, way) for way in looped] + [
+        (_WORTH_UNROLLING, way) for one in looped for way in _unrolled(one)
+    ]
     return min(ways, key=lambda way: cost_of(way[1], lanes) / way[0])[1] if len(ways) > 1 else stage
 
 
@@ -63,4 +65,6 @@ def _unrolled(stage: Stage) -> Iterator[Stage]:
 
 
 def _stores(one: Pass, values: Mapping[Var, Index], done: dict[Expr, Expr]) -> tuple[Store, ...]:
-    return tuple(Store(substituted_access(s.access, values), substituted(s.value, values, done)) for s in one.stores)
+    return tuple(
+        Store(substituted_access(s.access, values), substituted(s.value, values, done)) for s in one.stores
+    )

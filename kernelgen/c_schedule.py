@@ -7,11 +7,10 @@ from collections.abc import Container, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 
 from kernelgen.c_leaves import reach
-from kernelgen.c_lookups import coming_row
 from kernelgen.formula import PRIMITIVE_COSTS
-from kernelgen.indices import Index, Var
+from kernelgen.indices import Var
 from kernelgen.nest import Access, Expr, Pass, Stage, Store, operands_first
-from opgraph.dims import Dim, product
+from opgraph.dims import Dim
 
 # Sizes are in elements, and costs in vector instructions.
 TASK_SIZE = 4096
@@ -32,11 +31,8 @@ _MOST_KEPT = 4
 _WORTH_KEEPING = 3
 _MOST_COLUMNS = 512
 _LONGEST_BATCHED_ROW = 384
-_BATCH_ROWS = 16
+BATCH_ROWS = 16
 _WORTH_BATCHING = 8
-_LEAST_PREFETCHED = 32768
-_STRIDED_ROWS_AHEAD = 8
-_LOOKED_UP_AHEAD = 768
 
 Loops = tuple[Var, ...]
 
@@ -126,44 +122,6 @@ def kept_rows(passes: Iterable[Pass]) -> dict[Expr, Pass]:
         for expr in operands_first(one.roots, lambda expr: expr.is_total or expr in kept):
             first.setdefault((one.loops, expr), one)
     return kept
-
-
-def prefetches(plan: Schedule, one: Pass) -> list[Access]:
-    """What a pass along a row asks the cache for, where the CPU's own prefetcher would be late.
-
-    In a running model most tensors start out cold. Passes take turns at reading, computing and
-    writing, so each fetches for its neighbours; and short runs of a strided operand look random.
-    """
-    if plan.columns or not plan.rows or len(one.loops) != 1 or guess(one.extent) > TASK_SIZE:
-        return []
-    row, [var] = plan.rows[-1], one.loops
-    rows_ahead = max(_LOOKED_UP_AHEAD // max(guess(var.extent), 1), 1)
-    later = {load for other in plan.passes[plan.passes.index(one) + 1 :] for load in other.loads}
-    loads = (load for load in one.loads if load.index.stride(var) == 1 and load not in later)
-    picked = (coming_row(load, row, rows_ahead) for load in loads)
-    return [*filter(None, picked), *_streamed(plan, one)]
-
-
-def _streamed(plan: Schedule, one: Pass) -> list[Access]:
-    row, [var] = plan.rows[-1], one.loops
-    if guess(product(loop.extent for loop in (*plan.rows, var)), _LEAST_PREFETCHED) < _LEAST_PREFETCHED:
-        return []
-    alike = [other for other in plan.passes if other.loops == one.loops]
-    at = alike.index(one)
-    if len(alike) == 1:
-        loads, rows_ahead = [a for a in one.loads if a.index.stride(row) != var.extent], _STRIDED_ROWS_AHEAD
-    else:
-        loads, rows_ahead = alike[0].loads if at == 1 else [], _BATCH_ROWS if plan.batched else 1
-
-    def is_streamed(access: Access) -> bool:
-        return access not in plan.tiles and access.index.stride(var) == 1 and bool(access.index.stride(row))
-
-    later = {row: Index.of(row) + rows_ahead}
-    stores = [store.access for following in alike[at + 1 : at + 2] for store in following.stores]
-    return [
-        *(replace(load, index=load.index.substitute(later)) for load in filter(is_streamed, loads)),
-        *filter(is_streamed, stores),
-    ]
 
 
 def per_row_values(one: Pass) -> list[Expr]:
@@ -294,7 +252,7 @@ def _blocks(option: Schedule, divisible: Loops) -> dict[Var, int]:
             narrow = guess(option.rows[-1].extent) < _TILE_ROWS
             wishes[vector] = _TILE_SIZE // (_TRANSPOSE_SIDE if narrow else _TILE_ROWS)
     if option.batched:
-        wishes[option.rows[-1]] = _BATCH_ROWS
+        wishes[option.rows[-1]] = BATCH_ROWS
     elif option.tiles:
         widest = max(v.extent if isinstance(v.extent, int) else _TILE_SIZE for v in option.tiles.values())
         wishes[option.rows[-1]] = max(_TILE_SIZE // widest // _TILE_ROWS, 1) * _TILE_ROWS

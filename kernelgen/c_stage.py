@@ -10,7 +10,8 @@ from kernelgen.c_accesses import Accesses, pitch
 from kernelgen.c_leaves import address
 from kernelgen.c_lookups import name_lookups, with_named_lookups
 from kernelgen.c_loops import Lanes, Loops, Share, Span
-from kernelgen.c_schedule import Schedule, kept_rows, per_row_values, prefetches, work_cost
+from kernelgen.c_prefetch import prefetches
+from kernelgen.c_schedule import Schedule, kept_rows, per_row_values, work_cost
 from kernelgen.expressions import Writer
 from kernelgen.indices import Var
 from kernelgen.nest import TOTALS, Expr, Pass, constant, operands_first

@@ -76,7 +76,9 @@ class Staging:
         values = {}
         for slide, place in zip(self.slides, map(Index.of, places), strict=True):
             base = Index.of(_base(slide.row))
-            values[slide.row], values[slide.tap] = (base, place) if slide.stride > 1 else (base + place, Index())
+            values[slide.row], values[slide.tap] = (
+                (base, place) if slide.stride > 1 else (base + place, Index())
+            )
         return self._element([Index.of(place) for place in places]), substituted(self.operand, values)
 
     def _element(self, coordinates: Sequence[Index]) -> Access:

@@ -62,5 +62,7 @@ class TurnedStores:
         if access not in self.names:
             self.loops.out.line(store_line(access, value, lanes))
             return
-        pixel = " + ".join(f"{self.loops.steps_taken(row)} * {access.index.stride(row)}" for row in self.pixels)
+        pixel = " + ".join(
+            f"{self.loops.steps_taken(row)} * {access.index.stride(row)}" for row in self.pixels
+        )
         self.loops.out.line(f"fm_store_f32(&{self.names[access]}[({pixel}) * FM_LANES], {value});")
