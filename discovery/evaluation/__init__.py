@@ -1,0 +1,1 @@
+"""Compares fusion policies by timing their plans for the regions of models."""

@@ -1,0 +1,36 @@
+"""The comparison that ends a discovery."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Sequence
+
+from discovery.classifier import Classifier
+from discovery.evaluation.entrants import policy_of
+from discovery.evaluation.policies import rules_policy
+from discovery.evaluation.referee import Referee
+from discovery.evaluation.report import Report
+from discovery.evaluation.store import PlanStore
+from discovery.miner import Mining
+from discovery.sources import Source
+from rule_export.rules import Rule
+
+
+def compare(
+    mining: Mining,
+    trained_on: Collection[str],
+    rules: Sequence[Rule],
+    classifier: Classifier,
+    source: Source,
+    plans: PlanStore,
+    seed: int = 0,
+) -> Report | None:
+    """On the held-out models, or on all if none is, with what is left of the source's budget.
+
+    Without a device only stored timings count. None if no region could be judged.
+    """
+    models = [model for model in mining.models if model.architecture not in trained_on] or mining.models
+    referee = Referee(models, plans, source.info, source.device, source.progress)
+    entrants = {"classifier": policy_of(classifier), "rules": rules_policy(rules)}
+    report = referee.judge(entrants, source.left_s, seed)
+    source.left_s -= report.spent_s
+    return report if report.plain or report.dense else None

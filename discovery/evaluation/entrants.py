@@ -1,0 +1,107 @@
+"""Our two entrants, the rules and the classifier, and what they had seen of the models that judge them."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cache
+
+import pandas as pd
+
+from discovery.classifier import Classifier, train
+from discovery.dataset import decisions
+from discovery.evaluation.policies import Policy, classifier_policy, rules_policy
+from discovery.evaluation.referee import Entrant
+from discovery.miner import Mining
+from discovery.progress import Progress, silent
+from discovery.sources import HOW_TO_GET_LABELS, MIN_LABELS, Source
+from discovery.starter import starter_rules
+from featurize import features_of
+from featurize.table import feature_table
+from gpu_profiler.store import LabelStore
+from opgraph.errors import FusemineError
+from opgraph.sample import Sample
+from rule_export.matching import matches
+from rule_export.rules import Rule
+
+
+@dataclass(frozen=True)
+class Entrants:
+    policies: Mapping[str, Entrant]
+    rules: Mapping[str, Sequence[Rule]]
+    """Those that each architecture is planned with."""
+
+
+def leaving_each_out(mining: Mining, source: Source, seed: int, progress: Progress = silent) -> Entrants:
+    """For each architecture, starter rules and a classifier from the labels that it had no part in."""
+    table, architectures = source.table(), sorted({model.architecture for model in mining.models})
+    rules: dict[str, Sequence[Rule]] = {}
+    classifiers: dict[str, Policy] = {}
+    for done, architecture in enumerate(architectures):
+        progress("learning without each architecture", done, len(architectures), architecture)
+        others = _without(table, {architecture})
+        if (left := len(decisions(others))) < MIN_LABELS:
+            raise FusemineError(
+                f"too few labels to leave {architecture} out: {left} remain, and it takes {MIN_LABELS}. "
+                + HOW_TO_GET_LABELS
+            )
+        rules[architecture] = starter_rules(others, source, seed)
+        classifiers[architecture] = policy_of(train(decisions(others), seed))
+    ours = {architecture: rules_policy(own) for architecture, own in rules.items()}
+    return Entrants({"classifier": classifiers, "rules": ours}, rules)
+
+
+def as_given(
+    mining: Mining, rules: Sequence[Rule], starter: Sequence[Rule], source: Source | None, seed: int
+) -> Entrants:
+    """The classifier never sees these models' architectures. It stays out if too few labels are left."""
+    architectures = {model.architecture for model in mining.models}
+    policies: dict[str, Entrant] = {}
+    if source and len(training := decisions(_without(source.table(), architectures))) >= MIN_LABELS:
+        policies["classifier"] = policy_of(train(training, seed))
+    policies["rules"] = rules_policy(rules, starter)
+    in_use = {rule.id: rule for rule in (*rules, *starter) if rule.target == mining.target}
+    return Entrants(policies, dict.fromkeys(architectures, tuple(in_use.values())))
+
+
+def policy_of(classifier: Classifier) -> Policy:
+    def worth(sample: Sample) -> float:
+        return float(classifier.win_chance(feature_table([sample]).assign(verdict="win"))[0]) - 0.5
+
+    return classifier_policy(worth)
+
+
+def coverage_of(mining: Mining, rules: Mapping[str, Sequence[Rule]]) -> tuple[float | None, dict[str, float]]:
+    """The share of the mined merges, by frequency, that some rule matches: in all, and for each model."""
+    features = cache(features_of)
+    mined: Counter[str] = Counter()
+    covered: Counter[str] = Counter()
+    for merge in mining.merges:
+        for origin in merge.origins:
+            own = rules[origin.architecture]
+            mined[origin.model] += origin.count
+            if any(matches(rule, merge.sample, features(merge.sample)) for rule in own):
+                covered[origin.model] += origin.count
+    overall = covered.total() / mined.total() if mined else None
+    return overall, {model: covered[model] / count for model, count in mined.items()}
+
+
+def seen_shares(mining: Mining, stores: Iterable[LabelStore]) -> dict[str, float]:
+    """For each model, the share of its merges that have a label. It goes by content, and not by name."""
+    labelled = {
+        label.sample.key
+        for store in stores
+        for device in store.devices(mining.target)
+        for label in store.labels(device)
+    }
+    keys = {
+        model.name: {m.sample.key for m in mining.merges if any(o.model == model.name for o in m.origins)}
+        for model in mining.models
+    }
+    return {name: len(own & labelled) / len(own) for name, own in keys.items() if own}
+
+
+def _without(table: pd.DataFrame, architectures: Collection[str]) -> pd.DataFrame:
+    """A label that they share with other architectures goes too."""
+    return table.loc[[names.isdisjoint(architectures) for names in table["architectures"]]]

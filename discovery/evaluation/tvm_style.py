@@ -1,0 +1,134 @@
+"""TVM's FuseOps: an op merges into its post-dominator if every path to it is of a low enough kind.
+
+Sizes are ignored. A view is free here, so unlike TVM's reshape it never stands in a merge's way.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+from enum import IntEnum
+
+from discovery.evaluation.plans import Nodes, Plan, PlanSpace, merged
+from opgraph.families import producers_of
+from opgraph.graph import Graph, Node
+
+
+class Kind(IntEnum):
+    ELEMENTWISE = 0
+    BROADCAST = 1
+    INJECTIVE = 2
+    REDUCE = 3
+    ANCHOR = 4
+
+
+_KINDS = {
+    "layout": Kind.INJECTIVE,
+    "gather": Kind.INJECTIVE,
+    "reduce": Kind.REDUCE,
+    "window": Kind.ANCHOR,
+    "matmul": Kind.ANCHOR,
+    "conv": Kind.ANCHOR,
+}
+_OWN_KINDS = {"Expand": Kind.BROADCAST, "Resize": Kind.INJECTIVE, "NchwcUpsample": Kind.INJECTIVE}
+_PHASES = 2
+"""TVM has a third, for tuples. A Concat's operands are plain edges here."""
+
+_Edges = Mapping[int, Mapping[int, Kind]]
+"""For each op, its readers and how they read it."""
+
+
+def tvm_plan(space: PlanSpace, allows: Callable[[Plan], bool]) -> Plan:
+    """One of TVM's groups that no kernel here may run is formed as far as its edges allow."""
+    plan = space.unfused
+    for group in tvm_groups(space.group):
+        if allows(whole := merged(plan, [(at,) for at in group])):
+            plan = whole
+            continue
+        for at in reversed(group):
+            for producer in producers_of(space.group, at):
+                pair = [kernel for kernel in plan if at in kernel or producer in kernel]
+                if producer in group and allows(joined := merged(plan, pair)):
+                    plan = joined
+    return plan
+
+
+def tvm_groups(graph: Graph) -> list[Nodes]:
+    """As TVM would form them, whether or not a kernel here may run them."""
+    kinds = {at: kind_of(graph, graph.nodes[at]) for at in graph.working_nodes}
+    edges = _edges(graph, kinds)
+    dominators = _post_dominators(graph, edges)
+    root = {at: at for at in kinds}
+    for phase in range(_PHASES):
+        for at, (sink, path_kind) in sorted(dominators.items()):
+            if root[at] == root[sink]:
+                continue
+            between = _between(edges, at, sink)
+            on_the_way = max((kinds[root[other]] for other in between), default=Kind.ELEMENTWISE)
+            if _merges(phase, kinds[at], path_kind, on_the_way, kinds[root[sink]]):
+                joining, target = {root[other] for other in (at, *between)}, root[sink]
+                if any(kinds[other] == Kind.ANCHOR for other in joining):
+                    kinds[target] = Kind.ANCHOR
+                root = {other: target if own in joining else own for other, own in root.items()}
+    groups: defaultdict[int, list[int]] = defaultdict(list)
+    for at, own in root.items():
+        groups[own].append(at)
+    return sorted(map(tuple, groups.values()))
+
+
+def kind_of(graph: Graph, node: Node) -> Kind:
+    if node.kind == "reduce" and "keepdims" not in node.attrs:
+        return Kind.ANCHOR  # A softmax or a norm ends in an elementwise step, and takes an epilogue.
+    if node.kind != "pointwise":
+        return _OWN_KINDS.get(node.op, _KINDS[node.kind])
+    shapes = {graph.types[value].shape for value in node.inputs if value and value not in graph.literals}
+    return Kind.ELEMENTWISE if shapes <= {graph.types[node.outputs[0]].shape} else Kind.BROADCAST
+
+
+def _merges(phase: int, own: Kind, path: Kind, on_the_way: Kind, sink: Kind) -> bool:
+    """`path` is the highest kind of edge to the post-dominator; the last two are kinds of group."""
+    if own == Kind.ANCHOR:
+        return phase == 0 and path == Kind.ELEMENTWISE and max(on_the_way, sink) <= Kind.BROADCAST
+    if own <= Kind.BROADCAST:
+        return path <= Kind.REDUCE and on_the_way <= Kind.INJECTIVE
+    return own == Kind.INJECTIVE and phase == 1 and max(on_the_way, sink) <= Kind.INJECTIVE
+
+
+def _edges(graph: Graph, kinds: Mapping[int, Kind]) -> _Edges:
+    """An op that broadcasts still reads an operand of its own shape elementwise."""
+    edges: dict[int, dict[int, Kind]] = {at: {} for at in kinds}
+    for at, kind in kinds.items():
+        node = graph.nodes[at]
+        for value in filter(None, node.inputs):
+            if (producer := graph.producer.get(graph.storage(value))) is not None:
+                alike = (
+                    kind == Kind.BROADCAST and graph.types[value].shape == graph.types[node.outputs[0]].shape
+                )
+                own = Kind.ELEMENTWISE if alike else kind
+                edges[producer][at] = max(edges[producer].get(at, own), own)
+    return edges
+
+
+def _post_dominators(graph: Graph, edges: _Edges) -> dict[int, tuple[int, Kind]]:
+    """For each op that has one, with the highest kind of edge on the way. What is read outside has none."""
+    found: dict[int, tuple[int, Kind]] = {}
+    for at in reversed(graph.working_nodes):
+        if not edges[at] or graph.stored_outputs.intersection(graph.nodes[at].outputs):
+            continue
+        front, kind = set(edges[at]), max(edges[at].values())
+        # A post-dominator comes later than its op, so the earliest must climb.
+        while len(front) > 1 and min(front) in found:
+            parent, step = found[earliest := min(front)]
+            front, kind = front - {earliest} | {parent}, max(kind, step)
+        if len(front) == 1:
+            found[at] = front.pop(), kind
+    return found
+
+
+def _between(edges: _Edges, source: int, sink: int) -> set[int]:
+    found, stack = {sink}, [source]
+    while stack:
+        fresh = edges[stack.pop()].keys() - found
+        found |= fresh
+        stack += fresh
+    return found - {sink}
