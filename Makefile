@@ -8,6 +8,7 @@ HAS_DRIVER := $(shell $(PYTHON) -c 'import ctypes; ctypes.CDLL("libcuda.so.1"); 
 PINS := $(firstword $(shell { cat constraints.txt pyproject.toml; pwd -P; echo $(HAS_DRIVER); } | cksum))
 FOR_USE := .venv/installed-$(PINS)
 FOR_TESTS := $(FOR_USE)-dev
+FOR_SLOW_TESTS := $(FOR_TESTS)-tvm
 
 # A discovery compiles no C if it measures nothing, or measures on a GPU.
 SKIPS_C := $(or $(filter 0,$(BUDGET)),$(filter cuda,$(TARGET)),$(if $(filter cpu,$(TARGET)),,$(HAS_DRIVER)))
@@ -22,7 +23,7 @@ discover: $(if $(SKIPS_C),,c-compiler) $(FOR_USE)
 test: c-compiler $(FOR_TESTS)
 	$(BIN)/pytest -n auto
 
-test-slow: c-compiler $(FOR_TESTS)
+test-slow: c-compiler $(FOR_SLOW_TESTS)
 	$(BIN)/pytest -n auto -m slow
 
 lint: $(FOR_TESTS)
@@ -58,6 +59,11 @@ $(FOR_TESTS): EXTRAS := [dev,$(if $(HAS_DRIVER),cuda,cupy)]
 $(FOR_TESTS):
 	$(install)
 	@touch $(FOR_USE) $@
+
+$(FOR_SLOW_TESTS): EXTRAS := [dev,tvm,$(if $(HAS_DRIVER),cuda,cupy)]
+$(FOR_SLOW_TESTS):
+	$(install)
+	@touch $(FOR_USE) $(FOR_TESTS) $@
 
 # An environment that was moved, or whose last install was cut short, is made afresh.
 define install

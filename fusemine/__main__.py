@@ -3,7 +3,7 @@
 import signal
 
 from fusemine.commandline import Command, group
-from fusemine.commands import apply, bench, discover, explain, export, kernel, labels, mine, review, rules
+from fusemine.commands import apply, bench, discover, evaluate, explain, export, kernel, labels, mine, review, rules
 
 
 def main() -> None:
@@ -20,6 +20,7 @@ def main() -> None:
             "apply": apply.apply,
             "explain": explain.explain,
             "bench": bench.bench,
+            "evaluate": evaluate.evaluate,
         },
     )
     label_commands = {"export": labels.export, "import": labels.import_}

@@ -11,7 +11,7 @@ from pathlib import Path
 from discovery.evaluation.entrants import Entrants, as_given, coverage_of, leaving_each_out, seen_shares
 from discovery.evaluation.referee import Referee
 from discovery.evaluation.report import Report
-from discovery.evaluation.store import FILE_NAME, PlanStore
+from discovery.evaluation.store import PlanStore
 from discovery.miner import Mining, mine
 from discovery.progress import Progress
 from discovery.sources import MIN_LABELS, Source, stored_source
@@ -70,7 +70,7 @@ def evaluate(
     with (
         workspace.cache() as cache,
         LabelStore(workspace.labels) as labels,
-        PlanStore(workspace.root / FILE_NAME) as plans,
+        PlanStore(workspace.plans) as plans,
     ):
         device = open_device(pick_target(target, tell), threads, gpu, cache)
         if not budget_s and not plans.count(device.info):

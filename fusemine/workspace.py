@@ -40,6 +40,10 @@ class Workspace:
         return self.root / "labels.sqlite"
 
     @property
+    def plans(self) -> Path:
+        return self.root / "plans.sqlite"
+
+    @property
     def library(self) -> Path:
         return self.root / "library.rules"
 
@@ -78,7 +82,7 @@ class Workspace:
 
     def refuse_as_output(self, path: Path) -> None:
         """Raises if writing `path` would destroy a part of the workspace."""
-        parts = (self.labels, self.library, self.mlflow, self._marker)
+        parts = (self.labels, self.plans, self.library, self.mlflow, self._marker)
         if any(path.resolve().is_relative_to(part.resolve()) for part in parts):
             raise FusemineError(f"{path}: is a part of the workspace; write to another file")
 

@@ -81,7 +81,7 @@ class PlanSpace:
         return {self.group.nodes[at].kind for at in nodes}
 
     def allows(self, plan: Plan, lowered: bool = True) -> bool:
-        """`lowered` also keeps out what the generator is slow at, as `apply` does for rules. That takes long."""
+        """`lowered` also refuses what the generator makes slow code of, as `apply` does for rules."""
         kernels = self.kernels(plan)
         fused = [kernel for kernel in kernels if len(kernel.nodes) > 1]
         if not kernels or not all(map(self.is_legal, fused)):

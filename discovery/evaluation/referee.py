@@ -218,7 +218,7 @@ class Referee:
                 yield from ((record, plan, FIRST) for plan in plans)
 
     def _judged(self, regions: Iterable[Region], entrants: Mapping[str, Entrant]) -> list[Region]:
-        """Those whose best plan has been timed afresh, and was at least as quick at first as any entrant's."""
+        """Those whose best plan has been timed afresh, and was at first as quick as any entrant's."""
 
         def is_settled(region: Region) -> bool:
             record = self._record(region)

@@ -9,6 +9,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import pairwise
 
 from discovery.miner import Model
 from featurize.classes import CONTRACTIONS
@@ -116,5 +117,4 @@ def _between(
 def _sharing(graph: Graph, values: Iterable[str], among: set[int]) -> Iterator[tuple[int, int]]:
     """Neighbours among the readers of each value."""
     for value in values:
-        readers = sorted(graph.readers[value] & among)
-        yield from zip(readers, readers[1:], strict=False)
+        yield from pairwise(sorted(graph.readers[value] & among))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from itertools import pairwise
 
 from featurize import features_of
 from featurize.work import Work
@@ -53,6 +54,6 @@ def roofline_of(groups: Mapping[str, Group], timings: Mapping[str, Timing]) -> R
 
 def _chain(op: str, length: int, elements: int) -> Group:
     values = [f"t{at}" for at in range(length + 1)]
-    nodes = tuple(Node(op, (a,), (b,)) for a, b in zip(values, values[1:], strict=False))
+    nodes = tuple(Node(op, (a,), (b,)) for a, b in pairwise(values))
     types = dict.fromkeys(values, TensorType("f32", (elements,)))
     return cut(Graph(nodes, (values[0],), (values[-1],), types), range(length)).group

@@ -1,4 +1,4 @@
-"""Which plans of a region to time next, in search of its best. Estimates only pick: they are never reported."""
+"""Which plans of a region to time next, in search of its best. Estimates pick, and are never reported."""
 
 from __future__ import annotations
 

@@ -15,8 +15,6 @@ from gpu_profiler.labels import DeviceInfo, Timing
 from opgraph.errors import FusemineError
 
 FORMAT_VERSION = 1
-FILE_NAME = "plans.sqlite"
-"""In a workspace."""
 
 _APPLICATION_ID = int.from_bytes(b"fmpl")
 _LOCK_WAIT_S = 60
@@ -96,7 +94,8 @@ class PlanStore:
     def _set_up(self) -> None:
         if not self._db.execute("SELECT name FROM sqlite_master").fetchall():
             self._db.executescript(
-                f"BEGIN IMMEDIATE; CREATE TABLE IF NOT EXISTS timings ({_KEY}, {_VALUES}, PRIMARY KEY ({_KEY}));"
+                "BEGIN IMMEDIATE;"
+                f"CREATE TABLE IF NOT EXISTS timings ({_KEY}, {_VALUES}, PRIMARY KEY ({_KEY}));"
                 f"PRAGMA application_id = {_APPLICATION_ID}; PRAGMA user_version = {FORMAT_VERSION}; COMMIT"
             )
         [(application, version)] = self._db.execute(

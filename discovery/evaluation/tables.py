@@ -65,7 +65,7 @@ def reach_sentences(reach: Reach) -> list[str]:
         sentences.append(f"The other {reach.regions - reach.judged} were not measured, and count nowhere.")
     if reach.judged:
         sentences.append(
-            f"Every legal plan was timed in {reach.exhausted}, and the search came to its end in {reach.searched}."
+            f"Every legal plan was timed in {reach.exhausted}, and a search ended in {reach.searched}."
         )
     if unfinished := reach.judged - reach.exhausted - reach.searched:
         sentences.append(f"In {unfinished} the best plan is the best so far, so regret may be too low.")

@@ -89,7 +89,7 @@ class PlanTimer:
         return self._records[group]
 
     def run(self, requests: Iterable[Request], budget_s: float, tick: Callable[[], None]) -> float:
-        """Times those that are lacking, in order, and gives the seconds spent. They are taken a batch ahead."""
+        """Times those that are lacking, taking them a batch ahead. Gives the seconds spent."""
         if self.device is None or budget_s <= 0:
             return 0.0
         budget = Budget(budget_s)

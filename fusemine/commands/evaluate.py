@@ -133,7 +133,8 @@ def _print_comparison(comparison: Comparison) -> None:
         console.table(*table)
     for miss in comparison.misses[:_SHOWN_MISSES]:
         console.say(
-            f"\nThe rules lose {miss.lost_us:,.1f} us in {miss.model}, in {console.count(miss.count, 'place')}:"
+            f"\nThe rules lose {miss.lost_us:,.1f} us in {console.count(miss.count, 'place')} "
+            f"of {miss.model}:"
         )
         for name, plan in (("rules", miss.rules_plan), ("best", miss.best_plan)):
             console.say(f"  {name:<6}{plan[:_SHOWN_PLAN_CHARS]}{'...' * (len(plan) > _SHOWN_PLAN_CHARS)}")
