@@ -13,7 +13,7 @@ from functools import partial
 
 from kernelgen.attention import Attention
 from kernelgen.c_attention_operands import Operands, each_vector, value_of
-from kernelgen.c_attention_schedule import DOTTED_QUERIES, MOST_TILE_QUERIES, TILE_QUERIES, tiling
+from kernelgen.c_attention_schedule import MOST_TILE_QUERIES, TAKES_DOTS, TILE_QUERIES, tiling
 from kernelgen.c_leaves import store_line
 from kernelgen.c_loops import Lanes
 from kernelgen.expressions import Writer, render_dim
@@ -115,9 +115,7 @@ class _AttentionWriter:
         dots = f"scores, {plan.score_pitch}"
         q = f"q_tile, {plan.depth_pitch}"
         if not plan.keys_across:
-            out.line(
-                f"if (queries <= {DOTTED_QUERIES}) fm_attention_dots({dots}, {q}, k, rows, depths, live);"
-            )
+            out.line(f"if ({TAKES_DOTS}) fm_attention_dots({dots}, {q}, k, rows, depths, live);")
         out.line(
             f"{'else ' * (not plan.keys_across)}fm_attention_product({dots}, 0, {q}, k, rows, depths, live);"
         )

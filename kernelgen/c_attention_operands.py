@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from kernelgen.attention import Attention, Patch
-from kernelgen.c_attention_schedule import DOTTED_QUERIES, MOST_TILE_QUERIES, Tiling, in_place
+from kernelgen.c_attention_schedule import MOST_TILE_QUERIES, TAKES_DOTS, Tiling, in_place
 from kernelgen.c_leaves import leaf_text
 from kernelgen.c_loops import Lanes, Span
 from kernelgen.expressions import Writer, render_dim, render_index
@@ -85,7 +85,7 @@ class Operands:
             for patch in one.k:
                 with self._keys_of(patch):
                     self.each_vector(depth, patch.spans[depth], partial(self._keep, patch, at))
-        out.line(f"if (queries > {DOTTED_QUERIES}) k = fm_attention_transpose(k_block, k, count, depths);")
+        out.line(f"if (!({TAKES_DOTS})) k = fm_attention_transpose(k_block, k, count, depths);")
 
     def pack_values(self) -> None:
         one, key, width = self.one, self.one.key, self.one.width

@@ -24,8 +24,8 @@ _RUN_QUERIES = 528
 TILE_QUERIES = 12
 MOST_TILE_QUERIES = TILE_QUERIES + 3
 """A run's last tile takes in what would be too low a tile of its own."""
-DOTTED_QUERIES = 3
-"""Up to this many, it is cheaper to add across lanes than to transpose the keys."""
+TAKES_DOTS = f"queries <= (keys < 8 ? {MOST_TILE_QUERIES} : 3)"
+"""In C, when adding across lanes is cheaper than transposing the keys. Under eight transpose slowly."""
 
 
 @dataclass(frozen=True)

@@ -84,6 +84,7 @@ SHAPES = {
     "several runs": simple(535, 700, 8, count=1, mask="padding"),
     "one query": simple(1, 333, 64, 136),
     "two queries": simple(2, 197, 21, 32, mask="chosen", weighting="guarded"),
+    "few keys": simple(13, 7, 20, mask="padding"),
     "one key, one width": simple(5, 1, 3, 1),
     "two sweeps": simple(17, 650, weighting="general", is_spelled=True),
     "all at run time": simple("Q", "K", "D", "W", sizes={"Q": 19, "K": 300, "D": 9, "W": 35}, mask="added"),
