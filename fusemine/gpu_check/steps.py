@@ -48,11 +48,11 @@ class _Placed:
         self.buffers = GuardedBuffers(self.arena, group, layout.slots, self.verifier.inputs)
         self.call = Call(group, device.kernel(group), layout.fused[0])
 
-    def verify(self) -> Array:
-        [output] = self.buffers.outputs()
-        if message := self.verifier.mismatch([output]):
+    def verify(self) -> list[Array]:
+        outputs = self.buffers.outputs()
+        if message := self.verifier.mismatch(outputs):
             raise KernelFault("mismatch", message)
-        return output
+        return outputs
 
 
 def tested_groups() -> dict[str, Group]:
@@ -189,7 +189,7 @@ def _contest(
     ours = placed.arena.bind([placed.call])
     placed.buffers.poison()
     ours.time_us(1)
-    expected = glance(placed.verify())
+    [expected] = map(glance, placed.verify())
     moved_bytes = sum(group.types[value].nbytes for value in (*group.inputs, *group.outputs))
     ours_us = statistics.median(ours.time_us(_ROUNDS) for _ in range(_ROUNDS))
     gb_per_s = moved_bytes / ours_us / 1000
