@@ -20,19 +20,20 @@ _LONG_PASS_US = 1000.0
 _SHORTEST_PASS_US = 0.004
 _MIN_ROUNDS = 7
 _FEWER_ROUNDS = {5: 0.12, 3: 0.4}
-"""So many rounds are enough once they have taken so many seconds. Long passes vary little."""
+"""So many rounds are enough once they have taken so many seconds."""
 _MAX_ROUNDS = 99
 _SETTLED_NOISE = 0.02
 _CLEARANCE = 0.02
 """A repeat, on other pages and at another time, moves a speedup by about this much beyond its noise."""
 _SHARPEN_S = 0.02
 """How long a clear verdict may go on, to bring its noise down."""
-_DECIDE_S = 0.15
-"""How long an unclear one may."""
+_DECIDE_S = {_BURSTS: 0.15, 1: 0.4}
+"""How long an unclear one may, by the bursts in a round. Single passes take longer, and vary more."""
+_EMPTY_ROUNDS = 5
 
 
 def time_sides(fused: Side, unfused: Side, empty_call: Side | None = None) -> Timing:
-    """`empty_call` is timed in the same rounds, and taken off the unfused side."""
+    """`empty_call` is timed in the first rounds, and taken off the unfused side."""
     sides = [fused, unfused, *filter(None, [empty_call])]
     looks = [_first_look(side) for side in sides]
     repeats = [_repeats(us) for us, _ in looks]
@@ -43,10 +44,11 @@ def time_sides(fused: Side, unfused: Side, empty_call: Side | None = None) -> Ti
         done, spent_s = len(rounds_us[0]), time.monotonic() - started_at
         if done % 2 and (done >= _MIN_ROUNDS or spent_s > _FEWER_ROUNDS.get(done, math.inf)):
             timing = _timing(*rounds_us)
-            if done >= _MAX_ROUNDS or spent_s >= _time_deserved_s(timing):
+            if done >= _MAX_ROUNDS or spent_s >= _time_deserved_s(timing, bursts):
                 return timing
         for side, count, times_us in zip(sides, repeats, rounds_us, strict=True):
-            times_us.append(min(side.time_us(count) for _ in range(bursts)))
+            if side is not empty_call or done < _EMPTY_ROUNDS:
+                times_us.append(min(side.time_us(count) for _ in range(bursts)))
 
 
 def _first_look(side: Side) -> tuple[float, bool]:
@@ -77,7 +79,7 @@ def _rounded(us: float) -> float:
     return float(f"{us:.4g}")
 
 
-def _time_deserved_s(timing: Timing) -> float:
+def _time_deserved_s(timing: Timing, bursts: int) -> float:
     if abs(timing.difference - TIE_MARGIN) < timing.noise + _CLEARANCE:
-        return _DECIDE_S
+        return _DECIDE_S[bursts]
     return _SHARPEN_S if timing.noise > _SETTLED_NOISE else 0.0

@@ -130,6 +130,8 @@ def for_block(applied, block):
 @needs_blocks
 @pytest.mark.parametrize("optimise", [False, True])
 def test_another_block_size_fails_at_load_with_or_without_the_library(blocked, optimise):
+    functions = onnx.load(blocked.model).functions
+    assert (NCHWC_DOMAIN, "Conv") in {(node.domain, node.op_type) for f in functions for node in f.node}
     other = for_block(blocked, 24 - nchwc_block())
     for library in (blocked.library, None):
         with pytest.raises(Exception, match="made for CPUs whose NCHWc block size is"):

@@ -234,7 +234,8 @@ def test_external_data_over_2_gb(tmp_path, raw):
     table_bytes = table_rows * width * 4
     model = model_of(
         f"g (int64[n] ids) => (float[n,{width}] y)"
-        "{ a = Gather(t0, ids) b = Gather(t1, ids) s = Sub(a, b) y = Tanh(s) }"
+        "{ a = Gather(t0, ids) b = Gather(t1, ids) s = Sub(a, b) m = MatMul(s, w) y = Tanh(m) }",
+        w=np.eye(width, dtype=np.float32),
     )
     with (tmp_path / "weights").open("wb") as data:
         for at in range(2):
@@ -255,5 +256,6 @@ def test_external_data_over_2_gb(tmp_path, raw):
     assert max(map(int, peaks)) < 3 * table_bytes
     (tmp_path / "weights").unlink()
     [got] = session_of(output, output.with_suffix(".so")).run(None, {"ids": np.array([table_rows - 1])})
+    assert (tmp_path / "fast.onnx.data").stat().st_size < 2 * table_bytes + 1.5 * width * width * 4
     (tmp_path / "fast.onnx.data").unlink()
     np.testing.assert_allclose(got[0], np.tanh(normal(width) - normal(width, seed=1)), atol=1e-5)
