@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
 from discovery.topics import Topic
 
@@ -31,14 +31,36 @@ _BY_CLASS = {
     "conv": _bounds(
         "transposes prologue_ops", "tail_share", "matmul_m matmul_n matmul_k window_size blocked"
     ),
-    "attention": _bounds("concat_pieces prologue_ops", "", "sequence_length query_length head_size"),
+    "attention": _bounds(
+        "transposes concat_pieces prologue_ops", "", "sequence_length query_length head_size"
+    ),
     "gather": _bounds("table_bytes", "bag_size", "row_width"),
     "window": _bounds("window_overlap", "", "window_size blocked"),
     "siblings": _bounds("sibling_bytes buffers", "", "siblings"),
 }
+_TAKEOVER = _bounds(at_least="max_op_cost")
+_SIZES = {
+    "matmul": ("matmul_m", "matmul_n", "matmul_k"),
+    "conv": ("matmul_m", "matmul_k", "window_size"),
+    "attention": ("sequence_length", "query_length", "head_size"),
+    "gather": ("row_width",),
+    "window": ("window_size",),
+    "siblings": ("siblings",),
+}
 
 
-def causes_for(topic: Topic) -> Bounds:
+def causes_for(topics: Collection[Topic]) -> Bounds:
     """Memory traffic decides for a kernel that streams, and not for a matmul or conv."""
-    tables = [_ALWAYS, {} if topic.is_dense else _STREAMING, *(_BY_CLASS[c] for c in sorted(topic.classes))]
+    tables = [_ALWAYS, *(_BY_CLASS[name] for name in _classes(topics))]
+    if not any(topic.is_dense for topic in topics):
+        tables += [_STREAMING, _TAKEOVER if all(topic.kind == "takeover" for topic in topics) else {}]
     return {feature: comparisons for table in tables for feature, comparisons in table.items()}
+
+
+def sizes_for(topics: Collection[Topic]) -> list[str]:
+    """The extents that the topics' kernels are shaped by."""
+    return [feature for name in _classes(topics) for feature in _SIZES[name]]
+
+
+def _classes(topics: Collection[Topic]) -> list[str]:
+    return sorted({name for topic in topics for name in topic.classes})

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -13,11 +13,17 @@ import pandas as pd
 import xgboost
 from numpy.typing import NDArray
 from sklearn.calibration import calibration_curve
+from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import roc_auc_score
+from sklearn.model_selection import GroupKFold
 
-from discovery.dataset import feature_columns
+from discovery.dataset import decisions
 from discovery.results import Training
 from discovery.splits import Split
+from discovery.uncertainty import Floats
+from discovery.worth import USUAL, worth_of
+from featurize.registry import FEATURES, features_of
+from opgraph.sample import Sample
 
 ROUNDS = 150
 TIE_WEIGHT = 0.1
@@ -33,17 +39,35 @@ PARAMETERS: Mapping[str, str | int | float] = {
     # One thread adds in one order, so a seed gives the same trees on any machine.
     "nthread": 1,
 }
-_CALIBRATION_BINS = 10
+_LOSSES_COUNT_DOUBLE = replace(USUAL, loss_weight=2, vendor_margin=0)
+_HEAVIEST = 5
+_CALIBRATION_BINS, _CALIBRATION_FOLDS = 10, 3
+_COLUMNS = [(name, choice) for name, feature in FEATURES.items() for choice in feature.choices or ("",)]
+"""A category becomes a flag for each choice."""
 
 
 @dataclass(frozen=True)
 class Classifier:
+    """Its mistakes are weighted by the time that they cost, so its margin says whether fusing is worth it."""
+
     booster: xgboost.Booster
     losses: Mapping[str, tuple[float, ...]]
     """The loss curve of each table that was watched."""
 
-    def win_chance(self, table: pd.DataFrame) -> NDArray[np.float32]:
-        return np.asarray(self.booster.predict(_matrix(table)))
+    def worth(self, sample: Sample) -> float:
+        """Above 0 if it would fuse the sample, and larger the surer it is."""
+        features = features_of(sample)
+        row = [features[name] == choice if choice else features[name] for name, choice in _COLUMNS]
+        return float(self.booster.inplace_predict(np.array([row], np.float32), predict_type="margin")[0])
+
+    def margins(self, table: pd.DataFrame) -> Floats:
+        return np.asarray(self.booster.inplace_predict(_values(table), predict_type="margin"), float)
+
+    def would_fuse(self, table: pd.DataFrame) -> NDArray[np.bool_]:
+        return self.margins(table) > 0
+
+    def win_chance(self, table: pd.DataFrame) -> Floats:
+        return 1 / (1 + np.exp(-self.margins(table)))
 
     @cached_property
     def importance(self) -> dict[str, float]:
@@ -69,13 +93,14 @@ def train(table: pd.DataFrame, seed: int, **watched: pd.DataFrame) -> Classifier
     return Classifier(booster, {name: tuple(curves["logloss"]) for name, curves in history.items()})
 
 
-def training_report(classifier: Classifier, split: Split) -> Training:
+def training_report(classifier: Classifier, split: Split, seed: int) -> Training:
     """AUC and calibration count every held-out label alike, with a tie as no win."""
-    won = split.held_out["verdict"] == "win"
+    held_out = decisions(split.held_out)
+    won = held_out["verdict"] == "win"
     auc, calibration = None, []
     if won.nunique() == 2:
-        chance = classifier.win_chance(split.held_out)
-        auc = float(roc_auc_score(won, chance))
+        chance = calibrated(decisions(split.training), seed)(classifier.margins(held_out))
+        auc = float(roc_auc_score(won, classifier.margins(held_out)))
         observed, predicted = calibration_curve(won, chance, n_bins=_CALIBRATION_BINS)
         calibration = list(zip(predicted.tolist(), observed.tolist(), strict=True))
     return Training(
@@ -92,6 +117,29 @@ def training_report(classifier: Classifier, split: Split) -> Training:
     )
 
 
+def calibrated(training: pd.DataFrame, seed: int) -> Callable[[Floats], Floats]:
+    """Turns margins into chances of a win, by Platt's method on structures that a classifier never saw."""
+    won, folds = training["verdict"] == "win", min(_CALIBRATION_FOLDS, training["structure"].nunique())
+    if folds < 2 or won.nunique() < 2:
+        return lambda margins: 1 / (1 + np.exp(-margins))
+    unseen = np.zeros(len(training))
+    for fitted, left_out in GroupKFold(folds).split(training, groups=training["structure"]):
+        unseen[left_out] = train(training.iloc[fitted], seed).margins(training.iloc[left_out])
+    platt = LogisticRegression().fit(unseen[:, None], won)
+    return lambda margins: platt.predict_proba(margins[:, None])[:, 1]
+
+
+def _values(table: pd.DataFrame) -> NDArray[np.float32]:
+    columns = [table[name] == choice if choice else table[name] for name, choice in _COLUMNS]
+    return np.column_stack(columns).astype(np.float32)
+
+
 def _matrix(table: pd.DataFrame) -> xgboost.DMatrix:
-    weights = np.where(table["verdict"] == "tie", TIE_WEIGHT, 1.0)
-    return xgboost.DMatrix(feature_columns(table), table["verdict"] == "win", weight=weights, nthread=1)
+    cost = np.abs(worth_of(table, _LOSSES_COUNT_DOUBLE))
+    decided = (table["verdict"] != "tie").to_numpy()
+    usual = cost[decided].mean() if decided.any() else 1
+    weights = np.where(decided, (cost / (usual or 1)).clip(TIE_WEIGHT, _HEAVIEST), TIE_WEIGHT)
+    names = [f"{name}={choice}" if choice else name for name, choice in _COLUMNS]
+    return xgboost.DMatrix(
+        _values(table), table["verdict"] == "win", weight=weights, feature_names=names, nthread=1
+    )

@@ -7,16 +7,19 @@ from collections.abc import Iterable, Mapping, Sequence
 import pandas as pd
 
 from discovery.miner import structure_of
-from discovery.topics import topic_of
-from featurize.registry import FEATURES
+from discovery.topics import rival_takeovers, topic_of
 from featurize.table import feature_table
-from gpu_profiler.labels import Label, Origin
+from gpu_profiler.labels import TIE_MARGIN, Label, Origin
+
+_LONG_US, _NOISY_TIE = 50, 0.1
+"""A long sample gets few rounds, so a real gain often ties. Many such ratios together still show it."""
 
 
 def label_table(labels: Iterable[Label], origins: Mapping[str, Sequence[Origin]]) -> pd.DataFrame:
     """A row for each label, by sample key. One without origins could be on neither side of a split."""
     known = sorted((label for label in labels if origins.get(label.sample.key)), key=lambda x: x.sample.key)
     found = [origins[label.sample.key] for label in known]
+    takeovers = {label.sample.key: label for label in known if label.sample.is_takeover}
     table = feature_table(label.sample for label in known).assign(
         sample=[label.sample for label in known],
         group_key=[label.sample.group.key for label in known],
@@ -26,6 +29,8 @@ def label_table(labels: Iterable[Label], origins: Mapping[str, Sequence[Origin]]
         # A tie's ratio is noise, and on a tiny sample it can be any number.
         speedup=[1.0 if label.verdict == "tie" else label.speedup for label in known],
         saved_us=[0.0 if label.verdict == "tie" else label.unfused_us - label.fused_us for label in known],
+        unfused_us=[label.unfused_us for label in known],
+        gain=[_gain(label, takeovers) for label in known],
         fused_peak_bytes=[label.fused_peak_bytes or 0 for label in known],
         unfused_peak_bytes=[label.unfused_peak_bytes or 0 for label in known],
         without_tensor_cores=[label.fused_kernel.resources.get("tensor_cores") == 0 for label in known],
@@ -36,6 +41,17 @@ def label_table(labels: Iterable[Label], origins: Mapping[str, Sequence[Origin]]
     return table.set_axis([label.sample.key for label in known])
 
 
+def _gain(label: Label, takeovers: Mapping[str, Label]) -> float:
+    """The share of time that fusing saves, over the best that the parts could do apart."""
+    rivals = (takeovers.get(sample.key) for sample in rival_takeovers(label.sample))
+    apart_us = label.unfused_us - sum(r.unfused_us - r.fused_us for r in rivals if r and r.verdict == "win")
+    if label.verdict == "tie" and apart_us == label.unfused_us:
+        bound = _NOISY_TIE if label.unfused_us >= _LONG_US else TIE_MARGIN
+        return min(max(1 - 1 / label.speedup, -bound), bound)
+    # A difference of two labels can come out near nothing by noise alone.
+    return 1 - label.fused_us / max(apart_us, label.fused_us / 2)
+
+
 def decisions(table: pd.DataFrame) -> pd.DataFrame:
     """The merges and takeovers. The other rows are whole patterns op by op, which are never trained on."""
     return table.loc[[topic.kind != "pattern" for topic in table["topic"]]]
@@ -44,8 +60,3 @@ def decisions(table: pd.DataFrame) -> pd.DataFrame:
 def typical_row(rows: pd.DataFrame, feature: str) -> pd.Series:
     """The row with the median value of the feature."""
     return rows.sort_values(feature, kind="stable").iloc[len(rows) // 2]
-
-
-def feature_columns(table: pd.DataFrame, features: Iterable[str] = FEATURES) -> pd.DataFrame:
-    """The features as numbers. A category becomes a flag for each choice, named as in `dtype=f16`."""
-    return pd.get_dummies(table[list(features)], prefix_sep="=", dtype=float)

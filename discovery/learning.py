@@ -7,10 +7,8 @@ from dataclasses import dataclass
 
 import pandas as pd
 
-from discovery.classifier import Classifier
 from discovery.dataset import decisions
 from discovery.distillation import Distiller, distil
-from discovery.guards import Standard
 from discovery.patterns import against_plans, baselines, pattern_topics
 from discovery.sources import Source
 from discovery.topics import Topic
@@ -18,6 +16,8 @@ from gpu_profiler.labels import Label
 from opgraph.group import Group
 from rule_export.rules import Rule
 
+MAX_RULES = 40
+_ROOM_FOR_PATTERNS = 4
 _SHARE_OF_BUDGET_LEFT = 0.25
 
 
@@ -30,22 +30,23 @@ class Learned:
     """Their groups against the plans of the merge rules."""
 
 
-def learn_rules(
-    table: pd.DataFrame,
-    training: pd.DataFrame,
-    classifier: Classifier,
-    source: Source,
-    standard: Standard,
-    seed: int,
-) -> Learned:
-    """Learns from `training` alone. The rest of `table` only gets its baselines measured, for judging."""
-    mined_merges = int(decisions(training).query("launches_saved > 0")["frequency"].sum())
-    distiller = Distiller(classifier, source.info, standard, seed, mined_merges)
-    rules = distil(decisions(training), distiller)
+def learn_steps(training: pd.DataFrame, distiller: Distiller, most: int = MAX_RULES) -> list[Rule]:
+    """The rules for merges and takeovers."""
+    return distil(decisions(training), distiller, most, _places(training))
 
+
+def learn_rules(table: pd.DataFrame, training: pd.DataFrame, distiller: Distiller, source: Source) -> Learned:
+    """Learns from `training` alone. The rest of `table` only gets its baselines measured, for judging."""
+    rules = learn_steps(training, distiller, MAX_RULES - _ROOM_FOR_PATTERNS)
     topics = pattern_topics(training)
     wanted = baselines(table, list(topics), rules, source.info.target)
     labels = source.labels_for(wanted.values(), "measuring patterns", _SHARE_OF_BUDGET_LEFT)
     planned = {group: labels[sample.key] for group, sample in wanted.items() if sample.key in labels}
-    rules += distil(against_plans(training, topics, planned), distiller)
+    rules += distil(
+        against_plans(training, topics, planned), distiller, MAX_RULES - len(rules), _places(training)
+    )
     return Learned(tuple(rules), topics, planned)
+
+
+def _places(training: pd.DataFrame) -> int:
+    return int(decisions(training)["frequency"].sum())

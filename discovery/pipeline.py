@@ -4,27 +4,35 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from discovery.changes import with_changes
 from discovery.classifier import train, training_report
 from discovery.dataset import decisions
-from discovery.guards import USUAL
+from discovery.distillation import Distiller
+from discovery.evaluation.comparing import compare
+from discovery.evaluation.report import Report
+from discovery.evaluation.store import PlanStore
 from discovery.judging import judge
-from discovery.labelling import label
-from discovery.learning import learn_rules
+from discovery.labelling import label, label_samples, to_measure
+from discovery.learning import learn_rules, learn_steps
 from discovery.miner import Mining
 from discovery.progress import Progress, silent
 from discovery.regions import region_speedup
 from discovery.results import Candidate, Discovery, RegionSpeedup
 from discovery.sources import HOW_TO_GET_LABELS, Source, stored_source
 from discovery.splits import Split, split_table
+from discovery.thresholds import around_thresholds
+from discovery.worth import USUAL
 from gpu_profiler.device import Device
 from gpu_profiler.profiling import Counts
 from gpu_profiler.store import LabelStore
+from rule_export.rules import Rule
 
-_MINED_SHARE = 0.85
-"""Of the budget. The rest goes to the patterns' baselines, and then to the held-out regions."""
+_CHOSEN_SHARE, _THRESHOLD_SHARE = 0.78, 0.07
+"""Of the budget. The rest goes to the patterns' baselines, the held-out regions and the comparison."""
 
 
 def discover(
@@ -35,12 +43,19 @@ def discover(
     budget_s: float,
     seed: int = 0,
     shipped_labels: Sequence[Path] = (),
+    earlier: Sequence[Rule] = (),
+    plans: PlanStore | None = None,
     progress: Progress = silent,
 ) -> Discovery:
-    """Without a device nothing is measured: the labels are the store's, or else the shipped ones."""
+    """Without a device nothing is measured: the labels are the store's, or else the shipped ones.
+
+    The rules of `earlier` discoveries are kept as they are wherever the labels still support them.
+    """
+    earlier = [rule for rule in earlier if rule.target == mining.target]
     if device:
-        counts = label(mining, device, store, _MINED_SHARE * budget_s, progress, seed)
+        counts = label(mining, device, store, _CHOSEN_SHARE * budget_s, progress, seed)
         source = Source(store, device.info, device, budget_s - counts.elapsed_s, progress)
+        counts = _with_thresholds(counts, mining, source, _THRESHOLD_SHARE * budget_s, earlier, seed)
     else:
         source = stored_source(store, mining.target, shipped_labels)
         counts = Counts(
@@ -52,11 +67,14 @@ def discover(
     split = split_table(table, seed)
     training, held_out = decisions(split.training), decisions(split.held_out)
     classifier = train(training, seed, training=training, held_out=held_out)
-    learned = learn_rules(table, split.training, classifier, source, USUAL, seed)
-    regions = region_speedup(mining, frozenset().union(*training["architectures"]), learned.rules, source)
+    learned = learn_rules(table, split.training, Distiller(classifier, source.info, USUAL, earlier), source)
+    trained_on = frozenset().union(*training["architectures"])
+    regions = region_speedup(mining, trained_on, learned.rules, source)
+    comparison = compare(mining, trained_on, learned.rules, classifier, source, plans or PlanStore(), seed)
 
     progress("judging", 0, 1, "")
     judgement = judge(learned, split, mining)
+    candidates, unsupported = with_changes(judgement.candidates, earlier, table, USUAL)
     verdicts = Counter(table["verdict"])
     return Discovery(
         target=mining.target,
@@ -69,17 +87,38 @@ def discover(
         wins=verdicts["win"],
         ties=verdicts["tie"],
         losses=verdicts["loss"],
-        training=training_report(classifier, split),
-        candidates=judgement.candidates,
+        training=training_report(classifier, split, seed),
+        candidates=candidates,
         coverage=judgement.coverage,
         precision=judgement.precision,
         loss_share=judgement.loss_share,
         regions=regions,
-        notes=(*source.notes, *_caveats(split, judgement.candidates, regions)),
+        notes=(*source.notes, *_caveats(split, candidates, regions, comparison)),
+        unsupported=unsupported,
+        comparison=comparison,
     )
 
 
-def _caveats(split: Split, candidates: Sequence[Candidate], regions: RegionSpeedup | None) -> list[str]:
+def _with_thresholds(
+    counts: Counts, mining: Mining, source: Source, budget_s: float, earlier: Sequence[Rule], seed: int
+) -> Counts:
+    """Learns draft rules, and labels samples around their thresholds. Gives `counts` with those added."""
+    assert source.device
+    source.progress("drafting rules", 0, 1, "")
+    table = source.table()
+    drafts = learn_steps(table, Distiller(train(decisions(table), seed), source.info, USUAL, earlier))
+    near = (mined for mined in around_thresholds(drafts, mining) if mined.sample.key not in table.index)
+    samples = to_measure(near, mining, source.store)
+    with source.spending():
+        more = label_samples(
+            "sweeping thresholds", samples, source.device, source.store, budget_s, source.progress
+        )
+    return replace(counts, measured=counts.measured + more.measured, failures=counts.failures + more.failures)
+
+
+def _caveats(
+    split: Split, candidates: Sequence[Candidate], regions: RegionSpeedup | None, comparison: Report | None
+) -> list[str]:
     trained, judged = (set(decisions(side)["verdict"]) for side in (split.training, split.held_out))
     losers = [candidate.rule.name for candidate in candidates if (candidate.speedup or 1) < 1]
     caveats = {
@@ -88,11 +127,15 @@ def _caveats(split: Split, candidates: Sequence[Candidate], regions: RegionSpeed
         f"No training label lost, so no guard has met a loss. {HOW_TO_GET_LABELS}": "loss" not in trained,
         f"No rule has enough wins behind it. {HOW_TO_GET_LABELS}": not candidates,
         f"On unseen labels these lost more than they won: {', '.join(losers)}.": losers,
+        "A rule that was kept from an earlier discovery may have been learned from labels that are held out "
+        "now, which would flatter its figures.": any(c.change == "kept" for c in candidates),
         "There is no AUC: it takes held-out labels that won and others that did not.": (
             "win" not in judged or len(judged) < 2
         ),
         "There is no region speedup: most of the regions have no label under these rules. "
         "A larger --budget measures them.": not regions,
+        "The rules were not compared with other policies: that takes timed plans. "
+        "A larger --budget, or `fusemine evaluate`, measures them.": not comparison,
         "No model was held out, so the region speedup is that of the models that were trained on.": (
             regions and not regions.held_out
         ),

@@ -4,11 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 from discovery.miner import Mining
 from gpu_profiler.labels import DeviceInfo
 from gpu_profiler.profiling import Counts
 from rule_export.rules import Rule
+
+if TYPE_CHECKING:
+    from discovery.evaluation.report import Report
 
 
 @dataclass(frozen=True)
@@ -57,6 +61,10 @@ class Candidate:
     """For a pattern rule, over one kernel for each op. Never trained on."""
     models: tuple[str, ...]
     """The mined models that it matches in."""
+    change: str = "new"
+    """Against earlier discoveries: `new`, `changed` or `kept`."""
+    replaces: tuple[Rule, ...] = ()
+    """The earlier rules that a changed one takes the place of."""
 
 
 @dataclass(frozen=True)
@@ -99,6 +107,10 @@ class Discovery:
     regions: RegionSpeedup | None
     notes: tuple[str, ...]
     """Sentences that the user should read beside the figures."""
+    unsupported: tuple[Rule, ...] = ()
+    """Earlier rules that lose more than they win on these labels."""
+    comparison: Report | None = None
+    """Against other policies, on the held-out models."""
 
     @property
     def samples(self) -> int:

@@ -33,7 +33,9 @@ def split_table(table: pd.DataFrame, seed: int) -> Split:
         training, held_out, reserved = _sides(table, table["architectures"], chosen)
         if len(training) >= MIN_TRAINING_SHARE * len(table):
             return Split("architecture", tuple(sorted(chosen)), training, held_out, reserved)
+    # A hard case has no architecture. It gets no owner here either, and so is never held out.
     structures = table["structure"].map(lambda structure: frozenset({structure}))
+    structures = structures.where(table["architectures"].map(bool), table["architectures"])
     return Split("structure", (), *_sides(table, structures, _draw(table, structures, seed)))
 
 

@@ -1,4 +1,4 @@
-"""Starter rules: what a file of labels teaches, keeping only wins so clear that they should hold elsewhere.
+"""Starter rules: what a file of labels teaches, to a standard that should hold on other devices.
 
 python -m discovery.starter LABELS.parquet OUT.rules
 """
@@ -11,11 +11,12 @@ from pathlib import Path
 
 import pandas as pd
 
-from discovery.classifier import train
+from discovery.classifier import Classifier, train
 from discovery.dataset import decisions
-from discovery.guards import CLEAR_WINS
-from discovery.learning import learn_rules
+from discovery.distillation import Distiller
+from discovery.learning import learn_steps
 from discovery.sources import Source
+from discovery.worth import PORTABLE, Standard
 from gpu_profiler.parquet import import_labels
 from gpu_profiler.store import LabelStore
 from opgraph.errors import FusemineError
@@ -24,17 +25,31 @@ from rule_export.rules import Rule
 
 
 def read_source(path: Path) -> Source:
-    store = LabelStore()
-    import_labels(store, path)
+    """The labels of a Parquet file, or of a workspace's folder."""
+    if (database := path / "labels.sqlite").is_file():
+        store = LabelStore(database)
+    else:
+        store = LabelStore()
+        import_labels(store, path)
     if len(devices := list(store.devices())) != 1:
         raise FusemineError(f"{path}: it holds the labels of {len(devices)} devices. Give those of one.")
     return Source(store, devices[0])
 
 
+def learn_starter(
+    table: pd.DataFrame, source: Source, seed: int = 0, standard: Standard = PORTABLE
+) -> tuple[list[Rule], Classifier]:
+    """Learns from every row: these rules are for use, and a discovery has already judged the method.
+
+    They hold no pattern of several ops. Those are for other compilers, and add nothing in `apply`.
+    """
+    classifier = train(decisions(table), seed)
+    rules = learn_steps(table, Distiller(classifier, source.info, standard))
+    return sorted(rules, key=lambda rule: (-rule.priority, rule.name)), classifier
+
+
 def starter_rules(table: pd.DataFrame, source: Source, seed: int = 0) -> list[Rule]:
-    """Learns from every row: these rules are for use, and a discovery has already judged the method."""
-    learned = learn_rules(table, table, train(decisions(table), seed), source, CLEAR_WINS, seed)
-    return sorted(learned.rules, key=lambda rule: (-rule.priority, rule.name))
+    return learn_starter(table, source, seed)[0]
 
 
 def main(arguments: Sequence[str]) -> str | None:

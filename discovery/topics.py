@@ -52,6 +52,11 @@ class Topic:
         return OPS[op].kind if op in OPS else op
 
     @property
+    def leads_on(self) -> bool:
+        """Whether further merges may follow one on this topic. None follows siblings."""
+        return self.kind == "merge" and "siblings" not in self.classes
+
+    @property
     def is_streaming_edge(self) -> bool:
         """Whether it is a producer and a consumer that read each element as they come to it."""
         return isinstance(self.pattern, MergePattern) and self.classes <= {"gather"}
@@ -63,13 +68,19 @@ def class_takeover(op_class: str) -> OpPattern:
 
 
 def topic_of(sample: Sample) -> Topic:
-    """A depthwise conv has another kernel than a dense one, ours and the vendor's, so it is another topic."""
+    """Depthwise, blocked and planar convs have kernels of their own, ours and the vendor's."""
     topic = _by_parts(sample)
     if "conv" not in topic.classes or topic.rewrite == "fold":
         return topic
-    depthwise = features_of(sample)["depthwise"]
-    name = topic.name.replace("conv", "depthwise") if depthwise else topic.name
-    return replace(topic, name=name, given=(*topic.given, Condition("depthwise", "==", depthwise)))
+    features = features_of(sample)
+    flags = ("depthwise",) if features["depthwise"] else ("depthwise", "blocked")
+    word = (
+        "depthwise"
+        if features["depthwise"]
+        else f"{'blocked' if features['blocked'] else 'planar'}_dense_conv"
+    )
+    given = (*topic.given, *(Condition(flag, "==", features[flag]) for flag in flags))
+    return replace(topic, name=topic.name.replace("conv", word), given=given)
 
 
 def rival_takeovers(sample: Sample) -> list[Sample]:
@@ -125,8 +136,6 @@ def _merge(sample: Sample, pattern: MergePattern) -> Topic:
     if not classes.isdisjoint(VENDORED):
         against_vendor = bool(features_of(sample)["vendor_parts"])
         name, given = (name, (_AGAINST_VENDOR,)) if against_vendor else (f"fused_{name}", (_BOTH_OURS,))
-        if against_vendor and pattern == MergePattern("conv", "pointwise"):
-            given += (Condition("foldable", "==", 0),)
     return Topic("merge", name, pattern, given, rewrite, classes)
 
 

@@ -34,6 +34,8 @@ _NOISE = 0.15
 """A label's variance, beside 1 for the part that the features explain and 1 for the topic's mean."""
 _PRIOR_LABELS = 3
 _MOST_LABELS = 400
+_LABELS_FOR_A_RULE = 16
+"""Until a topic has this many, even a clear win is worth measuring: a rule needs evidence."""
 
 
 def point_of(features: Mapping[str, Value]) -> Floats:
@@ -57,6 +59,7 @@ class Belief:
         self._spread = math.sqrt((scatter + _PRIOR_LABELS * usual_gain**2) / (len(gains) + _PRIOR_LABELS))
         self._points = np.array(open_points)
         known = np.array([*(point for point, _ in labelled), *awaited]).reshape(-1, len(_REACH))
+        self._count = len(known)
         factor = np.linalg.cholesky(_likeness(known, known) + _NOISE * np.eye(len(known)))
         self._explained = np.linalg.solve(factor, _likeness(known, self._points))
         # The labelled points come first, so the factor's leading block is theirs alone.
@@ -68,11 +71,12 @@ class Belief:
         """For each open sample, about how much of its time a label would save by changing the decision."""
         deviation = self._spread * np.sqrt(self._variance.clip(1e-9))
         margin = np.abs(self._mean) / np.hypot(deviation, self._spread * math.sqrt(_NOISE))
-        return np.asarray(deviation * np.exp(-margin))
+        return np.asarray(deviation * np.exp(-margin * min(self._count / _LABELS_FOR_A_RULE, 1) ** 2))
 
     def await_label(self, at: int) -> None:
         shared = _likeness(self._points[[at]], self._points)[0] - self._explained[:, at] @ self._explained
         shared /= math.sqrt(max(self._variance[at], 0) + _NOISE)
+        self._count += 1
         self._explained = np.vstack([self._explained, shared])
         self._variance -= shared**2
 

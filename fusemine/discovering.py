@@ -47,6 +47,8 @@ class Discovered:
     """The classifier's, on held-out labels."""
     candidates: tuple[Rule, ...]
     """Best first. They wait in MLflow for a person's decision."""
+    changes: Mapping[str, tuple[str, ...]]
+    """Against earlier discoveries, the ids of the `new`, `changed`, `kept` and `unsupported` rules."""
     coverage: float
     precision: float | None
     speedup: float | None
@@ -67,6 +69,13 @@ class Discovered:
             failures=found.counts.failures,
             auc=found.training.auc,
             candidates=tuple(candidate.rule for candidate in found.candidates),
+            changes={
+                **{
+                    change: tuple(c.rule.id for c in found.candidates if c.change == change)
+                    for change in ("new", "changed", "kept")
+                },
+                "unsupported": tuple(rule.id for rule in found.unsupported),
+            },
             coverage=found.coverage,
             precision=found.precision,
             speedup=found.speedup,
@@ -89,20 +98,31 @@ class Prepared:
     def discover(self, seed: int, progress: Progress) -> tuple[Discovery, Discovered]:
         # Labelling alone must run without XGBoost and MLflow.
         from discovery import pipeline
+        from discovery.evaluation.store import PlanStore
         from discovery.review.runs import log_discovery
 
-        found = pipeline.discover(
-            self.mining,
-            self.labels,
-            self.device,
-            budget_s=self.budget_s,
-            seed=seed,
-            shipped_labels=sorted(shipped.LABELS.glob("*.parquet")),
-            progress=progress,
-        )
         store = Store(self.workspace.mlflow)
+        with PlanStore(self.workspace.plans) as plans:
+            found = pipeline.discover(
+                self.mining,
+                self.labels,
+                self.device,
+                budget_s=self.budget_s,
+                seed=seed,
+                shipped_labels=sorted(shipped.LABELS.glob("*.parquet")),
+                earlier=self._earlier_rules(store),
+                plans=plans,
+                progress=progress,
+            )
         log_discovery(store, found, progress)
         return found, Discovered.of(found, store.tracking_uri)
+
+    def _earlier_rules(self, store: Store) -> list[Rule]:
+        """Rejected ones too, or a near copy of each would be queued."""
+        from discovery.review.queue import PENDING, read_queue
+
+        entries = (entry for entry in read_queue(store) if not (entry.outdated and entry.status == PENDING))
+        return sorted((entry.rule for entry in entries if entry.rule), key=lambda rule: rule.id)
 
 
 def discover(

@@ -28,6 +28,8 @@ class Listed:
     metrics: Mapping[str, float]
     runs: tuple[str, ...]
     """Its MLflow runs. A rule that came with the library's file has none."""
+    outdated: str = ""
+    """Why the last discovery no longer proposes it."""
 
 
 @dataclass(frozen=True)
@@ -73,9 +75,9 @@ def list_rules(workspace: Workspace, warn: Warn) -> list[Listed]:
     listed = []
     for entry in entries:
         if entry.id in library:
-            listed.append(Listed(library.pop(entry.id), APPROVED, entry.metrics, entry.runs))
+            listed.append(Listed(library.pop(entry.id), APPROVED, entry.metrics, entry.runs, entry.outdated))
         elif entry.rule:
-            listed.append(Listed(entry.rule, entry.status, entry.metrics, entry.runs))
+            listed.append(Listed(entry.rule, entry.status, entry.metrics, entry.runs, entry.outdated))
     return [*listed, *(Listed(rule, APPROVED, {}, ()) for rule in library.values())]
 
 

@@ -5,24 +5,29 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-from rule_export.rules import AttentionPattern, Condition, MergePattern, Pattern
+from rule_export.rules import OP_CLASSES, AttentionPattern, Condition, MergePattern, Pattern
 
-# Chosen by judgement, not fitted. The measured benefit weighs most; together they make 100.
-ALPHA, BETA, GAMMA = 30, 20, 50
+Weights = tuple[int, int, int]
+"""Alpha, beta and gamma, which together make 100."""
+
+WEIGHTS: Weights = (30, 20, 50)
 _HALF_SPECIFIC_TERMS = 4
 _ATTENTION_OPS = 3
 
 
-def priority(pattern: Pattern, guard: Sequence[Condition], frequency: float, speedup: float) -> int:
+def priority(
+    pattern: Pattern, guard: Sequence[Condition], frequency: float, speedup: float, weights: Weights = WEIGHTS
+) -> int:
     """`frequency` is the share of the mined merges that the rule matches; `speedup` is its median."""
     if isinstance(pattern, MergePattern):
         named = sum(word != "any" for word in (pattern.first, pattern.second)) / 2
     elif isinstance(pattern, AttentionPattern):
         named = _ATTENTION_OPS
     else:
-        named = len(pattern.steps)
+        named = sum(0.5 if step.op in OP_CLASSES else 1 for step in pattern.steps)
     terms = named + len(guard)
     specificity = terms / (terms + _HALF_SPECIFIC_TERMS)
     benefit = math.log2(min(max(speedup, 1), 2))
+    alpha, beta, gamma = weights
     # Most rules match a few percent of the merges, and the root spreads those out.
-    return round(ALPHA * specificity + BETA * math.sqrt(min(max(frequency, 0), 1)) + GAMMA * benefit)
+    return round(alpha * specificity + beta * math.sqrt(min(max(frequency, 0), 1)) + gamma * benefit)

@@ -10,7 +10,8 @@ from discovery.review.queue import APPROVED, REJECTED, REVIEW_TAG, RULE_FILE
 from rule_export.printer import format_guard, format_pattern, format_rule
 from rule_export.rules import Rule
 
-# MLflow keeps 8,000 characters of a note.
+_MAX_NOTE_CHARS = 8000
+"""What MLflow keeps."""
 _MAX_RULE_CHARS = 4500
 _MAX_SPAN_CHARS = 400
 _MAX_NOTES = 10
@@ -34,6 +35,28 @@ def summary(rule: Rule) -> str:
     return rewrite + " if ".join(filter(None, [format_pattern(rule.pattern), format_guard(rule.guard)]))
 
 
+def change_lines(discovery: Discovery) -> list[str]:
+    """How the rules differ from earlier discoveries'. Nothing if this is the first."""
+    by_change = {
+        change: [c for c in discovery.candidates if c.change == change]
+        for change in ("new", "changed", "kept")
+    }
+    if len(by_change["new"]) == len(discovery.candidates) and not discovery.unsupported:
+        return []
+    counts = ", ".join(f"{len(found)} {change}" for change, found in by_change.items())
+    return [
+        f"Since the earlier discoveries: {counts}, {len(discovery.unsupported)} no longer supported.",
+        *(f"no longer supported: {rule.id} {summary(rule)}" for rule in discovery.unsupported),
+        *(f"changed: {c.rule.id} {summary(c.rule)}; {_was(c)}" for c in by_change["changed"]),
+        *(f"new: {c.rule.id} {summary(c.rule)}" for c in by_change["new"]),
+    ]
+
+
+def _was(candidate: Candidate) -> str:
+    olds = (f"{rule.id} ({format_guard(rule.guard) or 'no guard'})" for rule in candidate.replaces)
+    return f"it replaces {' and '.join(olds)}"
+
+
 def candidate_note(candidate: Candidate, discovery: Discovery, discovery_page: str) -> str:
     """MLflow folds all but the first few lines away, so those hold what a decision takes."""
     rule = candidate.rule
@@ -55,6 +78,7 @@ def candidate_note(candidate: Candidate, discovery: Discovery, discovery_page: s
         f"**Rule:** {_span(summary(rule))}",
         _figures(figures),
         f"**To decide,** add the tag `{REVIEW_TAG}` under Tags, with the value `{APPROVED}` or `{REJECTED}`.",
+        f"Changed: {_span(_was(candidate))}." if candidate.replaces else "",
         f"Measured on {_span(discovery.device)}, against {candidate.baseline}. "
         f"Judged on {candidate.judged_on}. From [this discovery]({discovery_page}).",
         _span(rule.evidence.note) if rule.evidence and rule.evidence.note else "",
@@ -65,6 +89,8 @@ def candidate_note(candidate: Candidate, discovery: Discovery, discovery_page: s
 
 
 def discovery_note(discovery: Discovery, image_addresses: Iterable[str]) -> str:
+    from discovery.evaluation.tracking import comparison_note  # `rules list` must not load the plots.
+
     figures = {
         "wins": f"{discovery.wins:,}",
         "ties": f"{discovery.ties:,}",
@@ -78,9 +104,10 @@ def discovery_note(discovery: Discovery, image_addresses: Iterable[str]) -> str:
     return _paragraphs(
         _figures(figures),
         f"The labels {source} {_span(discovery.device)}. Region speedup is not a whole model's speedup.",
-        *map(_span, discovery.notes[:_MAX_NOTES]),
+        comparison_note(discovery.comparison) if discovery.comparison else "",
         " ".join(f"![plot]({address})" for address in image_addresses),
-    )
+        *map(_span, [*discovery.notes[:_MAX_NOTES], *change_lines(discovery)[:_MAX_NOTES]]),
+    )[:_MAX_NOTE_CHARS]
 
 
 def _paragraphs(*paragraphs: str) -> str:

@@ -23,6 +23,8 @@ PENDING, APPROVED, REJECTED = "pending", "approved", "rejected"
 REVIEW_TAG = "review"
 ID_PARAM = "rule_id"
 """A param, because MLflow lets tags and run names be edited."""
+OUTDATED_TAG = "outdated"
+"""Says why a later discovery no longer proposes the rule."""
 RULE_FILE = "rule.txt"
 """An artifact, because MLflow cuts long params and tags short."""
 
@@ -41,6 +43,7 @@ class Entry:
     runs: tuple[str, ...]
     """Two discoveries at once may each have queued it."""
     problems: tuple[str, ...]
+    outdated: str = ""
 
 
 def read_queue(store: Store) -> list[Entry]:
@@ -62,6 +65,7 @@ def queue_path(store: Store) -> str:
     # The page's own names for columns; its `state` is JSON within JSON.
     columns = [
         f"tags.`{REVIEW_TAG}`",
+        f"tags.`{OUTDATED_TAG}`",
         *(f"metrics.`{name}`" for name in _VIEW_METRICS),
         *(f"params.`{name}`" for name in _VIEW_PARAMS),
     ]
@@ -124,7 +128,8 @@ def _entry(rule_id: str, runs: Sequence[Run]) -> Entry:
         except FusemineError as error:
             problems.append(f"rule {rule_id} cannot be approved: {error}")
     run_ids = tuple(run.info.run_id for run in runs)
-    return Entry(rule_id, status_of(runs), rule, runs[0].data.metrics, run_ids, tuple(problems))
+    outdated = runs[0].data.tags.get(OUTDATED_TAG, "")
+    return Entry(rule_id, status_of(runs), rule, runs[0].data.metrics, run_ids, tuple(problems), outdated)
 
 
 def _checked_rule(run: Run, rule_id: str) -> Rule:

@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import math
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING
 
+from discovery.evaluation.tracking import log_comparison
 from discovery.progress import Progress, silent
 from discovery.results import Candidate, Discovery
 from discovery.review.notes import candidate_note, discovery_note
 from discovery.review.plots import plots_of
-from discovery.review.queue import ID_PARAM, PENDING, rule_file, runs_by_id, status_of
+from discovery.review.queue import ID_PARAM, OUTDATED_TAG, PENDING, rule_file, runs_by_id, status_of
 from discovery.review.store import CANDIDATES, DISCOVERIES, Store
 from rule_export.library import write_atomically
 from rule_export.printer import format_guard, format_pattern, format_rules
@@ -23,6 +24,7 @@ if TYPE_CHECKING:
 _NOTE_TAG = "mlflow.note.content"
 _MAX_PARAM_CHARS = 6000
 _QUEUE_DECIMALS = 4
+_LAST_RANK = 999
 _STAGE = "logging to MLflow"
 
 
@@ -42,6 +44,20 @@ def log_discovery(store: Store, discovery: Discovery, progress: Progress = silen
                 for run in queued[rule.id]:
                     _log_candidate(client, run, candidate, rank, discovery, page)
             progress(_STAGE, rank, total, "")
+        _mark_outdated(client, queued, discovery)
+
+
+def _mark_outdated(client: MlflowClient, queued: Mapping[str, Sequence[Run]], discovery: Discovery) -> None:
+    """Such a rule goes to the end of the queue. Only a person takes it out of the library."""
+    reasons = {rule.id: "no longer supported" for rule in discovery.unsupported}
+    reasons |= {old.id: f"replaced by {c.rule.id}" for c in discovery.candidates for old in c.replaces}
+    for rule_id, reason in reasons.items():
+        for run in queued.get(rule_id, ()):
+            client.set_tag(run.info.run_id, OUTDATED_TAG, reason)
+            client.log_metric(run.info.run_id, "rank", _LAST_RANK)
+    for run in (run for candidate in discovery.candidates for run in queued[candidate.rule.id]):
+        if OUTDATED_TAG in run.data.tags:
+            client.delete_tag(run.info.run_id, OUTDATED_TAG)
 
 
 def _log_overview(client: MlflowClient, experiment: str, discovery: Discovery) -> str:
@@ -78,7 +94,8 @@ def _log_overview(client: MlflowClient, experiment: str, discovery: Discovery) -
         "regions_time_share": regions.time_share if regions else None,
     }
     curves = {name: [value] for name, value in metrics.items()}
-    note = discovery_note(discovery, (f"get-artifact?path={file}&run_uuid={run}" for file in plots))
+    files = [*plots, *(log_comparison(client, run, discovery.comparison) if discovery.comparison else ())]
+    note = discovery_note(discovery, (f"get-artifact?path={file}&run_uuid={run}" for file in files))
     losses = {"training_loss": training.training_loss, "held_out_loss": training.held_out_loss}
     _finish(client, run, params, {**curves, **losses}, {_NOTE_TAG: note})
     return f"#/experiments/{experiment}/runs/{run}"

@@ -104,7 +104,8 @@ def _print_counts(counts: Counts, prepared: Prepared) -> None:
 
 
 def _print_figures(found: Discovery) -> None:
-    from discovery.review.notes import decimal, percent, times
+    from discovery.evaluation.tables import policy_table
+    from discovery.review.notes import change_lines, decimal, percent, times
 
     training, regions = found.training, found.regions
     speedup = times(found.speedup)
@@ -123,7 +124,10 @@ def _print_figures(found: Discovery) -> None:
     console.say()
     for name, text in lines.items():
         console.say(f"{name:<16}{text}")
-    for note in found.notes:
+    if found.comparison and found.comparison.plain:
+        console.say("\nAgainst other policies, on the regions without a matmul or conv:")
+        console.table(*policy_table(found.comparison.plain))
+    for note in (*found.notes, *change_lines(found)):
         console.say(note)
     console.say()
 

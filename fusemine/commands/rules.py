@@ -29,6 +29,9 @@ def list_(workspace: Workspace) -> list[dict[str, Any]]:
     listed = list_rules(workspace, console.note)
     if listed:
         print_table(listed)
+        for item in listed:
+            if item.outdated:
+                console.say(f"{item.rule.id} is outdated: {item.outdated}.")
     else:
         console.say(
             f"{workspace.root} has no rules; `{console.command_line(workspace, 'discover')}` finds some."

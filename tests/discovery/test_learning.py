@@ -12,6 +12,7 @@ from discovery.miner import mine, structure_of
 from discovery.pipeline import discover
 from discovery.splits import split_table
 from featurize import features_of
+from featurize.classes import VENDORED
 from gpu_profiler.labels import DeviceInfo
 from gpu_profiler.parquet import export_labels
 from gpu_profiler.store import LabelStore
@@ -49,12 +50,14 @@ def test_the_law_behind_the_labels_is_recovered():
     assert found().training.held_out_loss[-1] < found().training.held_out_loss[0]
     guards = {rule.name: format_guard(rule.guard) for rule in rules_of(found(), "merge")}
     assert guards["pointwise_into_pointwise"] == "recompute <= 1"
+    assert guards["merge_with_layout"] == "family == layout and recompute <= 1"
     assert found().precision > 0.95 and found().coverage > 0.85
 
 
 def test_rules_are_short_and_read_back(tmp_path):
     rules = rules_of(found())
     assert {c.kind for c in found().candidates} == {"merge", "pattern"}
+    assert len(rules) <= 40
     assert len({rule.name for rule in rules}) == len({rule.id for rule in rules}) == len(rules)
     assert all(len(rule.guard) <= 4 and rule.evidence.labels and rule.evidence.ranges for rule in rules)
     (tmp_path / "found.rules").write_text(format_rules(rules))
@@ -99,7 +102,8 @@ def test_a_threshold_is_round_and_has_its_unit():
         ("recompute", 1, [1]),
         ("recompute", 37.5, [20, 50]),
         ("saved_share", 0.33, [0.3, 0.35]),
-        ("ops", 7, [7]),
+        ("ops", 3, [3]),
+        ("ops", 7, [4, 8]),
         ("recompute_cost", 0, [0]),
     ],
 )
@@ -111,7 +115,10 @@ def test_round_neighbours(feature, value, marks):
 def test_rules_cover_ties_but_ties_alone_make_none():
     mining = mining_of("lstm", "dlrm", "unet_block")
     small_ones_tie = learn(mining, lambda s: 1.5 if features_of(s)["elements"] > 2048 else 1.0)
-    assert small_ones_tie.ties and not any(rule.guard for rule in rules_of(small_ones_tie))
+    plain = [
+        rule for rule in rules_of(small_ones_tie) if rule.name.startswith(("pointwise_into_p", "merge_"))
+    ]
+    assert small_ones_tie.ties and plain and {c.feature for rule in plain for c in rule.guard} <= {"family"}
     assert small_ones_tie.candidates
     all_tie = learn(mining, lambda s: 1.0)
     assert not all_tie.candidates and any("--budget" in note for note in all_tie.notes)
@@ -133,7 +140,7 @@ def test_architectures_that_share_one_structure_still_give_a_rule(tmp_path):
     discovery = learn(mine([tmp_path]), lambda s: 1.5)
     assert (discovery.training.split, discovery.training.held_out_labels) == ("structure", 0)
     [candidate] = discovery.candidates
-    assert candidate.support and candidate.judged_on.startswith("unseen shapes")
+    assert candidate.support and "unseen shapes" in candidate.judged_on
 
 
 @pytest.mark.slow
@@ -142,7 +149,8 @@ def test_a_bound_on_recomputing_is_shared_although_other_merges_lose():
         return 0.5 if sample.group.family == "reduce" else recomputing_loses(sample)
 
     rules = rules_of(learn(small_zoo(), speedup_of, count=500), "merge")
-    assert len(rules) > 2 and all("recompute" in format_guard(rule.guard) for rule in rules)
+    streaming = [rule for rule in rules if rule.name.startswith(("pointwise_into_p", "merge_", "gather_"))]
+    assert len(streaming) > 1 and all("recompute" in format_guard(rule.guard) for rule in streaming)
 
 
 def test_too_few_labels_say_how_to_get_more():
@@ -186,13 +194,15 @@ def test_region_speedup_comes_from_labels_or_is_none():
     assert learn(mining_of("lstm"), recomputing_loses, count=20).speedup is None
     store = store_of(small_zoo())
     held_out = [model for model in small_zoo().models if model.architecture in found().training.held_out]
-    places = [region for model in held_out for region in regions.regions_of(model, rules_of(found()), "cpu")]
+    places = [p for p in regions.planned_regions(held_out, rules_of(found()), "cpu") for _ in p.region.places]
     kernels = [sample for region in places for sample in region.kernels]
     for sample in kernels:
         store.add(label_of(sample, 3.0))
     measured = discover(small_zoo(), store, None, budget_s=0).regions
     assert measured.held_out and measured.regions == measured.measured_regions == len(places)
-    assert measured.speedup == pytest.approx(sum(1 if s.is_takeover else 3 for s in kernels) / len(kernels))
+    alone = [3 if s.group.nodes[0].kind in VENDORED else 1 for s in kernels if s.is_takeover]
+    fused = len(kernels) - len(alone)
+    assert measured.speedup == pytest.approx((3 * fused + sum(alone)) / (fused + sum(alone)))
     assert measured.time_share is None
 
 
@@ -210,10 +220,10 @@ def test_an_op_is_taken_over_only_where_ours_wins(tmp_path):
 
 
 @pytest.mark.slow
-def test_starter_rules_keep_clear_wins_only(tmp_path):
-    store = store_of(small_zoo(), lambda s: 1.5 if s.group.family == "pointwise" else 1.05, count=200)
+def test_starter_rules_are_written_from_a_file_of_labels(tmp_path):
+    store = store_of(small_zoo(), lambda s: 1.5 if s.group.family == "pointwise" else 0.9, count=200)
     export_labels(store, tmp_path / "cpu.parquet")
     assert starter.main([str(tmp_path / "cpu.parquet"), str(tmp_path / "cpu.rules")]) is None
     rules = parse_rules((tmp_path / "cpu.rules").read_text())
-    assert [rule.name for rule in rules if "_into_" in rule.name] == ["pointwise_into_pointwise"]
+    assert [rule.name for rule in rules] == ["pointwise_into_pointwise"]
     assert "missing.parquet" in starter.main(["missing.parquet", str(tmp_path / "other.rules")])

@@ -1,4 +1,5 @@
 import shutil
+from dataclasses import replace
 
 import pytest
 
@@ -95,3 +96,14 @@ def test_a_damaged_store_is_named(tmp_path):
     store.database.write_text("not a database, though long enough to look like one" * 10)
     with pytest.raises(FusemineError, match=r"mlflow\.sqlite"):
         read_queue(store)
+
+
+def test_an_outdated_rule_says_why_and_goes_last_until_it_is_found_again(store):
+    [successor] = discovery([replace(RULES[0], guard=())]).candidates
+    changed = replace(successor, change="changed", replaces=(RULES[0],))
+    log_discovery(store, replace(discovery(), candidates=(changed,), unsupported=(RULES[1],)))
+    reasons = [entry.outdated for entry in read_queue(store)]
+    assert reasons[:2] == ["", ""]
+    assert set(reasons[2:]) == {f"replaced by {changed.rule.id}", "no longer supported"}
+    log_discovery(store, discovery())
+    assert not any(entry.outdated for entry in read_queue(store))

@@ -1,0 +1,55 @@
+"""The regret of the starter rules under each of a grid of priority weights.
+
+python benchmarks/priorities.py WORKSPACE [--budget SECONDS]
+
+Rules come from the workspace's labels, and plan the zoo's tuning architectures. Priorities only order
+merges that compete, so most weights share most plans, and each distinct plan is timed once.
+"""
+
+import argparse
+from pathlib import Path
+
+from discovery.dataset import decisions
+from discovery.distillation import ranked
+from discovery.evaluation.policies import rules_policy
+from discovery.evaluation.referee import Referee
+from discovery.evaluation.store import PlanStore
+from discovery.miner import mine
+from discovery.scopes import Matcher
+from discovery.scoring import TUNING
+from discovery.starter import read_source, starter_rules
+from fusemine import shipped
+from fusemine.workspace import Workspace
+from gpu_profiler.device import open_device
+from rule_export.priority import WEIGHTS
+
+GRID = (WEIGHTS, (30, 20, 50), (60, 20, 20), (20, 60, 20), (10, 10, 80), (34, 33, 33), (0, 0, 100))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("workspace", type=Path)
+    parser.add_argument("--budget", type=float, default=120, help="seconds for plans that have no timing yet")
+    arguments = parser.parse_args()
+    source, workspace = read_source(arguments.workspace), Workspace.at(arguments.workspace)
+    table = decisions(source.table())
+    matcher, places = Matcher(table), int(table["frequency"].sum())
+    labelled = {rule: table.iloc[matcher.rows_of(rule)] for rule in starter_rules(table, source)}
+    entrants = {
+        str(weights): rules_policy([ranked(rule, rows, places, weights) for rule, rows in labelled.items()])
+        for weights in dict.fromkeys(GRID)
+    }
+    with workspace.cache() as cache, PlanStore(workspace.root / "plans.sqlite") as plans:
+        models = [m for m in mine([shipped.ZOO], cache_dir=cache).models if m.architecture in TUNING]
+        device = open_device("cpu", 1, 0, cache)
+        referee = Referee(models, plans, device.info, device if arguments.budget else None)
+        referee.judge(entrants, arguments.budget)
+        regrets = [referee.regrets(entrants, dense=dense) for dense in (False, True)]
+    print("| Alpha, beta, gamma | Regret | With matmul and conv regions |\n| --- | ---: | ---: |")
+    for name in entrants:
+        cells = ("n/a" if side[name] is None else f"{side[name]:.2%}" for side in regrets)
+        print(f"| {name.strip('()')} | {' | '.join(cells)} |")
+
+
+if __name__ == "__main__":
+    main()

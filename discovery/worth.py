@@ -1,0 +1,74 @@
+"""What it is worth that a rule fires on a labelled sample: the time that it saves, or costs."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+import pandas as pd
+
+from discovery.uncertainty import Floats
+from gpu_profiler.labels import TIE_MARGIN
+
+STAKE_POWER = 0.3
+"""A label speaks for like samples of other models too, whose sizes and counts differ from its own."""
+
+_SWEPT_STAKE = 0.6
+_DENSE_SCALE = 4
+"""Matmuls and convs take about that many times as long in a network as all its other ops."""
+_LARGEST_GAIN = 0.4
+_CHAIN_GAIN = 0.03
+"""A merge of our own kernels that ties may lead on to one that wins."""
+
+
+@dataclass(frozen=True)
+class Standard:
+    """How sure a rule must be. Gains and margins are shares of the unfused side's time."""
+
+    loss_weight: float
+    """How many like wins it takes to make up for a loss."""
+    least_loss: float
+    """What the slightest loss counts as, since a user minds any fusion that harms."""
+    vendor_margin: float
+    """What a gain over the vendor's op must exceed. A quarter of this holds for matmuls and convs."""
+    min_wins: int
+    condition_price: float
+    """In typical labels of the rule's scope."""
+
+
+USUAL = Standard(loss_weight=3, least_loss=0.12, vendor_margin=0.03, min_wins=3, condition_price=1.0)
+PORTABLE = Standard(loss_weight=3, least_loss=0.12, vendor_margin=0.06, min_wins=4, condition_price=1.0)
+"""For rules that must hold on other devices. Saved traffic carries over, and a lead on the vendor may not."""
+
+
+def is_dense(table: pd.DataFrame) -> np.ndarray:
+    return np.array([topic.is_dense for topic in table["topic"]], bool)
+
+
+def stakes(table: pd.DataFrame) -> Floats:
+    """Grows with the models' time in each sample. The mean is 1 for dense samples, and 1 for the others."""
+    frequency = table["frequency"].to_numpy(float)
+    stake = (frequency.clip(1) * table["unfused_us"].to_numpy()) ** STAKE_POWER
+    stake *= np.where(frequency > 0, 1, _SWEPT_STAKE)
+    for side in (dense := is_dense(table), ~dense):
+        stake[side] /= stake[side].mean() if side.any() else 1
+    return np.asarray(stake)
+
+
+def gains_clearly(table: pd.DataFrame) -> np.ndarray:
+    """Half of what makes a win will do for a matmul or conv, if enough labels show it."""
+    return np.asarray(table["gain"] > TIE_MARGIN / np.where(is_dense(table), 2, 1))
+
+
+def worth_of(table: pd.DataFrame, standard: Standard) -> Floats:
+    scale = np.where(is_dense(table), _DENSE_SCALE, 1)
+    against_vendor = ((table["vendor_parts"] > 0) | (table["launches_saved"] == 0)).to_numpy()
+    leads_on = np.array([topic.leads_on for topic in table["topic"]], bool) & ~against_vendor
+    gain = table["gain"].to_numpy() * scale - standard.vendor_margin * against_vendor
+    # A merge that wins against the vendor still loses if it is slower than taking the vendor's op over.
+    lost = (
+        (table["gain"] < -TIE_MARGIN) & (table["verdict"] != "tie") | (table["verdict"] == "loss")
+    ).to_numpy()
+    gain = np.where(lost, np.minimum(gain, -standard.least_loss), gain + _CHAIN_GAIN * leads_on)
+    weight = np.where(lost, standard.loss_weight, 1)
+    return np.asarray(gain.clip(-1, _LARGEST_GAIN) * weight * stakes(table))
