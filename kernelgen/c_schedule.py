@@ -26,9 +26,11 @@ _SHUFFLED_LOAD_COST = 3
 _RESAMPLED_LOAD_COST = 6
 _INTERLEAVING_COST = 4
 _FOLD_COST = 10
+_ROW_COST = 2
 _LONGEST_KEPT_ROW = 32768
 _MOST_KEPT = 4
 _WORTH_KEEPING = 3
+_WORTH_SHARING = 8
 _MOST_COLUMNS = 512
 _LONGEST_BATCHED_ROW = 384
 BATCH_ROWS = 16
@@ -58,11 +60,19 @@ def schedule(stage: Stage, lanes: int) -> Schedule:
     """The cheapest way to fill the lanes, by a count of instructions."""
     best = _cheapest(stage, lanes)
     best = replace(best, batched=_gains_from_batching(best))
-    return replace(best, blocks=_blocks(best, stage.rows))
+    best = replace(best, blocks=_blocks(best, stage.rows))
+    if best.rows and not best.tiles and best.blocks.get(row := best.rows[-1], BATCH_ROWS) < BATCH_ROWS:
+        taller = replace(best, blocks={**best.blocks, row: BATCH_ROWS})
+        return taller if common_rows(taller, lanes) else best
+    return best
 
 
 def cost_of(stage: Stage, lanes: int) -> float:
-    return _cost(_cheapest(stage, lanes), lanes)
+    """For comparing stages with different rows, so each row's own work counts too."""
+    plan = _cheapest(stage, lanes)
+    per_row = sum(work_cost(per_row_values(one), plan.rows[-1:]) for one in plan.passes if not plan.columns)
+    per_row = _ROW_COST + per_row // (lanes if _gains_from_batching(plan) else 1)
+    return _cost(plan, lanes) + per_row * _turns(plan.rows, None, lanes)
 
 
 def interleaved(one: Pass, vector: Var | None) -> dict[Store, Store]:
@@ -122,6 +132,28 @@ def kept_rows(passes: Iterable[Pass]) -> dict[Expr, Pass]:
         for expr in operands_first(one.roots, lambda expr: expr.is_total or expr in kept):
             first.setdefault((one.loops, expr), one)
     return kept
+
+
+def common_rows(plan: Schedule, lanes: int) -> dict[Expr, Var]:
+    """Costly values that are the same in every row of a task, each with the variable that it runs along."""
+    if plan.columns or not plan.rows or plan.blocks.get(row := plan.rows[-1]) == 1:
+        return {}
+
+    def is_common(expr: Expr) -> bool:
+        return row not in expr.vars and not expr.depth and expr.kind != "long"
+
+    found: dict[Expr, Var] = {}
+    for one in (one for one in plan.passes if len(one.loops) == 1):
+        [var] = one.loops
+        length = plan.blocks.get(var, var.extent)
+        if not isinstance(length, int) or length > TASK_SIZE:
+            continue
+        for expr in filter(is_common, operands_first(one.roots, lambda e: e.is_total or is_common(e))):
+            loads = (load.detail for load in operands_first([expr]) if load.op == "load")
+            cost = work_cost([expr], (var,)) + sum(access_cost(access, var, lanes) for access in loads)
+            if cost >= _WORTH_SHARING and len(found) < _MOST_KEPT:
+                found[expr] = var
+    return found
 
 
 def per_row_values(one: Pass) -> list[Expr]:

@@ -11,7 +11,7 @@ from kernelgen.c_leaves import address
 from kernelgen.c_lookups import name_lookups, with_named_lookups
 from kernelgen.c_loops import Lanes, Loops, Share, Span
 from kernelgen.c_prefetch import prefetches
-from kernelgen.c_schedule import Schedule, kept_rows, per_row_values, work_cost
+from kernelgen.c_schedule import Schedule, common_rows, kept_rows, per_row_values, work_cost
 from kernelgen.expressions import Writer
 from kernelgen.indices import Var
 from kernelgen.nest import TOTALS, Expr, Pass, constant, operands_first
@@ -41,18 +41,34 @@ class StageWriter:
         """The row variable, if any, whose whole block goes through each pass together."""
         self.per_row: dict[Expr, str] = {}
         """Totals, and what follows from them, with one element of scratch for each row abreast."""
+        self.common: dict[tuple[Expr, Var | None], str] = {}
+        """What all the rows of a task share, by the variable that it runs along."""
 
     def write(self) -> None:
         rows, roots = self.plan.rows, [root for one in self.plan.passes for root in one.roots]
         tasks = self.loops.tasks(partial(self._prepare, roots))
         with self.out.block(), self._row_scratch(), tasks, self._scalar_loops(rows[:-1], roots):
             if not self.accesses.transpose_directly():
+                for expr, var in common_rows(self.plan, self.loops.lanes).items():
+                    self._keep_common(expr, var)
                 with self.accesses.tiles(), self._scalar_loops(() if self.plan.batched else rows[-1:], roots):
                     for one in self.plan.passes:
                         self._pass(one)
 
     def _prepare(self, roots: list[Expr], is_common: Callable[[Expr], bool]) -> None:
         self.out.compute(roots, partial(self._read, Lanes()), lambda e: not e.vars and is_common(e))
+
+    def _keep_common(self, expr: Expr, var: Var) -> None:
+        name = self.out.fresh("common")
+        place = f"&{name}[{self.loops.steps_taken(var)}]"
+
+        def keep(lanes: Lanes) -> None:
+            self.out.compute([expr], partial(self._read, lanes))
+            self.out.line(f"fm_store_f32({place}, (fm_float){self.out.names[expr]});")
+
+        self.out.line(f"FM_SCRATCH({name}, {pitch(self.loops.most_steps(var))});")
+        self.loops.vector(var, keep)
+        self.common[expr, var] = f"({self.out.dialect.types[expr.kind]})fm_load_f32({place})"
 
     @contextmanager
     def _row_scratch(self) -> Iterator[None]:
@@ -108,7 +124,7 @@ class StageWriter:
             return f"fm_load_f32({self.from_rows[expr]})"
         if expr in self.per_row:
             return f"fm_{'load' if lanes.var == self.abreast else 'splat'}_f32({self.per_row[expr]})"
-        return self.accesses.load(expr, lanes)
+        return self.common.get((expr, lanes.var)) or self.accesses.load(expr, lanes)
 
     def _turn(self, one: Pass, keep: Addresses, lanes: Lanes) -> None:
         for access in [] if lanes.count else prefetches(self.plan, one):

@@ -12,11 +12,11 @@ from kernelgen.c_loops import Lanes, Loops, Share
 from kernelgen.c_schedule import work_cost
 from kernelgen.c_staging import write_tile
 from kernelgen.c_turning import TurnedStores
-from kernelgen.c_window_schedule import WindowSchedule
+from kernelgen.c_window_schedule import WindowSchedule, sweeps
 from kernelgen.edges import Verdict, adds_nothing, guards_under, settled
 from kernelgen.expressions import Writer, render_guards
 from kernelgen.indices import Index, Var
-from kernelgen.nest import TOTALS, Expr, constant
+from kernelgen.nest import TOTALS, Expr, Pass, constant
 from kernelgen.rewriting import substituted, substituted_access
 from opgraph.tensors import DTYPES
 
@@ -168,6 +168,10 @@ class WindowWriter:
         return [Index.of(var) for var in names]
 
     def _taps(self, places: Sequence[Index], verdict: Verdict, lanes: Lanes) -> None:
+        for one in sweeps(self.plan.taps):
+            self._sweep(one, places, verdict, lanes)
+
+    def _sweep(self, one: Pass, places: Sequence[Index], verdict: Verdict, lanes: Lanes) -> None:
         plan = self.plan
         looped = [loop for loop in plan.taps.loops if loop != plan.unrolled]
         done: dict[Expr, Expr] = {}
@@ -186,13 +190,13 @@ class WindowWriter:
             if self.skipping:
                 stack.enter_context(self.out.block(f"if ({render_guards(self.skipping)})"))
             if looped:
-                self._prefetch(places, looped[-1])
+                self._prefetch(one, places, looped[-1])
             for at, tap in plan.turns:
                 values = self._values(places[at], tap)
-                for total, name in self.sums.items():
+                for total in one.totals:
                     if not adds_nothing(total, body := at_turn(total.args[0], values)):
-                        self._accumulate(total, body, f"{name}[{at}]", read)
-                for store in plan.taps.stores:
+                        self._accumulate(total, body, f"{self.sums[total]}[{at}]", read)
+                for store in one.stores:
                     self.out.compute([value := at_turn(store.value, values)], read)
                     access = substituted_access(store.access, values)
                     self.out.line(store_line(access, self.out.names[value], lanes))
@@ -203,10 +207,10 @@ class WindowWriter:
         names = [self.out.names[operand] for operand in operands]
         self.out.line(f"{sum_} = {self.out.dialect.call(op, 'float', *names, sum_)};")
 
-    def _prefetch(self, places: Sequence[Index], loop: Var) -> None:
+    def _prefetch(self, one: Pass, places: Sequence[Index], loop: Var) -> None:
         """Rows that indices pick lie anywhere, so the CPU's own prefetcher cannot see them coming."""
         plan = self.plan
-        for access in plan.taps.loads:
+        for access in one.loads:
             chosen = places
             if plan.along == plan.vector:
                 vector_bytes = self.loops.lanes * DTYPES[access.dtype].itemsize

@@ -75,6 +75,13 @@ class WindowSchedule:
         return len({self.offsets[output] * along + at * tap for output, at in self.turns})
 
 
+def sweeps(taps: Pass) -> list[Pass]:
+    """Bags are summed one after another, so that each has all the registers and reads long runs."""
+    if taps.stores or not any(lookups_in(access.index) for access in taps.loads):
+        return [taps]
+    return [Pass(taps.loops, (total,), ()) for total in taps.totals]
+
+
 def window_schedule(stage: Stage, plain: Schedule, lanes: int) -> WindowSchedule | None:
     """For one pass of totals with an output to each lane, unless `plain` streams long rows better."""
     looping = [one for one in stage.passes if one.loops]
@@ -87,7 +94,7 @@ def window_schedule(stage: Stage, plain: Schedule, lanes: int) -> WindowSchedule
     if not (is_irregular or is_narrow or is_small):
         return None
     stores = tuple(store for one in stage.passes if not one.loops for store in one.stores)
-    for most in (max(_ACCUMULATORS[lanes] // len(taps.totals), 1), 2, 1):
+    for most in (max(_ACCUMULATORS[lanes] // len(sweeps(taps)[0].totals), 1), 2, 1):
         options = [
             WindowSchedule(
                 stage.rows, taps, stores, vector, along, *_strip(along, vector, lanes, most), unrolled
@@ -156,7 +163,7 @@ def _cost(option: WindowSchedule, lanes: int) -> float:
         counts = [copies[arg] for arg in expr.args]
         copies[expr] = option.distinct(index) if isinstance(index, Index) else max(counts, default=0)
         cost += copies[expr] * _expr_cost(expr, option, lanes)
-    waiting = _ACCUMULATORS[8] / len(option.offsets) / len(option.taps.totals)
+    waiting = _ACCUMULATORS[8] / len(option.offsets) / len(sweeps(option.taps)[0].totals)
     cost = cost / len(option.turns) + max(waiting, 1.25)
     inner = option.rows[option.rows.index(option.along) + 1 :]
     cost += _STREAMS_COST * any(row != vector for row in inner)

@@ -100,6 +100,13 @@ SHAPES = {
         b.input(77),
         axes=(2,),
     ),
+    "two bags": lambda b: b.op("Sub", bag(b, (9, 70), (3, 5)), bag(b, (7, 70), (3, 5))),
+    "shared mask": lambda b: b.op(
+        "Softmax",
+        b.op("Where", looked_up(b, (9,), ("N", 1, 43), dtype="bool"), b.input("N", 37, 43), -9.0),
+        axes=(2,),
+    ),
+    "shared run-time row": lambda b: b.op("Mul", b.input("N", "L"), b.op("Exp", b.input("L"))),
     "picked columns": lambda b: b.op("Neg", looked_up(b, (3, 81), (37,), axis=1)),
     "updates": lambda b: list(updates(b, [100] * 5 + [9001] * 2 + [7])),
 }
