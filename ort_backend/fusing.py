@@ -11,6 +11,7 @@ from pathlib import Path
 from gpu_profiler.c_compiler import CompileError, Compiler
 from kernelgen.lowering import can_lower
 from kernelgen.nest import Unsupported
+from opgraph.families import connected_parts
 from opgraph.folds import fold_of
 from opgraph.graph import Graph
 from opgraph.group import Group, cut
@@ -62,8 +63,18 @@ def fuse(
             comparison = compare(fusions, weights.tensors, library)
             if not (unfit := dict(comparison.unfit)):
                 break
-        unfused |= {fusions[at].nodes: reason for at, reason in unfit.items()}
-        fusions = [fusion for at, fusion in enumerate(fusions) if at not in unfit]
+        apart: dict[Nodes, str] = {}
+        for at, reason in unfit.items():
+            parts = connected_parts(prepared.graph, fusions[at].nodes)
+            # One of several independent parts may be all that is unfit. Lone ops stay with the runtime.
+            for part in parts:
+                if len(parts) > 1 and len(part) > 1:
+                    apart[part] = "fuse"
+                else:
+                    unfused[part] = reason
+        retried, refused = _fusions(prepared.graph, apart, weights, compiler.lanes)
+        fusions = [fusion for at, fusion in enumerate(fusions) if at not in unfit] + retried
+        unfused |= refused
     domain = library.domain if library else ""
     model = rewritten(prepared.model, prepared.graph, fusions, weights.tensors.values(), domain)
     if library:
