@@ -245,6 +245,23 @@ def test_a_max_pool_passes_nan_on(tmp_path):
     np.testing.assert_array_equal(got, evaluate(group, {"x0": image})[0])
 
 
+@pytest.mark.parametrize(
+    ("name", "call"),
+    [("blocked producer", "fm_sigmoid("), ("nearest", "fm_exp("), ("nearest by three", "fm_exp(")],
+)
+def test_a_producer_is_not_computed_again_for_each_tap(name, call):
+    assert c_kernel(shaped_group(name), 8).source.count(call) == 1
+
+
+@pytest.mark.parametrize(
+    "name", ["blocked 3x3", "blocked into planes", "planar, stride 2", "nearest", "linear", "shrunk", "bag"]
+)
+def test_common_windows_and_bags_move_whole_vectors(name):
+    source = c_kernel(shaped_group(name), 8).source
+    assert "FM_EACH_LANE" not in source
+    assert "fm_scatter" not in source
+
+
 def updates_group(sizes):
     b = Builder()
     return b.group(*updates(b, sizes))
