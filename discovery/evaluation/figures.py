@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -19,8 +18,6 @@ from opgraph.group import Group
 DRAWS = 2000
 MIN_ARCHITECTURES = 3
 
-_REPEAT_NOISE = 0.01
-"""The standard deviation of a repeat on other pages and at another time, which no round shows."""
 _SHOWN_MISSES = 10
 
 _Floats = NDArray[np.float64]
@@ -31,8 +28,8 @@ class Time:
     of: tuple[str, Plan]
     """A region's key and a plan. Times of one plan are one measurement, and share their error."""
     us: float
-    noise: float
-    """As a label's. 0 for the plan without fusion, which the others are relative to."""
+    doubt: float
+    """A standard deviation, as a share. 0 for the plan without fusion, which the others are relative to."""
 
 
 @dataclass(frozen=True)
@@ -123,8 +120,7 @@ class _Bootstrap:
     def _total_us(self, times: Sequence[Time]) -> _Floats:
         for time in times:
             if time.of not in self._errors:
-                deviation = math.hypot(math.log1p(time.noise) / 2, _REPEAT_NOISE) if time.noise else 0
-                self._errors[time.of] = np.exp(np.r_[0, self._rng.normal(0, deviation, DRAWS)])
+                self._errors[time.of] = np.exp(np.r_[0, self._rng.normal(0, time.doubt, DRAWS)])
         times_us = np.column_stack([time.us * self._errors[time.of] for time in times])
         return np.asarray((self._weights * times_us).sum(axis=1))
 

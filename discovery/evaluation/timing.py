@@ -6,6 +6,7 @@ A plan's time is its ratio to that side. So plans that were timed hours apart ca
 from __future__ import annotations
 
 import json
+import math
 import statistics
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
@@ -27,6 +28,26 @@ FIRST, FRESH = 0, 1
 
 _CAPS = Caps(LABELLING.host_bytes, 4 * LABELLING.work)
 """A region may hold several matmuls that are each as large as a label's."""
+_MEDIAN_ERROR = 1.86
+"""The standard error of a median of normal draws, in median absolute deviations of one."""
+_REPEAT_DOUBT = 0.015
+"""What a repeat on other pages and at another time adds, which no round shows."""
+
+
+def ratio_of(timing: Timing) -> float:
+    """The plan's time over the region's op by op. Taken round by round, it cancels the machine's drift."""
+    return math.exp(statistics.median(_log_ratios(timing)))
+
+
+def doubt_of(timing: Timing) -> float:
+    """The standard deviation of that ratio's logarithm, from the spread of the rounds."""
+    logs, middle = _log_ratios(timing), math.log(ratio_of(timing))
+    spread = statistics.median(abs(log - middle) for log in logs)
+    return math.hypot(_MEDIAN_ERROR * spread / math.sqrt(len(logs)), _REPEAT_DOUBT)
+
+
+def _log_ratios(timing: Timing) -> list[float]:
+    return [math.log(a / b) for a, b in zip(timing.fused_rounds_us, timing.unfused_rounds_us, strict=True)]
 
 
 @dataclass(eq=False)
@@ -52,13 +73,19 @@ class Record:
 
     def ratios(self) -> dict[Plan, float]:
         """Each plan's first time, over the region's op by op."""
-        first = {plan: 1 / t.speedup for (plan, attempt), t in self.timings.items() if attempt == FIRST}
+        first = {plan: ratio_of(t) for (plan, attempt), t in self.timings.items() if attempt == FIRST}
         return {**first, self.space.unfused: 1.0}
 
     def latest(self, plan: Plan) -> Timing | None:
         if plan == self.space.unfused:
             return None
         return self.timings.get((plan, FRESH)) or self.timings.get((plan, FIRST))
+
+    def leader(self) -> Plan:
+        """The plan whose first time was least, unless it has failed since."""
+        ratios = self.ratios()
+        sound = (plan for plan in ratios if plan == self.space.unfused or plan not in self.failures)
+        return min(sound, key=ratios.__getitem__)
 
     def best(self) -> Plan:
         """Of those that have been timed afresh, the one whose first time was least."""

@@ -1,10 +1,12 @@
 """TVM's FuseOps: an op merges into its post-dominator if every path to it is of a low enough kind.
 
-Sizes are ignored. A view is free here, so unlike TVM's reshape it never stands in a merge's way.
+Sizes are ignored. In two ways it fuses more than TVM: a view is free here, so it never stands in a
+merge's way, and a gather is injective.
 """
 
 from __future__ import annotations
 
+import re
 from collections import defaultdict
 from collections.abc import Callable, Mapping
 from enum import IntEnum
@@ -12,6 +14,7 @@ from enum import IntEnum
 from discovery.evaluation.plans import Nodes, Plan, PlanSpace, merged
 from opgraph.families import producers_of
 from opgraph.graph import Graph, Node
+from opgraph.ops import OPS
 
 
 class Kind(IntEnum):
@@ -31,6 +34,7 @@ _KINDS = {
     "conv": Kind.ANCHOR,
 }
 _OWN_KINDS = {"Expand": Kind.BROADCAST, "Resize": Kind.INJECTIVE, "NchwcUpsample": Kind.INJECTIVE}
+_ONLY_A_TOTAL = re.compile(r"row_(sum|max|min|product)\(.*\)")
 _PHASES = 2
 """TVM has a third, for tuples. A Concat's operands are plain edges here."""
 
@@ -55,7 +59,7 @@ def tvm_plan(space: PlanSpace, allows: Callable[[Plan], bool]) -> Plan:
 
 def tvm_groups(graph: Graph) -> list[Nodes]:
     """As TVM would form them, whether or not a kernel here may run them."""
-    kinds = {at: kind_of(graph, graph.nodes[at]) for at in graph.working_nodes}
+    kinds = {at: _kind_of(graph, graph.nodes[at]) for at in graph.working_nodes}
     edges = _edges(graph, kinds)
     dominators = _post_dominators(graph, edges)
     root = {at: at for at in kinds}
@@ -76,9 +80,9 @@ def tvm_groups(graph: Graph) -> list[Nodes]:
     return sorted(map(tuple, groups.values()))
 
 
-def kind_of(graph: Graph, node: Node) -> Kind:
-    if node.kind == "reduce" and "keepdims" not in node.attrs:
-        return Kind.ANCHOR  # A softmax or a norm ends in an elementwise step, and takes an epilogue.
+def _kind_of(graph: Graph, node: Node) -> Kind:
+    if node.kind == "reduce" and not _ONLY_A_TOTAL.fullmatch(OPS[node.op].formula):
+        return Kind.ANCHOR  # A mean, a softmax or a norm ends in an elementwise step, and takes an epilogue.
     if node.kind != "pointwise":
         return _OWN_KINDS.get(node.op, _KINDS[node.kind])
     shapes = {graph.types[value].shape for value in node.inputs if value and value not in graph.literals}
