@@ -67,7 +67,9 @@ class Contest:
             record = self._record(region)
             ratios = record.ratios()
             near = _CONTENDING * ratios[record.leader()]
-            yield from ((record, plan, FRESH) for plan in self._plans(region).values() if ratios[plan] <= near)
+            yield from (
+                (record, plan, FRESH) for plan in self._plans(region).values() if ratios[plan] <= near
+            )
 
     def fusions(self, names: Iterable[str] | None = None) -> Iterator[Request]:
         """Each fused kernel of some entrants, or else of all, against its own ops."""

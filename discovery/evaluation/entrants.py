@@ -11,8 +11,8 @@ import pandas as pd
 
 from discovery.classifier import Classifier, train
 from discovery.dataset import decisions
-from discovery.evaluation.policies import Policy, classifier_policy, rules_policy
 from discovery.evaluation.contest import Entrant
+from discovery.evaluation.policies import Policy, classifier_policy, rules_policy
 from discovery.miner import Mining
 from discovery.progress import Progress, silent
 from discovery.sources import HOW_TO_GET_LABELS, MIN_LABELS, Source

@@ -122,7 +122,9 @@ class Referee:
         return roofline_of(groups, timings) if len(timings) == len(groups) else None
 
 
-def _steps(plain: Contest, dense: Contest, on_trial: Sequence[str]) -> Iterator[tuple[float, Iterable[Request]]]:
+def _steps(
+    plain: Contest, dense: Contest, on_trial: Sequence[str]
+) -> Iterator[tuple[float, Iterable[Request]]]:
     """One pass, with the share of what is left that each step may take. Passes go on while there is work."""
     yield 0.35, plain.entrants_plans_and_bests()
     yield 0.2, chain(plain.bests(), plain.fusions(on_trial))
