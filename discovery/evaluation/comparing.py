@@ -5,8 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection, Sequence
 
 from discovery.classifier import Classifier
-from discovery.evaluation.entrants import policy_of
-from discovery.evaluation.policies import rules_policy
+from discovery.evaluation.policies import classifier_policy, rules_policy
 from discovery.evaluation.referee import Referee
 from discovery.evaluation.report import Report
 from discovery.evaluation.store import PlanStore
@@ -30,7 +29,7 @@ def compare(
     """
     models = [model for model in mining.models if model.architecture not in trained_on] or mining.models
     referee = Referee(models, plans, source.info, source.device, source.progress)
-    entrants = {"classifier": policy_of(classifier), "rules": rules_policy(rules)}
+    entrants = {"classifier": classifier_policy(classifier.worth), "rules": rules_policy(rules)}
     report = referee.judge(entrants, source.left_s, seed)
     source.left_s -= report.spent_s
     return report if report.plain or report.dense else None

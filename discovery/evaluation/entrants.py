@@ -9,19 +9,17 @@ from functools import cache
 
 import pandas as pd
 
-from discovery.classifier import Classifier, train
+from discovery.classifier import train
 from discovery.dataset import decisions
 from discovery.evaluation.contest import Entrant
 from discovery.evaluation.policies import Policy, classifier_policy, rules_policy
 from discovery.miner import Mining
 from discovery.progress import Progress, silent
 from discovery.sources import HOW_TO_GET_LABELS, MIN_LABELS, Source
-from discovery.starter import starter_rules
+from discovery.starter import learn_starter
 from featurize import features_of
-from featurize.table import feature_table
 from gpu_profiler.store import LabelStore
 from opgraph.errors import FusemineError
-from opgraph.sample import Sample
 from rule_export.matching import matches
 from rule_export.rules import Rule
 
@@ -46,8 +44,8 @@ def leaving_each_out(mining: Mining, source: Source, seed: int, progress: Progre
                 f"too few labels to leave {architecture} out: {left} remain, and it takes {MIN_LABELS}. "
                 + HOW_TO_GET_LABELS
             )
-        rules[architecture] = starter_rules(others, source, seed)
-        classifiers[architecture] = policy_of(train(decisions(others), seed))
+        rules[architecture], classifier = learn_starter(others, source, seed)
+        classifiers[architecture] = classifier_policy(classifier.worth)
     ours = {architecture: rules_policy(own) for architecture, own in rules.items()}
     return Entrants({"classifier": classifiers, "rules": ours}, rules)
 
@@ -59,17 +57,10 @@ def as_given(
     architectures = {model.architecture for model in mining.models}
     policies: dict[str, Entrant] = {}
     if source and len(training := decisions(_without(source.table(), architectures))) >= MIN_LABELS:
-        policies["classifier"] = policy_of(train(training, seed))
+        policies["classifier"] = classifier_policy(train(training, seed).worth)
     policies["rules"] = rules_policy(rules, starter)
     in_use = {rule.id: rule for rule in (*rules, *starter) if rule.target == mining.target}
     return Entrants(policies, dict.fromkeys(architectures, tuple(in_use.values())))
-
-
-def policy_of(classifier: Classifier) -> Policy:
-    def worth(sample: Sample) -> float:
-        return float(classifier.win_chance(feature_table([sample]).assign(verdict="win"))[0]) - 0.5
-
-    return classifier_policy(worth)
 
 
 def coverage_of(mining: Mining, rules: Mapping[str, Sequence[Rule]]) -> tuple[float | None, dict[str, float]]:

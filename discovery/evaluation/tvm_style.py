@@ -38,9 +38,6 @@ _ONLY_A_TOTAL = re.compile(r"row_(sum|max|min|product)\(.*\)")
 _PHASES = 2
 """TVM has a third, for tuples. A Concat's operands are plain edges here."""
 
-_Edges = Mapping[int, Mapping[int, Kind]]
-"""For each op, its readers and how they read it."""
-
 
 def tvm_plan(space: PlanSpace, allows: Callable[[Plan], bool]) -> Plan:
     """One of TVM's groups that no kernel here may run is formed as far as its edges allow."""
@@ -60,14 +57,13 @@ def tvm_plan(space: PlanSpace, allows: Callable[[Plan], bool]) -> Plan:
 def tvm_groups(graph: Graph) -> list[Nodes]:
     """As TVM would form them, whether or not a kernel here may run them."""
     kinds = {at: _kind_of(graph, graph.nodes[at]) for at in graph.working_nodes}
-    edges = _edges(graph, kinds)
-    dominators = _post_dominators(graph, edges)
+    dominators = _post_dominators(graph, kinds)
     root = {at: at for at in kinds}
     for phase in range(_PHASES):
         for at, (sink, path_kind) in sorted(dominators.items()):
             if root[at] == root[sink]:
                 continue
-            between = _between(edges, at, sink)
+            between = _between(graph, at, sink)
             on_the_way = max((kinds[root[other]] for other in between), default=Kind.ELEMENTWISE)
             if _merges(phase, kinds[at], path_kind, on_the_way, kinds[root[sink]]):
                 joining, target = {root[other] for other in (at, *between)}, root[sink]
@@ -85,12 +81,12 @@ def _kind_of(graph: Graph, node: Node) -> Kind:
         return Kind.ANCHOR  # A mean, a softmax or a norm ends in an elementwise step, and takes an epilogue.
     if node.kind != "pointwise":
         return _OWN_KINDS.get(node.op, _KINDS[node.kind])
-    shapes = {graph.types[value].shape for value in node.inputs if value and value not in graph.literals}
-    return Kind.ELEMENTWISE if shapes <= {graph.types[node.outputs[0]].shape} else Kind.BROADCAST
+    shapes = {graph.types[value].shape for value in node.inputs if value}
+    return Kind.ELEMENTWISE if graph.types[node.outputs[0]].shape in shapes else Kind.BROADCAST
 
 
 def _merges(phase: int, own: Kind, path: Kind, on_the_way: Kind, sink: Kind) -> bool:
-    """`path` is the highest kind of edge to the post-dominator; the last two are kinds of group."""
+    """`path` is the highest kind of op up to the post-dominator; the last two are kinds of group."""
     if own == Kind.ANCHOR:
         return phase == 0 and path == Kind.ELEMENTWISE and max(on_the_way, sink) <= Kind.BROADCAST
     if own <= Kind.BROADCAST:
@@ -98,28 +94,18 @@ def _merges(phase: int, own: Kind, path: Kind, on_the_way: Kind, sink: Kind) -> 
     return own == Kind.INJECTIVE and phase == 1 and max(on_the_way, sink) <= Kind.INJECTIVE
 
 
-def _edges(graph: Graph, kinds: Mapping[int, Kind]) -> _Edges:
-    """An op that broadcasts still reads an operand of its own shape elementwise."""
-    edges: dict[int, dict[int, Kind]] = {at: {} for at in kinds}
-    for at, kind in kinds.items():
-        node = graph.nodes[at]
-        for value in filter(None, node.inputs):
-            if (producer := graph.producer.get(graph.storage(value))) is not None:
-                alike = (
-                    kind == Kind.BROADCAST and graph.types[value].shape == graph.types[node.outputs[0]].shape
-                )
-                own = Kind.ELEMENTWISE if alike else kind
-                edges[producer][at] = max(edges[producer].get(at, own), own)
-    return edges
+def _readers(graph: Graph, at: int) -> set[int]:
+    return {reader for value in graph.nodes[at].outputs for reader in graph.readers.get(value, ())}
 
 
-def _post_dominators(graph: Graph, edges: _Edges) -> dict[int, tuple[int, Kind]]:
-    """For each op that has one, with the highest kind of edge on the way. What is read outside has none."""
+def _post_dominators(graph: Graph, kinds: Mapping[int, Kind]) -> dict[int, tuple[int, Kind]]:
+    """For each op that has one, with the highest kind of op on the way. What is read outside has none."""
     found: dict[int, tuple[int, Kind]] = {}
     for at in reversed(graph.working_nodes):
-        if not edges[at] or graph.stored_outputs.intersection(graph.nodes[at].outputs):
+        front = _readers(graph, at)
+        if not front or graph.stored_outputs.intersection(graph.nodes[at].outputs):
             continue
-        front, kind = set(edges[at]), max(edges[at].values())
+        kind = max(kinds[reader] for reader in front)
         # A post-dominator comes later than its op, so the earliest must climb.
         while len(front) > 1 and min(front) in found:
             parent, step = found[earliest := min(front)]
@@ -129,10 +115,10 @@ def _post_dominators(graph: Graph, edges: _Edges) -> dict[int, tuple[int, Kind]]
     return found
 
 
-def _between(edges: _Edges, source: int, sink: int) -> set[int]:
+def _between(graph: Graph, source: int, sink: int) -> set[int]:
     found, stack = {sink}, [source]
     while stack:
-        fresh = edges[stack.pop()].keys() - found
+        fresh = _readers(graph, stack.pop()) - found
         found |= fresh
         stack += fresh
     return found - {sink}

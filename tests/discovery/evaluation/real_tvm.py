@@ -48,7 +48,11 @@ def _imported(graph, node):
     operands = tuple(dict.fromkeys(name for name in node.inputs if name and name not in graph.literals))
     literals = {name: graph.literals[name] for name in node.inputs if name in graph.literals}
     model = to_onnx(Graph((node,), operands, node.outputs, graph.types, literals))
-    return relax.transform.LegalizeOps()(from_onnx(model, keep_params_in_input=False)), operands
+    module = from_onnx(model, keep_params_in_input=False)
+    if node.op == "BatchNormalization":
+        module = relax.transform.DecomposeOpsForInference()(module)
+        module = relax.transform.DeadCodeElimination()(relax.transform.CanonicalizeBindings()(module))
+    return relax.transform.LegalizeOps()(module), operands
 
 
 def _replayed(builder, module, operands, at):
