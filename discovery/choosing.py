@@ -19,13 +19,15 @@ ROUND = 32
 _OFFERS_A_CHOICE = 3
 _MOST_OFFERS_A_ROUND = 8 * ROUND
 
-_SHARES = {"in_order": 0.36, "dense": 0.32, "streaming": 0.32}
+_SHARES = {"in_order": 0.3, "dense": 0.27, "streaming": 0.43}
 """Of the time. The first goes by no label, so a wrong belief cannot hide a whole kind of sample.
 
 Matmuls and convs have a share of their own, since by time at stake alone they would take all of it.
 """
 _USUAL_GAIN = {"dense": 0.1, "streaming": 0.2}
 _SWEPT_STAKE, _NOT_APPLIED_STAKE = 0.5, 0.3
+_COST_POWER = 1.5
+"""Above 1, since a sample that is in doubt also takes the timer more rounds."""
 _BYTES_A_US, _FLOPS_A_US = 3e4, 4e4
 
 
@@ -107,7 +109,7 @@ class _Field:
     def __init__(self, offers: list[_Offer], belief: Belief) -> None:
         self._offers, self._belief = offers, belief
         self._position = {offer.mined.sample.key: at for at, offer in enumerate(offers)}
-        self._rates = [offer.stake / offer.cost_s for offer in offers]
+        self._rates = [offer.stake / offer.cost_s**_COST_POWER for offer in offers]
         self.offers_left = len(offers)
         self._rank()
 

@@ -39,7 +39,7 @@ PARAMETERS: Mapping[str, str | int | float] = {
     # One thread adds in one order, so a seed gives the same trees on any machine.
     "nthread": 1,
 }
-_LOSSES_COUNT_DOUBLE = replace(USUAL, loss_weight=2, vendor_margin=0)
+_WITHOUT_MARGIN = replace(USUAL, vendor_margin=0)
 _HEAVIEST = 5
 _CALIBRATION_BINS, _CALIBRATION_FOLDS = 10, 3
 _COLUMNS = [(name, choice) for name, feature in FEATURES.items() for choice in feature.choices or ("",)]
@@ -65,9 +65,6 @@ class Classifier:
 
     def would_fuse(self, table: pd.DataFrame) -> NDArray[np.bool_]:
         return self.margins(table) > 0
-
-    def win_chance(self, table: pd.DataFrame) -> Floats:
-        return 1 / (1 + np.exp(-self.margins(table)))
 
     @cached_property
     def importance(self) -> dict[str, float]:
@@ -135,7 +132,7 @@ def _values(table: pd.DataFrame) -> NDArray[np.float32]:
 
 
 def _matrix(table: pd.DataFrame) -> xgboost.DMatrix:
-    cost = np.abs(worth_of(table, _LOSSES_COUNT_DOUBLE))
+    cost = np.abs(worth_of(table, _WITHOUT_MARGIN))
     decided = (table["verdict"] != "tie").to_numpy()
     usual = cost[decided].mean() if decided.any() else 1
     weights = np.where(decided, (cost / (usual or 1)).clip(TIE_WEIGHT, _HEAVIEST), TIE_WEIGHT)

@@ -20,7 +20,7 @@ from gpu_profiler.store import LabelStore
 from kernelgen.lowering import lowers_to_strides
 from opgraph.sample import Sample
 
-DEFAULT_BUDGET_S = 400.0
+DEFAULT_BUDGET_S = 410.0
 
 
 def label(

@@ -40,8 +40,8 @@ _SEED_DOUBLINGS = 3
 """How far the seed may move a sample's worth."""
 
 # What a label costs, roughly. These only order the samples.
-_LABEL_S, _OP_S, _ELEMENT_S = 0.06, 0.005, 15e-9
-_DENSE_LABEL_S, _PRODUCT_S = 0.2, 0.6e-9
+_LABEL_S, _TAKEOVER_S, _OP_S, _ELEMENT_S = 0.07, 0.08, 0.003, 22e-9
+_DENSE_LABEL_S, _PRODUCT_S = 0.22, 0.8e-9
 
 Stream = Iterator[Mined]
 
@@ -102,6 +102,7 @@ def cost_s(mined: Mined) -> float:
     """About how long its label takes."""
     streaming_s = (
         _LABEL_S
+        + _TAKEOVER_S * mined.sample.is_takeover
         + _OP_S * min(len(mined.sample.group.nodes), MAX_OPS)
         + _ELEMENT_S * elements_in(mined.sample)
     )

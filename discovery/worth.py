@@ -17,7 +17,7 @@ _SWEPT_STAKE = 0.6
 _DENSE_SCALE = 4
 """Matmuls and convs take about that many times as long in a network as all its other ops."""
 _LARGEST_GAIN = 0.4
-_CHAIN_GAIN = 0.03
+_CHAIN_GAIN = 0.06
 """A merge of our own kernels that ties may lead on to one that wins."""
 
 
@@ -36,8 +36,8 @@ class Standard:
     """In typical labels of the rule's scope."""
 
 
-USUAL = Standard(loss_weight=3, least_loss=0.12, vendor_margin=0.03, min_wins=3, condition_price=1.0)
-PORTABLE = Standard(loss_weight=3, least_loss=0.12, vendor_margin=0.06, min_wins=4, condition_price=1.0)
+USUAL = Standard(loss_weight=2, least_loss=0.06, vendor_margin=0.03, min_wins=3, condition_price=2)
+PORTABLE = Standard(loss_weight=2, least_loss=0.06, vendor_margin=0.06, min_wins=4, condition_price=2)
 """For rules that must hold on other devices. Saved traffic carries over, and a lead on the vendor may not."""
 
 
