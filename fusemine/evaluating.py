@@ -79,7 +79,7 @@ def evaluate(
             tell(f"Measuring on {device.info}, for up to {budget_s:g} s.")
         mining = mine(models, dims, target=device.info.target, cache_dir=cache, progress=progress)
         entrants, description, seen = _entrants(mining, given, labels, device.info, seed, progress)
-        referee = Referee(mining.models, plans, device.info, device if budget_s else None, progress)
+        referee = Referee(mining.models, plans, device.info, device, progress)
         try:
             report = referee.judge(entrants.policies, budget_s, seed)
         except KeyboardInterrupt as interrupt:

@@ -128,9 +128,9 @@ def _steps(
     """One pass, with the share of what is left that each step may take. Passes go on while there is work."""
     yield 0.35, plain.entrants_plans_and_bests()
     yield 0.2, chain(plain.bests(), plain.fusions(on_trial))
-    yield 0.2, plain.search()
+    yield 0.16, plain.search()
     yield 0.2, plain.bests()
-    yield 0.65, dense.entrants_plans_and_bests()
+    yield 0.75, dense.entrants_plans_and_bests()
     yield 0.4, chain(dense.bests(), dense.fusions(on_trial))
     yield 0.4, dense.search()
     yield 0.5, dense.bests()
