@@ -50,6 +50,8 @@ def cuda_kernel(
     nest, sizes = lower(group), {name: group.sizes.get(name, _GUESSED_SIZE) for name in group.symbols}
     shapes = LAUNCH_SHAPES if tuned else LAUNCH_SHAPES[:1]
     kinds = [group.nodes[at].kind for at in group.working_nodes]
+    # A product of depth 1 sums nothing, and is a pointwise op.
+    cublas &= any(stage.reduces for stage in nest.stages)
     variants = []
     if cublas and (kinds in (["matmul"], ["conv"]) or group.family == "batched_matmul"):
         if plan := blas_plan(nest):

@@ -81,6 +81,10 @@ def test_a_lone_matmul_is_one_call_on_its_own_buffers():
     assert steps_of(cases.gemm("f32", 5, 3, 7)) == (0, ["launch", (1, 3, 5, 7)])
 
 
+def test_a_product_of_depth_one_is_pointwise():
+    assert steps_of(cases.matmul("f32", (5, 1), (1, 3))) == (0, ["launch"])
+
+
 def test_only_constant_weights_are_joined_ahead_of_time():
     assert steps_of(cases.projections("f32", 5, 7, 4, 8)) == (1, [(1, 12, 5, 7), "launch"])
     assert steps_of(cases.equal_matmuls("f32", 5, 3, 7)) == (1, ["launch", (2, 3, 5, 7), "launch"])
