@@ -190,7 +190,7 @@ class SessionSide:
                 stop.outputs,
             )
         cooling = setting.cooling or Cooling((0, 0), ())
-        self._warm = (_Span * len(cooling.warm))(*cooling.warm)
+        self._warm = (_Span * len(cooling.warm))(*(_Span(*span) for span in cooling.warm))
         self._fresh = _Pass(
             ctypes.addressof(self._stops),
             setting.threads,

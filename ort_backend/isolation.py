@@ -28,7 +28,7 @@ def isolated(
     function: Callable[_Arguments, _Result], *args: _Arguments.args, **kwargs: _Arguments.kwargs
 ) -> _Result:
     with started(partial(partial, function)) as call:
-        return cast(_Result, call(*args, **kwargs))
+        return call(*args, **kwargs)
 
 
 @contextmanager

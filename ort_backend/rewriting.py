@@ -105,7 +105,7 @@ def _unpacking(name: str, packing: Packing, opset: int) -> list[NodeProto]:
     def constant(values: Sequence[int]) -> str:
         tensor = numpy_helper.from_array(np.array(values, np.int64))
         nodes.append(helper.make_node("Constant", [], [f"{name}_k{len(nodes)}"], value=tensor))
-        return nodes[-1].output[0]
+        return str(nodes[-1].output[0])
 
     value = name
     for at, step in enumerate(packing.undoing):

@@ -1,5 +1,6 @@
 import subprocess
 
+import onnx
 import pytest
 
 from fusemine import FusemineError
@@ -7,7 +8,10 @@ from fusemine.commands import kernel
 from fusemine.options import TargetChoice
 from fusemine.workspace import Workspace
 from gpu_profiler.cuda_device import driver_answers
+from opgraph.onnx_out import to_onnx
 from tests.fusemine.running import ABSENT_ON_GPU_HOSTS, run, run_json, write_graph
+from tests.random_families import FAMILIES, random_family_group
+from tests.random_graphs import random_feeds
 
 without_gpu = pytest.mark.skipif(driver_answers(), reason="this host has a GPU")
 
@@ -31,6 +35,19 @@ def test_one_op_is_timed_against_itself(tmp_path):
     done = run(tmp_path, "time", graph, "--target", "cpu")
     assert "both sides run the same kernel" in done.stderr
     assert done.stdout.count("as 1 kernel") == 2
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_graph_of_any_family_is_timed_and_printed(tmp_path, family, capsys):
+    group = random_family_group(family, seed=1)
+    feeds = random_feeds(group, 0, {})
+    onnx.save(to_onnx(group, {name: feeds[name] for name in group.constants}), graph := tmp_path / "g.onnx")
+    timed = kernel.time(Workspace.at(tmp_path), graph, TargetChoice.cpu)
+    edge_bytes = sum(group.types[name].nbytes for name in group.outputs)
+    assert min(timed["fused_peak_bytes"], timed["unfused_peak_bytes"]) > edge_bytes
+    assert ("ONNX Runtime op" in capsys.readouterr().out) == (family != "horizontal")
+    assert "int fm_" in kernel.kernel(Workspace.at(tmp_path), graph, TargetChoice.cpu)["source"]
 
 
 @without_gpu
