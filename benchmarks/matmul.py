@@ -137,7 +137,10 @@ def sections(block):
         "core": ("The core alone (target 1.0)", each(matmul, CORE)),
         "tail": ("Matmul + bias + activation (target 1.08 where the tail is a tenth)", activated),
         "qkv": ("BERT's Q, K and V with their transposes", {"128 tokens": qkv(128, 768, 12)}),
-        "conv": ("Conv + BatchNorm + ReLU, from and to NCHW", each(conv_norm_relu, CONVS)),
+        "conv": (
+            "Conv + BatchNorm + ReLU in NCHW; theirs is folded and blocked for free",
+            each(conv_norm_relu, CONVS),
+        ),
     }
     if block:
         found["blocked"] = ("Conv + ReLU in the blocked layout", each(partial(blocked_conv, block), CONVS))

@@ -21,7 +21,6 @@ from opgraph.tensors import TensorType
 _WORTH_STAGING = 64
 """With this many columns, a left operand whose rows lie scattered is copied before it is read."""
 _ANY_HEIGHT = 240
-_DYNAMIC_BLOCK_DEPTH = 512
 
 
 @dataclass(frozen=True)
@@ -175,9 +174,7 @@ def _siblings(
         if is_weight(one.right, widened):
             name = one.right.detail.buffer
             right = packed(one.right, types[name], left.k, member.n, tile.width, widened[name])
-        steps = _DYNAMIC_BLOCK_DEPTH // left.run * left.run
-        if isinstance(left.depth, int):
-            steps = block_depth(left.depth, left.run, height if rows.counts else height // 2, tile)
+        steps = block_depth(left, height if rows.counts else height // 2, tile)
         return Factors(one.total, left, right or one.right, steps)
 
     siblings = [

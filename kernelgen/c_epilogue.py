@@ -10,6 +10,7 @@ from kernelgen.c_accesses import pitch
 from kernelgen.c_leaves import address, leaf_text, store_line
 from kernelgen.c_loops import Lanes
 from kernelgen.c_operands import is_plain, merged
+from kernelgen.c_schedule import work_cost
 from kernelgen.c_tiling import Tile, count, stores_along
 from kernelgen.contraction import Contraction, Loops, indices_in
 from kernelgen.expressions import Writer, render_dim
@@ -100,6 +101,11 @@ class Epilogue:
             self._hoist(lanes, self.n)
             with self._scalars("m", self.m, *rows):
                 self._turn(lanes)
+
+    @property
+    def cost(self) -> int:
+        """Instructions for each vector."""
+        return work_cost([store.value for store in self.stores], tuple(self.moving))
 
     @property
     def fits_tiles(self) -> bool:

@@ -20,6 +20,7 @@ _RUNS = (8, 7, 6, 5, 4, 3)
 """How many neighbouring elements of a row a tile may take for each offset that it looks up."""
 _FEWEST_CHANNELS = 8
 """With fewer, putting the channels innermost in a staged image would cost a scatter and gain nothing."""
+_LONG_PIECE = 64
 _PAGE = 1024
 """In floats."""
 _SET_PERIOD = 128
@@ -46,12 +47,22 @@ class Left:
         return product(loop.extent for loop in self.k)
 
     @property
+    def has_long_rows(self) -> bool:
+        """Whether a row's elements lie side by side for many cache lines, or all in one piece."""
+        runs = runs_of(self.k, [self.depth_index])
+        piece = product(guess(loop.extent) for loop in runs[-1])
+        return self.depth_index.stride(self.k[-1]) == 1 and (len(runs) == 1 or guess(piece) >= _LONG_PIECE)
+
+    @property
     def is_scattered(self) -> bool:
         """Whether a tile would use little of each cache line that it reads, or few of the cache's sets."""
-        jumps = [self.depth_index.stride(run[-1]) for run in runs_of(self.k, [self.depth_index])]
+        runs = runs_of(self.k, [self.depth_index])
+        jumps = [self.depth_index.stride(run[-1]) for run in runs]
         if jumps == [1]:
             return False
-        return self.run < _RUNS[0] or any(isinstance(n, int) and n % _PAGE == 0 for n in jumps)
+        piece = product(loop.extent for loop in runs[-1])
+        rows_adjoin = self.run == _RUNS[0] and any(stride == piece for _, stride in self.row_index.terms)
+        return not rows_adjoin or any(isinstance(n, int) and n % _PAGE == 0 for n in jumps)
 
 
 @dataclass(frozen=True)

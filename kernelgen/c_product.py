@@ -17,6 +17,8 @@ _TURNED_STRIP = 48
 _LONGEST_STRIP = 64
 """The last strip takes in what would be too short for one of its own."""
 _FEWEST_INLINE_ROWS = 48
+_CHEAP_EPILOGUE = 8
+"""Instructions for a vector. A longer one crowds the sums out of their registers, and gains less inline."""
 _LONE_HEIGHT = 2
 """A tile this short is rarely one of many."""
 _FEW_BLOCKS = 4
@@ -66,7 +68,8 @@ class ProductWriter:
             return
         epilogue = Epilogue(self.out, self.member.contraction, self.tile)
         depth, counts = self.factors.left.depth, self.rows.counts
-        is_shallow = isinstance(depth, int) and depth <= SHALLOW and len(self.member.products) == 1
+        deepest = 2 * SHALLOW if epilogue.cost <= _CHEAP_EPILOGUE else SHALLOW
+        is_shallow = isinstance(depth, int) and depth <= deepest and len(self.member.products) == 1
         if is_shallow and epilogue.fits_tiles and min(counts or [0]) >= _FEWEST_INLINE_ROWS:
             self._inline(epilogue)
         else:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Container, Sequence
 from dataclasses import dataclass, replace
 
-from kernelgen.c_operands import is_plain
+from kernelgen.c_operands import Left, is_plain
 from kernelgen.c_schedule import guess
 from kernelgen.contraction import Contraction, Loops, indices_in, runs_of
 from kernelgen.nest import Expr
@@ -40,6 +40,8 @@ class Caches:
 
     left: int
     """A block of rows, over one block of the depth."""
+    scattered_left: int
+    """The same, if its rows come in short pieces: the hardware cannot fetch those again in time."""
     panel: int
     """One panel over one block of the depth. The next is there too, on its way in."""
     sums: int
@@ -48,11 +50,12 @@ class Caches:
 
 SHALLOW = 64
 """Up to this depth a tile is so quick that what comes before and after it shows."""
-_FMA_LATENCY = 4
+_FMA_LATENCY = 4.5
+"""Four cycles, and a margin: a tile with just enough sums to cover them loses to any delay."""
 _TILES = {4: ((6, 2), (4, 3), (2, 4)), 8: ((4, 3), (6, 2), (2, 4)), 16: ((8, 3), (6, 4), (8, 2))}
 """Rows and vectors. They fill 16 registers, or 32 with 16 lanes. The first wins a tie."""
-_SMALL_CACHES = Caches(left=128 << 10, panel=24 << 10, sums=24 << 10)
-_LARGE_CACHES = Caches(left=128 << 10, panel=32 << 10, sums=48 << 10)
+_SMALL_CACHES = Caches(left=128 << 10, scattered_left=24 << 10, panel=24 << 10, sums=48 << 10)
+_LARGE_CACHES = Caches(left=128 << 10, scattered_left=48 << 10, panel=32 << 10, sums=64 << 10)
 """CPUs with AVX-512 have 1 MiB or more, and the others about half of that."""
 _MOST_ROWS = 256
 _FEWEST_ROWS = 96
@@ -133,10 +136,12 @@ def block_rows(depth: int, columns: int, lanes: int) -> int:
     return _MOST_ROWS if depth * columns > room else min(max(room // 2 // depth, _FEWEST_ROWS), _MOST_ROWS)
 
 
-def block_depth(depth: int, run: int, rows: int, tile: Tile) -> int:
-    """The most steps of the depth for a tile to take at once, a multiple of `run`."""
-    room = caches(tile.lanes)
-    most = min(room.left // rows, room.panel // tile.width)
+def block_depth(left: Left, rows: int, tile: Tile) -> int:
+    """The most steps of the depth for a tile to take at once, a multiple of the run."""
+    room, depth = caches(tile.lanes), left.depth
+    most = min((room.left if left.has_long_rows else room.scattered_left) // rows, room.panel // tile.width)
+    if not isinstance(depth, int):
+        return max(most // left.run, 1) * left.run
     if rows <= tile.height or depth <= 1.5 * most:
         return depth
-    return -(-depth // (run * -(-depth // most))) * run
+    return -(-depth // (left.run * -(-depth // most))) * left.run
