@@ -41,6 +41,10 @@ class Contest:
         self._roofline, self._planned = roofline, planned
         self._searched: set[Record] = set()
 
+    def catch_up(self) -> None:
+        """Plans the regions that have timings. Charged to the budget, that could use up a short rerun."""
+        list(self._timed())
+
     def entrants_plans(self) -> Iterator[Request]:
         for region in self._regions:
             record = self._record(region)

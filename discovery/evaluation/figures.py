@@ -101,7 +101,7 @@ class _Bootstrap:
     def _score(self, name: str) -> Score:
         def fusions(*verdicts: str | None) -> _Floats:
             counts = [sum(f.verdict in verdicts for f in outcome.fusions[name]) for outcome in self._outcomes]
-            return self._weights @ np.array(counts, float)
+            return np.asarray(self._weights @ np.array(counts, float))
 
         never_us, own_us, timed = (
             self._totals_us["never"],

@@ -61,6 +61,8 @@ class Referee:
             Contest(self._regions(dense), everyone, self._timer, roofline, self._planned)
             for dense in (False, True)
         )
+        plain.catch_up()
+        dense.catch_up()
         ended = -1
         while spending.ended > ended:
             ended = spending.ended
