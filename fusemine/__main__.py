@@ -3,7 +3,19 @@
 import signal
 
 from fusemine.commandline import Command, group
-from fusemine.commands import apply, bench, discover, evaluate, explain, export, kernel, labels, mine, review, rules
+from fusemine.commands import (
+    apply,
+    bench,
+    discover,
+    evaluate,
+    explain,
+    export,
+    kernel,
+    labels,
+    mine,
+    review,
+    rules,
+)
 
 
 def main() -> None:
