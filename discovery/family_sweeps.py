@@ -15,6 +15,7 @@ from opgraph.inference import result_types
 from opgraph.layouts import ShapeError
 from opgraph.ops import OPS
 from opgraph.sample import Sample, sample_of
+from opgraph.tensors import TensorType
 
 _NEAR = 1.3
 """An axis can only be a multiple of its heads or blocks, so a feature is brought this near."""
@@ -52,7 +53,7 @@ class Copies:
         nodes: list[Node] = []
         inputs: dict[str, None] = {}
         outputs: list[str] = []
-        types = {}
+        types: dict[str, TensorType] = {}
         for copy in range(self.count):
             nodes += [
                 replace(n, inputs=named(n.inputs, copy), outputs=named(n.outputs, copy)) for n in part.nodes

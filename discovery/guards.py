@@ -114,7 +114,7 @@ def _possible_conditions(matcher: Matcher, rows: Rows, bounds: Bounds) -> Iterat
         for comparison in comparisons:
             counts = {0, len(rows)}
             for mark in marks[:: -1 if comparison == ">=" else 1]:
-                mask = COMPARISONS[comparison](values, mark)
+                mask = np.asarray(COMPARISONS[comparison](values, mark))
                 if (count := int(mask.sum())) not in counts or FEATURES[feature].choices:
                     counts.add(count)
                     is_flag = FEATURES[feature].unit == "flag"

@@ -52,11 +52,6 @@ class Topic:
         return OPS[op].kind if op in OPS else op
 
     @property
-    def leads_on(self) -> bool:
-        """Whether further merges may follow one on this topic. None follows siblings."""
-        return self.kind == "merge" and "siblings" not in self.classes
-
-    @property
     def is_streaming_edge(self) -> bool:
         """Whether it is a producer and a consumer that read each element as they come to it."""
         return isinstance(self.pattern, MergePattern) and self.classes <= {"gather"}

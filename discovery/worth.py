@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 import pandas as pd
 
+from discovery.topics import Topic
 from discovery.uncertainty import Floats
 from gpu_profiler.labels import TIE_MARGIN
 
@@ -18,7 +19,10 @@ _DENSE_SCALE = 4
 """Matmuls and convs take about that many times as long in a network as all its other ops."""
 _LARGEST_GAIN = 0.4
 _CHAIN_GAIN = 0.06
-"""A merge of our own kernels that ties may lead on to one that wins."""
+"""A merge of our own kernels that ties saves a call that no label counts, and may lead on to one that wins.
+
+No merge follows one of siblings, which therefore gets half of this.
+"""
 
 
 @dataclass(frozen=True)
@@ -60,10 +64,14 @@ def gains_clearly(table: pd.DataFrame) -> np.ndarray:
     return np.asarray(table["gain"] > TIE_MARGIN / np.where(is_dense(table), 2, 1))
 
 
+def _leads_on(topic: Topic) -> float:
+    return (topic.kind == "merge") / (2 if "siblings" in topic.classes else 1)
+
+
 def worth_of(table: pd.DataFrame, standard: Standard) -> Floats:
     scale = np.where(is_dense(table), _DENSE_SCALE, 1)
     against_vendor = ((table["vendor_parts"] > 0) | (table["launches_saved"] == 0)).to_numpy()
-    leads_on = np.array([topic.leads_on for topic in table["topic"]], bool) & ~against_vendor
+    leads_on = np.array([_leads_on(topic) for topic in table["topic"]]) * ~against_vendor
     gain = table["gain"].to_numpy() * scale - standard.vendor_margin * against_vendor
     # A merge that wins against the vendor still loses if it is slower than taking the vendor's op over.
     lost = (

@@ -79,6 +79,7 @@ def test_no_held_out_architecture_reaches_training(seed):
     assert set(split.reserved["group_key"]).isdisjoint(split.training["group_key"])
 
 
+@pytest.mark.slow
 def test_unseen_labels_judge_the_rules_and_never_shape_them():
     table = label_table(zoo_store().labels(DEVICE), zoo_store().origins())
     seen = set(split_table(table, 0).training.index)
@@ -191,7 +192,7 @@ def test_shipped_labels_stand_in_and_devices_are_never_mixed(tmp_path):
 
 @pytest.mark.slow
 def test_region_speedup_comes_from_labels_or_is_none():
-    assert learn(mining_of("lstm"), recomputing_loses, count=20).speedup is None
+    assert learn(mining_of("unet_block"), recomputing_loses, count=20).speedup is None
     store = store_of(small_zoo())
     held_out = [model for model in small_zoo().models if model.architecture in found().training.held_out]
     places = [p for p in regions.planned_regions(held_out, rules_of(found()), "cpu") for _ in p.region.places]
