@@ -23,7 +23,7 @@ from fusemine.workspace import Workspace
 from gpu_profiler.device import open_device
 from rule_export.priority import WEIGHTS
 
-GRID = (WEIGHTS, (30, 20, 50), (60, 20, 20), (20, 60, 20), (10, 10, 80), (34, 33, 33), (0, 0, 100))
+GRID = (WEIGHTS, (60, 20, 20), (20, 60, 20), (10, 10, 80), (0, 0, 100))
 
 
 def main() -> None:
@@ -37,9 +37,9 @@ def main() -> None:
     labelled = {rule: table.iloc[matcher.rows_of(rule)] for rule in starter_rules(table, source)}
     entrants = {
         str(weights): rules_policy([ranked(rule, rows, places, weights) for rule, rows in labelled.items()])
-        for weights in dict.fromkeys(GRID)
+        for weights in GRID
     }
-    with workspace.cache() as cache, PlanStore(workspace.root / "plans.sqlite") as plans:
+    with workspace.cache() as cache, PlanStore(workspace.plans) as plans:
         models = [m for m in mine([shipped.ZOO], cache_dir=cache).models if m.architecture in TUNING]
         device = open_device("cpu", 1, 0, cache)
         referee = Referee(models, plans, device.info, device if arguments.budget else None)

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from itertools import islice
 
 from discovery.miner import Mined
-from discovery.ordering import cost_s
+from discovery.ordering import DENSE_OP_STAKE, cost_s
 from discovery.topics import Topic, topic_of
 from discovery.uncertainty import Belief, Floats, point_of
 from featurize import features_of
@@ -132,10 +132,10 @@ def _lane_of(topic: Topic) -> str:
 
 def _offer(mined: Mined) -> _Offer:
     """The stake grows with a root of the time, since a label speaks for other models' samples too."""
-    features = features_of(mined.sample)
+    features, topic = features_of(mined.sample), topic_of(mined.sample)
     time_us = float(features["bytes_moved"]) / _BYTES_A_US + float(features["flops"]) / _FLOPS_A_US
-    stake = (mined.frequency * time_us) ** 0.35
+    stake = (mined.frequency * time_us) ** 0.35 * (DENSE_OP_STAKE if topic.is_dense_op_itself else 1)
     stake *= (1 if mined.origins[0].own_shapes else _SWEPT_STAKE) * (
         1 if mined.applied else _NOT_APPLIED_STAKE
     )
-    return _Offer(mined, topic_of(mined.sample), point_of(features), cost_s(mined), stake)
+    return _Offer(mined, topic, point_of(features), cost_s(mined), stake)

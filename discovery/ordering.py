@@ -34,6 +34,8 @@ PATTERN_OPS = range(3, 17)
 """Two ops are a merge, and a reviewer cannot read a pattern of many more than a dozen."""
 MAX_ELEMENTS = 2**26
 """Over all of a group's values, which verifying holds as float64. A larger sample is only swept."""
+DENSE_OP_STAKE = 2.5
+"""A matmul, conv or attention itself moves more of a model's time than any one merge around it."""
 _LEAST_FAMILY_SHARE = 0.06
 _NOT_APPLIED_WORTH = 0.2
 _SEED_DOUBLINGS = 3
@@ -112,7 +114,11 @@ def cost_s(mined: Mined) -> float:
 
 def _stakes(classes: Sequence[Sequence[Mined]]) -> list[float]:
     """A class's share grows slowly with the models' time in it, and a rare family gets a share too."""
-    shares = [float(sum(_places(mined) * cost_s(mined) for mined in members) ** 0.4) for members in classes]
+    shares = [
+        float(sum(_places(mined) * cost_s(mined) for mined in members) ** 0.4)
+        * (DENSE_OP_STAKE if topic_of(members[0].sample).is_dense_op_itself else 1)
+        for members in classes
+    ]
     families = [members[0].sample.group.family for members in classes]
     totals: defaultdict[str, float] = defaultdict(float)
     for family, share in zip(families, shares, strict=True):

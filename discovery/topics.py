@@ -52,6 +52,11 @@ class Topic:
         return OPS[op].kind if op in OPS else op
 
     @property
+    def is_dense_op_itself(self) -> bool:
+        """Whether it decides if a matmul, conv or attention runs as our kernel at all."""
+        return self.is_dense and not isinstance(self.pattern, MergePattern)
+
+    @property
     def is_streaming_edge(self) -> bool:
         """Whether it is a producer and a consumer that read each element as they come to it."""
         return isinstance(self.pattern, MergePattern) and self.classes <= {"gather"}

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pandas as pd
@@ -41,7 +41,7 @@ class Standard:
 
 
 USUAL = Standard(loss_weight=2, least_loss=0.06, vendor_margin=0.03, min_wins=3, condition_price=2)
-PORTABLE = Standard(loss_weight=2, least_loss=0.06, vendor_margin=0.06, min_wins=4, condition_price=2)
+PORTABLE = replace(USUAL, vendor_margin=0.06)
 """For rules that must hold on other devices. Saved traffic carries over, and a lead on the vendor may not."""
 
 

@@ -11,6 +11,7 @@ Weights = tuple[int, int, int]
 """Alpha, beta and gamma, which together make 100."""
 
 WEIGHTS: Weights = (30, 20, 50)
+"""No other weights of the grid in `benchmarks/priorities.py` give less regret."""
 _HALF_SPECIFIC_TERMS = 4
 _ATTENTION_OPS = 3
 
