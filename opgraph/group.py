@@ -143,7 +143,8 @@ def cut(graph: Graph, members: Iterable[int]) -> Cut:
     inputs: dict[str, TensorType] = {}
     literals: dict[str, Array] = {}
     baked: dict[tuple[TensorType, bytes], str] = {}
-    symbols: dict[Dim, Dim] = {}
+    symbols: dict[tuple[str, Dim], Dim] = {}
+    scopes = _symbol_scopes(graph, order) if graph.sizes else {}
     nodes, outputs, results = [], [], 0
     for at in order:
         node = graph.nodes[at]
@@ -155,8 +156,9 @@ def cut(graph: Graph, members: Iterable[int]) -> Cut:
                 names[value] = baked.setdefault((tensor, graph.literals[value].tobytes()), f"c{len(baked)}")
                 literals[names[value]] = graph.literals[value]
             else:
+                scope = scopes.get(value, "")
                 shape = (
-                    d if isinstance(d, int) else symbols.setdefault(d, symbol(f"n{len(symbols)}"))
+                    d if isinstance(d, int) else symbols.setdefault((scope, d), symbol(f"n{len(symbols)}"))
                     for d in tensor.shape
                 )
                 names[value] = f"x{len(inputs)}"
@@ -169,10 +171,23 @@ def cut(graph: Graph, members: Iterable[int]) -> Cut:
                 outputs.append(names[value])
         operands, made = (tuple(names[value] for value in side) for side in (node.inputs, node.outputs))
         nodes.append(Node(node.op, operands, made, node.attrs))
-    sizes = {str(own): size_of(dim, graph.sizes) for dim, own in symbols.items()}
+    sizes = {str(own): size_of(dim, graph.sizes) for (_, dim), own in symbols.items()}
     constants = frozenset(names[value] for value in _usable_constants(graph, working))
     group = _assemble(nodes, inputs, tuple(outputs), literals, sizes, constants)
     return Cut(group, tuple(order), {own: value for value, own in names.items() if own})
+
+
+def _symbol_scopes(graph: Graph, nodes: Iterable[int]) -> dict[str, str]:
+    """For each value of run-time size, one that stands for all those that the ops tie it to.
+
+    Independent parts may name their sizes alike and still be fed different ones.
+    """
+    tied: dict[str, list[str]] = {}
+    for node in (graph.nodes[at] for at in nodes):
+        values = [v for v in (*node.inputs, *node.outputs) if v and not graph.types[v].is_static]
+        joined = list({other: None for value in values for other in tied.get(value, [value])})
+        tied.update(dict.fromkeys(joined, joined))
+    return {value: joined[0] for value, joined in tied.items()}
 
 
 def _usable_constants(graph: Graph, working: set[int]) -> frozenset[str]:

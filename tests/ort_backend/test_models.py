@@ -171,6 +171,21 @@ def test_a_group_on_wrongly_declared_shapes_is_left_unfused(tmp_path):
     assert_same_answers(path, applied, {"x": normal(9), "one": normal(1)})
 
 
+def test_independent_parts_may_be_fed_different_sizes_under_one_name(tmp_path):
+    model = model_of(
+        """g (float[n,8] a, float[n,8] b) => (float[n,8] y, float[n,8] z) {
+            c = Exp(a)
+            y = Neg(c)
+            d = Exp(b)
+            z = Neg(d)
+        }"""
+    )
+    path = saved(model, tmp_path / "pair.onnx")
+    applied = fuse_all(path)
+    assert applied.groups == 1
+    assert_same_answers(path, applied, {"a": normal(3, 8), "b": normal(50, 8)})
+
+
 def sabotage(monkeypatch, op, statement):
     """Kernels of groups that hold `op` run `statement` once they are done."""
     sound = fusing.fused_op
