@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import statistics
-from collections.abc import Iterable, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import pandas as pd
@@ -13,9 +14,11 @@ from discovery.learning import Learned
 from discovery.miner import Mined, Mining
 from discovery.patterns import against_plans
 from discovery.results import Candidate
+from discovery.scoring import fired
 from discovery.splits import Split
+from discovery.topics import Topic, topic_of
 from featurize import features_of
-from rule_export.matching import fires, matches, pattern_matches
+from rule_export.matching import Features, fires, matches
 from rule_export.rules import OpPattern, Rule
 
 MIN_SUPPORT = 5
@@ -73,9 +76,9 @@ def judge(learned: Learned, split: Split, mining: Mining) -> Judgement:
     candidates.sort(key=lambda c: (-c.coverage * min((c.speedup or 1) - 1, 1), -c.rule.priority))
     covered = {key: hit for hits in merges.values() for key, hit in hits.items()}
     matched = {key for rule in learned.rules for key in _matching(rule, steps["held_out"]).index}
-    fired = steps["held_out"].loc[sorted(matched)]
+    taken = steps["held_out"].loc[sorted(matched)]
     coverage = _coverage(covered.values(), mining.merges)
-    return Judgement(tuple(candidates), coverage, _share(fired, "win"), _share(fired, "loss"))
+    return Judgement(tuple(candidates), coverage, _share(taken, "win"), _share(taken, "loss"))
 
 
 def kind_of(rule: Rule) -> str:
@@ -97,8 +100,7 @@ def _judging_rows(
 
 
 def _matching(rule: Rule, table: pd.DataFrame) -> pd.DataFrame:
-    rows = table.loc[[pattern_matches(rule.pattern, sample) for sample in table["sample"]]]
-    return rows.loc[[matches(rule, row["sample"], row) for row in rows.to_dict("records")]]
+    return table[fired([rule], table)]
 
 
 def _op_by_op(table: pd.DataFrame) -> pd.DataFrame:
@@ -107,15 +109,21 @@ def _op_by_op(table: pd.DataFrame) -> pd.DataFrame:
 
 def _hits(rules: Sequence[Rule], samples: Sequence[Mined]) -> Mapping[str, Mapping[str, Mined]]:
     """By rule id, and then by sample key, the mined samples that each rule matches."""
-    featured = [(mined, features_of(mined.sample)) for mined in samples]
-    return {
-        rule.id: {
-            mined.sample.key: mined
-            for mined, features in featured
-            if fires(rule, features) and matches(rule, mined.sample, features)
-        }
-        for rule in rules
-    }
+    by_topic: defaultdict[Topic, list[tuple[Mined, Features]]] = defaultdict(list)
+    for mined in samples:
+        by_topic[topic_of(mined.sample)].append((mined, features_of(mined.sample)))
+
+    def hits(rule: Rule) -> Iterator[Mined]:
+        if kind_of(rule) == "pattern":
+            # A merge that completes the pattern counts, whatever its topic.
+            every = (entry for entries in by_topic.values() for entry in entries)
+            return (mined for mined, features in every if matches(rule, mined.sample, features))
+        spoken = (
+            entry for topic, entries in by_topic.items() if topic.falls_under(rule) for entry in entries
+        )
+        return (mined for mined, features in spoken if fires(rule, features))
+
+    return {rule.id: {mined.sample.key: mined for mined in hits(rule)} for rule in rules}
 
 
 def _coverage(hits: Iterable[Mined], mined: Iterable[Mined]) -> float:

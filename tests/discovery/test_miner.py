@@ -130,7 +130,7 @@ def test_the_order_is_stable_and_gives_each_sample_once():
 def test_a_short_prefix_is_a_useful_training_set():
     prefix = list(islice(in_order(small_zoo()), 250))
     assert {mined.sample.group.family for mined in prefix} == set(FAMILIES)
-    assert len({origin.architecture for mined in prefix for origin in mined.origins}) == 6
+    assert len({origin.architecture for mined in prefix for origin in mined.origins} - {""}) == 6
     assert {mined.origins[0].own_shapes for mined in prefix} == {True, False}
     assert any(features_of(mined.sample)["recompute"] > 1 for mined in prefix)
     assert any(len(mined.sample.parts) > 2 for mined in prefix)
