@@ -21,9 +21,8 @@ from discovery.starter import read_source, starter_rules
 from fusemine import shipped
 from fusemine.workspace import Workspace
 from gpu_profiler.device import open_device
-from rule_export.priority import WEIGHTS
 
-GRID = (WEIGHTS, (60, 20, 20), (20, 60, 20), (10, 10, 80), (0, 0, 100))
+GRID = ((60, 20, 20), (30, 20, 50), (20, 60, 20), (10, 10, 80), (0, 0, 100))
 
 
 def main() -> None:

@@ -10,8 +10,8 @@ from rule_export.rules import OP_CLASSES, AttentionPattern, Condition, MergePatt
 Weights = tuple[int, int, int]
 """Alpha, beta and gamma, which together make 100."""
 
-WEIGHTS: Weights = (30, 20, 50)
-"""No other weights of the grid in `benchmarks/priorities.py` give less regret."""
+WEIGHTS: Weights = (60, 20, 20)
+"""Of the grid in `benchmarks/priorities.py`, these gave the least regret, by a tenth of a point."""
 _HALF_SPECIFIC_TERMS = 4
 _ATTENTION_OPS = 3
 

@@ -136,8 +136,8 @@ def test_gain_scales_with_the_match():
 def test_priority_rises_with_each_of_its_terms_and_stays_in_range():
     merge, ops = rule("pointwise -> reduce"), rule("Mul(Mul(x, Sigmoid(x)), y)", "ops < 9")
     base = priority(merge.pattern, (), 0.04, 1)
-    assert base == 30 / 5 + 20 * 0.2
+    assert base == 60 / 5 + 20 * 0.2
     assert priority(ops.pattern, ops.guard, 0.04, 1) > base
     assert priority(merge.pattern, (), 0.5, 1) > base
     assert priority(merge.pattern, (), 0.04, 0.1) == base
-    assert priority(ops.pattern, ops.guard, 1, 100) == 85
+    assert priority(ops.pattern, ops.guard, 1, 100) == 70
