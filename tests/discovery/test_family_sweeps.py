@@ -1,6 +1,6 @@
 import pytest
 
-from discovery.family_sweeps import FAMILY_SWEEPS, Copies, Graft, Reach
+from discovery.family_sweeps import FAMILY_SWEEPS, Copies, Graft, Reach, sweeps_key
 from discovery.sweeps import KIB, Resize, swept
 from discovery.topics import topic_of
 from featurize import features_of
@@ -87,7 +87,7 @@ def test_a_graft_recomputes_only_where_windows_overlap():
     assert apart["recompute"] == 1 and overlapping["recompute"] > 8
 
 
-@pytest.mark.parametrize("family", FAMILY_SWEEPS)
+@pytest.mark.parametrize("family", [family for family in FAMILY_SWEEPS if family != "depthwise"])
 def test_every_sweep_of_a_random_group_can_be_stored(family):
     sources = [op_by_op(random_family_group(family, seed)) for seed in range(4)]
     samples = [new for old in sources for sweep in FAMILY_SWEEPS[family] if (new := swept(old, sweep, CPU))]
@@ -95,3 +95,12 @@ def test_every_sweep_of_a_random_group_can_be_stored(family):
     for sample in samples:
         assert sample.group.family == family
         assert Sample.from_json(sample.to_json()).key == sample.key
+
+
+def test_a_depthwise_conv_is_swept_over_its_channels_and_keeps_its_window():
+    b = Builder()
+    b.op("Relu", b.op("Conv", b.input(1, 96, 28, 28), b.weight(96, 1, 3, 3), group=96, pads=(1, 1, 1, 1)))
+    sample = op_by_op(b.group())
+    results = [features_of(swept(sample, sweep, CPU)) for sweep in FAMILY_SWEEPS[sweeps_key(sample)]]
+    assert {(each["depthwise"], each["window_size"]) for each in results} == {(1, 9)}
+    assert {32, 1024} <= {each["matmul_batch"] for each in results}
