@@ -1,6 +1,6 @@
 """Times `mine`, `discover --budget 0` and a default `discover`, each from a cold workspace.
 
-python benchmarks/discover.py [--only mine|stored|default] [--keep WORKSPACE]
+python benchmarks/discover.py [--only mine|stored|default] [--keep WORKSPACE] [--seed N]
 
 Memory is the peak, sampled from /proc, of the command and all its child processes together.
 """
@@ -38,9 +38,10 @@ def resident_bytes(pid: int) -> int:
     return 0
 
 
-def run(name: str, workspace: Path) -> None:
+def run(name: str, workspace: Path, seed: int) -> None:
     arguments, figures, wanted = RUNS[name]
     command = [sys.executable, "-m", "fusemine", *arguments, "--json", "--workspace", workspace]
+    command += ["--seed", str(seed)] if arguments[0] == "discover" else []
     started, peak_bytes = time.monotonic(), 0
     with tempfile.TemporaryFile() as output, subprocess.Popen(command, stdout=output) as process:
         while process.poll() is None:
@@ -58,11 +59,13 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", choices=RUNS, action="append")
     parser.add_argument("--keep", type=Path, help="a new folder that keeps the default run's workspace")
+    parser.add_argument("--seed", type=int, default=0)
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         print(open_device("cpu", 1, 0, Path(scratch)).info, flush=True)
         for name in arguments.only or RUNS:
-            run(name, arguments.keep if arguments.keep and name == "default" else Path(scratch, name))
+            kept = arguments.keep if name == "default" else None
+            run(name, kept or Path(scratch, name), arguments.seed)
 
 
 if __name__ == "__main__":

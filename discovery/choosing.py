@@ -19,7 +19,7 @@ ROUND = 32
 _OFFERS_A_CHOICE = 3
 _MOST_OFFERS_A_ROUND = 8 * ROUND
 
-_SHARES = {"in_order": 0.3, "dense": 0.27, "streaming": 0.43}
+_SHARES = {"in_order": 0.25, "dense": 0.22, "streaming": 0.53}
 """Of the time. The first goes by no label, so a wrong belief cannot hide a whole kind of sample.
 
 Matmuls and convs have a share of their own, since by time at stake alone they would take all of it.

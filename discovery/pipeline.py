@@ -31,7 +31,7 @@ from gpu_profiler.profiling import Counts
 from gpu_profiler.store import LabelStore
 from rule_export.rules import Rule
 
-_CHOSEN_SHARE, _THRESHOLD_SHARE = 0.81, 0.07
+_CHOSEN_SHARE, _THRESHOLD_SHARE = 0.84, 0.05
 """Of the budget. The rest goes to the patterns' baselines, the held-out regions and the comparison."""
 
 
