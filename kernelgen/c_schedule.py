@@ -254,9 +254,10 @@ def _pass_cost(one: Pass, vector: Var | None, tiles: Container[Access], lanes: i
     alone = [store.access for store in one.stores if store not in pairs and store not in pairs.values()]
     per_turn += _INTERLEAVING_COST * len(pairs)
     for accesses, are_loads in ((one.loads, True), (alone, False)):
-        for access in accesses if vector else ():
-            per_turn += (
-                _TILED_ACCESS_COST if access in tiles else access_cost(access, moving[0], lanes, are_loads)
+        if vector:
+            per_turn += sum(
+                _TILED_ACCESS_COST if access in tiles else access_cost(access, vector, lanes, are_loads)
+                for access in accesses
             )
     return per_turn * _turns(one.loops, vector, lanes)
 

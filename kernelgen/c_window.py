@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from contextlib import ExitStack
 from functools import partial
 
@@ -117,7 +117,8 @@ class WindowWriter:
 
     def _at_ends(self, guards: Sequence[Index]) -> list[Index]:
         """Guards that all hold exactly where `guards` hold in every lane."""
-        along, tightest = self.plan.along, {}
+        along = self.plan.along
+        tightest: dict[Hashable, list[Index]] = {}
         for guard in guards:
             for end in (guard.substitute({along: Index.of(along) + lane}) for lane in self._end_lanes()):
                 rival = tightest.setdefault(end.terms, [end])

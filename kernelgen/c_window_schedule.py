@@ -157,7 +157,8 @@ def _cost(option: WindowSchedule, lanes: int) -> float:
     def verdict(guard: Index) -> bool | None:
         return guard.vars <= moving or guard.vars.isdisjoint({vector, *moving}) or None
 
-    cost, copies = 1.0, {}
+    cost = 1.0
+    copies: dict[Expr, int] = {}
     for expr in operands_first([settled(root, verdict) for root in option.taps.roots]):
         index = expr.detail.index if expr.op == "load" else expr.detail
         counts = [copies[arg] for arg in expr.args]
