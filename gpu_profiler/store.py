@@ -20,6 +20,7 @@ from gpu_profiler.records import (
     label_of,
     record_of,
 )
+from gpu_profiler.store_format import require_format
 from opgraph.errors import FusemineError
 from opgraph.sample import Sample
 
@@ -161,16 +162,7 @@ class LabelStore:
                     self._db.execute(f"CREATE TABLE IF NOT EXISTS {table} ({columns})")
                 self._db.execute(f"PRAGMA application_id = {_APPLICATION_ID}")
                 self._upgrade()
-        [(application, version)] = self._db.execute(
-            "SELECT * FROM pragma_application_id, pragma_user_version"
-        )
-        if application != _APPLICATION_ID:
-            raise FusemineError(f"{self.path}: this database is not a label store. Move it away.")
-        if version > FORMAT_VERSION:
-            raise FusemineError(
-                f"{self.path}: the label store has version {version}, and this fusemine reads up to "
-                f"{FORMAT_VERSION}. Upgrade fusemine."
-            )
+        require_format(self._db, self.path, "label store", _APPLICATION_ID, FORMAT_VERSION)
 
     def _upgrade(self) -> None:
         """An older store is read as it is, and gains its missing columns with its first new label."""

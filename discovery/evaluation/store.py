@@ -12,6 +12,7 @@ from typing import Self
 
 from discovery.evaluation.plans import Plan
 from gpu_profiler.labels import DeviceInfo, Timing
+from gpu_profiler.store_format import require_format
 from opgraph.errors import FusemineError
 
 FORMAT_VERSION = 1
@@ -98,16 +99,7 @@ class PlanStore:
                 f"CREATE TABLE IF NOT EXISTS timings ({_KEY}, {_VALUES}, PRIMARY KEY ({_KEY}));"
                 f"PRAGMA application_id = {_APPLICATION_ID}; PRAGMA user_version = {FORMAT_VERSION}; COMMIT"
             )
-        [(application, version)] = self._db.execute(
-            "SELECT * FROM pragma_application_id, pragma_user_version"
-        )
-        if application != _APPLICATION_ID:
-            raise FusemineError(f"{self.path}: this database is not a plan store. Move it away.")
-        if version > FORMAT_VERSION:
-            raise FusemineError(
-                f"{self.path}: the plan store has version {version}, and this fusemine reads up to "
-                f"{FORMAT_VERSION}. Upgrade fusemine."
-            )
+        require_format(self._db, self.path, "plan store", _APPLICATION_ID, FORMAT_VERSION)
 
     @contextmanager
     def _explained(self) -> Iterator[None]:
