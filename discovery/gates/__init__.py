@@ -1,0 +1,1 @@
+"""The gates that stand between an approval and the library."""
