@@ -2,15 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Generic, Protocol, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, Protocol, TypeVar, runtime_checkable
 
 from gpu_profiler.labels import DeviceInfo, FailureKind, KernelInfo
 from opgraph.errors import FusemineError
 from opgraph.group import Group
 from opgraph.tensors import Array
+
+if TYPE_CHECKING:
+    from gpu_profiler.batches import Budget, Caps, Tag
+    from gpu_profiler.measurement import Outcome
+    from gpu_profiler.trial import Trial
 
 TARGETS = ("auto", "cpu", "cuda")
 
@@ -122,6 +127,20 @@ class Device(Protocol[K]):
 
     def arena(self, nbytes: int) -> Arena[K]:
         """Called in the timing process, once for each sample. The last arena is no longer in use."""
+
+
+@runtime_checkable
+class RemoteDevice(Protocol):
+    """A `Device` on other machines. They compile and time, and nothing that runs here describes it."""
+
+    def run_remotely(
+        self,
+        trials: Iterable[tuple[Tag, Trial]],
+        budget: Budget,
+        report: Callable[[Tag, Outcome], None],
+        caps: Caps,
+    ) -> None:
+        """As `BatchRunner.run`, but outcomes may come in any order."""
 
 
 def open_device(target: str, threads: int, index: int, cache_dir: Path) -> Device[Any]:
