@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
+from discovery.basis import Basis
 from discovery.miner import Mining
 from gpu_profiler.labels import DeviceInfo
 from gpu_profiler.profiling import Counts
@@ -65,6 +66,8 @@ class Candidate:
     """Against earlier discoveries: `new`, `changed` or `kept`."""
     replaces: tuple[Rule, ...] = ()
     """The earlier rules that a changed one takes the place of."""
+    basis: Basis | None = field(default=None, compare=False, repr=False)
+    """The labels and matches behind the figures."""
 
 
 @dataclass(frozen=True)
