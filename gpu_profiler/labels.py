@@ -16,6 +16,8 @@ FailureKind = Literal["mismatch", "compile_error", "crash", "hang", "over_limits
 
 TIE_MARGIN = 0.03
 """A smaller difference is a tie, however sure it is."""
+NOISY = 0.25
+"""A label that was disturbed by more than this is measured again."""
 
 
 @dataclass(frozen=True)
@@ -72,9 +74,14 @@ class Timing:
 
     @property
     def verdict(self) -> Verdict:
-        if self.difference < TIE_MARGIN or self.difference <= self.noise:
-            return "tie"
-        return "win" if self.speedup > 1 else "loss"
+        return verdict_of(self.speedup, self.noise)
+
+
+def verdict_of(speedup: float, noise: float) -> Verdict:
+    difference = max(speedup, 1 / speedup) - 1
+    if difference < TIE_MARGIN or difference <= noise:
+        return "tie"
+    return "win" if speedup > 1 else "loss"
 
 
 @dataclass(frozen=True)
@@ -106,6 +113,12 @@ class Label(Timing):
     fused_peak_bytes: int | None = None
     unfused_peak_bytes: int | None = None
     """See `Trial.peak_bytes`. None in a label from before they were recorded."""
+    disturbance: float | None = None
+    """How much other work on the machine slowed its timing, as a fraction. None if that was not recorded."""
+
+    @property
+    def is_noisy(self) -> bool:
+        return (self.disturbance or 0) > NOISY
 
 
 @dataclass(frozen=True)

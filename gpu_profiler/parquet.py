@@ -4,19 +4,23 @@ from __future__ import annotations
 
 import json
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import astuple
 from pathlib import Path
 from typing import Any
 
 from gpu_profiler.labels import DeviceInfo, Label, Origin
+from gpu_profiler.latencies import Latency
 from gpu_profiler.records import LABEL_COLUMNS, MALFORMED, OPTIONAL_COLUMNS, compact_json, label_of, record_of
 from gpu_profiler.store import LabelStore
 from opgraph.errors import FusemineError
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 
 _VERSION_KEY = b"fusemine.labels.version"
+_LATENCIES_KEY = b"fusemine.latencies"
+_PARQUET_MAGIC = b"PAR1"
 _SQLITE_MAGIC = b"SQLite format 3\0"
 _COLUMNS = LABEL_COLUMNS | OPTIONAL_COLUMNS | {"origins": str}
 _REMEDY = "Nothing was imported. Write it again with `fusemine labels export`."
@@ -29,17 +33,22 @@ def export_labels(store: LabelStore, path: Path, devices: Iterable[DeviceInfo] |
     import pyarrow as pa
     import pyarrow.parquet as pq
 
-    origins = store.origins()
+    origins, chosen = store.origins(), list(store.devices() if devices is None else devices)
     rows = [
         {**record_of(label), "origins": compact_json(list(map(astuple, origins.get(label.sample.key, []))))}
-        for device in (store.devices() if devices is None else devices)
+        for device in chosen
         for label in store.labels(device)
     ]
     # Like samples side by side compress far better.
     rows.sort(key=lambda row: (row["fingerprint"], row["threads"], row["sample"].partition('"nodes"')[2]))
     types = {str: pa.string(), int: pa.int64(), float: pa.float64(), list: pa.list_(pa.float64())}
     schema = pa.schema({name: types[kind] for name, kind in _COLUMNS.items()})
-    table = pa.Table.from_pylist(rows, schema.with_metadata({_VERSION_KEY: str(FORMAT_VERSION)}))
+    latencies = [each for each in store.latencies() if devices is None or any(map(each.is_on, chosen))]
+    metadata = {
+        _VERSION_KEY: str(FORMAT_VERSION),
+        _LATENCIES_KEY: compact_json([latency.to_json() for latency in latencies]),
+    }
+    table = pa.Table.from_pylist(rows, schema.with_metadata(metadata))
     partial = path.parent / f".{path.name}.{os.getpid()}.partial"
     try:
         with partial.open("wb") as file:
@@ -53,24 +62,26 @@ def export_labels(store: LabelStore, path: Path, devices: Iterable[DeviceInfo] |
                 partial.unlink(missing_ok=True)
     except OSError as error:
         raise FusemineError(f"{path}: cannot write the labels: {error.strerror or error}") from error
-    return len(rows)
+    return len(rows) + len(latencies)
 
 
 def import_labels(store: LabelStore, path: Path) -> int:
     """Adds a file's labels, all or none, and gives how many it holds. A second import changes nothing."""
-    labels, origins = read_labels(path)
-    store.merge(labels, origins)
-    return len(labels)
+    (labels, origins), latencies = read_labels(path), read_latencies(path)
+    store.merge(labels, origins, latencies)
+    return len(labels) + len(latencies)
+
+
+def is_exported(path: Path) -> bool:
+    """Whether it is meant as a Parquet file or a label store, by its name or its first bytes."""
+    if path.is_fifo():  # Reading its start would take that away.
+        return False
+    return _start_of(path).startswith((_PARQUET_MAGIC, _SQLITE_MAGIC)) or path.suffix.lower() == ".parquet"
 
 
 def read_labels(path: Path) -> Labelled:
     """The labels of a Parquet file, or of the store of a host that had no pyarrow, and their origins."""
-    try:
-        with path.open("rb") as file:
-            is_store = file.read(len(_SQLITE_MAGIC)) == _SQLITE_MAGIC
-    except OSError as error:
-        raise FusemineError(f"{path}: cannot read the labels: {error.strerror}") from error
-    if is_store:
+    if _start_of(path) == _SQLITE_MAGIC:
         with LabelStore(path) as store:
             return [label for device in store.devices() for label in store.labels(device)], store.origins()
     labels, origins = [], {}
@@ -83,7 +94,34 @@ def read_labels(path: Path) -> Labelled:
     return labels, origins
 
 
+def read_latencies(path: Path) -> list[Latency]:
+    """The latencies from production that such a file holds beside its labels."""
+    if _start_of(path) == _SQLITE_MAGIC:
+        with LabelStore(path) as store:
+            return store.latencies()
+    with _opened(path) as parquet:
+        text = parquet.schema_arrow.metadata.get(_LATENCIES_KEY, b"[]")
+    try:
+        return list(map(Latency.from_json, json.loads(text)))
+    except MALFORMED as error:
+        raise FusemineError(f"{path}: its latencies are damaged: {error}. {_REMEDY}") from error
+
+
+def _start_of(path: Path) -> bytes:
+    try:
+        with path.open("rb") as file:
+            return file.read(len(_SQLITE_MAGIC))
+    except OSError as error:
+        raise FusemineError(f"{path}: cannot read the labels: {error.strerror}") from error
+
+
 def _rows(path: Path) -> list[dict[str, Any]]:
+    with _opened(path) as parquet:
+        return list(parquet.read(use_threads=False).to_pylist())
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[Any]:
     import pyarrow as pa
     import pyarrow.parquet as pq
 
@@ -100,7 +138,7 @@ def _rows(path: Path) -> list[dict[str, Any]]:
                 )
             if int(version) == FORMAT_VERSION and (missing := _COLUMNS.keys() - parquet.schema_arrow.names):
                 raise FusemineError(f"{path}: it is damaged: it has no column {min(missing)}. {_REMEDY}")
-            return list(parquet.read(use_threads=False).to_pylist())
+            yield parquet
     except (pa.ArrowException, OSError, ValueError) as error:
         raise FusemineError(f"{path}: not a Parquet file, or a damaged one ({error}). {_REMEDY}") from error
 

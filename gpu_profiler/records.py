@@ -31,7 +31,7 @@ LABEL_COLUMNS: dict[str, type] = {
 }
 """`sample`, `versions` and `kernels` (the fused one first) are JSON. A list holds floats."""
 
-OPTIONAL_COLUMNS: dict[str, type] = {"fused_peak_bytes": int, "unfused_peak_bytes": int}
+OPTIONAL_COLUMNS: dict[str, type] = {"fused_peak_bytes": int, "unfused_peak_bytes": int, "disturbance": float}
 """Null, or absent, in labels from before they were recorded."""
 
 MALFORMED = (ValueError, LookupError, TypeError, AttributeError, ArithmeticError, RecursionError)
@@ -85,9 +85,12 @@ def label_of(record: Record) -> Label:
         raise ValueError("a kernel's resources are not numbers")
     if record["target"] not in LIMITS or record["threads"] < 1 or not math.isfinite(record["measured_at"]):
         raise ValueError("its target, thread count or date is impossible")
-    peaks = {column: record.get(column) for column in OPTIONAL_COLUMNS}
-    if not all(peak is None or (type(peak) is int and peak >= 0) for peak in peaks.values()):
-        raise ValueError("its peak memory is not a number of bytes")
+    optional = {column: record.get(column) for column in OPTIONAL_COLUMNS}
+    for column, value in optional.items():
+        if value is not None and not (
+            type(value) in (int, OPTIONAL_COLUMNS[column]) and 0 <= value < math.inf
+        ):
+            raise ValueError(f"its {column} is not a number from 0 up")
     return Label(
         fused_us,
         unfused_us,
@@ -99,5 +102,5 @@ def label_of(record: Record) -> Label:
         versions=dict(json.loads(record["versions"])),
         generator=record["generator"],
         measured_at=record["measured_at"],
-        **peaks,
+        **optional,
     )

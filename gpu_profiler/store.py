@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import json
-import sqlite3
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
-from pathlib import Path
-from typing import Any, Self
+from collections.abc import Iterable, Mapping
+from typing import Any
 
-from gpu_profiler.labels import DeviceInfo, Failure, Label, Origin
+from gpu_profiler.label_database import LabelDatabase
+from gpu_profiler.labels import NOISY, DeviceInfo, Failure, Label, Origin
+from gpu_profiler.latencies import Latency
 from gpu_profiler.records import (
     LABEL_COLUMNS,
     MALFORMED,
@@ -21,13 +20,11 @@ from gpu_profiler.records import (
     record_of,
 )
 from gpu_profiler.store_format import require_format
-from opgraph.errors import FusemineError
 from opgraph.sample import Sample
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 
 _APPLICATION_ID = int.from_bytes(b"fmlb")
-_LOCK_WAIT_S = 60
 _SQL_TYPES = {str: "TEXT", int: "INTEGER", float: "REAL", list: "TEXT"}
 _LISTS = [name for name, kind in LABEL_COLUMNS.items() if kind is list]
 _KEY = "fingerprint, threads, sample_key"
@@ -38,10 +35,11 @@ _TABLES = {
     "failures": f"{_KEY}, sample, kind, message, versions, generator, PRIMARY KEY ({_KEY})",
     "origins": "sample_key, model, architecture, count, own_shapes,"
     " PRIMARY KEY (sample_key, model, own_shapes)",
+    "latencies": "subject PRIMARY KEY, record",
 }
 _COLUMNS = LABEL_COLUMNS | OPTIONAL_COLUMNS
 _ADD_LABEL = (
-    f"INSERT INTO labels VALUES ({', '.join(f':{name}' for name in _COLUMNS)})"
+    f"INSERT INTO labels ({', '.join(_COLUMNS)}) VALUES ({', '.join(f':{name}' for name in _COLUMNS)})"
     + " ON CONFLICT DO UPDATE SET "
     + ", ".join(f"{name} = excluded.{name}" for name in _COLUMNS)
 )
@@ -50,30 +48,8 @@ Origins = Mapping[str, Iterable[Origin]]
 """By sample key."""
 
 
-class LabelStore:
+class LabelStore(LabelDatabase):
     """A device has at most one label or one failure for a sample. Without a path, it lives in memory."""
-
-    def __init__(self, path: Path | None = None) -> None:
-        self.path = path
-        with self._explained():
-            if path:
-                path.parent.mkdir(parents=True, exist_ok=True)
-            self._db = sqlite3.connect(path or ":memory:", timeout=_LOCK_WAIT_S, isolation_level=None)
-            self._db.row_factory = sqlite3.Row
-            try:
-                self._set_up()
-            except BaseException:
-                self.close()
-                raise
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
-
-    def close(self) -> None:
-        self._db.close()
 
     def add(self, label: Label) -> None:
         with self._transaction():
@@ -95,15 +71,15 @@ class LabelStore:
         with self._transaction():
             self._insert_origins(origins)
 
-    def merge(self, labels: Iterable[Label], origins: Origins) -> int:
-        """Takes all or nothing, and gives how many labels were new. Of two for a sample, the later stays."""
+    def merge(self, labels: Iterable[Label], origins: Origins, latencies: Iterable[Latency] = ()) -> int:
+        """Takes all or nothing, and gives how many were new. Of two that time one thing, the later stays."""
         with self._transaction():
             added = sum(
                 self._insert(label, f"{_ADD_LABEL} WHERE excluded.measured_at > measured_at")
                 for label in labels
             )
             self._insert_origins(origins)
-        return added
+            return added + self._insert_latencies(latencies)
 
     def devices(self, target: str | None = None) -> dict[DeviceInfo, int]:
         """How many labels each device has, the most first."""
@@ -132,6 +108,19 @@ class LabelStore:
         rows = self._select(query, *_device_key(device), compact_json(dict(versions)), generator)
         return {row["sample_key"] for row in rows}
 
+    def noisy_keys(self, device: DeviceInfo) -> set[str]:
+        """The keys of the samples whose timing other work disturbed."""
+        if "disturbance" not in self._columns("labels"):
+            return set()
+        query = f"SELECT sample_key FROM labels WHERE {_ON_DEVICE} AND disturbance > ?"
+        return {row["sample_key"] for row in self._select(query, *_device_key(device), NOISY)}
+
+    def latencies(self) -> list[Latency]:
+        """Of every device. They stand beside its labels, and never replace one."""
+        rows = self._select("SELECT * FROM latencies ORDER BY subject") if self._columns("latencies") else []
+        with self._explained(*MALFORMED):
+            return [Latency.from_json(json.loads(row["record"])) for row in rows]
+
     def failures(self, device: DeviceInfo) -> list[Failure]:
         rows = self._select(f"SELECT * FROM failures WHERE {_ON_DEVICE} ORDER BY 3", *_device_key(device))
         with self._explained(*MALFORMED):
@@ -158,19 +147,23 @@ class LabelStore:
     def _set_up(self) -> None:
         if not self._select("SELECT name FROM sqlite_master"):
             with self._transaction():
-                for table, columns in _TABLES.items():
-                    self._db.execute(f"CREATE TABLE IF NOT EXISTS {table} ({columns})")
                 self._db.execute(f"PRAGMA application_id = {_APPLICATION_ID}")
                 self._upgrade()
         require_format(self._db, self.path, "label store", _APPLICATION_ID, FORMAT_VERSION)
 
     def _upgrade(self) -> None:
-        """An older store is read as it is, and gains its missing columns with its first new label."""
+        """An older store is read as it is, and gains what it lacks with its first new label."""
         [(version,)] = self._db.execute("PRAGMA user_version")
         if version < FORMAT_VERSION:
+            for table, columns in _TABLES.items():
+                self._db.execute(f"CREATE TABLE IF NOT EXISTS {table} ({columns})")
             for name, kind in OPTIONAL_COLUMNS.items():
-                self._db.execute(f"ALTER TABLE labels ADD COLUMN {name} {_SQL_TYPES[kind]}")
+                if name not in self._columns("labels"):
+                    self._db.execute(f"ALTER TABLE labels ADD COLUMN {name} {_SQL_TYPES[kind]}")
             self._db.execute(f"PRAGMA user_version = {FORMAT_VERSION}")
+
+    def _columns(self, table: str) -> set[str]:
+        return {row["name"] for row in self._select("SELECT name FROM pragma_table_info(?)", table)}
 
     def _insert(self, label: Label, statement: str) -> int:
         self._upgrade()
@@ -181,6 +174,15 @@ class LabelStore:
         key = (*_device_key(label.device), label.sample.key)
         self._db.execute(f"DELETE FROM failures WHERE ({_KEY}) = (?, ?, ?)", key)
         return added
+
+    def _insert_latencies(self, latencies: Iterable[Latency]) -> int:
+        stored = {latency.subject: latency for latency in self.latencies()}
+        new = [each for each in latencies if each.supersedes(stored.get(each.subject))]
+        for latency in new:
+            self._upgrade()
+            row = latency.subject, compact_json(latency.to_json())
+            self._db.execute("REPLACE INTO latencies VALUES (?, ?)", row)
+        return len(new)
 
     def _insert_origins(self, origins: Origins) -> None:
         rows = (
@@ -193,30 +195,6 @@ class LabelStore:
     def _labels_of(self, rows: Iterable[Mapping[str, Any]]) -> list[Label]:
         with self._explained(*MALFORMED):
             return [label_of({**row, **{name: json.loads(row[name]) for name in _LISTS}}) for row in rows]
-
-    def _select(self, query: str, *parameters: object) -> list[dict[str, Any]]:
-        with self._explained():
-            return [dict(row) for row in self._db.execute(query, parameters)]
-
-    @contextmanager
-    def _transaction(self) -> Iterator[None]:
-        with self._explained(), self._db:
-            self._db.execute("BEGIN IMMEDIATE")
-            yield
-
-    @contextmanager
-    def _explained(self, *also: type[Exception]) -> Iterator[None]:
-        damage: tuple[type[Exception], ...] = (sqlite3.DatabaseError, *also)
-        try:
-            yield
-        except (sqlite3.OperationalError, OSError) as error:
-            raise FusemineError(
-                f"{self.path}: cannot use the label store: {error}. Check that its folder can be written."
-            ) from error
-        except damage as error:
-            raise FusemineError(
-                f"{self.path}: the label store is damaged: {error}. Move it away to start a new one."
-            ) from error
 
 
 def _device_key(device: DeviceInfo) -> tuple[str, int]:

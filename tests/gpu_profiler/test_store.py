@@ -10,12 +10,23 @@ import pyarrow.parquet as pq
 import pytest
 
 from gpu_profiler.labels import Failure, Origin
+from gpu_profiler.latencies import Latency
 from gpu_profiler.parquet import export_labels, import_labels, read_labels
 from gpu_profiler.store import LabelStore
 from opgraph.errors import FusemineError
 from tests.gpu_profiler.labelled import DEVICE, VERSIONS, chain, label
 
 ORIGINS = {chain(8).key: [Origin("bert.onnx", "bert", 3, True), Origin("vit.onnx", "vit", 1, False)]}
+LATENCY = Latency(
+    (5.0,),
+    (4.0,),
+    device=DEVICE,
+    rule="abc",
+    sample=chain(8),
+    stated_noise=0.1,
+    source="a.csv:2",
+    imported_at=1.0,
+)
 
 
 @pytest.fixture
@@ -69,7 +80,7 @@ def test_two_processes_create_and_fill_one_store(tmp_path):
 @pytest.mark.parametrize(
     ("statement", "complaint"),
     [
-        ("PRAGMA user_version = 3", "Upgrade fusemine"),
+        ("PRAGMA user_version = 99", "Upgrade fusemine"),
         ("PRAGMA application_id = 7", "not a label store"),
         ("UPDATE labels SET sample = '{}'", "damaged"),
     ],
@@ -122,6 +133,7 @@ def test_a_store_can_be_imported_in_place_of_parquet(tmp_path):
         ("kernels", "[]"),
         ("kernels", '[{"hash": "h", "resources": 3}]'),
         ("threads", None),
+        ("disturbance", float("nan")),
         ("target", "tpu"),
         ("origins", '[["model", 1]]'),
     ],
@@ -157,7 +169,7 @@ def test_a_changed_byte_is_refused_or_harmless(exported):
         (lambda path: pq.write_table(pa.table({"a": [1]}), path), "does not hold fusemine's labels"),
         (
             lambda path: pq.write_table(
-                pa.table({"a": [1]}, metadata={"fusemine.labels.version": "3"}), path
+                pa.table({"a": [1]}, metadata={"fusemine.labels.version": "99"}), path
             ),
             "Upgrade fusemine",
         ),
@@ -192,3 +204,28 @@ def test_labels_from_before_peak_memory_still_load_and_their_store_takes_new_one
         assert store.labels(DEVICE) == [old]
         store.add(label(16))
         assert {each.fused_peak_bytes for each in store.labels(DEVICE)} == {None, 8192}
+
+
+def test_a_store_of_version_2_opens_whole_and_takes_disturbances_and_latencies(tmp_path):
+    with LabelStore(tmp_path / "old.db") as store:
+        store.add(label(8))
+    with closing(sqlite3.connect(store.path)) as db:
+        db.executescript("ALTER TABLE labels DROP disturbance; DROP TABLE latencies; PRAGMA user_version = 2")
+    with LabelStore(store.path) as store:
+        assert (store.labels(DEVICE), store.latencies(), store.noisy_keys(DEVICE)) == ([label(8)], [], set())
+        assert store.merge([], {}, [LATENCY]) == 1
+        store.merge([label(16, disturbance=2.0), label(32, disturbance=0.0)], {})
+        assert (store.latencies(), store.noisy_keys(DEVICE)) == ([LATENCY], {chain(16).key})
+
+
+def test_latencies_travel_with_the_labels_and_replace_none(tmp_path):
+    later = replace(LATENCY, fused_rounds_us=(7.0,), imported_at=2.0)
+    with LabelStore() as store, LabelStore() as other:
+        store.merge([label(8)], ORIGINS, [LATENCY])
+        assert (
+            export_labels(store, tmp_path / "l.parquet") == import_labels(other, tmp_path / "l.parquet") == 2
+        )
+        assert (other.labels(DEVICE), other.latencies()) == ([label(8)], [LATENCY])
+        again = replace(LATENCY, source="copy.csv:2", imported_at=5.0)
+        assert [other.merge([], {}, [each]) for each in (again, later, LATENCY)] == [0, 1, 0]
+        assert other.latencies() == [later]
