@@ -10,6 +10,8 @@ MAX_SUBGRAPH_DEPTH = 30
 """Protobuf reads 100 nested messages, and a subgraph takes three."""
 MAX_CALL_DEPTH = 100
 """Of local functions that call each other."""
+MAX_INLINED_BYTES = 256 << 20
+"""What the copies of local functions may add to a model."""
 MAX_BRACKET_DEPTH = 200
 """In ONNX text, whose parser recurses on the C stack."""
 MAX_RANK = 32
@@ -21,6 +23,9 @@ MAX_SAMPLE_BYTES = 2500 << 20
 """Of the tensors that labelling one sample holds, its float64 reference included."""
 
 MAX_RULE_FILE_BYTES = 8 << 20
+MAX_RULES = 10_000
+MAX_CONDITIONS = 256
+"""In one guard."""
 MAX_TABLE_FILE_BYTES = 256 << 20
 """Of a CSV file."""
 

@@ -8,6 +8,8 @@ from pathlib import Path
 
 from opgraph.errors import FusemineError
 
+LFS_POINTER = b"version https://git-lfs"
+
 
 def read_text(path: str | os.PathLike[str], what: str, max_bytes: int) -> str:
     """The text of a file or pipe, as `decoded` gives it. `what` is for messages, as in "a rule file"."""
@@ -18,7 +20,7 @@ def read_text(path: str | os.PathLike[str], what: str, max_bytes: int) -> str:
         raise FusemineError(f"{path}: cannot read it: {error.strerror}; give the path of {what}") from None
     if len(data) > max_bytes:
         raise FusemineError(f"{path}: it is over {max_bytes >> 20} MiB, the limit for {what}; split it")
-    if data.startswith(b"version https://git-lfs"):
+    if data.startswith(LFS_POINTER):
         raise FusemineError(f"{path}: it is a Git LFS pointer; fetch the file with `git lfs pull`")
     try:
         return decoded(data)

@@ -11,8 +11,9 @@ from typing import TYPE_CHECKING
 
 from featurize.registry import FEATURES
 from opgraph.legality import LIMITS
+from opgraph.limits import MAX_CONDITIONS, MAX_RULES
 from rule_export.pattern_parser import read_pattern
-from rule_export.problems import RuleError, Source, advice, position_of
+from rule_export.problems import RuleError, Source, advice, position_of, spellings
 from rule_export.rules import DEFAULT_PRIORITY, REWRITES, Condition, Evidence, Range, Rule
 from rule_export.syntax import syntax_tree
 from rule_export.units import UNITS
@@ -30,6 +31,9 @@ def parse_rules(text: str, source: str = "<rules>") -> list[Rule]:
 
 def read_rules(source: Source) -> list[Rule]:
     _, *trees = syntax_tree(source).children
+    if len(trees) > MAX_RULES:
+        source.report(trees[MAX_RULES].children[0], f"a file holds at most {MAX_RULES:,} rules; split it")
+        raise RuleError(source.problems)
     rules = [_rule(source, tree) for tree in trees]
     if source.problems:
         raise RuleError(source.problems)
@@ -38,14 +42,16 @@ def read_rules(source: Source) -> list[Rule]:
 
 def _rule(source: Source, tree: Syntax) -> Rule | None:
     name, target, *rest = tree.children
-    source.knows(target, "target", LIMITS)
+    target = source.spelled(target, "target", LIMITS)
     clauses = _once_each(source, rest)
     if missing := [word for word in ("pattern", "rewrite") if word not in clauses]:
         source.report(name, f"the rule has no '{missing[0]}' line; add one")
         return None
-    rewrite = clauses["rewrite"].children[1]
-    source.knows(rewrite, "rewrite", REWRITES)
+    rewrite = source.spelled(clauses["rewrite"].children[1], "rewrite", REWRITES)
     conditions = clauses["guard"].children[1:] if "guard" in clauses else []
+    if len(conditions) > MAX_CONDITIONS:
+        source.report(name, f"its guard has more than {MAX_CONDITIONS} conditions, which is the limit")
+        return None
     return Rule(
         json.loads(name) if name.type == "STRING" else str(name),
         str(target),
@@ -62,7 +68,7 @@ def _once_each(source: Source, clauses: Iterable[Syntax]) -> dict[str, Syntax]:
     found: dict[str, Syntax] = {}
     for clause in clauses:
         keyword = clause.children[0]
-        if found.setdefault(keyword, clause) is not clause:
+        if found.setdefault(keyword.lower(), clause) is not clause:
             source.report(keyword, f"'{keyword}' is given twice; keep one")
     return found
 
@@ -78,10 +84,10 @@ def _whole(source: Source, clause: Syntax, most: int) -> int:
 def _condition(source: Source, tree: Syntax) -> Condition:
     name, comparison, value = tree.children
     number = 0.0
-    if source.knows(name, "feature", FEATURES):
-        feature = FEATURES[name]
+    name = source.spelled(name, "feature", FEATURES)
+    if feature := FEATURES.get(name):
         if feature.choices:
-            source.knows(value, name, feature.choices)
+            value = source.spelled(value, name, feature.choices)
             if comparison not in ("==", "!="):
                 source.report(comparison, f"'{name}' has no order; use == or !=")
             return Condition(str(name), str(comparison), str(value), position_of(name))
@@ -95,6 +101,7 @@ def _condition(source: Source, tree: Syntax) -> Condition:
 def _quantity(source: Source, token: Token, what: str, unit: str) -> float:
     digits = token.rstrip(f"{ascii_letters}%")
     spelling, sizes = token[len(digits) :], UNITS.get(unit, {})
+    spelling = next(iter(spellings(spelling, sizes)), spelling)
     if spelling and spelling not in sizes:
         source.report(token, f"'{spelling}' is not a unit of {what}; {advice(spelling, sizes)}")
         return 0.0
@@ -138,7 +145,7 @@ def _gain(source: Source, tree: Syntax) -> tuple[float, str, float]:
     gain_us = _quantity(source, time, "gain", "time")
     if not scale:
         return gain_us, "", 1
-    name, size = scale
+    name, size = source.spelled(scale[0], "feature", FEATURES), scale[1]
     if (measured_at := _measured(source, name, size)) == 0:
         source.report(size, "a gain cannot be scaled from 0; give the size that it was measured at")
     return gain_us, str(name), measured_at
@@ -146,6 +153,7 @@ def _gain(source: Source, tree: Syntax) -> tuple[float, str, float]:
 
 def _range(source: Source, tree: Syntax) -> Range:
     _, name, low, high, *weight = tree.children
+    name = source.spelled(name, "feature", FEATURES)
     importance = float(weight[0]) if weight else 1
     if not 0 <= importance < math.inf:
         source.report(weight[0], "a weight is a finite number, 0 or more")
@@ -166,7 +174,7 @@ def _measured(source: Source, name: Token, token: Token) -> float:
 
 
 def _is_numeric(source: Source, name: Token) -> bool:
-    if not source.knows(name, "feature", FEATURES):
+    if name not in FEATURES:
         return False
     if FEATURES[name].choices:
         source.report(name, f"'{name}' is not a number; put it in the guard")

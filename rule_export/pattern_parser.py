@@ -11,7 +11,7 @@ from opgraph.legality import LIMITS
 from opgraph.ops import ACTIVATIONS, OPS
 from opgraph.resizing import ROUNDINGS, SOURCES
 from opgraph.tensors import ANY_DTYPE, DTYPES
-from rule_export.problems import RuleError, Source
+from rule_export.problems import RuleError, Source, spellings
 from rule_export.rules import (
     ANYTHING,
     CLASSES,
@@ -25,13 +25,14 @@ from rule_export.rules import (
     Pattern,
 )
 from rule_export.search import connected_steps
+from rule_export.syntax import MAX_PATTERN_OPS
 
 if TYPE_CHECKING:
     from lark import Token
 
     from rule_export.syntax import Syntax
 
-_MAX_OPS = max(limits.max_ops for limits in LIMITS.values())
+_MAX_OPERANDS = max(limits.max_buffers for limits in LIMITS.values())
 _WORD_ATTRIBUTES = {
     "to": tuple(DTYPES),
     "approximate": ("none", "tanh"),
@@ -46,17 +47,16 @@ def read_pattern(source: Source, clause: Syntax) -> Pattern:
     keyword, *statements = clause.children
     if statements[0].data == "merge":
         first, link, second = statements[0].children
-        for word in (first, second):
-            source.knows(word, "class", CLASSES)
+        first, second = (source.spelled(word, "class", CLASSES) for word in (first, second))
         return MergePattern(str(first), str(second), siblings=link == "||")
     if statements[0].data == "whole":
         [word] = statements[0].children
-        if word != "attention":
+        if word.lower() != "attention":
             example = f"{word}(x)" if word in (*OPS, *OP_CLASSES) else "Exp(x)"
             source.report(word, f"only 'attention' is a pattern by itself; write A -> B, A || B or {example}")
         return AttentionPattern()
-    if (count := sum(tree.data == "call" for tree in clause.iter_subtrees())) > _MAX_OPS:
-        source.report(keyword, f"the pattern has {count} ops, and a kernel holds {_MAX_OPS}; split it")
+    if (count := sum(tree.data == "call" for tree in clause.iter_subtrees())) > MAX_PATTERN_OPS:
+        source.report(keyword, f"the pattern has {count} ops, and a kernel holds {MAX_PATTERN_OPS}; split it")
         raise RuleError(source.problems)
     reader = _CallReader(source)
     pattern = OpPattern(tuple(map(reader.statement, statements)))
@@ -76,7 +76,7 @@ class _CallReader:
         *names, body = tree.children
         call = self._call(body, tuple(map(str, names)))
         for name in (name for name in names if name != ANYTHING):
-            if name in self._dtypes or name in PLACEHOLDERS:
+            if name in self._dtypes or name.lower() in PLACEHOLDERS:
                 self._source.report(
                     name, f"'{name}' is in use already; name a result once, before it is read"
                 )
@@ -93,12 +93,16 @@ class _CallReader:
         given: list[Any] = [a for a in arguments if isinstance(a, str) or a.data == "call"]
         settings = [a for a in arguments if not isinstance(a, str) and a.data == "attribute"]
         operands = tuple(map(self._operand, given))
-        if op == "attention":
+        if op.lower() == "attention":
             self._source.report(
                 op, "attention is several ops; write it alone, or as a class: attention -> layout"
             )
             return Call(str(op), operands, (), results)
-        if not self._source.knows(op, "op", [*OPS, *OP_CLASSES]):
+        op = self._source.spelled(op, "op", _meant(op, len(operands), bool(settings)))
+        if len(operands) > _MAX_OPERANDS:
+            self._source.report(op, f"it has {len(operands)} operands, and a kernel takes {_MAX_OPERANDS}")
+            raise RuleError(self._source.problems)
+        if op not in OPS and op not in OP_CLASSES:
             return Call(str(op), operands, (), results)
         if op in OPS:
             self._check_operands(op, operands)
@@ -109,8 +113,9 @@ class _CallReader:
             return self._call(argument)
         if argument.type == "NUMBER":
             return float(argument)
-        self._dtypes.setdefault(argument, ANY_DTYPE)
-        return str(argument)
+        name = argument.lower() if argument.lower() in PLACEHOLDERS else str(argument)
+        self._dtypes.setdefault(name, ANY_DTYPE)
+        return name
 
     def _check_operands(self, word: Token, operands: Sequence[Call | str | float]) -> None:
         op = OPS[word]
@@ -134,10 +139,12 @@ class _CallReader:
 
     def _attributes(self, op: Token, settings: Sequence[Syntax]) -> tuple[tuple[str, Attribute], ...]:
         attrs: dict[str, Attribute] = {}
+        known = OPS[op].attrs if op in OPS else {}
         for key, value in (setting.children for setting in settings):
+            key = self._source.spelled(key, f"{op} attribute", known)
             if key in attrs:
                 self._source.report(key, f"'{key}' is given twice; keep one")
-            elif self._source.knows(key, f"{op} attribute", OPS[op].attrs if op in OPS else ()):
+            elif key in known:
                 attrs[str(key)] = self._attribute(key, value)
         return tuple(attrs.items())
 
@@ -145,7 +152,7 @@ class _CallReader:
         if isinstance(value, str) and value.type != "NUMBER":
             word = value.update(value=json.loads(value)) if value.type == "STRING" else value
             if key in _WORD_ATTRIBUTES:
-                self._source.knows(word, f"value of {key}", _WORD_ATTRIBUTES[key])
+                word = self._source.spelled(word, f"value of {key}", _WORD_ATTRIBUTES[key])
             else:
                 self._source.report(value, f"'{key}' takes numbers, not a word")
             return str(word)
@@ -154,6 +161,18 @@ class _CallReader:
                 key, f"'{key}' takes a word: {', '.join(filter(None, _WORD_ATTRIBUTES[key]))}"
             )
         return float(value) if isinstance(value, str) else tuple(map(float, value.children))
+
+
+def _meant(word: str, operands: int, has_attributes: bool) -> list[str]:
+    """The words to look for `word` among. `CONV` may be the op `Conv` or the class `conv`."""
+    known = [*OPS, *OP_CLASSES]
+    if len(found := spellings(word, known)) == 2:
+        op = OPS[found[0]]
+        if has_attributes:
+            return found[:1]
+        if operands < len(op.operands) - len(op.omitted):
+            return found[1:]
+    return known
 
 
 def _result_dtypes(call: Call) -> frozenset[str]:

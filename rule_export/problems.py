@@ -15,6 +15,8 @@ if TYPE_CHECKING:
 
 _MAX_LISTED = 8
 _CONTEXT_COLUMNS = 100
+_MAX_ERRORS = 100
+_LONGEST_WORD = 60
 
 
 @dataclass(frozen=True)
@@ -47,12 +49,19 @@ class Source:
         self.name = name
         self._lines = self.text.split("\n")
         self._problems: list[Problem] = []
+        self._errors = 0
 
     @property
     def problems(self) -> list[Problem]:
         return sorted(self._problems, key=lambda problem: (problem.line, problem.column))
 
     def report(self, where: Position | Token, message: str, severity: str = "error") -> None:
+        if severity == "error":
+            self._errors += 1
+            if self._errors > _MAX_ERRORS:
+                return
+            if self._errors == _MAX_ERRORS:
+                message += f" (only the first {_MAX_ERRORS} errors are shown)"
         at = where if isinstance(where, Position) else position_of(where)
         start = max(at.column - 1 - _CONTEXT_COLUMNS, 0)
         line = self._lines[at.line - 1][start : at.column + _CONTEXT_COLUMNS]
@@ -63,11 +72,22 @@ class Source:
             Problem(severity, message, self.name, at.line, at.column, f"  {shown}\n  {carets}")
         )
 
-    def knows(self, word: Token, what: str, known: Collection[str]) -> bool:
-        """Whether `word` is one of `known`. If not, that is reported."""
-        if word not in known:
-            self.report(word, f"unknown {what} {str(word)!r}; {advice(word, known)}")
-        return word in known
+    def spelled(self, word: Token, what: str, known: Collection[str]) -> Token:
+        """`word` in the letter case of `known`. If it is none of them, that is reported."""
+        if len(found := spellings(word, known)) == 1:
+            return word.update(value=found[0])
+        if found:
+            self.report(
+                word, f"{str(word)!r} could be {one_of(list(map(repr, found)))}; write it as one of them"
+            )
+        elif self._errors < _MAX_ERRORS:
+            self.report(word, f"unknown {what} {word[:_LONGEST_WORD]!r}; {advice(word, known)}")
+        return word
+
+
+def spellings(word: str, known: Collection[str]) -> list[str]:
+    """`word` if it is known, or else the known words that differ from it only in letter case."""
+    return [str(word)] if word in known else [name for name in known if name.lower() == word.lower()]
 
 
 def position_of(token: Token) -> Position:
@@ -76,7 +96,7 @@ def position_of(token: Token) -> Position:
 
 def closest(word: str, known: Collection[str]) -> str | None:
     by_lower_case = {name.lower(): name for name in known}
-    close = difflib.get_close_matches(word.lower(), by_lower_case, n=1)
+    close = difflib.get_close_matches(word[:_LONGEST_WORD].lower(), by_lower_case, n=1)
     return by_lower_case[close[0]] if close else None
 
 

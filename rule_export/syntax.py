@@ -8,14 +8,18 @@ from functools import cache
 from importlib.resources import files
 from typing import TYPE_CHECKING, Any, Protocol
 
+from opgraph.legality import LIMITS
 from rule_export.problems import RuleError, Source, closest, one_of
 from rule_export.rules import FORMAT_VERSION, Position
 
 if TYPE_CHECKING:
     from lark import Lark
 
-_HEADER = re.compile(r"(?:\s|(?:#|//)[^\n]*)*+format\s+([-+.0-9]+)")
-_WORD = re.compile(r"\w+|[=!<>|&-]+|\S")
+MAX_PATTERN_OPS = max(limits.max_ops for limits in LIMITS.values())
+
+_HEADER = re.compile(r"(?:\s|(?:#|//)[^\n]*)*+format\s+([-+.0-9]{1,60})", re.IGNORECASE)
+_WORD = re.compile(r"\w{1,60}|[=!<>|&-]{1,60}|\S")
+_PARENTHESIS = re.compile(r'"(?:[^"\\\n]|\\.)*+"?|(?:#|//)[^\n]*|([()])')
 _DESCRIPTIONS = {
     "NAME": "a name",
     "RULE_NAME": "a name",
@@ -49,6 +53,7 @@ def syntax_tree(source: Source) -> Syntax:
             "upgrade fusemine",
         )
         raise RuleError(source.problems)
+    _check_nesting(source)
     parser: Any = _parser().parse_interactive(source.text)
     try:
         tree: Syntax = parser.resume_parse()
@@ -57,6 +62,19 @@ def syntax_tree(source: Source) -> Syntax:
         _report_unexpected(source, None if ended else error.pos_in_stream, parser.accepts())
         raise RuleError(source.problems) from None
     return tree
+
+
+def _check_nesting(source: Source) -> None:
+    depth = 0
+    for found in _PARENTHESIS.finditer(source.text):
+        depth += {"(": 1, ")": -1}.get(found[1], 0)
+        if depth > MAX_PATTERN_OPS:
+            source.report(
+                _position(source.text, found.start(), 1),
+                f"parentheses are nested more than {MAX_PATTERN_OPS} deep, and a kernel holds no more ops; "
+                "close them, or split the pattern",
+            )
+            raise RuleError(source.problems)
 
 
 @cache
@@ -73,7 +91,7 @@ def _report_unexpected(source: Source, offset: int | None, terminals: Collection
         at = _position(source.text, len(source.text.rstrip()), 1)
         source.report(at, f"the file ends too soon; expected {one_of(expected)}")
         return
-    if word[0] in ("or", "||") and "'and'" in expected:
+    if word[0].lower() in ("or", "||") and "'and'" in expected:
         remedy = "a guard joins conditions with 'and' only, so write a rule for each case"
     elif keyword := closest(word[0], [text.strip("'") for text in expected if text.strip("'").isalpha()]):
         remedy = f"did you mean {keyword!r}?"

@@ -88,8 +88,10 @@ def test_files_that_are_not_rule_text_are_named(tmp_path):
 
 
 def test_deep_nesting_is_refused():
-    with pytest.raises(RuleError, match="2000 ops"):
+    with pytest.raises(RuleError, match="nested more than 64 deep"):
         rule("Exp(" * 2000 + "x" + ")" * 2000)
+    with pytest.raises(RuleError, match="2000 ops"):
+        rule("; ".join(["Exp(x)"] * 2000))
 
 
 def test_the_docs_list_every_feature_and_their_rules_are_valid():
