@@ -13,6 +13,7 @@ from fusemine.workspace import Workspace
 from gpu_profiler.c_compiler import CompileError, find_compiler
 from kernelgen.lowering import lowers_to_strides
 from opgraph.errors import FusemineError
+from opgraph.external_data import data_files
 from opgraph.graph import Graph
 from ort_backend.comparison import Mismatch, comparing
 from ort_backend.fusing import buildable, fuse
@@ -21,7 +22,6 @@ from ort_backend.optimised import read_proto
 from ort_backend.preparing import prepared_model
 from ort_backend.publishing import Files, check_destination, staging
 from ort_backend.sessions import Level, RuntimeRefusal
-from ort_backend.weights import data_files
 from rule_export import engine
 from rule_export.plans import Plan
 from rule_export.rules import Rule

@@ -9,6 +9,8 @@ from dataclasses import dataclass
 
 Monomial = tuple[str, ...]
 
+_MAX_TERMS, _MAX_DEGREE, _MAX_NAME_LENGTH = 256, 32, 1 << 14
+
 
 @dataclass(frozen=True)
 class Symbolic:
@@ -97,6 +99,16 @@ def exact_quotient(dividend: Dim, divisor: Dim) -> Dim | None:
 def never_negative(dim: Dim) -> bool:
     """Whether `dim >= 0` is certain. False also means 'cannot tell'."""
     return all(factor >= 0 for _, factor in terms_of(dim))
+
+
+def is_tractable(dims: Sequence[Dim]) -> bool:
+    """Whether they, and their product, are small as expressions. A chain of ops can double one each time."""
+    symbolic = [dim.terms for dim in dims if isinstance(dim, Symbolic)]
+    return math.prod(map(len, symbolic)) <= _MAX_TERMS and all(
+        abs(factor) < 2**63 and len(names) <= _MAX_DEGREE and sum(map(len, names)) <= _MAX_NAME_LENGTH
+        for terms in symbolic
+        for names, factor in terms
+    )
 
 
 def symbols_in(dims: Iterable[Dim]) -> list[str]:

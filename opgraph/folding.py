@@ -4,24 +4,22 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from functools import reduce
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import onnx
 import onnx_ir as ir
 
-from opgraph.dims import Dim, Symbolic, never_negative, product
+from opgraph.dims import Dim, Symbolic, is_tractable, never_negative, product
 from opgraph.extents import Extents
+from opgraph.external_data import MAX_ELEMENTS, is_small, read_part
 from opgraph.graph import Node
 from opgraph.inference import aligned_shapes, operand_names
 from opgraph.onnx_call import MALFORMED, Call
 from opgraph.onnx_types import DTYPE_CODES
 from opgraph.ops import OPS
 from opgraph.tensors import FLOATS, Array, TensorType
-
-MAX_ELEMENTS = 4096
-"""A larger constant is a weight: it has a type, and is never read or computed."""
-MAX_STORED_FLOATS = 64
 
 READS_ONLY_SHAPE = frozenset({"Shape", "Size"})
 
@@ -47,15 +45,16 @@ def is_deterministic(call: Call) -> bool:
 def stored_content(tensor: ir.TensorProtocol) -> Array | None:
     """None for a weight, and for data that is missing or damaged."""
     try:
-        limit = MAX_STORED_FLOATS if tensor.dtype.is_floating_point() else MAX_ELEMENTS
-        if tensor.dtype == ir.DataType.STRING or tensor.size > limit:
+        if not is_small(tensor.dtype, tensor.size):
             return None
-        content = np.array(tensor.numpy())
         if isinstance(tensor, ir.ExternalTensor):
-            tensor.release()
-    except (OSError, AssertionError, *MALFORMED):
+            # onnx-ir would follow neither hard links nor those of a model cache.
+            data = read_part(Path(tensor.path), tensor.offset or 0, tensor.nbytes) if tensor.base_dir else b""
+            stored = onnx.TensorProto(dims=tensor.shape.numpy(), data_type=tensor.dtype.value, raw_data=data)
+            tensor = ir.serde.TensorProtoTensor(stored)
+        return np.array(tensor.numpy())
+    except (AssertionError, *MALFORMED):
         return None
-    return content
 
 
 def computed_contents(call: Call, settled: Node | None, extents: Extents) -> dict[str, Array]:
@@ -110,6 +109,8 @@ def _typed(result: Any, tensor: TensorType) -> Array:
     if array.dtype == object and any(isinstance(item, Symbolic) for item in array.flat):
         if tensor.dtype not in _INDEX_DTYPES:
             raise ValueError("only integers hold run-time extents")
+        if not is_tractable(array.ravel().tolist()):
+            raise ValueError("its extents are too involved to follow")
         return array
     return array.astype(onnx.helper.tensor_dtype_to_np_dtype(DTYPE_CODES[tensor.dtype]))
 

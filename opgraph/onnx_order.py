@@ -1,4 +1,4 @@
-"""Makes a model one flat list of nodes in run order, or says why it is not a graph."""
+"""Puts a model's nodes in run order, or says why it is not a graph."""
 
 from __future__ import annotations
 
@@ -6,19 +6,12 @@ from collections import Counter
 from collections.abc import Iterator
 
 import onnx_ir as ir
-from onnx_ir.passes.common import InlinePass
 
-from opgraph.errors import FusemineError
-
-
-class ModelError(FusemineError):
-    """A file or a model that cannot be imported."""
+from opgraph.errors import ModelError
 
 
 def put_in_order(model: ir.Model) -> None:
-    """Inline local functions and sort the nodes, in place."""
-    if model.functions:
-        _inline(model)
+    """Sorts the nodes, in place."""
     graph = model.graph
     given = dict.fromkeys([*graph.inputs, *graph.initializers.values()])
     made = [value for node in graph for value in node.outputs if value.name]
@@ -54,22 +47,6 @@ def subgraphs(node: ir.Node) -> Iterator[ir.Graph]:
             yield attr.as_graph()
         elif attr.type == ir.AttributeType.GRAPHS and not attr.is_ref():
             yield from attr.as_graphs()
-
-
-def _inline(model: ir.Model) -> None:
-    """A function written for other opsets than its model's would change meaning, so it stays a call."""
-
-    def shares_opsets(function: ir.Function) -> bool:
-        return all(model.opset_imports.get(domain, v) == v for domain, v in function.opset_imports.items())
-
-    try:
-        if not _is_sorted(model.graph):
-            model.graph.sort()
-        for function in model.functions.values():
-            function.sort()
-        InlinePass(shares_opsets)(model)
-    except Exception as error:  # The pass assumes a valid model, and fails in many ways on others.
-        raise ModelError(f"its local functions cannot be inlined: {error.__cause__ or error}") from None
 
 
 def _check_names(graph: ir.Graph, values: list[ir.Value]) -> None:

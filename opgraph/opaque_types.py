@@ -8,9 +8,10 @@ from contextlib import suppress
 import onnx
 import onnx_ir as ir
 
-from opgraph.dims import Dim, Shape, symbols_in
+from opgraph.dims import Dim, Shape, is_tractable, symbols_in
 from opgraph.extents import DEFAULT_SIZE, Extents
 from opgraph.input_sizes import declared_shape
+from opgraph.limits import MAX_RANK
 from opgraph.onnx_call import MALFORMED, Call
 from opgraph.onnx_order import values_read
 from opgraph.onnx_types import DTYPE_NAMES, type_proto
@@ -30,7 +31,7 @@ def inferred_types(
             }
     if any(used and name not in types for name, used in zip(call.outputs, call.used, strict=True)):
         types = _by_onnx(origin, call, opsets, extents) | types
-    return {name: tensor for name, tensor in types.items() if all(map(_is_extent, tensor.shape))}
+    return {name: tensor for name, tensor in types.items() if is_followed(tensor.shape)}
 
 
 def declared_type(value: ir.Value, extents: Extents, dynamic: bool) -> TensorType | None:
@@ -39,7 +40,7 @@ def declared_type(value: ir.Value, extents: Extents, dynamic: bool) -> TensorTyp
     Where a model has been made `dynamic`, a shape without symbols is often left from its first export.
     """
     shape = declared_shape(value)
-    if shape is None or value.dtype not in DTYPE_NAMES:
+    if shape is None or len(shape) > MAX_RANK or value.dtype not in DTYPE_NAMES:
         return None
     if dynamic and not symbols_in(shape):
         shape = tuple(
@@ -47,6 +48,11 @@ def declared_type(value: ir.Value, extents: Extents, dynamic: bool) -> TensorTyp
         )
     dims = (dim if isinstance(dim, int) else extents.named(str(dim)) for dim in shape)
     return TensorType(DTYPE_NAMES[value.dtype], tuple(dims))
+
+
+def is_followed(shape: Shape) -> bool:
+    """Whether a value may have this shape in a graph. If not, its shape is unknown."""
+    return len(shape) <= MAX_RANK and all(map(_is_extent, shape)) and is_tractable(shape)
 
 
 def _is_extent(dim: object) -> bool:
@@ -97,4 +103,8 @@ def _infer(
     except Exception:  # An unknown op or an invalid node, under any of the types that C++ raises.
         return {}
     tensors = {name: result.tensor_type for name, result in results.items() if name and name in call.outputs}
-    return {name: t for name, t in tensors.items() if t.HasField("shape") and t.elem_type in DTYPE_NAMES}
+    return {
+        name: t
+        for name, t in tensors.items()
+        if t.HasField("shape") and len(t.shape.dim) <= MAX_RANK and t.elem_type in DTYPE_NAMES
+    }

@@ -15,6 +15,7 @@ import numpy as np
 from opgraph.dims import Dim, Shape, never_negative, product, total
 from opgraph.extents import Extents
 from opgraph.layouts import ShapeError
+from opgraph.limits import MAX_RANK
 from opgraph.onnx_call import MICROSOFT, NCHWC, Call, Opaque
 from opgraph.onnx_parameters import pad_widths, slice_bounds, sliced_axes
 from opgraph.onnx_types import DTYPE_NAMES
@@ -26,7 +27,6 @@ Rule = Callable[[Call, Extents], list[TensorType | None]]
 ShapeRule = Callable[[Call, Extents], Shape]
 
 _WIDEST_NCHWC_BLOCK = 16
-_MAX_RANK = 64
 
 
 def _one(shape: ShapeRule, dtype: int | str = 0) -> Rule:
@@ -48,7 +48,7 @@ def _shape_operand(call: Call, extents: Extents, at: int) -> Shape:
     if call.inputs[at] in call.contents:
         return tuple(call.content(at).tolist())
     [rank] = call.types[call.inputs[at]].extents
-    if rank > _MAX_RANK:
+    if rank > MAX_RANK:
         raise ShapeError("no tensor has so many axes")
     return tuple(extents.unknown(call.outputs[0], axis) for axis in range(rank))
 

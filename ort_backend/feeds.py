@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import zipfile
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,6 +16,7 @@ from opgraph.dims import size_of
 from opgraph.errors import FusemineError
 from opgraph.graph import Graph
 from opgraph.input_sizes import declared_shape
+from opgraph.onnx_types import DTYPE_NAMES
 from opgraph.tensors import Array
 from ort_backend.sessions import Feeds
 
@@ -91,7 +91,7 @@ def inputs_of(path: Path, model: GraphProto, graph: Graph, given_file: Path | No
         array = given.get(value.name)
         if array is None and value.name in defaults:
             continue
-        if not value.type.HasField("tensor_type"):
+        if value.type.tensor_type.elem_type not in DTYPE_NAMES:
             raise FusemineError(
                 f"{path}: the input {value.name!r} is not a tensor, so fusemine cannot feed it"
             )
@@ -126,7 +126,9 @@ def _read_arrays(path: Path, model: GraphProto) -> dict[str, Array]:
     try:
         with path.open("rb") as file, np.lib.npyio.NpzFile(file, allow_pickle=False) as archive:
             arrays = {name: np.asarray(array) for name, array in archive.items()}
-    except (ValueError, EOFError, zipfile.BadZipFile) as error:
+    except OSError:
+        raise
+    except Exception as error:  # A damaged archive fails in zipfile, zlib or NumPy, under many types.
         raise FusemineError(f"{path}: not a usable .npz file ({error}); {advice}") from error
     names = [value.name for value in model.input]
     if strangers := sorted(arrays.keys() - names):

@@ -6,7 +6,6 @@ import hashlib
 import os
 import tempfile
 from collections.abc import Mapping
-from contextlib import suppress
 from pathlib import Path
 
 import onnx
@@ -14,13 +13,17 @@ import onnx_ir as ir
 import onnxruntime as ort
 from onnx import GraphProto, ModelProto
 
-from opgraph.errors import FusemineError
+from gpu_profiler.checksums import is_intact, publish
+from opgraph.external_data import data_files
 from opgraph.graph import Graph
-from opgraph.model_files import ModelError, read_model
+from opgraph.model_files import ModelError, read_model, summary
 from opgraph.onnx_in import import_model
-from ort_backend.protos import names_read, needed_nodes, nested_nodes, refill, subgraphs
-from ort_backend.sessions import Level, RuntimeRefusal, nchwc_block, open_session, session_options
-from ort_backend.weights import SMALL_TENSOR_BYTES, StandIn, absent_files, data_files, gather_weights, zeros
+from opgraph.protos import nested_nodes, refill, subgraphs
+from ort_backend.optimiser import runtime_graph
+from ort_backend.protos import names_read, needed_nodes
+from ort_backend.room import check_weights, room_to_load
+from ort_backend.sessions import Level, nchwc_block
+from ort_backend.weights import StandIn, absent_files, gather_weights, zeros
 
 _CACHE_VERSION = 1
 _FIRST_IR_WITH_DEFAULTS = 4
@@ -37,21 +40,29 @@ def optimised_structure(path: Path, cache_dir: Path) -> Path:
     """A file with the optimised model less its weights, cached by the content of the model's files."""
     original = read_proto(path)
     cached = cache_dir / f"optimised-{_CACHE_VERSION}" / f"{_content_key(path, original)}.onnx"
-    with suppress(ModelError):  # The entry is absent, or damaged.
-        read_model(cached)
+    if is_intact(cached):
         return cached
+    room_bytes = room_to_load(path, original)
     cached.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=cached.parent) as scratch:
         source = loadable(path, original, Path(scratch), zeros)
         structure = Path(scratch, "structure.onnx")
-        onnx.save(optimise(path, source, original, "all", Path(scratch)), structure)
-        structure.replace(cached)
+        onnx.save(optimise(path, source, original, "all", Path(scratch), room_bytes), structure)
+        publish(structure, cached)
     return cached
 
 
 def read_proto(path: Path) -> ModelProto:
-    """A model file of either form, sorted and inlined, without its external data."""
-    model = ir.to_proto(read_model(path))
+    """A model file of either form, sorted and inlined, without its external data.
+
+    Each of its tensors is whole, or absent and small enough to stand in for.
+    """
+    read = read_model(path)
+    try:
+        model = ir.to_proto(read)
+    except ir.serde.SerdeError as error:
+        raise ModelError(f"{path}: its graph is malformed: {summary(error)}") from None
+    check_weights(path, model)
     if model.ir_version < _FIRST_IR_WITH_DEFAULTS:
         # Until then constants had to be listed as inputs, and could not be fed.
         constants = {tensor.name for tensor in model.graph.initializer}
@@ -61,7 +72,10 @@ def read_proto(path: Path) -> ModelProto:
 
 
 def is_loadable(path: Path, model: ModelProto) -> bool:
-    return path.suffix.lower() != ".onnxtxt" and not absent_files(model, path.parent)
+    is_utf8 = os.fsencode(path.absolute()).decode(errors="replace") == os.fspath(path.absolute())
+    return (
+        is_utf8 and path.suffix.lower() not in (".onnxtxt", ".ort") and not absent_files(model, path.parent)
+    )
 
 
 def loadable(path: Path, model: ModelProto, scratch: Path, stand_in: StandIn) -> Path:
@@ -75,30 +89,14 @@ def loadable(path: Path, model: ModelProto, scratch: Path, stand_in: StandIn) ->
     return scratch / "source.onnx"
 
 
-def optimise(path: Path, source: Path, original: ModelProto, level: Level, scratch: Path) -> ModelProto:
+def optimise(
+    path: Path, source: Path, original: ModelProto, level: Level, scratch: Path, room_bytes: int
+) -> ModelProto:
     """The optimised model, with the interface of `original` and its weights in a file in `scratch`."""
-    model = runtime_graph(path, source, level, scratch)
+    model = runtime_graph(path, source, level, scratch, room_bytes)
     _restore_interface(model, original)
     _settle(model.graph, original.graph)
     return model
-
-
-def runtime_graph(path: Path, source: Path, level: Level, scratch: Path) -> ModelProto:
-    """What ONNX Runtime saves for `source`, which is the user's model `path` or is made from it."""
-    saved = scratch / f"optimised-{level}.onnx"
-    options = session_options(level)
-    options.optimized_model_filepath = os.fspath(saved)
-    for key, value in {
-        "optimized_model_external_initializers_file_name": f"{saved.name}.data",
-        "optimized_model_external_initializers_min_size_in_bytes": SMALL_TENSOR_BYTES,
-        "disable_prepacking": 1,
-    }.items():
-        options.add_session_config_entry(f"session.{key}", str(value))
-    try:
-        open_session(source, options)
-    except RuntimeRefusal as error:
-        raise FusemineError(f"{path}: ONNX Runtime {ort.__version__} cannot load it: {error}") from error
-    return onnx.load(saved, load_external_data=False)
 
 
 def _content_key(path: Path, model: ModelProto) -> str:

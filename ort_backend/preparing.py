@@ -14,10 +14,14 @@ from onnx import ModelProto
 
 from opgraph.errors import FusemineError
 from opgraph.graph import Graph
+from opgraph.model_files import model_of, naming
 from opgraph.onnx_in import import_model
+from opgraph.protos import all_nodes
 from ort_backend.feeds import Inputs, inputs_of
-from ort_backend.optimised import loadable, optimise, runtime_graph
-from ort_backend.protos import all_nodes, drop_unneeded
+from ort_backend.optimised import loadable, optimise
+from ort_backend.optimiser import runtime_graph
+from ort_backend.protos import drop_unneeded
+from ort_backend.room import missing_weights, room_to_load, room_to_run
 from ort_backend.sessions import NCHWC_DOMAIN, Level, nchwc_block
 from ort_backend.weights import absent_files, gather_weights, zeros
 
@@ -44,32 +48,34 @@ def prepared_model(
 ) -> Iterator[Prepared]:
     if absent := absent_files(original, path.parent):
         raise FusemineError(
-            f"{path}: its weights are missing: there is no file {absent[0]}. Put it there, or use "
-            "`fusemine bench` and `fusemine explain`, which need no weights."
+            f"{missing_weights(path, absent[0])} `fusemine bench` and `fusemine explain` need no weights."
         )
     if level == "portable" and any(node.domain == NCHWC_DOMAIN for node in all_nodes(original)):
         raise FusemineError(
             f"{path}: it is already laid out for one kind of CPU; start from the original model"
         )
+    room_bytes = room_to_load(path, original) if inputs else room_to_run(path, original, dims)
     with tempfile.TemporaryDirectory(dir=data.parent) as folder:
         scratch = Path(folder)
         source = loadable(path, original, scratch, zeros)
-        model = original if level == "none" else optimise(path, source, original, level, scratch)
+        model = original if level == "none" else optimise(path, source, original, level, scratch, room_bytes)
         weights_folder = path.parent if level == "none" else scratch
-        editable = ir.from_proto(model)
-        ir.external_data.set_base_dir(editable.graph, weights_folder)
+        with naming(path):
+            editable = model_of(model, weights_folder)
         imported = import_model(editable, dims, symbolic=True, nchwc_block=nchwc_block())
         model = ir.to_proto(editable)
         drop_unneeded(model.graph)
         gather_weights(model, weights_folder, data)
         graph = imported.graph
         if level == "portable":
-            graph = _sparing_layouts(path, graph, model, data)
+            graph = _sparing_layouts(path, graph, model, data, room_bytes)
         feeds = inputs_of(path, model.graph, graph, inputs)
+        if inputs:
+            room_to_run(path, original, feeds.sizes)
         yield Prepared(source, level, model, data, graph, imported.dims, imported.defaulted, feeds)
 
 
-def _sparing_layouts(path: Path, graph: Graph, model: ModelProto, data: Path) -> Graph:
+def _sparing_layouts(path: Path, graph: Graph, model: ModelProto, data: Path, room_bytes: int) -> Graph:
     """Makes opaque what ONNX Runtime will move into its blocked layout when it loads the model.
 
     A kernel there would force the tensors out of that layout and back, which costs more than it saves.
@@ -77,7 +83,7 @@ def _sparing_layouts(path: Path, graph: Graph, model: ModelProto, data: Path) ->
     with tempfile.TemporaryDirectory(dir=data.parent) as scratch:
         trial = data.with_name(f"{data.name}.trial")
         onnx.save(model, trial, format="protobuf")
-        loaded = runtime_graph(path, trial, "all", Path(scratch))
+        loaded = runtime_graph(path, trial, "all", Path(scratch), room_bytes)
     kept = {(node.op_type, name) for node in loaded.graph.node for name in node.output}
     moved = {name for node in model.graph.node for name in node.output if (node.op_type, name) not in kept}
     reason = "ONNX Runtime changes it when it loads a portable model"

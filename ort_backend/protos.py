@@ -1,39 +1,22 @@
-"""Walks ONNX's protobuf messages, in which ONNX Runtime's models are edited."""
+"""Sorts and prunes graphs as protobuf messages, in which ONNX Runtime's models are edited."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
-from typing import Any, TypeVar
+from collections.abc import Iterable
 
-from onnx import GraphProto, ModelProto, NodeProto, TensorProto
+from onnx import GraphProto, NodeProto
 
-_Item = TypeVar("_Item")
+from opgraph.protos import all_nodes, all_tensors, nested_nodes, refill, subgraphs
 
-
-def subgraphs(node: NodeProto) -> list[GraphProto]:
-    return [g for attr in node.attribute for g in ([attr.g] if attr.HasField("g") else attr.graphs)]
-
-
-def nested_nodes(nodes: Iterable[NodeProto]) -> Iterator[NodeProto]:
-    """`nodes`, and those of their subgraphs at any depth."""
-    for node in nodes:
-        yield node
-        for graph in subgraphs(node):
-            yield from nested_nodes(graph.node)
-
-
-def all_nodes(model: ModelProto) -> Iterator[NodeProto]:
-    for holder in (model.graph, *model.functions):
-        yield from nested_nodes(holder.node)
-
-
-def all_tensors(model: ModelProto) -> Iterator[TensorProto]:
-    yield from model.graph.initializer
-    for node in all_nodes(model):
-        for attr in node.attribute:
-            yield from [attr.t] if attr.HasField("t") else attr.tensors
-        for graph in subgraphs(node):
-            yield from graph.initializer
+__all__ = [
+    "all_nodes",
+    "all_tensors",
+    "drop_unneeded",
+    "names_read",
+    "needed_nodes",
+    "nested_nodes",
+    "refill",
+]
 
 
 def names_read(node: NodeProto) -> list[str]:
@@ -41,13 +24,6 @@ def names_read(node: NodeProto) -> list[str]:
     inner = list(nested_nodes([node]))
     returned = (value.name for each in inner for graph in subgraphs(each) for value in graph.output)
     return [name for name in (*(name for each in inner for name in each.input), *returned) if name]
-
-
-def refill(field: Any, items: Iterable[_Item]) -> None:
-    """Make `items`, which may come from the repeated `field` itself, its whole content."""
-    kept = list(items)
-    del field[:]
-    field.extend(kept)
 
 
 def needed_nodes(nodes: Iterable[NodeProto], outputs: Iterable[str]) -> list[NodeProto]:

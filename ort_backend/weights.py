@@ -17,12 +17,19 @@ import onnx_ir as ir
 from onnx import ModelProto, NodeProto, TensorProto, numpy_helper
 
 from opgraph.errors import FusemineError
+from opgraph.external_data import (
+    data_files,
+    is_external,
+    is_present,
+    location_of,
+    offset_of,
+    point_at,
+    size_bytes,
+)
+from opgraph.protos import all_nodes, all_tensors
 from opgraph.tensors import Array
 from ort_backend.embedding import write_embedded
-from ort_backend.protos import all_nodes, all_tensors
-
-SMALL_TENSOR_BYTES = 1024
-"""Smaller tensors stay in the model, where shape inference can read them."""
+from ort_backend.optimiser import SMALL_TENSOR_BYTES
 
 _ALIGNMENT_BYTES = 4096  # ONNX Runtime maps a data file, so its offsets become the weights' addresses.
 _CHUNK_BYTES = 1 << 18  # Small enough to stay in cache between the read and the write.
@@ -32,35 +39,29 @@ StandIn = Callable[[TensorProto], Array | None]
 """Gives the values of a tensor whose file is absent. None means zeros, which take no room on disk."""
 
 
-def data_files(model: ModelProto, folder: Path) -> list[Path]:
-    """The files that the external tensors of a model in `folder` point at, present or not."""
-    locations = {_external(t).get("location", "") for t in all_tensors(model) if _is_external(t)}
-    return [folder / location for location in sorted(locations)]
-
-
 def absent_files(model: ModelProto, folder: Path) -> list[Path]:
-    return [path for path in data_files(model, folder) if not path.is_file()]
+    return [path for path in data_files(model, folder) if not is_present(path)]
 
 
 def gather_weights(model: ModelProto, folder: Path, target: Path, stand_in: StandIn | None = None) -> None:
     """Copy the large tensors of a model in `folder` to the file `target`, and point the model there."""
     with target.open("wb") as out:
         for tensor in all_tensors(model):
-            if not _is_external(tensor) and not tensor.HasField("raw_data"):
+            if not is_external(tensor) and not tensor.HasField("raw_data"):
                 continue
-            size_bytes = _size_bytes(tensor)
-            if size_bytes < SMALL_TENSOR_BYTES and not _is_external(tensor):
+            length = size_bytes(tensor)
+            if length < SMALL_TENSOR_BYTES and not is_external(tensor):
                 continue
             offset = out.seek(-out.tell() % _ALIGNMENT_BYTES, os.SEEK_CUR)
             _write(tensor, folder, out, stand_in)
-            out.truncate(out.seek(offset + size_bytes))
-            _point_at(tensor, target.name, offset, size_bytes)
+            out.truncate(out.seek(offset + length))
+            point_at(tensor, target.name, offset=offset, length=length)
     _embed(all_tensors(model), target.parent, under_bytes=SMALL_TENSOR_BYTES)
 
 
 def read_tensor(tensor: TensorProto, folder: Path) -> Array:
     """An external tensor is mapped, and so takes no memory until it is read."""
-    if not _is_external(tensor):
+    if not is_external(tensor):
         return numpy_helper.to_array(tensor)
     dtype = onnx.helper.tensor_dtype_to_np_dtype(tensor.data_type)
     with _opened(tensor, folder) as source:
@@ -75,7 +76,7 @@ def appended(array: Array, name: str, data: Path) -> TensorProto:
     tensor = TensorProto(name=name, dims=array.shape, data_type=code)
     with data.open("ab") as out:
         out.write(bytes(-out.tell() % _ALIGNMENT_BYTES))
-        _point_at(tensor, data.name, out.tell(), array.nbytes)
+        point_at(tensor, data.name, offset=out.tell(), length=array.nbytes)
         out.write(array.reshape(-1).view(np.uint8).data)
     return tensor
 
@@ -85,7 +86,7 @@ def save_with_weights(model: ModelProto, path: Path, data: Path, external: bool)
 
     Otherwise `data` ends up with all that the model uses, and with no weight that new ones replaced.
     """
-    outside = [_size_bytes(tensor) for tensor in all_tensors(model) if _is_external(tensor)]
+    outside = [size_bytes(tensor) for tensor in all_tensors(model) if is_external(tensor)]
     if not outside or (model.ByteSize() + sum(outside) < _LARGEST_MODEL_BYTES and not external):
         _save_embedded(model, path, data.parent)
         data.unlink()
@@ -100,16 +101,16 @@ def save_with_weights(model: ModelProto, path: Path, data: Path, external: bool)
 def _save_embedded(model: ModelProto, path: Path, folder: Path) -> None:
     """Only the initializers are streamed: the tensors in nodes and subgraphs are seldom large."""
     _embed(islice(all_tensors(model), len(model.graph.initializer), None), folder)
-    sizes = [_size_bytes(tensor) if _is_external(tensor) else None for tensor in model.graph.initializer]
+    sizes = [size_bytes(tensor) if is_external(tensor) else None for tensor in model.graph.initializer]
     with path.open("wb") as out:
         write_embedded(model, sizes, lambda tensor: _write(tensor, folder, out, None), out)
 
 
 def _embed(tensors: Iterable[TensorProto], folder: Path, under_bytes: float = math.inf) -> None:
-    for tensor in filter(_is_external, tensors):
-        if _size_bytes(tensor) < under_bytes:
+    for tensor in filter(is_external, tensors):
+        if size_bytes(tensor) < under_bytes:
             with _opened(tensor, folder) as source:
-                tensor.raw_data = source.read(_size_bytes(tensor))
+                tensor.raw_data = source.read(size_bytes(tensor))
             tensor.ClearField("external_data")
             tensor.ClearField("data_location")
 
@@ -160,13 +161,15 @@ _POSITIVE_OPERANDS = {
 """Where gains, divisors and variances go in."""
 
 
-def _distribution(name: str, dims: list[int], readers: dict[str, list[NodeProto]]) -> tuple[float, float]:
+def _distribution(
+    name: str, dims: list[int], readers: dict[str, list[NodeProto]], hops: int = 32
+) -> tuple[float, float]:
     """The mean and standard deviation that suit the first telling use of a weight."""
     for node in readers.get(name, []):
         slot = list(node.input).index(name)
-        if slot == 0 and node.op_type in _PASSES_ON:
+        if slot == 0 and node.op_type in _PASSES_ON and node.output and hops:
             shape = dims[::-1] if node.op_type == "Transpose" else dims
-            return _distribution(node.output[0], shape, readers)
+            return _distribution(node.output[0], shape, readers, hops - 1)
         if slot in _POSITIVE_OPERANDS.get(node.op_type, ()):
             return 1, 0.1
         if len(dims) > 1 and (fan_in := _fan_in(node, slot, dims)):
@@ -188,46 +191,26 @@ def _fan_in(node: NodeProto, slot: int, dims: list[int]) -> int | None:
 
 
 def _write(tensor: TensorProto, folder: Path, out: BinaryIO, stand_in: StandIn | None) -> None:
-    if not _is_external(tensor):
+    if not is_external(tensor):
         out.write(tensor.raw_data)
-    elif stand_in and not (folder / _external(tensor).get("location", "")).is_file():
+    elif stand_in and not is_present(folder / location_of(tensor)):
         if (values := stand_in(tensor)) is not None:
             out.write(values.view(np.uint8).data)
     else:
         with _opened(tensor, folder) as source:
-            for left in range(_size_bytes(tensor), 0, -_CHUNK_BYTES):
+            for left in range(size_bytes(tensor), 0, -_CHUNK_BYTES):
                 out.write(source.read(min(left, _CHUNK_BYTES)))
 
 
 def _opened(tensor: TensorProto, folder: Path) -> BinaryIO:
     """The tensor's data file, at its first byte."""
-    entries = _external(tensor)
-    location, offset = Path(entries.get("location", "")), entries.get("offset", "0")
-    path = folder / location
-    if location.is_absolute() or ".." in location.parts:
-        raise FusemineError(f"{path}: external data must lie in the model's folder; move it there")
-    if not offset.isdecimal() or path.stat().st_size < int(offset) + _size_bytes(tensor):
-        raise FusemineError(f"{path}: it ends before the tensor {tensor.name!r} does; fetch the file again")
+    path = folder / location_of(tensor)
+    require_whole(tensor, path)
     source = path.open("rb")
-    source.seek(int(offset))
+    source.seek(offset_of(tensor))
     return source
 
 
-def _point_at(tensor: TensorProto, location: str, offset: int, size_bytes: int) -> None:
-    tensor.ClearField("raw_data")
-    tensor.ClearField("external_data")
-    tensor.data_location = onnx.TensorProto.EXTERNAL
-    for key, value in {"location": location, "offset": offset, "length": size_bytes}.items():
-        tensor.external_data.add(key=key, value=str(value))
-
-
-def _is_external(tensor: TensorProto) -> bool:
-    return tensor.data_location == TensorProto.EXTERNAL
-
-
-def _external(tensor: TensorProto) -> dict[str, str]:
-    return {entry.key: entry.value for entry in tensor.external_data}
-
-
-def _size_bytes(tensor: TensorProto) -> int:
-    return math.ceil(math.prod(tensor.dims) * ir.DataType(tensor.data_type).itemsize)
+def require_whole(tensor: TensorProto, file: Path) -> None:
+    if file.stat().st_size < offset_of(tensor) + size_bytes(tensor):
+        raise FusemineError(f"{file}: it ends before the tensor {tensor.name!r} does; fetch the file again")

@@ -12,8 +12,13 @@ import typer
 from fusemine import console, options
 from fusemine.commands.apply import FuseAll, NoStarter, Raw, RulesFile, choose_rules
 from fusemine.workspace import Workspace
+from opgraph.errors import FusemineError
 
 if TYPE_CHECKING:
+    from pathlib import Path
+
+    import onnx_ir as ir
+
     from opgraph.graph import Graph
     from rule_export.plans import PlannedGroup, Refusal
 
@@ -37,13 +42,11 @@ def explain(
     from fusemine.applying import plan_for
     from opgraph.model_files import read_model
     from opgraph.onnx_in import import_model
-    from ort_backend.optimised import optimised_structure
     from ort_backend.sessions import nchwc_block
 
     dims = options.parse_dims(dim)
     chosen, description = choose_rules(workspace, rules, no_starter, fuse_all)
-    with workspace.cache() as cache_dir:
-        source = read_model(model if raw else optimised_structure(model, cache_dir))
+    source = read_model(model) if raw else _optimised(model, workspace)
     imported = import_model(source, dims, symbolic=True, nchwc_block=nchwc_block())
     for note in console.size_notes(dims, imported.dims, imported.defaulted):
         console.note(note)
@@ -61,6 +64,22 @@ def explain(
     }
     _report(result, None if every_row else _ROWS)
     return {"rules": description, **result}
+
+
+def _optimised(model: Path, workspace: Workspace) -> ir.Model:
+    """As written if ONNX Runtime cannot load it, as with a custom op: what could fuse is still of use."""
+    from opgraph.model_files import read_model
+    from ort_backend.optimised import optimised_structure
+
+    with workspace.cache() as cache_dir:
+        try:
+            return read_model(optimised_structure(model, cache_dir))
+        except FusemineError as error:
+            written = read_model(model)
+            console.note(
+                f"{error}\nSo `apply` refuses this model, and it is explained as written, as by --raw."
+            )
+            return written
 
 
 def _group(graph: Graph, group: PlannedGroup) -> _Entry:

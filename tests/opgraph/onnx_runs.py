@@ -1,13 +1,14 @@
 """Small models from text, and ONNX Runtime as the judge of what they mean."""
 
+from copy import deepcopy
 from pathlib import Path
 
 import numpy as np
 import onnx
-import onnx_ir as ir
 import onnxruntime as ort
 
 from opgraph.dims import size_of, symbols_in
+from opgraph.model_files import model_of
 from opgraph.onnx_in import import_model
 from opgraph.onnx_types import DTYPE_CODES
 
@@ -23,7 +24,7 @@ def parse(text, opset=18, ir_version=9):
 
 
 def graph_of(proto, dims=None, **options):
-    return import_model(ir.from_proto(proto), dims, **options).graph
+    return import_model(model_of(deepcopy(proto)), dims, **options).graph
 
 
 def session(proto, save_optimised_to=None):

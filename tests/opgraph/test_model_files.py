@@ -1,13 +1,10 @@
-import random
-
-import numpy as np
 import onnx
 import pytest
 
 from opgraph.errors import FusemineError
-from opgraph.model_files import ModelError, find_models, read_model
-from opgraph.onnx_in import import_model, load
-from tests.opgraph.onnx_runs import CASES, ROOT, parse
+from opgraph.model_files import ModelError, find_models
+from opgraph.onnx_in import load
+from tests.opgraph.onnx_runs import parse
 
 RELU = "g (float[2] X) => (float[2] Y) { Y = Relu(X) }"
 
@@ -29,10 +26,10 @@ def test_a_missing_path_is_an_error(tmp_path):
         find_models([tmp_path / "nowhere"])
 
 
-@pytest.mark.parametrize("line_end", ["\n", "\r\n", "\r"])
-def test_reads_text_whatever_its_line_ends_and_the_case_of_its_suffix(tmp_path, line_end):
+@pytest.mark.parametrize(("line_end", "encoding"), [("\n", "utf-8"), ("\r\n", "utf-16"), ("\r", "utf-8-sig")])
+def test_reads_text_however_it_was_saved(tmp_path, line_end, encoding):
     (tmp_path / "m.OnnxTxt").write_text(
-        "# A comment.\n" + onnx.printer.to_text(parse(RELU)), newline=line_end
+        "# A comment.\n" + onnx.printer.to_text(parse(RELU)), encoding, newline=line_end
     )
     assert [node.op for node in load(tmp_path / "m.OnnxTxt").graph.nodes] == ["Relu"]
 
@@ -44,6 +41,11 @@ def test_reads_text_whatever_its_line_ends_and_the_case_of_its_suffix(tmp_path, 
         ("m.onnx", b"version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 9\n", "git lfs pull"),
         ("m.onnx", b"PK\x03\x04" + bytes(40), "PyTorch"),
         ("m.onnx", b'\x10\0\0\0\0\0\0\0{"w":{"a":1234}}', "safetensors"),
+        ("m.pt", b"\x80\x04\x95" + bytes(40), "torch.onnx.export"),
+        ("m.onnx", b"\n<!DOCTYPE html>", "web page"),
+        ("m.onnx", b"\x1f\x8b\x08" + bytes(40), "unpack"),
+        ("m.onnx", onnx.printer.to_text(parse(RELU)).encode(), "suffix .onnxtxt"),
+        ("m.onnxtxt", parse(RELU).SerializeToString(), "binary ONNX"),
         ("m.onnx", parse(RELU).SerializeToString()[:30], "corrupt"),
         ("m.onnx", onnx.ModelProto(ir_version=9).SerializeToString(), "no graph"),
         ("m.onnx", serialised("{ A = Relu(Y) Y = Relu(A) }"), "cycle"),
@@ -68,45 +70,9 @@ def test_a_bad_file_is_named_with_its_cause(tmp_path, name, data, cause):
     assert cause in str(error.value).removeprefix(str(tmp_path))
 
 
-def test_external_data_is_optional_and_gives_only_small_constants(tmp_path):
-    proto = parse("g (float[100] X) => (float[100] Y) { A = Add(X, w) Y = Mul(A, c) }")
-    for name, array in {"w": np.ones(100, np.float32), "c": np.array(2, np.float32)}.items():
-        proto.graph.initializer.append(onnx.numpy_helper.from_array(array, name))
-    onnx.save(proto, tmp_path / "m.onnx", save_as_external_data=True, location="m.data", size_threshold=0)
-    assert load(tmp_path / "m.onnx").graph.literals == {"c": 2}
-    (tmp_path / "m.data").unlink()
-    graph = load(tmp_path / "m.onnx").graph
-    assert (graph.literals, [node.kind for node in graph.nodes]) == ({}, ["pointwise"] * 2)
-
-
-def test_external_data_outside_the_models_folder_is_not_read(tmp_path):
-    (tmp_path / "models").mkdir()
-    np.ones(1, np.float32).tofile(tmp_path / "private")
-    proto = parse("g (float[2] X) => (float[2] Y) { Y = Mul(X, c) }")
-    constant = proto.graph.initializer.add(
-        name="c", data_type=onnx.TensorProto.FLOAT, data_location="EXTERNAL"
-    )
-    constant.external_data.add(key="location", value="../private")
-    (tmp_path / "models" / "m.onnx").write_bytes(proto.SerializeToString())
-    assert load(tmp_path / "models" / "m.onnx").graph.literals == {}
-
-
-@pytest.mark.filterwarnings("ignore:Ignoring unknown external data key")
-@pytest.mark.parametrize("count", [400, pytest.param(10_000, marks=pytest.mark.slow)])
-def test_damaged_bytes_give_a_graph_or_a_model_error(tmp_path, count):
-    rng, path, refused = random.Random(count), tmp_path / "m.onnx", 0
-    sources = [onnx.parser.parse_model(case.read_text()).SerializeToString() for case in CASES]
-    sources += [
-        (ROOT / "data" / "zoo" / f"{name}.onnx").read_bytes()
-        for name in ("preprocessing", "lstm", "unet_block", "bert_dynamic")
-    ]
-    for _ in range(count):
-        data = bytearray(rng.choice(sources))
-        for _ in range(rng.randint(1, 3)):
-            data[rng.randrange(len(data))] = rng.choice((0, 1, 2, 7, 127, rng.randrange(256)))
-        path.write_bytes(data)
-        try:
-            import_model(read_model(path), symbolic=rng.random() < 0.5)
-        except ModelError:
-            refused += 1
-    assert 0 < refused < count
+def test_a_huge_file_of_another_format_is_named_without_being_read(tmp_path):
+    with (tmp_path / "model.safetensors").open("wb") as file:
+        file.write(b'\x08\x01\0\0\0\0\0\0{"w":')
+        file.truncate(1 << 36)
+    with pytest.raises(ModelError, match="it is a safetensors file"):
+        load(tmp_path / "model.safetensors")

@@ -5,7 +5,7 @@ import onnx_ir as ir
 import pytest
 
 from opgraph.errors import FusemineError
-from opgraph.model_files import read_model
+from opgraph.model_files import model_of, read_model
 from opgraph.onnx_in import import_model, load
 from opgraph.ops import OPS
 from tests.opgraph.onnx_runs import (
@@ -100,7 +100,7 @@ def test_a_subgraph_reads_what_it_captures():
 
 
 def test_functions_are_inlined_and_origins_are_the_models_nodes():
-    model = ir.from_proto(onnx.parser.parse_model((ROOT / "tests/cases/local_function.onnxtxt").read_text()))
+    model = model_of(onnx.parser.parse_model((ROOT / "tests/cases/local_function.onnxtxt").read_text()))
     imported = import_model(model)
     assert [node.attrs["alpha"] for node in imported.graph.nodes] == pytest.approx([0.1, 0.5])
     assert list(imported.origins) == list(model.graph)

@@ -1,4 +1,3 @@
-import warnings
 from collections import Counter
 
 import numpy as np
@@ -7,6 +6,7 @@ import pytest
 
 from opgraph.ops import OPS
 from opgraph.reference import evaluate
+from tests.node_cases import node_cases
 from tests.opgraph.onnx_runs import graph_of, parse, session
 from tests.random_graphs import random_feeds
 
@@ -135,12 +135,8 @@ def test_a_default_attribute_equals_its_spelled_out_form():
 
 @pytest.mark.slow
 def test_onnx_node_cases_get_their_types_and_results():
-    with warnings.catch_warnings(action="ignore"):
-        from onnx.backend.test.case.node import collect_testcases
-
-        cases = collect_testcases(None)
     evaluated, wrong = Counter(), []
-    for case in cases:
+    for case in node_cases():
         given, wanted = case.data_sets[0]
         if not all(isinstance(array, np.ndarray | np.generic) for array in (*given, *wanted)):
             continue

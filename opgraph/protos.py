@@ -1,0 +1,60 @@
+"""Walks ONNX's protobuf messages."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from typing import Any, TypeVar
+
+from onnx import AttributeProto, GraphProto, ModelProto, NodeProto, TensorProto
+
+_Item = TypeVar("_Item")
+
+
+def subgraphs(node: NodeProto) -> list[GraphProto]:
+    return [graph for attr in node.attribute for graph in graphs_in(attr)]
+
+
+def graphs_in(attr: AttributeProto) -> Iterable[GraphProto]:
+    return [attr.g, *attr.graphs] if attr.HasField("g") else attr.graphs
+
+
+def nested_nodes(nodes: Iterable[NodeProto]) -> Iterator[NodeProto]:
+    """`nodes`, and those of their subgraphs at any depth."""
+    for node in nodes:
+        yield node
+        for graph in subgraphs(node):
+            yield from nested_nodes(graph.node)
+
+
+def all_nodes(model: ModelProto) -> Iterator[NodeProto]:
+    for holder in (model.graph, *model.functions):
+        yield from nested_nodes(holder.node)
+
+
+def all_tensors(model: ModelProto) -> Iterator[TensorProto]:
+    """The main graph's initializers come first."""
+    yield from _graph_tensors(model.graph)
+    for function in model.functions:
+        yield from _attribute_tensors(function.attribute_proto)
+        yield from _attribute_tensors(attr for node in function.node for attr in node.attribute)
+
+
+def _graph_tensors(graph: GraphProto) -> Iterator[TensorProto]:
+    yield from graph.initializer
+    yield from _attribute_tensors(attr for node in graph.node for attr in node.attribute)
+
+
+def _attribute_tensors(attrs: Iterable[AttributeProto]) -> Iterator[TensorProto]:
+    for attr in attrs:
+        if attr.HasField("t"):
+            yield attr.t
+        yield from attr.tensors
+        for graph in graphs_in(attr):
+            yield from _graph_tensors(graph)
+
+
+def refill(field: Any, items: Iterable[_Item]) -> None:
+    """Make `items`, which may come from the repeated `field` itself, its whole content."""
+    kept = list(items)
+    del field[:]
+    field.extend(kept)

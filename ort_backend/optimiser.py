@@ -1,0 +1,91 @@
+"""Runs ONNX Runtime's optimiser in a child, whose memory is bounded and whose crash is only an error."""
+
+from __future__ import annotations
+
+import os
+import resource
+import threading
+import weakref
+from contextlib import ExitStack
+from functools import partial
+from pathlib import Path
+
+import onnx
+import onnxruntime as ort
+
+from opgraph.errors import FusemineError
+from ort_backend.isolation import Crash, started
+from ort_backend.sessions import Level, RuntimeRefusal, open_session, session_options
+
+SMALL_TENSOR_BYTES = 1024
+"""Smaller tensors stay in the model, where shape inference can read them."""
+
+_ADVICE = {
+    "is not a registered function/op": "fusemine loads no library of custom ops; `mine` takes the model",
+    "Could not find an implementation": "its CPU provider lacks that op for those types; export as float32",
+    "official support": "upgrade onnxruntime, or export the model for an earlier opset",
+    "Unsupported model IR version": "upgrade onnxruntime, or save the model with an earlier IR version",
+    "bad_alloc": "it needs far more memory than its weights and shapes explain",
+}
+"""What ONNX Runtime's message holds, and the next step."""
+_MESSAGE_LENGTH = 1000
+
+_of_thread = threading.local()
+
+
+def runtime_graph(path: Path, source: Path, level: Level, scratch: Path, room_bytes: int) -> onnx.ModelProto:
+    """What ONNX Runtime saves for `source`, which is the user's model `path` or is made from it."""
+    saved = scratch / f"optimised-{level}.onnx"
+    # The child is kept, as starting one takes longer than optimising most models.
+    child: _Child | None = vars(_of_thread).pop("child", None)
+    if child is None or child.parent != os.getpid():
+        child = _Child()
+    try:
+        refusal = child.call(source.absolute(), saved.absolute(), level, room_bytes)
+    except BaseException as error:
+        child.close()
+        if not isinstance(error, Crash | MemoryError):
+            raise
+        refusal = str(error) or "bad_alloc"
+    else:
+        _of_thread.child = child
+    if refusal:
+        advice = next((f"\nNote: {step}." for sign, step in _ADVICE.items() if sign in refusal), "")
+        raise FusemineError(
+            f"{path}: ONNX Runtime {ort.__version__} cannot load it: {refusal[:_MESSAGE_LENGTH]}{advice}"
+        )
+    return onnx.load(saved, load_external_data=False)
+
+
+class _Child:
+    def __init__(self) -> None:
+        stack = ExitStack()
+        self.parent = os.getpid()
+        self.call = stack.enter_context(started(partial(partial, _save)))
+        self.close = weakref.finalize(self, stack.close)
+
+
+def _save(source: Path, saved: Path, level: Level, room_bytes: int) -> str:
+    """Gives ONNX Runtime's refusal, if there is one."""
+    if os.fsencode(saved).decode(errors="replace") != os.fspath(saved):
+        return f"it takes only paths in UTF-8, and {saved.parent} is not one"
+    options = session_options(level)
+    options.optimized_model_filepath = os.fspath(saved)
+    for key, value in {
+        "optimized_model_external_initializers_file_name": f"{saved.name}.data",
+        "optimized_model_external_initializers_min_size_in_bytes": SMALL_TENSOR_BYTES,
+        "disable_prepacking": 1,
+    }.items():
+        options.add_session_config_entry(f"session.{key}", str(value))
+    limits = resource.getrlimit(resource.RLIMIT_AS)
+    if (status := Path("/proc/self/statm")).exists():
+        bound = int(status.read_text().split()[0]) * resource.getpagesize() + room_bytes
+        if limits[0] == resource.RLIM_INFINITY or bound < limits[0]:
+            resource.setrlimit(resource.RLIMIT_AS, (bound, limits[1]))
+    try:
+        open_session(source, options)
+    except RuntimeRefusal as error:
+        return str(error) or "it gives no reason"
+    finally:
+        resource.setrlimit(resource.RLIMIT_AS, limits)
+    return ""
