@@ -2,31 +2,27 @@
 
 from __future__ import annotations
 
-import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
+from typing import TYPE_CHECKING
 
-from discovery.results import Candidate, Discovery
-from discovery.review.queue import APPROVED, REJECTED, REVIEW_TAG, RULE_FILE
+from discovery.review.facts import decimal as decimal
+from discovery.review.facts import facts, headline
+from discovery.review.facts import percent as percent
+from discovery.review.facts import times as times
+from discovery.review.markdown import paragraphs, span
+from discovery.review.page import Page
+from discovery.review.queue import APPROVED, MAX_NOTE_CHARS, REJECTED, REVIEW_TAG, RULE_FILE
+from discovery.review.sentence import sentence
 from rule_export.printer import format_guard, format_pattern, format_rule
 from rule_export.rules import Rule
 
-_MAX_NOTE_CHARS = 8000
-"""What MLflow keeps."""
-_MAX_RULE_CHARS = 4500
-_MAX_SPAN_CHARS = 400
+if TYPE_CHECKING:
+    from discovery.results import Candidate, Discovery
+
+PATTERN_FILE, PLOT_FILE = "pattern.svg", "speedup.svg"
+
+_MAX_RULE_CHARS = 2500
 _MAX_NOTES = 10
-
-
-def percent(share: float | None) -> str:
-    return "n/a" if share is None else f"{share:.1%}"
-
-
-def decimal(number: float | None) -> str:
-    return "n/a" if number is None else f"{number:.3f}"
-
-
-def times(speedup: float | None) -> str:
-    return "n/a" if speedup is None else f"{speedup:.2f}x"
 
 
 def summary(rule: Rule) -> str:
@@ -57,35 +53,43 @@ def _was(candidate: Candidate) -> str:
     return f"it replaces {' and '.join(olds)}"
 
 
-def candidate_note(candidate: Candidate, discovery: Discovery, discovery_page: str) -> str:
-    """MLflow folds all but the first few lines away, so those hold what a decision takes."""
+def candidate_note(
+    candidate: Candidate,
+    page: Page,
+    metrics: Mapping[str, float],
+    files: Collection[str],
+    run_page: str,
+    discovery_page: str,
+) -> str:
+    """A team's MLflow folds all but the first few lines away, so those hold the most."""
     rule = candidate.rule
-    figures = {
-        "speedup": times(candidate.speedup),
-        "worst": times(candidate.worst_speedup),
-        "peak memory": times(candidate.peak_memory),
-        "precision": percent(candidate.precision),
-        "losses": percent(candidate.loss_share),
-        "support": f"{candidate.support:,}",
-        "coverage": percent(candidate.coverage),
-    }
-    if candidate.op_by_op_speedup is not None:
-        figures["speedup over op by op"] = times(candidate.op_by_op_speedup)
     text = format_rule(rule)
     if len(text) > _MAX_RULE_CHARS:
         text = f"{text[:_MAX_RULE_CHARS]}\n# The rest is in the artifact {RULE_FILE}."
-    return _paragraphs(
-        f"**Rule:** {_span(summary(rule))}",
-        _figures(figures),
-        f"**To decide,** add the tag `{REVIEW_TAG}` under Tags, with the value `{APPROVED}` or `{REJECTED}`.",
-        f"Changed: {_span(_was(candidate))}." if candidate.replaces else "",
-        f"Measured on {_span(discovery.device)}, against {candidate.baseline}. "
-        f"Judged on {candidate.judged_on}. From [this discovery]({discovery_page}).",
-        _span(rule.evidence.note) if rule.evidence and rule.evidence.note else "",
+    pictures = {PATTERN_FILE: "The pattern", PLOT_FILE: "Measured speedup"}
+    run = run_page.rpartition("/")[2]
+    lines = facts(page, metrics, span)
+    if candidate.replaces:
+        lines["Changed"] = f"{span(_was(candidate))}."
+    if rule.evidence and rule.evidence.note:
+        lines["Note"] = span(rule.evidence.note)
+    links = [
+        f"[{name}]({run_page}/artifacts/{name})" for name in files if name.startswith(("kernel", "labels"))
+    ]
+    lines["More"] = " · ".join([*links, *[f"[its discovery]({discovery_page})"] * bool(discovery_page)])
+    return paragraphs(
+        f"**{sentence(rule)}**\n{span(summary(rule))}\n{_figures(headline(metrics))}",
+        " ".join(f"![{alt}]({address_of(run, name)})" for name, alt in pictures.items() if name in files),
+        "\n".join(f"- **{name}:** {line}" for name, line in lines.items() if line),
+        f"**To decide,** add the tag `{REVIEW_TAG}` with the value `{APPROVED}` or `{REJECTED}`, or run "
+        f"`fusemine rules approve {rule.id}`. To change the guard, add the tag `guard` with the new one.",
         "\n".join(f"    {line}" for line in text.splitlines()),
-        f"It matches in {_span(', '.join(candidate.models))}." if candidate.models else "",
-        f"In a terminal: `fusemine rules approve {rule.id}`. Editing this note does not change the rule.",
     )
+
+
+def address_of(run: str, file: str) -> str:
+    """Of an artifact, for a note on any server."""
+    return f"get-artifact?path={file}&run_uuid={run}"
 
 
 def discovery_note(discovery: Discovery, image_addresses: Iterable[str]) -> str:
@@ -101,24 +105,14 @@ def discovery_note(discovery: Discovery, image_addresses: Iterable[str]) -> str:
         "region speedup": times(discovery.speedup),
     }
     source = "came with fusemine, and describe" if discovery.shipped_labels else "describe"
-    return _paragraphs(
+    return paragraphs(
         _figures(figures),
-        f"The labels {source} {_span(discovery.device)}. Region speedup is not a whole model's speedup.",
+        f"The labels {source} {span(discovery.device)}. Region speedup is not a whole model's speedup.",
         comparison_note(discovery.comparison) if discovery.comparison else "",
         " ".join(f"![plot]({address})" for address in image_addresses),
-        *map(_span, [*discovery.notes[:_MAX_NOTES], *change_lines(discovery)[:_MAX_NOTES]]),
-    )[:_MAX_NOTE_CHARS]
-
-
-def _paragraphs(*paragraphs: str) -> str:
-    return "\n\n".join(filter(None, paragraphs))
+        *map(span, [*discovery.notes[:_MAX_NOTES], *change_lines(discovery)[:_MAX_NOTES]]),
+    )[:MAX_NOTE_CHARS]
 
 
 def _figures(figures: Mapping[str, str]) -> str:
     return " · ".join(f"{name} **{value}**" for name, value in figures.items())
-
-
-def _span(value: object) -> str:
-    """A code span, in which a name from a model stays text."""
-    text = re.sub(r"[`\s]+", " ", str(value)).strip()
-    return f"`{text if len(text) <= _MAX_SPAN_CHARS else text[:_MAX_SPAN_CHARS] + '...'}`"

@@ -5,32 +5,42 @@ from __future__ import annotations
 import json
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from pathlib import Path
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import asdict, dataclass, field
+from functools import partial
 from typing import TYPE_CHECKING
-from urllib.parse import unquote, urlsplit
 
+from discovery.gates.results import GateResult, all_passed
+from discovery.review.markdown import paragraphs, shortened, span, visible
 from discovery.review.store import CANDIDATES, Store
 from opgraph.errors import FusemineError
-from rule_export.check import load_rules
+from rule_export.check import require_valid
 from rule_export.rules import Rule
 
 if TYPE_CHECKING:
     from mlflow import MlflowClient
     from mlflow.entities import Run
 
-PENDING, APPROVED, REJECTED = "pending", "approved", "rejected"
+PENDING, APPROVED, REJECTED, REVOKED = "pending", "approved", "rejected", "revoked"
 REVIEW_TAG = "review"
 ID_PARAM = "rule_id"
 """A param, because MLflow lets tags and run names be edited."""
 OUTDATED_TAG = "outdated"
 """Says why a later discovery no longer proposes the rule."""
+NEW_EVIDENCE_TAG = "new_evidence"
+"""Says why a rule that was turned down is back."""
+GATES_TAG = "gates"
+GATES_WAITING = "after approval"
+NOTE_TAG = "mlflow.note.content"
 RULE_FILE = "rule.txt"
 """An artifact, because MLflow cuts long params and tags short."""
+MAX_NOTE_CHARS = 8000
+"""What MLflow keeps of a tag."""
 
-_VIEW = "review"
-_VIEW_METRICS = ("speedup", "peak_memory", "precision", "support", "coverage", "worst_speedup", "rank")
-_VIEW_PARAMS = ("pattern", "guard", ID_PARAM)
+_RESULTS_TAG = "mlflow.fusemine.gates"
+"""MLflow's pages hide the tags that start with its name."""
+_REASON_CHARS = 600
+_DOWNLOADS_AT_ONCE = 8
 
 
 @dataclass(frozen=True)
@@ -41,99 +51,175 @@ class Entry:
     """None if no run holds a text that hashes to `id`."""
     metrics: Mapping[str, float]
     runs: tuple[str, ...]
-    """Two discoveries at once may each have queued it."""
+    """Two discoveries on one server may each have queued it."""
     problems: tuple[str, ...]
     outdated: str = ""
+    tags: Mapping[str, str] = field(default_factory=dict)
+    gates: tuple[GateResult, ...] = ()
+    queued_at: float = 0
+    scored_at: float = 0
+    """When its figures were last logged. Both are seconds since 1970."""
 
 
 def read_queue(store: Store) -> list[Entry]:
     """Best first. Without a store it is empty, and MLflow is not even imported."""
     if not store.exists():
         return []
-    with store.client() as client:
-        return [_entry(rule_id, runs) for rule_id, runs in runs_by_id(client).items()]
+    if store.team:
+        from discovery.review.handover import hand_over
+
+        hand_over(store)
+    with store.client() as client, ThreadPoolExecutor(_DOWNLOADS_AT_ONCE) as pool:
+        queued = runs_by_id(client)
+        runs = [run for runs in queued.values() for run in runs]
+        found = (pool.map if store.team else map)(partial(store.read, name=RULE_FILE), runs)
+        texts = {run.info.run_id: text for run, text in zip(runs, found, strict=True)}
+    return [_entry(rule_id, runs, texts) for rule_id, runs in queued.items()]
 
 
 def record_decision(store: Store, runs: Iterable[str], status: str) -> None:
+    set_tags(store, runs, {REVIEW_TAG: status, NEW_EVIDENCE_TAG: None})
+
+
+def reopen(store: Store, runs: Iterable[str], why: str) -> None:
+    """Puts a rule that was turned down back in the queue."""
+    set_tags(store, runs, {REVIEW_TAG: PENDING, NEW_EVIDENCE_TAG: why})
+
+
+def record_gates(store: Store, runs: Iterable[str], results: Sequence[GateResult]) -> None:
+    """No results clear the last ones."""
+    held = ", ".join(f"{result.name} {result.word}" for result in results if not result.passed)
+    kept = [{**asdict(r), "reason": shortened(visible(r.reason), _REASON_CHARS)} for r in results]
+    tags = {
+        GATES_TAG: (held or "passed") if results else GATES_WAITING,
+        _RESULTS_TAG: json.dumps(kept, ensure_ascii=False) if results else None,
+    }
+    set_tags(store, runs, tags)
+
+
+def set_tags(store: Store, runs: Iterable[str], tags: Mapping[str, str | None]) -> None:
+    """None deletes a tag."""
     with store.client() as client:
         for run in runs:
-            client.set_tag(run, REVIEW_TAG, status)
+            retag(client, client.get_run(run), tags)
 
 
-def queue_path(store: Store) -> str:
-    """What follows a server's address to open the queue. Saves the view that it names."""
-    # The page's own names for columns; its `state` is JSON within JSON.
-    columns = [
-        f"tags.`{REVIEW_TAG}`",
-        f"tags.`{OUTDATED_TAG}`",
-        *(f"metrics.`{name}`" for name in _VIEW_METRICS),
-        *(f"params.`{name}`" for name in _VIEW_PARAMS),
+def retag(client: MlflowClient, run: Run, changes: Mapping[str, str | None]) -> None:
+    """Changes tags, and brings the top of the run's page and its place in the queue into line with them."""
+    from mlflow.entities import RunTag
+
+    old = run.data.tags
+    new = {name: value for name, value in {**old, **changes}.items() if value is not None}
+    new[NOTE_TAG] = note_with_alerts(new)
+    changed = [RunTag(name, value[:MAX_NOTE_CHARS]) for name, value in new.items() if old.get(name) != value]
+    if changed:
+        client.log_batch(run.info.run_id, tags=changed)
+    for name in old.keys() - new.keys():
+        client.delete_tag(run.info.run_id, name)
+    if run.info.status != run_status(new):
+        client.update_run(run.info.run_id, run_status(new))
+
+
+def run_status(tags: Mapping[str, str]) -> str:
+    """The queue shows the runs that are not finished. No filter on a tag could spare a mistyped one."""
+    if _decision(tags) not in (APPROVED, REJECTED, REVOKED):
+        return "SCHEDULED"
+    return "FAILED" if _decision(tags) == APPROVED and not all_passed(_gates(tags)) else "FINISHED"
+
+
+def note_with_alerts(tags: Mapping[str, str]) -> str:
+    """The note, under a quote for each thing that has happened to the rule since it was written."""
+    body = tags.get(NOTE_TAG, "")
+    while body.startswith("> **"):
+        body = body.partition("\n\n")[2]
+    alerts = [
+        *((f"The {g.name} gate: {g.word}.", g.reason) for g in _gates(tags) if not g.passed),
+        ("Outdated:", tags.get(OUTDATED_TAG)),
+        ("New evidence:", tags.get(NEW_EVIDENCE_TAG)),
     ]
-    state = {
-        "selectedColumns": columns,
-        "columnOrder": columns,
-        "orderByKey": "metrics.`rank`",
-        "orderByAsc": True,
-    }
-    view = {"name": "Review queue", "createdAt": 0, "state": json.dumps(state)}
-    with store.client() as client:
-        experiment = store.experiment(client, CANDIDATES)
-        client.set_experiment_tag(experiment, f"mlflow.sharedViewState.{_VIEW}", json.dumps(view))
-    return f"/#/experiments/{experiment}/runs?workflowType=machine_learning&viewStateShareKey={_VIEW}"
+    quotes = "\n".join(f"> **{what}** {span(why)}" for what, why in alerts if why)
+    return paragraphs(quotes, body)[:MAX_NOTE_CHARS]
 
 
 def runs_by_id(client: MlflowClient) -> dict[str, list[Run]]:
     found = defaultdict(list)
-    for run in _runs(client):
+    for run in runs_of(client, CANDIDATES):
         if ID_PARAM in run.data.params:
             found[run.data.params[ID_PARAM]].append(run)
     return dict(found)
 
 
-def rule_file(run: Run) -> Path:
-    """Not through the client, which remembers places by run id, and so mixes up a store and its copy."""
-    return Path(unquote(urlsplit(run.info.artifact_uri).path, errors="surrogateescape"), RULE_FILE)
-
-
-def status_of(runs: Sequence[Run]) -> str:
-    """Where runs disagree, the rejection stands."""
-    decisions = set(map(_decision, runs))
-    return next((status for status in (REJECTED, APPROVED) if status in decisions), PENDING)
-
-
-def _decision(run: Run) -> str:
-    return str(run.data.tags.get(REVIEW_TAG, "")).strip().lower()
-
-
-def _runs(client: MlflowClient) -> Iterator[Run]:
-    experiment = client.get_experiment_by_name(CANDIDATES)
+def runs_of(client: MlflowClient, name: str, only: str = "") -> Iterator[Run]:
+    """Those of an experiment, by rank. `only` is a filter in MLflow's language."""
+    experiment = client.get_experiment_by_name(name)
     token = None
     while experiment and experiment.lifecycle_stage == "active":
-        page = client.search_runs([experiment.experiment_id], order_by=["metrics.rank"], page_token=token)
+        page = client.search_runs(
+            [experiment.experiment_id], only, order_by=["metrics.rank"], page_token=token
+        )
         yield from page
         if not (token := page.token):
             return
 
 
-def _entry(rule_id: str, runs: Sequence[Run]) -> Entry:
+def status_of(runs: Sequence[Run]) -> str:
+    """Where runs disagree, the rejection stands."""
+    decisions = {_decision(run.data.tags) for run in runs}
+    return next((status for status in (REJECTED, APPROVED, REVOKED) if status in decisions), PENDING)
+
+
+def _decision(tags: Mapping[str, str]) -> str:
+    return str(tags.get(REVIEW_TAG, "")).strip().lower()
+
+
+def _gates(tags: Mapping[str, str]) -> tuple[GateResult, ...]:
+    """Deleting the visible tag clears them, so that the gates run again."""
+    try:
+        found = json.loads(tags[_RESULTS_TAG]) if tags.get(GATES_TAG, GATES_WAITING) != GATES_WAITING else ()
+        return tuple(GateResult(str(g["name"]), g["passed"], str(g["reason"])) for g in found)
+    except (LookupError, TypeError, ValueError):
+        return ()
+
+
+def _entry(rule_id: str, runs: Sequence[Run], texts: Mapping[str, str | None]) -> Entry:
     rule, problems = None, []
     for run in runs:
-        if _decision(run) not in ("", PENDING, APPROVED, REJECTED):
+        if _decision(run.data.tags) not in ("", PENDING, APPROVED, REJECTED, REVOKED):
             problems.append(
                 f"rule {rule_id}: its MLflow tag {REVIEW_TAG} is {run.data.tags[REVIEW_TAG]!r}, "
                 f"which decides nothing; set it to {APPROVED} or {REJECTED}"
             )
         try:
-            rule = rule or _checked_rule(run, rule_id)
+            rule = rule or _checked_rule(run, texts[run.info.run_id], rule_id)
         except FusemineError as error:
             problems.append(f"rule {rule_id} cannot be approved: {error}")
-    run_ids = tuple(run.info.run_id for run in runs)
-    outdated = runs[0].data.tags.get(OUTDATED_TAG, "")
-    return Entry(rule_id, status_of(runs), rule, runs[0].data.metrics, run_ids, tuple(problems), outdated)
+    tags = {name: value for run in reversed(runs) for name, value in run.data.tags.items()}
+    return Entry(
+        id=rule_id,
+        status=status_of(runs),
+        rule=rule,
+        metrics=runs[0].data.metrics,
+        runs=tuple(run.info.run_id for run in runs),
+        problems=tuple(problems),
+        outdated=tags.get(OUTDATED_TAG, ""),
+        tags=tags,
+        gates=_gates(tags) if all(GATES_TAG in run.data.tags for run in runs) else (),
+        queued_at=min(run.info.start_time or 0 for run in runs) / 1000,
+        scored_at=max(run.info.end_time or run.info.start_time or 0 for run in runs) / 1000,
+    )
 
 
-def _checked_rule(run: Run, rule_id: str) -> Rule:
-    rules = load_rules(rule_file(run))
+def _checked_rule(run: Run, text: str | None, rule_id: str) -> Rule:
+    name = f"{run.info.artifact_uri}/{RULE_FILE}"
+    if text is None:
+        raise FusemineError(f"{name}: is missing")
+    rules = require_valid(text, name)
     if [rule.id for rule in rules] != [rule_id]:
-        raise FusemineError(f"{rule_file(run)}: was changed, and no longer has that id")
+        raise FusemineError(f"{name}: was changed, and no longer has that id")
     return rules[0]
+
+
+def queue_path(store: Store) -> str:
+    from discovery.review import view
+
+    return view.queue_path(store)

@@ -7,32 +7,86 @@ import time
 from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING
 
-from discovery.evaluation.tracking import log_comparison
 from discovery.progress import Progress, silent
 from discovery.results import Candidate, Discovery
-from discovery.review.notes import candidate_note, discovery_note
-from discovery.review.plots import plots_of
-from discovery.review.queue import ID_PARAM, OUTDATED_TAG, PENDING, rule_file, runs_by_id, status_of
+from discovery.review.attachments import kernel_file, labels_file
+from discovery.review.drawing import pattern_svg
+from discovery.review.evidence import Rivals, labels_of, page_of, typical_match
+from discovery.review.notes import PATTERN_FILE, PLOT_FILE, address_of, candidate_note, discovery_note
+from discovery.review.page import PAGE_FILE, Page
+from discovery.review.queue import (
+    APPROVED,
+    GATES_TAG,
+    GATES_WAITING,
+    ID_PARAM,
+    NOTE_TAG,
+    OUTDATED_TAG,
+    PENDING,
+    RULE_FILE,
+    Entry,
+    note_with_alerts,
+    read_queue,
+    retag,
+    run_status,
+    runs_by_id,
+    runs_of,
+    status_of,
+)
+from discovery.review.scatter import plot_svg
 from discovery.review.store import CANDIDATES, DISCOVERIES, Store
-from rule_export.library import write_atomically
+from discovery.review.team import Unreachable
+from gpu_profiler.labels import DeviceInfo
+from opgraph.errors import FusemineError
 from rule_export.printer import format_guard, format_pattern, format_rules
+from rule_export.rules import Rule
 
 if TYPE_CHECKING:
     from mlflow import MlflowClient
     from mlflow.entities import Run
 
-_NOTE_TAG = "mlflow.note.content"
 _MAX_PARAM_CHARS = 6000
 _QUEUE_DECIMALS = 4
 _LAST_RANK = 999
+_ABANDONED_AFTER_S = 3600
 _STAGE = "logging to MLflow"
 
 
-def log_discovery(store: Store, discovery: Discovery, progress: Progress = silent) -> None:
-    """A candidate that is queued already gets the new figures, unless it has been decided."""
+def log_discovery(
+    store: Store, discovery: Discovery, progress: Progress = silent, library: Sequence[Rule] = ()
+) -> None:
+    """A candidate that is queued already gets the new figures, unless it has been decided.
+
+    If a team's server has gone, the workspace's own store takes the discovery before this raises.
+    """
+    try:
+        _log_discovery(store, discovery, progress, library)
+    except Unreachable as error:
+        _log_discovery(store.own, discovery, progress, library)
+        raise FusemineError(
+            f"{error}\nThe candidates are in the workspace's own queue, and go to the server once it answers."
+        ) from error
+
+
+def queue_candidate(
+    store: Store, candidate: Candidate, device: DeviceInfo | None, tags: Mapping[str, str]
+) -> None:
+    """Queues one rule outside a discovery, at the head of the queue, unless it is there already."""
+    rivals = Rivals([candidate], _approved(read_queue(store)))
+    with store.locked("logging"), store.client() as client:
+        if candidate.rule.id not in runs_by_id(client):
+            run = client.create_run(store.experiment(client, CANDIDATES), run_name=candidate.rule.name)
+            _log_candidate(store, client, run, candidate, 0, str(device or ""), rivals, "", tags)
+
+
+def _log_discovery(store: Store, discovery: Discovery, progress: Progress, library: Sequence[Rule]) -> None:
     total = len(discovery.candidates)
     progress(_STAGE, 0, total, "")
-    with store.client() as client:
+    entries = read_queue(store)
+    turned_down = {entry.id for entry in entries if entry.status not in (PENDING, APPROVED)}
+    standing = [candidate for candidate in discovery.candidates if candidate.rule.id not in turned_down]
+    rivals = Rivals(standing, [*library, *_approved(entries)])
+    with store.locked("logging"), store.client() as client:
+        _delete_abandoned(store, client)
         page = _log_overview(client, store.experiment(client, DISCOVERIES), discovery)
         experiment = store.experiment(client, CANDIDATES)
         queued = runs_by_id(client)
@@ -42,9 +96,24 @@ def log_discovery(store: Store, discovery: Discovery, progress: Progress = silen
                 queued[rule.id] = [client.create_run(experiment, run_name=rule.name)]
             if status_of(queued[rule.id]) == PENDING:
                 for run in queued[rule.id]:
-                    _log_candidate(client, run, candidate, rank, discovery, page)
+                    _log_candidate(
+                        store, client, run, candidate, rank, str(discovery.device), rivals, page, {}
+                    )
             progress(_STAGE, rank, total, "")
         _mark_outdated(client, queued, discovery)
+
+
+def _approved(entries: Iterable[Entry]) -> list[Rule]:
+    return [e.rule for e in entries if e.rule and e.status == APPROVED and run_status(e.tags) == "FINISHED"]
+
+
+def _delete_abandoned(store: Store, client: MlflowClient) -> None:
+    """A run gets its params last, so one without any was cut short. On a server it may be under way."""
+    before_ms = 1000 * (time.time() - (_ABANDONED_AFTER_S if store.team else 0))
+    for name in (CANDIDATES, DISCOVERIES):
+        for run in list(runs_of(client, name, "attributes.status = 'RUNNING'")):
+            if not run.data.params and run.info.start_time <= before_ms:
+                client.delete_run(run.info.run_id)
 
 
 def _mark_outdated(client: MlflowClient, queued: Mapping[str, Sequence[Run]], discovery: Discovery) -> None:
@@ -53,15 +122,18 @@ def _mark_outdated(client: MlflowClient, queued: Mapping[str, Sequence[Run]], di
     reasons |= {old.id: f"replaced by {c.rule.id}" for c in discovery.candidates for old in c.replaces}
     for rule_id, reason in reasons.items():
         for run in queued.get(rule_id, ()):
-            client.set_tag(run.info.run_id, OUTDATED_TAG, reason)
+            retag(client, client.get_run(run.info.run_id), {OUTDATED_TAG: reason})
             client.log_metric(run.info.run_id, "rank", _LAST_RANK)
     for run in (run for candidate in discovery.candidates for run in queued[candidate.rule.id]):
         if OUTDATED_TAG in run.data.tags:
-            client.delete_tag(run.info.run_id, OUTDATED_TAG)
+            retag(client, client.get_run(run.info.run_id), {OUTDATED_TAG: None})
 
 
 def _log_overview(client: MlflowClient, experiment: str, discovery: Discovery) -> str:
     """Gives the address of the run's page."""
+    from discovery.evaluation.tracking import log_comparison  # Queueing one rule needs no Matplotlib.
+    from discovery.review.plots import plots_of
+
     training, regions = discovery.training, discovery.regions
     name = f"{discovery.target} discovery, {time.strftime('%Y-%m-%d %H:%M')}"
     run = client.create_run(experiment, run_name=name).info.run_id
@@ -95,18 +167,26 @@ def _log_overview(client: MlflowClient, experiment: str, discovery: Discovery) -
     }
     curves = {name: [value] for name, value in metrics.items()}
     files = [*plots, *(log_comparison(client, run, discovery.comparison) if discovery.comparison else ())]
-    note = discovery_note(discovery, (f"get-artifact?path={file}&run_uuid={run}" for file in files))
+    note = discovery_note(discovery, (address_of(run, file) for file in files))
     losses = {"training_loss": training.training_loss, "held_out_loss": training.held_out_loss}
-    _finish(client, run, params, {**curves, **losses}, {_NOTE_TAG: note})
+    _finish(client, run, params, {**curves, **losses}, {NOTE_TAG: note}, "FINISHED")
     return f"#/experiments/{experiment}/runs/{run}"
 
 
 def _log_candidate(
-    client: MlflowClient, run: Run, candidate: Candidate, rank: int, discovery: Discovery, discovery_page: str
+    store: Store,
+    client: MlflowClient,
+    run: Run,
+    candidate: Candidate,
+    rank: int,
+    device: str,
+    rivals: Rivals,
+    discovery_page: str,
+    tags: Mapping[str, str],
 ) -> None:
     rule = candidate.rule
-    rule_file(run).parent.mkdir(parents=True, exist_ok=True)
-    write_atomically(rule_file(run), format_rules([rule]))
+    page, files = _page_and_files(candidate, device, rivals)
+    store.attach(run, files)
     # Params cannot change, so they hold only what the id covers, and keep its first spelling.
     params = {
         ID_PARAM: rule.id,
@@ -115,21 +195,44 @@ def _log_candidate(
         "guard": format_guard(rule.guard),
         "rewrite": rule.rewrite,
     }
-    metrics = {
+    figures = {
         "rank": rank,
         "speedup": candidate.speedup,
+        "gain_us": rule.evidence.gain_us if rule.evidence else None,
         "worst_speedup": candidate.worst_speedup,
+        "worst_case": page.worst.speedup if page.worst else None,
         "peak_memory": candidate.peak_memory,
         "op_by_op_speedup": candidate.op_by_op_speedup,
         "precision": candidate.precision,
         "loss_share": candidate.loss_share,
         "support": candidate.support,
         "coverage": candidate.coverage,
+        "coverage_added": page.coverage_added,
     }
-    # No visible tag: a long one would push the page's button for adding `review` out of sight.
-    tags = {"mlflow.runName": rule.name, _NOTE_TAG: candidate_note(candidate, discovery, discovery_page)}
-    curves = {name: [round(value, _QUEUE_DECIMALS)] for name, value in metrics.items() if value is not None}
-    _finish(client, run.info.run_id, {} if run.data.params else params, curves, tags)
+    metrics = {name: round(value, _QUEUE_DECIMALS) for name, value in figures.items() if value is not None}
+    run_page = f"#/experiments/{run.info.experiment_id}/runs/{run.info.run_id}"
+    note = candidate_note(candidate, page, metrics, files, run_page, discovery_page)
+    # MLflow shows a column only for a tag that some run has.
+    own = {GATES_TAG: run.data.tags.get(GATES_TAG, GATES_WAITING), **tags, "mlflow.runName": rule.name}
+    own[NOTE_TAG] = note_with_alerts({**run.data.tags, **own, NOTE_TAG: note})
+    curves = {name: [value] for name, value in metrics.items()}
+    _finish(client, run.info.run_id, {} if run.data.params else params, curves, own, run_status(own))
+
+
+def _page_and_files(candidate: Candidate, device: str, rivals: Rivals) -> tuple[Page, dict[str, str]]:
+    rule = candidate.rule
+    labels = labels_of(rule, candidate.basis) if candidate.basis else None
+    page = page_of(candidate, labels, device, rivals)
+    files = {
+        RULE_FILE: format_rules([rule]),
+        PAGE_FILE: page.to_text(),
+        PATTERN_FILE: pattern_svg(rule, page.example),
+    }
+    if typical := typical_match(candidate, labels):
+        files |= kernel_file(rule, typical[0].group, device)
+    if page.plot:
+        files |= {PLOT_FILE: plot_svg(rule, page.plot), **labels_file(rule, labels, page.plot.feature)}
+    return page, files
 
 
 def _finish(
@@ -138,6 +241,7 @@ def _finish(
     params: Mapping[str, object],
     curves: Mapping[str, Iterable[float | None]],
     tags: Mapping[str, str],
+    status: str,
 ) -> None:
     """A figure that was not measured is left out."""
     from mlflow.entities import Metric, Param, RunTag
@@ -154,4 +258,4 @@ def _finish(
         [Param(name, str(value)[:_MAX_PARAM_CHARS]) for name, value in params.items()],
         [RunTag(name, value) for name, value in tags.items()],
     )
-    client.set_terminated(run)
+    client.set_terminated(run, status)

@@ -6,6 +6,7 @@ import os
 import socket
 import warnings
 from contextlib import suppress
+from pathlib import Path
 
 from discovery.review.store import Store, quieten_mlflow
 from opgraph.errors import FusemineError
@@ -43,8 +44,8 @@ def serve(store: Store, listener: socket.socket) -> None:
     # These are what `mlflow server` hands to its workers.
     os.environ.update(
         _LIGHT_SERVER,
-        _MLFLOW_SERVER_FILE_STORE=store.tracking_uri,
-        _MLFLOW_SERVER_REGISTRY_STORE=store.tracking_uri,
+        _MLFLOW_SERVER_FILE_STORE=store.team or store.tracking_uri,
+        _MLFLOW_SERVER_REGISTRY_STORE=store.team or store.tracking_uri,
         _MLFLOW_SERVER_ARTIFACT_ROOT=store.artifacts_uri,
         _MLFLOW_SGI_NAME="uvicorn",
     )
@@ -53,7 +54,17 @@ def serve(store: Store, listener: socket.socket) -> None:
     with suppress(KeyboardInterrupt), warnings.catch_warnings(action="ignore"):
         import uvicorn
 
+        _add_to_pages()
         config = uvicorn.Config(
             "mlflow.server.fastapi_app:app", log_level="error", lifespan="off", timeout_graceful_shutdown=3
         )
         uvicorn.Server(config).run([listener])
+
+
+def _add_to_pages() -> None:
+    """MLflow folds a description to five lines, and has no button for a decision."""
+    from mlflow.server import app
+
+    page = Path(str(app.static_folder), "index.html").read_text(encoding="utf-8")
+    additions = Path(__file__).with_name("additions.html").read_text(encoding="utf-8")
+    app.view_functions["serve"] = lambda: page.replace("</body>", f"{additions}</body>")

@@ -20,26 +20,69 @@ def review(
         ),
     ] = None,
 ) -> Iterator[dict[str, Any]]:
-    """Serve the queue in MLflow, on loopback, until Ctrl-C."""
-    from discovery.review.queue import queue_path
+    """Serve the queue in MLflow, on loopback, until Ctrl-C.
+
+    If MLFLOW_TRACKING_URI names a team's server, it prints the queue's address there, and serves nothing.
+    """
     from discovery.review.server import address_of, listen, serve
     from discovery.review.store import Store
+    from discovery.review.team import is_served
     from fusemine.rulebook import list_rules
 
     store = Store(workspace.mlflow)
-    export = console.command_line(workspace, "export")
+    if is_served(store.team):
+        if port is not None:
+            console.note("The team's server has the queue, so --port is unused.")
+        yield _announce(workspace, store.tracking_uri)
+        return
     with listen(port) as listener:
-        if not store.exists():
-            discover = console.command_line(workspace, "discover")
-            raise FusemineError(f"{workspace.root}: has no candidates to review; `{discover}` finds some")
-        address = address_of(listener) + queue_path(store)
-        console.say(f"The review queue is at\n\n    {address}\n")
-        console.say("Give a candidate the tag `review`, with the value `approved` or `rejected`.")
-        console.say(f"`{export}` then gives the approved rules. Ctrl-C stops the server.")
-        yield {"url": address, "tracking_uri": store.tracking_uri}
+        result = _announce(workspace, address_of(listener))
+        console.say("Ctrl-C stops the server.")
+        yield result
         serve(store, listener)
     statuses = Counter(item.status for item in list_rules(workspace, console.note))
     console.say(
         f"\nStopped. {', '.join(f'{n} {status}' for status, n in sorted(statuses.items())) or 'No rules'}."
     )
-    console.say(f"Next: {export}")
+    console.say(f"Next: {console.command_line(workspace, 'export')}")
+
+
+def print_queue_address(workspace: Workspace) -> None:
+    """The last lines of a discovery."""
+    from discovery.review.server import address_of, listen
+    from discovery.review.store import Store
+    from discovery.review.team import is_served
+    from discovery.review.view import queue_path
+
+    store = Store(workspace.mlflow)
+    console.say(f"\nMLflow store  {store.tracking_uri}")
+    if is_served(store.team):
+        console.say(f"Review queue  {store.tracking_uri}{queue_path(store)}")
+        console.say(f"Next: decide there, and then {console.command_line(workspace, 'export')}")
+        return
+    with listen() as free:
+        address = address_of(free) + queue_path(store)
+        command = console.command_line(workspace, "review", "--port", free.getsockname()[1])
+    console.say(f"Review queue  {address} (once it is served)")
+    console.say(f"Next: {command}")
+
+
+def _announce(workspace: Workspace, server: str) -> dict[str, Any]:
+    from discovery.review.queue import PENDING, read_queue
+    from discovery.review.store import Store
+    from discovery.review.view import queue_path
+
+    store = Store(workspace.mlflow)
+    if not (entries := read_queue(store)):
+        place = store.tracking_uri if store.team else workspace.root
+        discover = console.command_line(workspace, "discover")
+        raise FusemineError(f"{place}: has no candidates to review; `{discover}` finds some")
+    for problem in (problem for entry in entries for problem in entry.problems):
+        console.note(problem)
+    pending = sum(entry.status == PENDING for entry in entries)
+    address = server + queue_path(store)
+    console.say(f"The review queue, with {console.count(pending, 'pending candidate')}, is at\n")
+    console.say(f"    {address}\n")
+    console.say("Give a candidate the tag `review`, with the value `approved` or `rejected`.")
+    console.say(f"`{console.command_line(workspace, 'export')}` then gives the approved rules.")
+    return {"url": address, "tracking_uri": store.tracking_uri, "pending": pending}

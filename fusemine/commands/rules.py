@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import textwrap
 from collections.abc import Iterator, Sequence
+from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -43,16 +44,21 @@ def show(
     workspace: Workspace,
     rule_id: Annotated[str, typer.Argument(metavar="ID", help="A rule's id, or its first characters.")],
 ) -> dict[str, Any]:
-    """Print one rule with its evidence."""
+    """Print a rule's page: what it does, how it measured, where it matches, and its gates."""
+    from discovery.review.page import read_page
+    from discovery.review.store import Store
+    from discovery.review.terminal import page_lines
     from fusemine.rulebook import find_rules, list_rules
-    from rule_export.printer import format_rule
 
     [item] = find_rules(list_rules(workspace, console.note), [rule_id])
-    console.say(f"# {item.rule.id}, {item.status}")
-    for name, value in sorted(item.metrics.items()):
-        console.say(f"# {name:<17}{value:g}")
-    console.say(format_rule(item.rule))
-    return {**_json(item.rule, item.status), "metrics": item.metrics}
+    page = None
+    try:
+        page = read_page(Store(workspace.mlflow), item.runs[0]) if item.runs else None
+    except FusemineError as error:
+        console.note(str(error))
+    console.say(f"{item.rule.id}, {item.status}" + f"; outdated: {item.outdated}" * bool(item.outdated))
+    console.say("\n".join(page_lines(item.rule, item.metrics, page, ())))
+    return {**_json(item.rule, item.status), "metrics": item.metrics, "page": page and asdict(page)}
 
 
 def approve(workspace: Workspace, ids: Ids) -> list[dict[str, Any]]:
@@ -103,7 +109,8 @@ def check(
 
 
 def print_table(listed: Sequence[Listed]) -> None:
-    from discovery.review.notes import percent, summary, times
+    from discovery.review.facts import percent, times
+    from discovery.review.notes import summary
 
     console.table(
         ["id", "status", "target", ">speedup", ">memory", ">precision", ">support", ">coverage", "rule"],

@@ -7,21 +7,58 @@ from dataclasses import replace
 from functools import cache
 from pathlib import Path
 
-from discovery.miner import mine
+from discovery.basis import Basis
+from discovery.dataset import label_table
+from discovery.miner import Mined, mine
 from discovery.results import Candidate, Discovery, Training
 from discovery.review.queue import runs_by_id
 from discovery.review.runs import log_discovery
 from discovery.review.store import Store
-from gpu_profiler.labels import DeviceInfo
+from gpu_profiler.labels import DeviceInfo, KernelInfo, Label, Origin
 from gpu_profiler.profiling import Counts
+from opgraph.group import cut
+from opgraph.sample import op_by_op
+from rule_export.matching import matches
 from rule_export.parser import parse_rules
+from tests.graphs import Builder
 
 RULES = parse_rules("""
 rule chain for cpu { pattern pointwise -> pointwise  guard bytes_saved >= 4 KiB  rewrite fuse  priority 60 }
 rule silu for cpu { pattern Mul(x, Sigmoid(x))  rewrite fuse  priority 80 }
 rule into_reduce for cuda { pattern pointwise -> reduce  rewrite fuse  priority 50 }
 """)
-HOSTILE = "`x` <img src=x> [red]\x1b[2J"
+HOSTILE = "`x` <img src=x> [red]\x1b[2J **$y$** [a](b) <code>"
+DEVICE = DeviceInfo("cpu", "Made-up CPU", "abc123")
+SPEEDUPS = {16: 0.5, 64: 1.0, 1024: 0.8, 4096: 1.5, 65536: 2.0}
+"""Of a SiLU, by its length. Fusing saves 12 bytes for each element, so `chain` matches the last three."""
+
+
+def silu(length):
+    b = Builder()
+    x = b.input(length)
+    graph = b.graph(b.op("Mul", x, b.op("Sigmoid", x)))
+    return op_by_op(cut(graph, graph.working_nodes).group)
+
+
+def basis_of(rule):
+    """Each length occurs twice in a model with a hostile name, and the longest three times in another."""
+    labels = [
+        Label(
+            (10.0,) * 5,
+            (10.0 * speedup,) * 5,
+            sample=silu(length),
+            device=DEVICE,
+            fused_kernel=KernelInfo("fused", {"registers": 20 + speedup * 2}),
+            unfused_kernels=(KernelInfo("part"),) * 2,
+            versions={},
+        )
+        for length, speedup in SPEEDUPS.items()
+    ]
+    origins = {label.sample.key: (Origin(HOSTILE, "a", 2, True),) for label in labels}
+    origins[labels[-1].sample.key] += (Origin("=bert", "b", 3, True),)
+    hits = {x.sample.key: Mined(x.sample, origins[x.sample.key]) for x in labels if matches(rule, x.sample)}
+    table = label_table(labels, origins).assign(label=sorted(labels, key=lambda x: x.sample.key))
+    return Basis(table, frozenset(list(origins)[3:]), hits, 20)
 
 
 def discovery(rules=RULES, speedup=1.5):
@@ -54,7 +91,7 @@ def discovery(rules=RULES, speedup=1.5):
     )
     return Discovery(
         target="cpu",
-        device=DeviceInfo("cpu", "Made-up CPU", "abc123"),
+        device=DEVICE,
         shipped_labels=False,
         seed=0,
         budget_s=10,
@@ -64,7 +101,7 @@ def discovery(rules=RULES, speedup=1.5):
         ties=20,
         losses=10,
         training=training,
-        candidates=tuple(replace(candidate, rule=rule) for rule in rules),
+        candidates=tuple(replace(candidate, rule=rule, basis=basis_of(rule)) for rule in rules),
         coverage=0.5,
         precision=0.9,
         loss_share=0.0,
@@ -87,7 +124,7 @@ def set_tag(store, rule, value):
 
 @cache
 def _original():
-    store = Store(Path(tempfile.mkdtemp()))
+    store = Store(Path(tempfile.mkdtemp()), team="")
     atexit.register(shutil.rmtree, store.folder)
     log_discovery(store, discovery())
     return store

@@ -3,12 +3,22 @@ from dataclasses import replace
 
 import pytest
 
-from discovery.review.queue import read_queue, record_decision, runs_by_id
-from discovery.review.runs import log_discovery
+from discovery.gates.results import GateResult
+from discovery.review.queue import (
+    read_queue,
+    record_decision,
+    record_gates,
+    reopen,
+    runs_by_id,
+    runs_of,
+    set_tags,
+)
+from discovery.review.runs import log_discovery, queue_candidate
 from discovery.review.store import CANDIDATES, DISCOVERIES, Store
+from discovery.review.view import WAITING, queue_path
 from opgraph.errors import FusemineError
 from rule_export.printer import format_rules
-from tests.discovery.review.made_up import RULES, discovery, filled_store, set_tag
+from tests.discovery.review.made_up import HOSTILE, RULES, discovery, filled_store, set_tag
 
 
 @pytest.fixture
@@ -24,7 +34,7 @@ def test_candidates_wait_in_order_with_their_figures(store):
     queue = read_queue(store)
     assert [(entry.id, entry.rule, entry.status) for entry in queue] == [(r.id, r, "pending") for r in RULES]
     figures = {"rank": 1, "speedup": 1.5, "precision": 0.9, "loss_share": 0, "support": 40, "coverage": 0.25}
-    figures["peak_memory"] = 0.75
+    figures |= {"peak_memory": 0.75, "worst_case": 0.8, "coverage_added": 0.45}
     assert queue[0].metrics == figures
 
 
@@ -107,3 +117,54 @@ def test_an_outdated_rule_says_why_and_goes_last_until_it_is_found_again(store):
     assert set(reasons[2:]) == {f"replaced by {changed.rule.id}", "no longer supported"}
     log_discovery(store, discovery())
     assert not any(entry.outdated for entry in read_queue(store))
+
+
+def waiting(store):
+    with store.client() as client:
+        return [run.data.params["rule_id"] for run in runs_of(client, CANDIDATES, WAITING)]
+
+
+def test_the_view_holds_what_is_pending_or_mistyped(store):
+    set_tag(store, RULES[0], " APPROVED")
+    set_tag(store, RULES[1], "aproved")
+    queue_path(store)
+    assert waiting(store) == [RULES[1].id, RULES[2].id]
+    reopen(store, read_queue(store)[0].runs, "9 more labels")
+    assert waiting(store) == [rule.id for rule in RULES]
+    assert read_queue(store)[0].tags["mlflow.note.content"].startswith("> **New evidence:** `9 more labels`")
+
+
+def test_a_failed_gate_keeps_a_rule_in_the_view_and_says_why_until_it_passes(store):
+    before = read_queue(store)[0]
+    failed = (GateResult("approval", True, "by ann"), GateResult("regression", False, "bert is 4% slower"))
+    record_decision(store, before.runs, "approved")
+    record_gates(store, before.runs, failed)
+    entry = read_queue(store)[0]
+    assert (entry.gates, entry.tags["gates"], entry.scored_at) == (
+        failed,
+        "regression failed",
+        before.scored_at,
+    )
+    assert "bert is 4% slower" in entry.tags["mlflow.note.content"].partition("\n")[0]
+    assert entry.id in waiting(store)
+    set_tags(store, entry.runs, {"gates": None})
+    assert read_queue(store)[0].gates == ()
+    record_gates(store, entry.runs, [GateResult("regression", True, HOSTILE)])
+    assert read_queue(store)[0].tags["mlflow.note.content"] == before.tags["mlflow.note.content"]
+    assert entry.id not in waiting(store)
+
+
+def test_one_rule_is_queued_once_and_first(store):
+    [edited] = discovery([replace(RULES[0], guard=())]).candidates
+    for _ in range(2):
+        queue_candidate(store, edited, None, {"edited_from": RULES[0].id})
+    first, *rest = read_queue(store)
+    assert (first.rule, first.tags["edited_from"], len(first.runs)) == (edited.rule, RULES[0].id, 1)
+    assert len(rest) == len(RULES)
+
+
+def test_a_run_that_was_cut_short_is_cleared_away(store):
+    with store.client() as client:
+        client.create_run(store.experiment(client, CANDIDATES))
+    log_discovery(store, discovery(RULES[:1]))
+    assert waiting(store) == [rule.id for rule in RULES]

@@ -1,0 +1,175 @@
+import csv
+import subprocess
+from dataclasses import replace
+from xml.etree import ElementTree
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from discovery.review.drawing import pattern_lines, pattern_svg
+from discovery.review.evidence import Rivals, labels_of, page_of
+from discovery.review.markdown import span
+from discovery.review.page import Case, Plot, Point, read_page
+from discovery.review.queue import read_queue
+from discovery.review.scatter import plot_lines, plot_svg
+from discovery.review.sentence import sentence
+from discovery.review.terminal import page_lines
+from featurize.registry import FEATURES
+from fusemine import shipped
+from opgraph.errors import FusemineError
+from rule_export.check import load_rules
+from rule_export.parser import parse_rules
+from rule_export.rules import COMPARISONS, Condition
+from tests.discovery.review.made_up import HOSTILE, RULES, discovery, filled_store
+
+CHAIN, SILU, _ = RULES
+SVG = "{http://www.w3.org/2000/svg}"
+
+
+def rule_of(pattern, guard="", rewrite="fuse"):
+    return parse_rules(
+        f"rule r for cpu {{ pattern {pattern} {guard and 'guard'} {guard} rewrite {rewrite} }}"
+    )[0]
+
+
+def pages(rules, approved=()):
+    candidates = discovery(rules).candidates
+    rivals = Rivals(candidates, approved)
+    return [page_of(c, labels_of(c.rule, c.basis), "a CPU", rivals) for c in candidates]
+
+
+def test_a_page_has_the_models_the_worst_match_and_both_sides_of_the_threshold():
+    [page] = pages([CHAIN])
+    assert list(page.models.items()) == [(HOSTILE, 6), ("=bert", 3)]
+    assert (page.verdicts, page.resources) == ({"win": 2, "loss": 1}, {"registers": 24})
+    assert (page.worst.speedup, page.worst.case.inputs) == (0.8, ("f32[1024]",))
+    assert page.example == Case((("Sigmoid",), ("Mul",)), ("f32[65536]",), "=bert")
+    points = sorted(page.plot.points, key=lambda point: point.value)
+    assert [(p.speedup, p.matched) for p in points] == [(0.5, 0), (1, 0), (0.8, 1), (1.5, 1), (2, 1)]
+
+
+def test_the_main_feature_is_the_one_that_turns_most_labels_away():
+    [page] = pages(
+        [rule_of("pointwise -> pointwise", "dtype == f32 and elements >= 32 and bytes_moved < 1 KiB")]
+    )
+    assert (page.plot.feature, len(page.plot.points)) == ("bytes_moved", 4)
+
+
+def test_added_coverage_leaves_out_better_candidates_and_approved_rules():
+    wide = replace(CHAIN, name="wide", guard=())
+    first, second = pages([CHAIN, wide])
+    assert (first.coverage_added, second.coverage_added) == (9 / 20, 4 / 20)
+    assert [(o.name, o.share) for o in (*first.overlaps, *second.overlaps)] == [
+        ("wide", 1),
+        ("chain", 9 / 13),
+    ]
+    [page] = pages([CHAIN], approved=[wide, replace(CHAIN, target="cuda")])
+    assert (page.coverage_added, [o.approved for o in page.overlaps]) == (0, [True])
+
+
+@pytest.mark.parametrize(
+    ("rule", "said"),
+    [
+        (
+            CHAIN,
+            "Run a pointwise kernel and a pointwise kernel that reads its result as one kernel, "
+            "when that saves at least 4 KiB of memory traffic.",
+        ),
+        (SILU, "Run Sigmoid and Mul as one kernel, at any size."),
+        (
+            rule_of("conv(x)", "depthwise != 1 and vendor_parts >= 1 and recompute_cost <= 0.02"),
+            "Run a convolution as our own kernel, in place of the runtime's, when the convolution is not "
+            "depthwise, that replaces a vendor's kernel and repeated work adds at most 2%.",
+        ),
+        (
+            rule_of("reduce || layout", "vendor_parts > 1", "keep"),
+            "Keep a reduction and a layout kernel that is independent of it apart, "
+            "when its vendor parts is over 1.",
+        ),
+    ],
+)
+def test_a_rule_reads_as_a_sentence(rule, said):
+    assert sentence(rule) == said
+
+
+def test_every_starter_rule_has_a_sentence_and_drawings():
+    example = Case((("Add",), ("Mul", "Mul"), ("Exp",)), ("f32[2]",), HOSTILE)
+    for rule in (rule for file in shipped.RULES.glob("*.rules") for rule in load_rules(file)):
+        assert not ElementTree.fromstring(pattern_svg(rule, example)).findall(".//img")
+        assert sentence(rule) in " ".join(page_lines(rule, {}, None, ()))
+
+
+def test_a_shared_value_is_drawn_once():
+    rule = rule_of("t = Exp(x); Div(t, Add(t, 1))")
+    assert pattern_lines(rule, None) == [
+        "[Div]",
+        " +-< [Exp] #1",
+        " |    +-< x0",
+        " +-< [Add]",
+        "      +-< [Exp] #1",
+        "      +-< 1",
+    ]
+
+
+def test_the_threshold_parts_the_matched_labels_from_the_others():
+    [page] = pages([CHAIN])
+    picture = ElementTree.fromstring(plot_svg(CHAIN, page.plot))
+    [threshold] = (
+        float(line.get("x1")) for line in picture.iter(f"{SVG}line") if line.get("stroke-dasharray")
+    )
+    dots = [
+        (float(dot.get("cx")) > threshold, dot.get("fill") != "none") for dot in picture.iter(f"{SVG}circle")
+    ]
+    assert sorted(dots) == [(False, False), (True, True), (True, True)]
+    sides = [line[8:].split("|") for line in plot_lines(CHAIN, page.plot)[1:-2]]
+    left, right = (
+        sorted("".join(side).replace(" ", "").replace("-", "")) for side in zip(*sides, strict=True)
+    )
+    assert (left, right) == ([".", "."], ["+", "+", "x"])
+
+
+_VALUES = st.just(0.0) | st.floats(1e-6, 1e13)
+
+
+@settings(max_examples=150, deadline=None, derandomize=True)
+@given(
+    st.sampled_from([name for name, feature in FEATURES.items() if not feature.choices]),
+    st.sampled_from(list(COMPARISONS)),
+    _VALUES,
+    st.lists(st.builds(Point, _VALUES, st.floats(1e-3, 1e4), st.just("win"), st.booleans()), max_size=4),
+)
+def test_any_labels_are_plotted_inside_the_picture(feature, comparison, threshold, points):
+    rule, plot = (
+        replace(CHAIN, guard=(Condition(feature, comparison, threshold),)),
+        Plot(feature, tuple(points)),
+    )
+    picture = ElementTree.fromstring(plot_svg(rule, plot))
+    assert all(
+        0 < float(x.get("cx")) < 470 and 0 < float(x.get("cy")) < 230 for x in picture.iter(f"{SVG}circle")
+    )
+    assert max(map(len, plot_lines(rule, plot)[1:])) < 100
+    assert sentence(rule).endswith(".")
+
+
+@pytest.mark.parametrize("name", [HOSTILE, "```", "", "a\n\n# b", "\udcff\u202e"])
+def test_a_name_is_one_code_span(name):
+    assert span(name).isprintable()
+    assert [bool(piece) for piece in span(name).split("`")] == [False, True, False]
+
+
+def test_a_run_holds_its_page_a_kernel_that_compiles_and_its_labels(tmp_path):
+    store = filled_store(tmp_path / "store")
+    [run] = read_queue(store)[0].runs
+    assert read_page(store, run) == replace(pages(RULES)[0], device=str(discovery().device))
+    [folder] = store.folder.glob(f"artifacts/{run}/artifacts")
+    subprocess.run(["cc", "-fsyntax-only", "-w", "-x", "c", folder / "kernel.c.txt"], check=True)
+    rows = list(csv.DictReader((folder / "labels.csv").read_text().splitlines()))
+    assert [(row["matched"], row["speedup"]) for row in rows][::3] == [("1", "0.8"), ("0", "0.5")]
+    assert rows[2]["model"] == "'=bert"
+    for text, cause in {'{"format": 1, "models": 3}': "damaged", '{"format": 2}': "upgrade"}.items():
+        (folder / "page.json").write_text(text)
+        with pytest.raises(FusemineError, match=cause):
+            read_page(store, run)
+    (folder / "page.json").unlink()
+    assert read_page(store, run) is None
