@@ -7,6 +7,7 @@ from fusemine.commands import (
     apply,
     bench,
     discover,
+    doctor,
     evaluate,
     explain,
     export,
@@ -33,6 +34,7 @@ def main() -> None:
             "explain": explain.explain,
             "bench": bench.bench,
             "evaluate": evaluate.evaluate,
+            "doctor": doctor.doctor,
         },
     )
     label_commands = {"export": labels.export, "import": labels.import_}

@@ -17,6 +17,7 @@ Command = Callable[..., Any]
 """Takes the `Workspace` and then its own typer parameters, prints its result, and returns it for `--json`.
 
 A command that goes on after it has a result, or that fails with one, yields the result instead.
+One that must run on a damaged workspace takes its `Path`.
 """
 
 _INTERRUPTED = 130
@@ -48,11 +49,11 @@ def group(summary: str, commands: dict[str, Command]) -> typer.Typer:
 def _with_shared_options(command: Command) -> Callable[..., None]:
     def run(*, folder: Path, as_json: bool, **arguments: Any) -> None:
         with _messages(), console.json_output() if as_json else nullcontext(lambda _: None) as emit:
-            result = command(Workspace.at(folder), **arguments)
+            result = command(folder if first.annotation is Path else Workspace.at(folder), **arguments)
             for value in result if inspect.isgenerator(result) else [result]:
                 emit(value)
 
-    _workspace, *own = inspect.signature(command, eval_str=True).parameters.values()
+    first, *own = inspect.signature(command, eval_str=True).parameters.values()
     run.__signature__ = inspect.Signature([*own, *_SHARED])  # type: ignore[attr-defined]
     run.__annotations__ = {parameter.name: parameter.annotation for parameter in (*own, *_SHARED)}
     return run

@@ -17,7 +17,7 @@ def test_help_names_every_command_and_imports_nothing_heavy(tmp_path):
     commands = {line.split()[0] for line in done.stdout.partition("Commands:\n")[2].splitlines()}
     assert commands == {
         *("discover", "mine", "profile", "labels", "time", "kernel"),
-        *("review", "rules", "export", "apply", "explain", "bench", "evaluate"),
+        *("review", "rules", "export", "apply", "explain", "bench", "evaluate", "doctor"),
     }
 
 
