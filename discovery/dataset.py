@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping, Sequence
 import pandas as pd
 
 from discovery.miner import structure_of
-from discovery.topics import rival_takeovers, topic_of
+from discovery.topics import TOPIC_FEATURES, rival_takeovers, topic_of
 from featurize.table import feature_table
 from gpu_profiler.labels import TIE_MARGIN, Label, Origin
 
@@ -20,11 +20,17 @@ def label_table(labels: Iterable[Label], origins: Mapping[str, Sequence[Origin]]
     known = sorted((label for label in labels if origins.get(label.sample.key)), key=lambda x: x.sample.key)
     found = [origins[label.sample.key] for label in known]
     takeovers = {label.sample.key: label for label in known if label.sample.is_takeover}
-    table = feature_table(label.sample for label in known).assign(
+    features = feature_table(label.sample for label in known)
+    told = features[list(TOPIC_FEATURES)].to_dict("records")
+    topics = [topic_of(label.sample, own) for label, own in zip(known, told, strict=True)]
+    shared = {topic: topic for topic in topics}
+    table = features.assign(
+        label=known,
         sample=[label.sample for label in known],
+        device=[str(label.device) for label in known],
         group_key=[label.sample.group.key for label in known],
         structure=[structure_of(label.sample.group) for label in known],
-        topic=[topic_of(label.sample) for label in known],
+        topic=[shared[topic] for topic in topics],
         verdict=[label.verdict for label in known],
         # A tie's ratio is noise, and on a tiny sample it can be any number.
         speedup=[1.0 if label.verdict == "tie" else label.speedup for label in known],

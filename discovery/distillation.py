@@ -58,7 +58,7 @@ def _with_evidence(rule: Rule, rows: pd.DataFrame, places: int, distiller: Disti
     scale = "launches_saved" if (rows["family"] == "horizontal").all() else _SIZE
     typical = typical_row(rows, scale)
     evidence = Evidence(
-        device=str(distiller.device),
+        device=" and ".join(sorted(set(rows["device"]))),
         labels=len(rows),
         gain_us=float(f"{(rows['saved_us'] / rows[scale]).median() * typical[scale]:.2g}"),
         scales_with=scale,

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 import pandas as pd
 
+from discovery.basis import Basis
 from discovery.dataset import decisions
 from discovery.learning import Learned
 from discovery.miner import Mined, Mining
@@ -48,6 +49,8 @@ def judge(learned: Learned, split: Split, mining: Mining) -> Judgement:
     wholes = {
         side: rows[~rows["group_key"].isin(split.training["group_key"])] for side, rows in wholes.items()
     }
+    every = pd.concat([split.training, split.held_out, split.reserved])
+    every_step, every_whole = decisions(every), against_plans(every, learned.topics, learned.planned)
     merges = _hits(learned.rules, mining.merges)
     takeovers = _hits(learned.rules, mining.takeovers)
     candidates = []
@@ -70,6 +73,12 @@ def judge(learned: Learned, split: Split, mining: Mining) -> Judgement:
                 peak_memory=_peak_memory(rows),
                 coverage=_coverage(hits[rule.id].values(), mined),
                 op_by_op_speedup=_speedup(op_by_op),
+                basis=Basis(
+                    every_whole if kind == "pattern" else every_step,
+                    frozenset(rows.index),
+                    hits[rule.id],
+                    sum(each.frequency for each in mined),
+                ),
                 models=tuple(sorted({o.model for hit in hits[rule.id].values() for o in hit.origins})),
             )
         )

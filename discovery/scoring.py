@@ -10,7 +10,7 @@ import pandas as pd
 
 from discovery.scopes import Mask, Matcher
 from rule_export.matching import abstains
-from rule_export.rules import Rule
+from rule_export.rules import Condition, Rule
 
 TUNING = frozenset({"bert", "llama", "swin", "mobilenet", "unet", "dlrm", "lstm"})
 """The zoo's architectures whose scores may have a say in the learning's constants."""
@@ -31,8 +31,11 @@ def fired(rules: Iterable[Rule], table: pd.DataFrame) -> Mask:
     matcher, fused = Matcher(table), np.zeros(len(table), bool)
     for rule in rules:
         rows = matcher.rows_of(rule)
-        ranged = [measured.feature for measured in rule.evidence.ranges] if rule.evidence else []
-        fused[[at for at in rows if not abstains(rule, {f: matcher.column(f)[at] for f in ranged})]] = True
+        ranges = rule.evidence.ranges if rule.evidence else ()
+        bounds = [Condition(r.feature, *end) for r in ranges for end in ((">=", r.low), ("<=", r.high))]
+        fused[matcher.where(bounds, rows)] = True
+        for at in rows[~fused[rows]]:
+            fused[at] = not abstains(rule, {r.feature: matcher.column(r.feature)[at] for r in ranges})
     return fused
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+import numpy as np
 import pandas as pd
 from sklearn.model_selection import GroupShuffleSplit
 
@@ -56,9 +57,11 @@ def _draw(table: pd.DataFrame, owners: pd.Series, seed: int) -> frozenset[str]:
     if len(names) < 2:
         return frozenset()
 
+    (owner_codes, sets), (topic_codes, topics) = pd.factorize(owners), pd.factorize(table["topic"])
+
     def flaws(chosen: frozenset[str]) -> float:
-        kept = owners.map(chosen.isdisjoint)
-        lost_topics = 1 - table["topic"][kept].nunique() / table["topic"].nunique()
+        kept = np.array([chosen.isdisjoint(each) for each in sets])[owner_codes]
+        lost_topics = 1 - np.count_nonzero(np.bincount(topic_codes[kept])) / len(topics)
         return float(4 * lost_topics + abs(1 - kept.mean() - HELD_OUT_SHARE))
 
     splitter = GroupShuffleSplit(_DRAWS, test_size=HELD_OUT_SHARE, random_state=seed % 2**32)

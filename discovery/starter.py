@@ -15,13 +15,24 @@ from discovery.classifier import Classifier, train
 from discovery.dataset import decisions
 from discovery.distillation import Distiller
 from discovery.learning import learn_steps
-from discovery.sources import Source
+from discovery.sources import MIN_LABELS, Source
 from discovery.worth import PORTABLE, Standard
 from gpu_profiler.parquet import import_labels
 from gpu_profiler.store import LabelStore
 from opgraph.errors import FusemineError
 from rule_export.exporters import export
 from rule_export.rules import Rule
+
+
+class Pool(Source):
+    """The labels of all of a store's devices for one target. `info` is the one that has the most."""
+
+    def table(self) -> pd.DataFrame:
+        """A sample has a row for each device that labelled it."""
+        devices = [
+            info for info, count in self.store.devices(self.info.target).items() if count >= MIN_LABELS
+        ]
+        return pd.concat(Source(self.store, info).table() for info in devices or [self.info])
 
 
 def read_source(path: Path) -> Source:
@@ -31,9 +42,10 @@ def read_source(path: Path) -> Source:
     else:
         store = LabelStore()
         import_labels(store, path)
-    if len(devices := list(store.devices())) != 1:
-        raise FusemineError(f"{path}: it holds the labels of {len(devices)} devices. Give those of one.")
-    return Source(store, devices[0])
+    devices = list(store.devices())
+    if len(targets := {device.target for device in devices}) != 1:
+        raise FusemineError(f"{path}: it holds the labels of {len(targets)} targets. Give those of one.")
+    return Pool(store, devices[0])
 
 
 def learn_starter(

@@ -12,11 +12,15 @@ from opgraph.group import Group
 from opgraph.inference import operand_names
 from opgraph.ops import OPS
 from opgraph.sample import Sample, sample_of
-from rule_export.matching import class_pattern_of, covers, pattern_of, rewrite_of
+from rule_export.matching import Features, class_pattern_of, covers, pattern_of, rewrite_of
 from rule_export.rules import ANYTHING, Call, Condition, MergePattern, OpPattern, Pattern, Rule
+
+TOPIC_FEATURES = ("dtype", "vendor_parts", "depthwise", "blocked")
+"""All that `topic_of` reads."""
 
 _OPS_IN_A_NAME = 4
 _DENSE = frozenset({"matmul", "conv", "attention"})
+_RIVALS = ("gather", "window", "conv")
 _AGAINST_VENDOR, _BOTH_OURS = Condition("vendor_parts", ">=", 1), Condition("vendor_parts", "==", 0)
 
 
@@ -31,6 +35,10 @@ class Topic:
     rewrite: str = "fuse"
     classes: frozenset[str] = frozenset()
     """Those of its parts that are not plain, and `siblings` if the parts are independent."""
+
+    def __hash__(self) -> int:
+        """Each row of a table has a topic, and hashing every field would be most of sorting them."""
+        return hash(self.name)
 
     @property
     def is_dense(self) -> bool:
@@ -67,19 +75,22 @@ def class_takeover(op_class: str) -> OpPattern:
     return OpPattern((Call(op_class, ("x0",)),))
 
 
-def topic_of(sample: Sample) -> Topic:
-    """Depthwise, blocked and planar convs have kernels of their own, ours and the vendor's."""
-    topic = _by_parts(sample)
+def topic_of(sample: Sample, features: Features | None = None) -> Topic:
+    """Pass `features` to save computing them again.
+
+    Depthwise, blocked and planar convs have kernels of their own, ours and the vendor's.
+    """
+    features = features_of(sample) if features is None else features
+    topic = _by_parts(sample, features)
     if "conv" not in topic.classes or topic.rewrite == "fold":
         return topic
-    features = features_of(sample)
     flags = ("depthwise",) if features["depthwise"] else ("depthwise", "blocked")
     word = (
         "depthwise"
         if features["depthwise"]
         else f"{'blocked' if features['blocked'] else 'planar'}_dense_conv"
     )
-    given = (*topic.given, *(Condition(flag, "==", features[flag]) for flag in flags))
+    given = (*topic.given, *(Condition(flag, "==", int(features[flag])) for flag in flags))
     return replace(topic, name=topic.name.replace("conv", word), given=given)
 
 
@@ -89,10 +100,10 @@ def rival_takeovers(sample: Sample) -> list[Sample]:
     Our kernel for such an op can be several times the vendor's speed. A merge then wins against the
     vendor even where it loses against taking the op over.
     """
-    if len(sample.parts) != 2 or not features_of(sample)["vendor_parts"]:
+    if len(sample.parts) != 2:
         return []
     nodes = sample.group.nodes
-    lone = (part for part in sample.parts if len(part) == 1 and nodes[part[0]].kind in VENDORED)
+    lone = (part for part in sample.parts if len(part) == 1 and nodes[part[0]].kind in _RIVALS)
     takeovers = (sample_of(sample.group, [part]) for part in lone)
     return [
         takeover
@@ -101,12 +112,12 @@ def rival_takeovers(sample: Sample) -> list[Sample]:
     ]
 
 
-def _by_parts(sample: Sample) -> Topic:
+def _by_parts(sample: Sample, features: Features) -> Topic:
     if sample.is_takeover:
-        return _takeover(sample)
+        return _takeover(sample, str(features["dtype"]))
     pattern = class_pattern_of(sample)
     if isinstance(pattern, MergePattern):
-        return _merge(sample, pattern)
+        return _merge(sample, pattern, features)
     if pattern:
         return Topic("merge", "attention", pattern, classes=frozenset({"attention"}))
     ops = list(dict.fromkeys(_snake_case(sample.group.nodes[at].op) for at in sample.group.working_nodes))
@@ -114,9 +125,8 @@ def _by_parts(sample: Sample) -> Topic:
     return Topic("pattern", name, pattern_of(sample.group))
 
 
-def _takeover(sample: Sample) -> Topic:
+def _takeover(sample: Sample, dtype: str) -> Topic:
     """The runtime has a kernel for each type, so a label of one says nothing of another."""
-    dtype = str(features_of(sample)["dtype"])
     given, suffix = (Condition("dtype", "==", dtype),), f"_{dtype}" * (dtype != "f32")
     if (own := class_of(sample.group, sample.parts[0])) in VENDORED:
         pattern = class_takeover(own)
@@ -125,7 +135,7 @@ def _takeover(sample: Sample) -> Topic:
     return Topic("takeover", name, _single_op(sample.group), given)
 
 
-def _merge(sample: Sample, pattern: MergePattern) -> Topic:
+def _merge(sample: Sample, pattern: MergePattern, features: Features) -> Topic:
     """To replace the vendor's op is one decision, and to extend our own kernel for it is another."""
     classes = frozenset({pattern.first, pattern.second, *["siblings"] * pattern.siblings}) - {*PLAIN}
     rewrite = rewrite_of(sample)
@@ -134,7 +144,7 @@ def _merge(sample: Sample, pattern: MergePattern) -> Topic:
     name = f"{pattern.first}_{'beside' if pattern.siblings else 'into'}_{pattern.second}"
     given: tuple[Condition, ...] = ()
     if not classes.isdisjoint(VENDORED):
-        against_vendor = bool(features_of(sample)["vendor_parts"])
+        against_vendor = bool(features["vendor_parts"])
         name, given = (name, (_AGAINST_VENDOR,)) if against_vendor else (f"fused_{name}", (_BOTH_OURS,))
     return Topic("merge", name, pattern, given, rewrite, classes)
 

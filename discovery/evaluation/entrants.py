@@ -20,8 +20,8 @@ from discovery.starter import learn_starter
 from featurize import features_of
 from gpu_profiler.store import LabelStore
 from opgraph.errors import FusemineError
-from rule_export.matching import matches
-from rule_export.rules import Rule
+from rule_export.matching import class_pattern_of, covers, matches
+from rule_export.rules import ClassPattern, OpPattern, Rule
 
 
 @dataclass(frozen=True)
@@ -65,15 +65,23 @@ def as_given(
 
 def coverage_of(mining: Mining, rules: Mapping[str, Sequence[Rule]]) -> tuple[float | None, dict[str, float]]:
     """The share of the mined merges, by frequency, that some rule matches: in all, and for each model."""
-    features = cache(features_of)
+
+    @cache
+    def possible(architecture: str, classes: ClassPattern | None) -> list[Rule]:
+        own = rules[architecture]
+        return [rule for rule in own if isinstance(rule.pattern, OpPattern) or covers(rule.pattern, classes)]
+
     mined: Counter[str] = Counter()
     covered: Counter[str] = Counter()
     for merge in mining.merges:
+        features, classes = features_of(merge.sample), class_pattern_of(merge.sample)
+        matched = {
+            architecture: any(matches(r, merge.sample, features) for r in possible(architecture, classes))
+            for architecture in {origin.architecture for origin in merge.origins}
+        }
         for origin in merge.origins:
-            own = rules[origin.architecture]
             mined[origin.model] += origin.count
-            if any(matches(rule, merge.sample, features(merge.sample)) for rule in own):
-                covered[origin.model] += origin.count
+            covered[origin.model] += origin.count * matched[origin.architecture]
     overall = covered.total() / mined.total() if mined else None
     return overall, {model: covered[model] / count for model, count in mined.items()}
 
@@ -86,11 +94,13 @@ def seen_shares(mining: Mining, stores: Iterable[LabelStore]) -> dict[str, float
         for device in store.devices(mining.target)
         for label in store.labels(device)
     }
-    keys = {
-        model.name: {m.sample.key for m in mining.merges if any(o.model == model.name for o in m.origins)}
-        for model in mining.models
-    }
-    return {name: len(own & labelled) / len(own) for name, own in keys.items() if own}
+    mined: Counter[str] = Counter()
+    seen: Counter[str] = Counter()
+    for merge in mining.merges:
+        for origin in merge.origins:
+            mined[origin.model] += 1
+            seen[origin.model] += merge.sample.key in labelled
+    return {model.name: seen[model.name] / mined[model.name] for model in mining.models if mined[model.name]}
 
 
 def _without(table: pd.DataFrame, architectures: Collection[str]) -> pd.DataFrame:
