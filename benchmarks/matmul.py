@@ -118,6 +118,8 @@ def conv_norm_relu(side, inputs, outputs, kernel, stride):
 def blocked_conv(block, side, inputs, outputs, kernel, stride):
     """As ONNX Runtime runs it inside a network: the norm folded, and no change of layout on either side."""
     s = Sketch()
+    # It pads the channels to whole blocks, but reads an image of fewer than one block as planes.
+    inputs, outputs = (n if n < block else -(-n // block) * block for n in (inputs, outputs))
     operands = s.input(1, inputs, side, side), s.weight(outputs, inputs, kernel, kernel), s.weight(outputs)
     return s.group(s.op("NchwcConv", *operands, block=block, activation="Relu", **window(kernel, stride)))
 

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
+from gpu_profiler.checksums import is_intact, publish
 from opgraph.errors import FusemineError
 from opgraph.group import digest
 
@@ -45,7 +46,7 @@ def compile_cuda(source: str, sm: int, cache_dir: Path) -> Cubin:
     """Cached by content. Threads may call this at once, and then compile in parallel."""
     key = digest([_CACHE_VERSION, nvrtc_version(), _OPTIONS, source])
     path = cache_dir / f"sm_{sm}" / f"{key}.cubin"
-    if not path.exists():
+    if not all(is_intact(path.with_suffix(suffix)) for suffix in (".cubin", ".log")):
         products = {".cu": source.encode(), **_run_nvrtc(source, sm)}
         path.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
@@ -53,7 +54,7 @@ def compile_cuda(source: str, sm: int, cache_dir: Path) -> Cubin:
             for suffix in (".cu", ".log", ".ptx", ".cubin"):
                 draft = Path(scratch, suffix)
                 draft.write_bytes(products[suffix])
-                draft.replace(path.with_suffix(suffix))
+                publish(draft, path.with_suffix(suffix))
     return Cubin(path)
 
 

@@ -61,9 +61,19 @@ def test_occupancy(registers, shared_bytes, threads, sm, expected):
 def test_a_source_is_compiled_once_even_by_racing_threads(tmp_path, monkeypatch):
     with ThreadPoolExecutor(3) as pool:
         [cubin] = set(pool.map(lambda _: compile_cuda(_TWO_KERNELS, 90, tmp_path), range(3)))
-    assert sorted(file.suffix for file in cubin.path.parent.iterdir()) == [".cu", ".cubin", ".log", ".ptx"]
+    suffixes = sorted(file.suffix for file in cubin.path.parent.iterdir() if file.suffix != ".sha256")
+    assert suffixes == [".cu", ".cubin", ".log", ".ptx"]
     monkeypatch.delattr(cuda_compiler, "_run_nvrtc")
     assert compile_cuda(_TWO_KERNELS, 90, tmp_path) == cubin
+
+
+@pytest.mark.parametrize("suffix", [".cubin", ".log"])
+def test_a_damaged_entry_is_compiled_again(tmp_path, suffix):
+    entry = compile_cuda(_TWO_KERNELS, 90, tmp_path).path.with_suffix(suffix)
+    size = entry.stat().st_size
+    entry.write_bytes(b"x" * size)
+    compile_cuda(_TWO_KERNELS, 90, tmp_path)
+    assert b"lean_not" in entry.read_bytes()
 
 
 def test_threads_may_race_to_load_the_compiler(tmp_path):
