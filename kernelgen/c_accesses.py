@@ -13,7 +13,7 @@ from kernelgen.expressions import render_index
 from kernelgen.indices import Var
 from kernelgen.nest import Access, Expr, Pass, Store
 from opgraph.dims import Dim
-from opgraph.tensors import DTYPES
+from opgraph.tensors import DTYPES, FLOATS
 
 _FLOATS_PER_LINE = 16
 
@@ -56,6 +56,9 @@ class Accesses:
 
     def _store(self, store: Store, lanes: Lanes) -> None:
         access, value = store.access, self.out.names[store.value]
+        if store.value.op == f"round_{access.dtype}" and access.dtype in FLOATS:
+            # The store rounds in the same way.
+            value = self.out.names.get(store.value.args[0], value)
         start, stride = self._locate(access, lanes)
         assert stride is not None, "a store's index is a plain sum of strides"
         if stride == 1 and (source := self._narrow_source(store, lanes)):

@@ -111,6 +111,14 @@ class Loops:
             yield
 
     @contextmanager
+    def pieces(self, var: Var) -> Iterator[None]:
+        """Each block of `var` in turn, within one task."""
+        (start, stop), steps, extent = self.span(var), self.blocks[var], render_dim(var.extent)
+        with self.out.block(f"for (int64_t {start} = 0; {start} < {extent}; {start} += {steps})"):
+            self.out.line(f"const int64_t {stop} = fm_least({start} + {steps}, {extent});")
+            yield
+
+    @contextmanager
     def strips(self, var: Var, span: int) -> Iterator[None]:
         """`var` at the start of each strip. The last backs up, unless only run time knows where it ends."""
         (start, stop), name, extent = self.span(var), var.name, var.extent

@@ -20,8 +20,10 @@ _TILE_ROWS = 16
 """One cache line of each strided row."""
 _TILE_SIZE = 2048
 _LARGEST_TILE = 26624
+PIECE_SIZE = 256
 _MOST_TILES = 4
 _TILED_ACCESS_COST = 4
+"""For each eight lanes, since a transpose works on squares of eight at any width."""
 _SHUFFLED_LOAD_COST = 3
 _RESAMPLED_LOAD_COST = 6
 _INTERLEAVING_COST = 4
@@ -30,7 +32,8 @@ _ROW_COST = 2
 _LONGEST_KEPT_ROW = 32768
 _MOST_KEPT = 4
 _WORTH_KEEPING = 3
-_WORTH_SHARING = 8
+_WORTH_SHARING = 6
+_MOST_SHARING_ROWS = 128
 _MOST_COLUMNS = 512
 _LONGEST_BATCHED_ROW = 384
 BATCH_ROWS = 16
@@ -50,6 +53,8 @@ class Schedule:
     """A row variable that runs across the lanes in every pass. It is not among `rows`."""
     tiles: Mapping[Access, Var] = field(default_factory=dict)
     """Accesses that are contiguous along the last row, not their vector variable, and so are transposed."""
+    in_pieces: bool = False
+    """Whole rows would not fit a tile, so each pass goes through them a piece at a time."""
     batched: bool = False
     """Short rows go through each pass a block at a time, so that none waits on its own totals."""
     blocks: Mapping[Var, int] = field(default_factory=dict)
@@ -58,21 +63,16 @@ class Schedule:
 
 def schedule(stage: Stage, lanes: int) -> Schedule:
     """The cheapest way to fill the lanes, by a count of instructions."""
-    best = _cheapest(stage, lanes)
-    best = replace(best, batched=_gains_from_batching(best))
-    best = replace(best, blocks=_blocks(best, stage.rows))
-    if best.rows and not best.tiles and best.blocks.get(row := best.rows[-1], BATCH_ROWS) < BATCH_ROWS:
-        taller = replace(best, blocks={**best.blocks, row: BATCH_ROWS})
-        return taller if common_rows(taller, lanes) else best
-    return best
+    if any(one.loops for one in stage.passes) or not stage.rows:
+        options = [_along(stage, lanes), *(_across(stage, row) for row in stage.rows)]
+    else:
+        options = [_pointwise(stage, row) for row in reversed(stage.rows)]
+    plans = [_in_tasks(option, stage.rows, lanes) for option in options]
+    return min(plans, key=lambda plan: _cost(plan, lanes)) if plans[1:] else plans[0]
 
 
 def cost_of(stage: Stage, lanes: int) -> float:
-    """For comparing stages with different rows, so each row's own work counts too."""
-    plan = _cheapest(stage, lanes)
-    per_row = sum(work_cost(per_row_values(one), plan.rows[-1:]) for one in plan.passes if not plan.columns)
-    per_row = _ROW_COST + per_row // (lanes if _gains_from_batching(plan) else 1)
-    return _cost(plan, lanes) + per_row * _turns(plan.rows, None, lanes)
+    return _cost(schedule(stage, lanes), lanes)
 
 
 def interleaved(one: Pass, vector: Var | None) -> dict[Store, Store]:
@@ -111,7 +111,9 @@ def access_cost(access: Access, vector: Var, lanes: int, is_load: bool = True) -
         return 0
     if is_load and access.dtype == "f32" and reach(access.index, vector, 1) in (1, 2):
         return _SHUFFLED_LOAD_COST if stride else _RESAMPLED_LOAD_COST
-    return 2 * min(lanes, guess(vector.extent))
+    # Lane by lane. That costs more if each index takes a division, or each lane a cache line of its own.
+    each = 4 if stride is None else 2 if isinstance(stride, int) and abs(stride) < _TILE_ROWS else 3
+    return each * min(lanes, guess(vector.extent))
 
 
 def kept_rows(passes: Iterable[Pass]) -> dict[Expr, Pass]:
@@ -136,7 +138,7 @@ def kept_rows(passes: Iterable[Pass]) -> dict[Expr, Pass]:
 
 def common_rows(plan: Schedule, lanes: int) -> dict[Expr, Var]:
     """Costly values that are the same in every row of a task, each with the variable that it runs along."""
-    if plan.columns or not plan.rows or plan.blocks.get(row := plan.rows[-1]) == 1:
+    if plan.columns or plan.in_pieces or not plan.rows or plan.blocks.get(row := plan.rows[-1]) == 1:
         return {}
 
     def is_common(expr: Expr) -> bool:
@@ -149,9 +151,7 @@ def common_rows(plan: Schedule, lanes: int) -> dict[Expr, Var]:
         if not isinstance(length, int) or length > TASK_SIZE:
             continue
         for expr in filter(is_common, operands_first(one.roots, lambda e: e.is_total or is_common(e))):
-            loads = (load.detail for load in operands_first([expr]) if load.op == "load")
-            cost = work_cost([expr], (var,)) + sum(access_cost(access, var, lanes) for access in loads)
-            if cost >= _WORTH_SHARING and len(found) < _MOST_KEPT:
+            if _cost_alone(expr, var, lanes) >= _WORTH_SHARING and len(found) < _MOST_KEPT:
                 found[expr] = var
     return found
 
@@ -165,12 +165,23 @@ def per_row_values(one: Pass) -> list[Expr]:
     return [expr for expr in operands_first(one.roots, is_fixed) if is_fixed(expr) and expr.args]
 
 
-def _cheapest(stage: Stage, lanes: int) -> Schedule:
-    if any(one.loops for one in stage.passes) or not stage.rows:
-        options = [_along(stage, lanes), *(_across(stage, row) for row in stage.rows)]
-    else:
-        options = [_pointwise(stage, row) for row in reversed(stage.rows)]
-    return min(options, key=lambda option: _cost(option, lanes))
+def _cost_alone(expr: Expr, var: Var, lanes: int) -> int:
+    loads = (load.detail for load in operands_first([expr]) if load.op == "load")
+    return work_cost([expr], (var,)) + sum(access_cost(access, var, lanes) for access in loads)
+
+
+def _in_tasks(option: Schedule, divisible: Loops, lanes: int) -> Schedule:
+    """The costlier the work that a task's rows have in common, the more rows share it."""
+    plan = replace(option, batched=option.in_pieces or _gains_from_batching(option))
+    plan = replace(plan, blocks=_blocks(plan, divisible))
+    if not plan.rows or plan.tiles or (row := plan.rows[-1]) not in plan.blocks:
+        return plan
+    common = common_rows(replace(plan, blocks={**plan.blocks, row: BATCH_ROWS}), lanes)
+    if not common:
+        return plan
+    cost = sum(_cost_alone(expr, var, lanes) for expr, var in common.items())
+    height = BATCH_ROWS if plan.batched else min(-(-2 * cost // BATCH_ROWS) * BATCH_ROWS, _MOST_SHARING_ROWS)
+    return replace(plan, blocks={**plan.blocks, row: max(height, plan.blocks[row])})
 
 
 def _gains_from_batching(option: Schedule) -> bool:
@@ -186,7 +197,7 @@ def _gains_from_batching(option: Schedule) -> bool:
     )
 
 
-def _accesses(one: Pass) -> list[Access]:
+def accesses_of(one: Pass) -> list[Access]:
     return one.loads + [store.access for store in one.stores]
 
 
@@ -217,46 +228,58 @@ def _tiled(rows: Loops, passes: tuple[Pass, ...], vectors: Mapping[Loops, Var], 
         for one in passes
         for vector in one.loops
         if one.loops == (vector,) and guess(vector.extent) >= _TRANSPOSE_SIDE
-        for access in _accesses(one)
+        for access in accesses_of(one)
         if access.dtype == "f32" and not access.guards and access.index.stride(vector) not in (0, 1, None)
-        if vector in divisible or _whole_rows_fit(access, vector, rows)
     }
     wide = [row for row in rows if guess(row.extent) >= _TRANSPOSE_SIDE]
     votes = Counter(row for access in strided for row in wide if access.index.stride(row) == 1)
     if not votes:
         return Schedule(rows, passes, vectors)
     [(last, _)] = votes.most_common(1)
-    tiles = [(access, vector) for access, vector in strided.items() if access.index.stride(last) == 1]
+    tiles = dict([pair for pair in strided.items() if pair[0].index.stride(last) == 1][:_MOST_TILES])
     order = (*(row for row in rows if row != last), last)
-    return Schedule(order, passes, vectors, tiles=dict(tiles[:_MOST_TILES]))
+    fits = all(vector in divisible or _whole_rows_fit(vector, last) for vector in tiles.values())
+    return Schedule(order, passes, vectors, tiles=tiles, in_pieces=not fits)
 
 
-def _whole_rows_fit(access: Access, vector: Var, rows: Loops) -> bool:
-    heights = [min(guess(row.extent), _TILE_ROWS) for row in rows if access.index.stride(row) == 1]
-    return isinstance(vector.extent, int) and vector.extent * max(heights, default=1) <= _LARGEST_TILE
+def _whole_rows_fit(vector: Var, row: Var) -> bool:
+    height = min(guess(row.extent), _TILE_ROWS)
+    return isinstance(vector.extent, int) and vector.extent * height <= _LARGEST_TILE
 
 
-def _cost(option: Schedule, lanes: int) -> float:
-    per_row = 0.0
-    for one in option.passes:
-        per_row += _pass_cost(one, option.vectors.get(one.loops), option.tiles, lanes)
-        if option.columns:
-            per_row += 2 * len(one.totals) * _turns(one.loops, option.columns, lanes)
+def _cost(plan: Schedule, lanes: int) -> float:
+    per_row: float = _ROW_COST
+    common = common_rows(plan, lanes)
+    for expr, var in common.items():
+        height = plan.blocks.get(plan.rows[-1], guess(plan.rows[-1].extent))
+        per_row += _cost_alone(expr, var, lanes) * _turns((var,), var, lanes) / max(height, 1)
+    for one in plan.passes:
+        per_row += _pass_cost(one, plan.vectors.get(one.loops), plan.tiles, lanes, common)
+        if plan.columns:
+            per_row += 2 * len(one.totals) * _turns(one.loops, plan.columns, lanes)
+            per_row += work_cost(per_row_values(one), (plan.columns,)) * _turns((), plan.columns, lanes)
         else:
             per_row += _FOLD_COST * len(one.totals)
-    return per_row * _turns(option.rows, None, lanes)
+            per_row += work_cost(per_row_values(one), plan.rows[-1:]) / (lanes if plan.batched else 1)
+    return per_row * _turns(plan.rows, None, lanes)
 
 
-def _pass_cost(one: Pass, vector: Var | None, tiles: Container[Access], lanes: int) -> float:
+def _pass_cost(
+    one: Pass, vector: Var | None, tiles: Container[Access], lanes: int, at_hand: Container[Expr] = ()
+) -> float:
     moving = (vector,) if vector else ()
-    per_turn = work_cost(one.roots, moving) + len(one.totals) + len(one.stores)
+    per_turn = work_cost(one.roots, moving, at_hand) + len(one.totals) + len(one.stores)
     pairs = interleaved(one, vector)
     alone = [store.access for store in one.stores if store not in pairs and store not in pairs.values()]
     per_turn += _INTERLEAVING_COST * len(pairs)
-    for accesses, are_loads in ((one.loads, True), (alone, False)):
+    computed = operands_first(one.roots, lambda expr: expr.is_total or expr in at_hand)
+    loads = [expr.detail for expr in computed if expr.op == "load" and expr not in at_hand]
+    for accesses, are_loads in ((loads, True), (alone, False)):
+        # Better to transpose what is loaded: if it is only moved, it then needs no tile.
+        tiled_cost = _TILED_ACCESS_COST * max(lanes // _TRANSPOSE_SIDE, 1) + 2 * (not are_loads)
         if vector:
             per_turn += sum(
-                _TILED_ACCESS_COST if access in tiles else access_cost(access, vector, lanes, are_loads)
+                tiled_cost if access in tiles else access_cost(access, vector, lanes, are_loads)
                 for access in accesses
             )
     return per_turn * _turns(one.loops, vector, lanes)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from functools import partial
 
 from kernelgen.c_accesses import Accesses, pitch
@@ -11,7 +12,15 @@ from kernelgen.c_leaves import address
 from kernelgen.c_lookups import name_lookups, with_named_lookups
 from kernelgen.c_loops import Lanes, Loops, Share, Span
 from kernelgen.c_prefetch import prefetches
-from kernelgen.c_schedule import Schedule, common_rows, kept_rows, per_row_values, work_cost
+from kernelgen.c_schedule import (
+    PIECE_SIZE,
+    Schedule,
+    accesses_of,
+    common_rows,
+    kept_rows,
+    per_row_values,
+    work_cost,
+)
 from kernelgen.expressions import Writer
 from kernelgen.indices import Var
 from kernelgen.nest import TOTALS, Expr, Pass, constant, operands_first
@@ -29,10 +38,10 @@ class StageWriter:
     def __init__(self, out: Writer, plan: Schedule, lanes: int, share: Share = _ALONE) -> None:
         self.out, self.plan = out, plan
         self.loops = Loops(out, plan.blocks, lanes, share)
-        self.accesses = Accesses(self.loops, plan)
+        self.accesses = Accesses(self.loops, replace(plan, tiles={}) if plan.in_pieces else plan)
         self.prefetched = [access for one in plan.passes for access in prefetches(plan, one)]
         self.bound: set[Var] = set()
-        self.kept = {} if plan.columns else kept_rows(plan.passes)
+        self.kept = {} if plan.columns or plan.in_pieces else kept_rows(plan.passes)
         self.row_scratch: dict[Expr, str] = {}
         """For each kept row, its start."""
         self.from_rows: dict[Expr, str] = {}
@@ -165,10 +174,30 @@ class StageWriter:
             self.per_row |= totals
         else:
             totals = self._prepare_rows(one, self.abreast)
-            with self._scalar_loops([self.abreast], one.roots):
+            with self._pieces(one) as in_pieces, self._scalar_loops([self.abreast], one.roots):
                 for total, name in self._along(one).items():
-                    self.out.line(f"fm_store_first_f32({totals[total]}, 1, {name});")
+                    value = (
+                        self._combine(total, name, f"fm_splat_f32({totals[total]})") if in_pieces else name
+                    )
+                    self.out.line(f"fm_store_first_f32({totals[total]}, 1, {value});")
             self.per_row |= totals
+
+    @contextmanager
+    def _pieces(self, one: Pass) -> Iterator[bool]:
+        """If the pass has tiles that whole rows would not fit, loop over pieces of the rows, and say so."""
+        own = accesses_of(one) if self.plan.in_pieces else []
+        tiles = {
+            access: var for access, var in self.plan.tiles.items() if access in own and one.loops == (var,)
+        }
+        if not tiles:
+            yield False
+            return
+        [var], whole = one.loops, (self.loops, self.accesses)
+        self.loops = replace(self.loops, blocks={**self.loops.blocks, var: PIECE_SIZE})
+        self.accesses = Accesses(self.loops, replace(self.plan, passes=(one,), tiles=tiles))
+        with self.loops.pieces(var), self.accesses.tiles():
+            yield True
+        self.loops, self.accesses = whole
 
     def _prepare_rows(self, one: Pass, var: Var) -> dict[Expr, str]:
         """Compute what the pass needs once for each row, a row to a lane, and make room for its totals."""
@@ -213,7 +242,7 @@ class StageWriter:
         with self._scalar_loops([loop for loop in one.loops if loop != var], one.roots):
             if not totals:
                 self.loops.overlapping(var, partial(self._turn, one, keep), self._unroll(one, var))
-            elif isinstance(var.extent, int) and var.extent <= _RUN_LENGTH:
+            elif var in self.loops.blocks or (isinstance(var.extent, int) and var.extent <= _RUN_LENGTH):
                 self._accumulate(one, var, keep, totals, None)
             else:
                 with self.out.block(f"for (int64_t run = 0; run < {var.extent}; run += {_RUN_LENGTH})"):

@@ -51,6 +51,14 @@ SHAPES = {
     "tiled store": lambda b: with_inner_output(b, b.op("Exp", b.input(133, 141)), swapped),
     "dynamic transpose": lambda b: b.op("Relu", swapped(b, b.input("N", "L"))),
     "tiled rows": lambda b: layer_norm(b, swapped(b, b.input(2, 97, 53))),
+    "tiled pieces": lambda b: layer_norm(b, swapped(b, b.input(2, 1801, 19))),
+    "tiled pieces, stored": lambda b: with_inner_output(
+        b, b.op("Exp", swapped(b, b.input(2309, 16))), lambda b, x: b.op("ReduceMean", x, axes=(1,))
+    ),
+    "dynamic tiled pieces": lambda b: b.op(
+        "Softmax", b.op("Add", swapped(b, b.input("L", 21)), b.input(21, "L")), axes=(1,)
+    ),
+    "shared by many rows": lambda b: b.op("Add", b.op("Sin", b.input(1, 523)), b.input(301, 523)),
     "kept row": lambda b: b.op("Softmax", b.op("Add", b.input(70, 197), b.input(197)), axes=(1,)),
     "dynamic kept row": lambda b: b.op("Softmax", b.op("Erf", b.input("N", "L")), axes=(1,)),
     "sum as output": lambda b: with_inner_output(b, b.op("Add", b.input(9, 77), b.input(9, 77)), layer_norm),
