@@ -8,7 +8,6 @@ import platform
 import re
 import shlex
 import shutil
-import signal
 import subprocess
 import tempfile
 import time
@@ -17,6 +16,8 @@ from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
+from gpu_profiler.checksums import is_intact, publish
+from gpu_profiler.tethered import run_all
 from opgraph.errors import FusemineError
 from opgraph.group import digest
 
@@ -28,7 +29,9 @@ _BASELINE = ("-march=x86-64", "-mno-sse3") if _IS_X86 else ()
 _LINK = ("-shared", "-lm", "-pthread")
 _LANES = {"AVX512VL": 16, "AVX2": 8}
 _CACHE_FORMAT = "c-v1"
-_POLL_S = 0.004
+_SCRATCH = "building-"
+_ABANDONED_S = 24 * 3600
+_NO_ROOM = re.compile("No space left on device|Disk quota exceeded|File too large|File size limit exceeded")
 _INSTALL = "Install one (Debian, Ubuntu: `apt install build-essential`; Fedora: `dnf install gcc`)"
 
 
@@ -60,7 +63,7 @@ class Compiler:
         The `baseline` sources are linked in too, compiled so that any CPU of this architecture runs them.
         """
         library = self._cached([list(sources), list(baseline)], cache_dir)
-        if not library.exists():
+        if not is_intact(library):
             with _scratch(library.parent) as scratch:
                 files = _written([*sources, *baseline], scratch)
                 compiles = [
@@ -69,9 +72,9 @@ class Compiler:
                 ]
                 link = [*self.command, *(f"{file.stem}.o" for file in files), "-o", "linked", *_LINK]
                 for commands in (compiles, [link]):
-                    if message := next(filter(None, _run_all(commands, scratch, None)), ""):
+                    if message := next(filter(None, _complaints(commands, scratch, None)), ""):
                         raise CompileError(message)
-                (scratch / "linked").replace(library)
+                publish(scratch / "linked", library)
         return library
 
     def build_each(
@@ -80,16 +83,17 @@ class Compiler:
         """A library for each source, built on all cores. Raises `TimeoutError`."""
         results: list[Path | CompileError] = [self._cached(source, cache_dir) for source in sources]
         missing = {
-            at: path for at, path in enumerate(results) if isinstance(path, Path) and not path.exists()
+            at: path for at, path in enumerate(results) if isinstance(path, Path) and not is_intact(path)
         }
         with _scratch(self.folder(cache_dir)) as scratch:
             files = _written([sources[at] for at in missing], scratch)
             commands = [[*self.command, f.name, "-o", f"{f.stem}.so", *_LINK] for f in files]
-            for at, file, message in zip(missing, files, _run_all(commands, scratch, timeout_s), strict=True):
+            messages = _complaints(commands, scratch, timeout_s)
+            for at, file, message in zip(missing, files, messages, strict=True):
                 if message:
                     results[at] = CompileError(message)
                 else:
-                    file.with_suffix(".so").replace(missing[at])
+                    publish(file.with_suffix(".so"), missing[at])
         return results
 
     def folder(self, cache_dir: Path) -> Path:
@@ -142,11 +146,26 @@ def _scratch(folder: Path) -> Iterator[Path]:
     """A folder beside the cache's files, so that each of them appears whole or not at all."""
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        scratch = tempfile.TemporaryDirectory(prefix="building-", dir=folder, ignore_cleanup_errors=True)
+        _remove_abandoned(folder)
+        with tempfile.TemporaryDirectory(prefix=_SCRATCH, dir=folder, ignore_cleanup_errors=True) as path:
+            yield Path(path)
+    except TimeoutError:
+        raise
     except OSError as error:
-        raise FusemineError(f"{folder}: cannot write the kernel cache: {error.strerror}") from error
-    with scratch as path:
-        yield Path(path)
+        raise _unwritable(folder, error.strerror) from error
+
+
+@cache
+def _remove_abandoned(folder: Path) -> None:
+    """A run that is killed leaves its scratch folder."""
+    for scratch in folder.glob(f"{_SCRATCH}*"):
+        with contextlib.suppress(OSError):
+            if time.time() - scratch.stat().st_mtime > _ABANDONED_S:
+                shutil.rmtree(scratch)
+
+
+def _unwritable(folder: Path, cause: str | None) -> FusemineError:
+    return FusemineError(f"{folder}: cannot write the kernel cache: {cause}. Make room, and run it again.")
 
 
 def _written(sources: Sequence[str], scratch: Path) -> list[Path]:
@@ -156,34 +175,12 @@ def _written(sources: Sequence[str], scratch: Path) -> list[Path]:
     return files
 
 
-def _run_all(commands: Sequence[Sequence[str]], scratch: Path, timeout_s: float | None) -> list[str]:
-    """Runs one command on each core until all are done. Gives what each said if it failed, or else ""."""
-    started_at = time.monotonic()
-    logs = [scratch / f"log{at}" for at in range(len(commands))]
-    processes: list[subprocess.Popen[bytes]] = []
-    try:
-        while (running := sum(p.poll() is None for p in processes)) or len(processes) < len(commands):
-            if running < usable_cores() and (at := len(processes)) < len(commands):
-                processes.append(_start(commands[at], logs[at]))
-            elif timeout_s is not None and time.monotonic() - started_at > timeout_s:
-                raise TimeoutError
-            else:
-                time.sleep(_POLL_S)
-    finally:
-        for process in processes:
-            if process.poll() is None:
-                os.killpg(process.pid, signal.SIGKILL)
-                process.wait()
-    return [
-        f"the C compiler failed:\n{log.read_text(errors='replace')[:2000]}" if process.returncode else ""
-        for process, log in zip(processes, logs, strict=True)
-    ]
-
-
-def _start(command: Sequence[str], log: Path) -> subprocess.Popen[bytes]:
-    """In a process group of its own, so that the driver can be stopped together with its passes."""
-    with log.open("wb") as output:
-        env = {**os.environ, "TMPDIR": str(log.parent)}
-        return subprocess.Popen(
-            command, cwd=log.parent, stdout=output, stderr=output, env=env, process_group=0
-        )
+def _complaints(commands: Sequence[Sequence[str]], scratch: Path, timeout_s: float | None) -> list[str]:
+    """What each command said if it failed, or else "". A full disk is no fault of a source, and raises."""
+    complaints = []
+    for done in run_all(commands, scratch, usable_cores(), timeout_s):
+        said = done.stdout.decode(errors="replace")
+        if done.returncode and (cause := _NO_ROOM.search(said)):
+            raise _unwritable(scratch.parent, cause[0])
+        complaints.append(f"the C compiler failed:\n{said[:2000]}" if done.returncode else "")
+    return complaints

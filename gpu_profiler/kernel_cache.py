@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import ctypes
-import os
 import time
+import uuid
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from gpu_profiler.c_compiler import CompileError, Compiler, usable_cores
+from gpu_profiler.checksums import is_intact
 from kernelgen.c_kernel import CKernel, c_kernel, c_source
 from opgraph.group import Group, digest
 
@@ -39,7 +40,8 @@ class KernelCache:
     def compile(self, kernels: Sequence[CpuKernel], timeout_s: float) -> dict[str, str]:
         """Gives the compiler's message by hash for each kernel that failed. Raises `TimeoutError`."""
         deadline = time.monotonic() + timeout_s
-        missing = {kernel.hash: kernel for kernel in kernels if not self._link(kernel).exists()}
+        intact = cache(is_intact)
+        missing = {kernel.hash: kernel for kernel in kernels if not intact(self._link(kernel).resolve())}
         units = _balanced(list(missing.values()), min(usable_cores(), -(-len(missing) // _SMALLEST_UNIT)))
         errors = {}
         while units:
@@ -67,8 +69,7 @@ class KernelCache:
         return self.compiler.folder(self.cache_dir) / f"{kernel.hash}.kernel"
 
     def _add_link(self, kernel: CpuKernel, library: Path) -> None:
-        partial = self._link(kernel).with_suffix(f".{os.getpid()}")
-        partial.unlink(missing_ok=True)
+        partial = self._link(kernel).with_suffix(f".{uuid.uuid4().hex}")
         partial.symlink_to(library.name)
         partial.replace(self._link(kernel))
 

@@ -30,7 +30,7 @@ def test_a_bad_source_fails_alone_and_leaves_nothing(tmp_path):
     good, bad = find_compiler().build_each(["int one(void) { return 1; }", "int nonsense("], tmp_path)
     assert isinstance(bad, CompileError)
     assert "nonsense" in str(bad)
-    assert list(good.parent.iterdir()) == [good]
+    assert sorted(file.name for file in good.parent.iterdir()) == [good.name, f"{good.name}.sha256"]
 
 
 def test_a_build_stops_at_its_timeout(tmp_path):
