@@ -12,7 +12,8 @@ from functools import lru_cache
 from itertools import islice
 from typing import Any, Generic, TypeVar
 
-from gpu_profiler.device import Device, KernelFault
+from gpu_profiler.device import Device, KernelFault, RemoteDevice
+from gpu_profiler.labels import FailureKind
 from gpu_profiler.measurement import Job, Outcome, Refusal
 from gpu_profiler.timer_lock import timer_lock
 from gpu_profiler.timing_process import TimingProcess
@@ -20,6 +21,7 @@ from gpu_profiler.trial import Trial
 from gpu_profiler.work import work_of
 from kernelgen.nest import Unsupported
 from opgraph.dims import size_of
+from opgraph.limits import MAX_SAMPLE_BYTES
 
 HANG_S = 60.0
 """A trial that takes longer has hung."""
@@ -41,7 +43,7 @@ class Caps:
     """As `work_of` counts it."""
 
 
-LABELLING = Caps(host_bytes=2500 << 20, work=3e9)
+LABELLING = Caps(host_bytes=MAX_SAMPLE_BYTES, work=3e9)
 """So that a whole run stays under 4 GB, and no label takes over a few seconds on a CPU."""
 
 
@@ -72,22 +74,27 @@ class BatchRunner(Generic[Tag]):
         budget: Budget,
         report: Callable[[Tag, Outcome], None],
         caps: Caps = LABELLING,
+        process: TimingProcess | None = None,
     ) -> None:
+        """A `process` that is given is left running."""
         self._device, self._budget, self._report, self._caps = device, budget, report, caps
         self._kernel = lru_cache(maxsize=4096)(device.kernel)
-        self._process = TimingProcess(device)
+        self._process, self._owns_process = process or TimingProcess(device), process is None
         self._submitted: deque[tuple[Tag, Job]] = deque()
         self._finished = 0
 
     def run(self, trials: Iterable[tuple[Tag, Trial]]) -> None:
         source = iter(trials)
         try:
-            if self._device.info.target == "cpu":
+            if isinstance(self._device, RemoteDevice):
+                self._device.run_remotely(source, self._budget, self._report, self._caps)
+            elif self._device.info.target == "cpu":
                 self._run_in_turn(source)
             else:
                 self._run_overlapped(source)
         finally:
-            self._process.stop()
+            if self._owns_process:
+                self._process.stop()
 
     def _run_in_turn(self, trials: Iterator[tuple[Tag, Trial]]) -> None:
         """Compiling would disturb a timer on the same CPU, so it too happens under the lock."""
@@ -132,16 +139,18 @@ class BatchRunner(Generic[Tag]):
             else:
                 self._finish(tag, job)
         kernels = {kernel.hash: kernel for _, job in batch for kernel in job.kernels.values()}
+        kind: FailureKind = "compile_error"
         try:
             errors = self._device.compile(list(kernels.values()), min(self._budget.left_s, _COMPILE_S))
         except TimeoutError:
             if self._budget.left_s <= 0:
                 return [], False
+            kind = "hang"  # The machine may be to blame, so a rerun tries again.
             errors = dict.fromkeys(kernels, f"its batch was not compiled within {_COMPILE_S:.0f} s")
         ready = []
         for tag, job in batch:
             if messages := [errors[k.hash] for k in job.kernels.values() if k.hash in errors]:
-                self._finish(tag, KernelFault("compile_error", messages[0]))
+                self._finish(tag, KernelFault(kind, messages[0]))
             else:
                 ready.append((tag, job))
         return ready, taken == size

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from gpu_profiler.device import Call, Device, Kernel, KernelFault, Side, VendorCall
+from gpu_profiler.disturbance import CoreWatch, unsteadiness
 from gpu_profiler.guarded import GuardedBuffers
 from gpu_profiler.labels import VENDOR_KERNEL, KernelInfo, Timing
 from gpu_profiler.rounds import time_sides
@@ -30,6 +31,8 @@ class Measurement:
     unfused_kernels: tuple[KernelInfo, ...]
     fused_peak_bytes: int
     unfused_peak_bytes: int
+    disturbance: float = 0.0
+    """As `Label.disturbance`."""
 
 
 @dataclass(frozen=True)
@@ -71,12 +74,16 @@ def _measured(job: Job, device: Device[Any]) -> Measurement:
         list(map(call, trial.fused_steps, layout.fused)), list(map(call, trial.unfused_steps, layout.unfused))
     )
     _verify({"fused": fused, "unfused": unfused}, buffers, verifier)
+    watch = CoreWatch()
+    timing = time_sides(fused, unfused, empty_call)
+    disturbance = watch.disturbance() if device.info.target == "cpu" else unsteadiness(timing)
     return Measurement(
-        time_sides(fused, unfused, empty_call),
+        timing,
         tuple(fused.kernels),
         tuple(unfused.kernels),
         trial.peak_bytes(trial.fused_steps, _scratch_bytes(fused)),
         trial.peak_bytes(trial.unfused_steps, _scratch_bytes(unfused)),
+        disturbance,
     )
 
 

@@ -3,22 +3,24 @@
 from __future__ import annotations
 
 import math
-import os
 import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from gpu_profiler.batches import LABELLING, BatchRunner, Budget, Caps
 from gpu_profiler.device import Device, KernelFault
 from gpu_profiler.labels import Failure, Label, Timing
 from gpu_profiler.measurement import Measurement, Outcome, Refusal
+from gpu_profiler.second_looks import SecondLooks
 from gpu_profiler.staleness import KnownResults, generator_hash, versions_of
 from gpu_profiler.store import LabelStore
+from gpu_profiler.timing_process import TimingProcess
 from gpu_profiler.trial import Trial, trial_of
 from opgraph.errors import FusemineError
 from opgraph.group import Group
+from opgraph.limits import memory_bytes
 from opgraph.sample import Sample, op_by_op
 
 
@@ -34,6 +36,8 @@ class Counts:
     """No kernel can be generated for the group or for one of its parts."""
     too_large: int = 0
     elapsed_s: float = 0.0
+    remeasured: int = field(default=0, compare=False)
+    """Of the measured and the reused, those that were timed once more because their label was noisy."""
 
 
 def profile(
@@ -46,9 +50,10 @@ def profile(
     """Labels the samples that lack a fresh label, in order, until they or the budget run out.
 
     Each label is stored as it is made, so an interrupt loses none. Samples are taken a batch ahead.
+    One whose label is noisy is measured again, and the calmer label stays.
     """
     budget = Budget(budget_s)
-    known = KnownResults(store, device)
+    known, noisy, second_looks = KnownResults(store, device), store.noisy_keys(device.info), SecondLooks()
     tally: Counter[str] = Counter()
 
     def count(what: str) -> None:
@@ -66,14 +71,31 @@ def profile(
             seen.add(sample.key)
             if known.has_fresh_label(sample):
                 count("reused")
+                if sample.key in noisy:
+                    second_looks.ask(sample)
             elif known.will_fail_again(sample):
                 count("failures")
             else:
                 yield sample, trial_of(sample)
+            yield from again()
+
+    def again() -> Iterator[tuple[Sample, Trial]]:
+        return ((sample, trial_of(sample)) for sample in second_looks.due())
+
+    def keep_calmer(label: Label) -> None:
+        earlier = store.label(device.info, label.sample.key)
+        if not earlier or (label.disturbance or 0) < (earlier.disturbance or 0):
+            store.add(label)
+        second_looks.note(label)
+        tally["remeasured"] += 1
 
     def keep(sample: Sample, outcome: Outcome) -> None:
-        if isinstance(outcome, Measurement):
-            store.add(_label(sample, outcome, device))
+        if sample in second_looks:
+            if isinstance(outcome, Measurement):
+                keep_calmer(_label(sample, outcome, device))
+        elif isinstance(outcome, Measurement):
+            store.add(label := _label(sample, outcome, device))
+            second_looks.note(label)
             count("measured")
         elif isinstance(outcome, KernelFault):
             tools = (versions_of(device), generator_hash())
@@ -82,7 +104,11 @@ def profile(
         else:
             count("too_large" if outcome.too_large else "unsupported")
 
-    BatchRunner(device, budget, keep).run(missing())
+    with TimingProcess(device) as process:
+        runner = BatchRunner(device, budget, keep, process=process)
+        runner.run(missing())
+        while second_looks.are_due and budget.left_s > 0:
+            runner.run(again())
     return Counts(**tally, elapsed_s=budget.spent_s)
 
 
@@ -111,8 +137,7 @@ def time_groups(
         steps = (step for trial in trials for step in (*trial.fused_steps, *trial.unfused_steps))
         device.compile([device.kernel(step.group) for step in steps if not step.is_vendors(device)], math.inf)
         return []
-    memory_bytes = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-    outcomes = run_trials(trials, device, caps=Caps(memory_bytes // 2, math.inf))
+    outcomes = run_trials(trials, device, caps=Caps(memory_bytes() // 2, math.inf))
     return [_succeeded(outcome, device) for outcome in outcomes]
 
 
@@ -156,4 +181,5 @@ def _label(sample: Sample, measurement: Measurement, device: Device[Any]) -> Lab
         measured_at=time.time(),
         fused_peak_bytes=measurement.fused_peak_bytes,
         unfused_peak_bytes=measurement.unfused_peak_bytes,
+        disturbance=measurement.disturbance,
     )

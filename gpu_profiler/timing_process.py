@@ -5,6 +5,7 @@ It is a fresh interpreter and not `multiprocessing`'s, which would run the calle
 
 from __future__ import annotations
 
+import errno
 import os
 import resource
 import signal
@@ -14,6 +15,7 @@ import sys
 import tempfile
 import threading
 from collections.abc import Sequence
+from contextlib import suppress
 from multiprocessing.connection import Connection
 from typing import Any
 
@@ -30,6 +32,7 @@ _ENVIRONMENT = {
     "MALLOC_TRIM_THRESHOLD_": str(256 << 20),
 }
 _START_S = 120
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 class TimingProcess:
@@ -39,11 +42,20 @@ class TimingProcess:
         self._device = device
         self._process: subprocess.Popen[bytes] | None = None
 
+    def __enter__(self) -> TimingProcess:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.stop()
+
     def submit(self, jobs: Sequence[Job]) -> None:
         """All earlier jobs have been answered, or dropped by `stop`."""
+        if self._process and self._process.poll() is not None:
+            self.stop()
         if self._process is None:
             self._start()
-        self._connection.send(list(jobs))
+        with suppress(ConnectionError):  # It has just died, which `outcome` will find.
+            self._connection.send(list(jobs))
 
     @property
     def is_running(self) -> bool:
@@ -118,6 +130,11 @@ def _serve(connection: Connection) -> None:
                 connection.send(run_job(job, device))
             except FusemineError as error:
                 connection.send(FusemineError(str(error)))
+            except OSError as error:
+                if error.errno not in _NO_ROOM:
+                    raise
+                where = error.filename or "the timing process cannot write"
+                connection.send(FusemineError(f"{where}: {error.strerror}. Make room, and run it again."))
 
 
 def _end_with_parent() -> None:

@@ -32,7 +32,7 @@ def time(
 ) -> dict[str, Any]:
     """Time one small graph as one kernel, and op by op."""
     from gpu_profiler.device import open_device
-    from gpu_profiler.labels import VENDOR_KERNEL
+    from gpu_profiler.labels import NOISY, VENDOR_KERNEL
     from gpu_profiler.profiling import time_groups
 
     picked = pick_target(target, console.note)
@@ -56,11 +56,14 @@ def time(
         steps = " and ".join(console.count(count, what) for what, count in counts.items() if count)
         console.say(f"{side:8} {time_us:,.3f} us, as {steps}; peak memory {peak_bytes / 1024:,.1f} KiB")
     console.say(f"verdict  {timing.verdict}: {timing.speedup:.2f}x, with {timing.noise:.1%} noise")
+    if result.disturbance > NOISY:
+        console.note(f"The machine is noisy: other work slowed the timing by {result.disturbance:.0%}.")
     return {
         "fused_us": timing.fused_us,
         "unfused_us": timing.unfused_us,
         "verdict": timing.verdict,
         "noise": timing.noise,
+        "noisy": result.disturbance > NOISY,
         "fused_peak_bytes": result.fused_peak_bytes,
         "unfused_peak_bytes": result.unfused_peak_bytes,
         "target": picked,

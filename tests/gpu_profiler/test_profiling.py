@@ -57,10 +57,12 @@ def test_labels_are_made_once_and_again_only_when_stale(cpu, store):
     seen = []
     assert untimed(profile(samples * 2, cpu, store, progress=seen.append)) == Counts(measured=4)
     assert [counts.measured for counts in seen] == [1, 2, 3, 4]
-    labels = [store.label(cpu.info, sample.key) for sample in samples]
+    # A loaded machine would mark them, and they would be measured again for that.
+    labels = [replace(store.label(cpu.info, sample.key), disturbance=0.0) for sample in samples]
     assert labels[0].versions.keys() == {"compiler", "runtime", "timer"}
     assert len({kernel.hash for kernel in (labels[0].fused_kernel, *labels[0].unfused_kernels)}) == 3
 
+    store.add(labels[0])
     store.add(replace(labels[1], generator="another, with the same kernels"))
     store.add(replace(labels[2], generator="another", unfused_kernels=(KernelInfo("old"),) * 2))
     store.add(replace(labels[3], versions={**labels[3].versions, "compiler": "older"}))
