@@ -6,7 +6,7 @@ import logging
 import math
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -16,8 +16,11 @@ from discovery.miner import Mining, mine
 from discovery.progress import Progress, silent
 from discovery.review.store import Store
 from fusemine import shipped
+from fusemine.cluster.crew import join
+from fusemine.cluster.on_worker import Wanted
+from fusemine.cluster.timing import pick_device
 from fusemine.console import count
-from fusemine.targets import pick_target
+from fusemine.targets import pick_target, targets_for
 from fusemine.workspace import Workspace
 from gpu_profiler.device import Device, open_device
 from gpu_profiler.store import LabelStore
@@ -56,9 +59,11 @@ class Discovered:
     tracking_uri: str
     notes: tuple[str, ...]
     """What to know before trusting the figures."""
+    noisy: int = 0
+    """How many of the labels are marked, because other work disturbed their timing."""
 
     @staticmethod
-    def of(found: Discovery, tracking_uri: str) -> Discovered:
+    def of(found: Discovery, tracking_uri: str, noisy: int = 0) -> Discovered:
         return Discovered(
             target=found.target,
             device=str(found.device),
@@ -81,6 +86,7 @@ class Discovered:
             speedup=found.speedup,
             tracking_uri=tracking_uri,
             notes=(*(bad.reason for bad in found.mining.skipped), *found.mining.notes, *found.notes),
+            noisy=noisy,
         )
 
 
@@ -100,7 +106,10 @@ class Prepared:
         from discovery import pipeline
         from discovery.evaluation.store import PlanStore
         from discovery.review.runs import log_discovery
+        from fusemine.mined_models import record_models
+        from rule_export.library import Library
 
+        record_models(self.workspace, [model.path for model in self.mining.models], self.mining.dims)
         store = Store(self.workspace.mlflow)
         with PlanStore(self.workspace.plans) as plans:
             found = pipeline.discover(
@@ -114,8 +123,8 @@ class Prepared:
                 plans=plans,
                 progress=progress,
             )
-        log_discovery(store, found, progress)
-        return found, Discovered.of(found, store.tracking_uri)
+        log_discovery(store, found, progress, library=Library(self.workspace.library).rules())
+        return found, Discovered.of(found, store.tracking_uri, len(self.labels.noisy_keys(found.device)))
 
     def _earlier_rules(self, store: Store) -> list[Rule]:
         """Rejected ones too, or a near copy of each would be queued."""
@@ -135,11 +144,16 @@ def discover(
     threads: int = 1,
     device: int = 0,
     workspace: str | os.PathLike[str] | None = None,
+    scheduler: str | None = None,
 ) -> Discovered:
-    """What `fusemine discover` does. `models` are files or folders, and none means the zoo."""
+    """What `fusemine discover` does. `models` are files or folders, and none means the zoo.
+
+    `scheduler` is the address of a Dask scheduler, whose workers then mine, compile and time.
+    """
     paths = [Path(models)] if isinstance(models, str | os.PathLike) else list(map(Path, models))
     home = Workspace.at(workspace)
-    with prepare(home, paths, dims or {}, target, budget_s, threads, device) as prepared:
+    Store(home.mlflow).check()
+    with prepare(home, paths, dims or {}, target, budget_s, threads, device, scheduler=scheduler) as prepared:
         return prepared.discover(seed, silent)[1]
 
 
@@ -154,20 +168,27 @@ def prepare(
     gpu: int,
     progress: Progress = silent,
     tell: Callable[[str], None] = _log.info,
+    scheduler: str | None = None,
 ) -> Iterator[Prepared]:
-    """What can fail quickly comes first: a missing model, compiler or GPU."""
+    """What can fail quickly comes first: a missing model, compiler, GPU or cluster."""
     budget_s = DEFAULT_BUDGET_S if budget_s is None else budget_s
     if not 0 <= budget_s < math.inf:
         raise FusemineError(f"budget {budget_s}: give a finite number of seconds, 0 or more")
     models = models or [shipped.ZOO]
     find_models(models)
     workspace.create()
-    with workspace.cache() as cache, LabelStore(workspace.labels) as labels:
+    with workspace.cache() as cache, LabelStore(workspace.labels) as labels, ExitStack() as stack:
         if target == "auto" and not budget_s:
             target = next((info.target for info in labels.devices()), "cpu")
             tell(f"Target auto picked {target}: nothing is measured, and most labels at hand are for it.")
-        target = pick_target(target, tell)
-        device = open_device(target, threads, gpu, cache) if budget_s else None
+        device: Device[Any] | None = None
+        wanted = Wanted(targets_for(target) if budget_s else (), threads, gpu)
+        crew = None if scheduler is None else stack.enter_context(join(scheduler, wanted, tell))
+        if budget_s and crew:
+            device = pick_device(crew, target, labels.devices())
+        elif budget_s:
+            device = open_device(pick_target(target, tell), threads, gpu, cache)
+        target = device.info.target if device else pick_target(target, tell)
         if device:
             tell(f"Measuring on {device.info}, for up to {budget_s:g} s.")
         try:

@@ -37,6 +37,10 @@ Budget = Annotated[
     float | None,
     typer.Option("--budget", metavar="SECONDS", min=0, help="Time for labelling. By default, a few minutes."),
 ]
+Scheduler = Annotated[
+    str | None,
+    typer.Option("--scheduler", metavar="ADDRESS", help="Use the workers of this Dask scheduler."),
+]
 
 
 def parse_dims(given: Iterable[str] | None) -> dict[str, int]:

@@ -7,7 +7,7 @@ import sys
 import time
 from types import TracebackType
 
-from fusemine.console import printable
+from fusemine.console import note, printable
 
 _REDRAW_S = 0.1
 _LOG_EVERY_S = 20.0
@@ -56,6 +56,12 @@ class ProgressLine:
             took = f"{self._stage}: done in {duration(time.monotonic() - self._started)}"
             self._write(took, stays=True)
             self._stage = ""
+
+    def tell(self, text: str) -> None:
+        """A note in the middle of a stage. The bar is drawn again beneath it."""
+        if self._live:
+            self._write("")
+        note(text)
 
     def _write(self, text: str, stays: bool = False) -> None:
         line = " ".join(printable(text).split())

@@ -5,12 +5,17 @@ from collections.abc import Callable
 from opgraph.errors import FusemineError
 
 
+def targets_for(target: str) -> tuple[str, ...]:
+    """Those that `target` may stand for."""
+    if target not in ("auto", "cpu", "cuda"):
+        raise FusemineError(f"unknown target {target!r}; use auto, cpu or cuda")
+    return ("cpu", "cuda") if target == "auto" else (str(target),)
+
+
 def pick_target(target: str, tell: Callable[[str], None]) -> str:
     """`cpu` or `cuda`."""
-    if target in ("cpu", "cuda"):
+    if len(targets_for(target)) == 1:
         return str(target)
-    if target != "auto":
-        raise FusemineError(f"unknown target {target!r}; use auto, cpu or cuda")
     from gpu_profiler.cuda_device import driver_answers
 
     picked, why = ("cuda", "a CUDA driver answers") if driver_answers() else ("cpu", "no CUDA driver answers")

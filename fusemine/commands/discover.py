@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from fusemine import console, options
 from fusemine.commands.mine import print_mining
+from fusemine.commands.review import print_queue_address
 from fusemine.commands.rules import print_table
 from fusemine.progress import ProgressLine
 from fusemine.workspace import Workspace
@@ -28,23 +29,29 @@ def discover(
     dim: options.Dims = None,
     threads: options.Threads = 1,
     device: options.Device = 0,
+    scheduler: options.Scheduler = None,
 ) -> dict[str, Any]:
     """Mine, measure and learn, and queue candidate rules in MLflow.
 
     With --budget 0 it measures nothing, and learns from the workspace's labels or else the shipped ones.
     """
+    from discovery.review.store import Store
     from fusemine.discovering import prepare
 
     dims = options.parse_dims(dim)
+    Store(workspace.mlflow).check()
     with (
         ProgressLine() as progress,
-        prepare(workspace, models, dims, target, budget, threads, device, progress, console.note) as prepared,
+        prepare(
+            workspace, models, dims, target, budget, threads, device, progress, progress.tell, scheduler
+        ) as prepared,
     ):
         progress.finish_stage()
         print_mining(prepared.mining)
         found, summary = prepared.discover(seed, progress)
         progress.finish_stage()
         _print_counts(found.counts, prepared)
+        _print_noise(found.counts, summary.noisy)
     _print_figures(found)
     _print_candidates(found, workspace)
     return {**vars(summary), "candidates": len(summary.candidates)}
@@ -59,6 +66,7 @@ def profile(
     dim: options.Dims = None,
     threads: options.Threads = 1,
     device: options.Device = 0,
+    scheduler: options.Scheduler = None,
 ) -> dict[str, Any]:
     """Mine and measure, and keep the labels. A rerun measures only what is missing or stale."""
     from discovery.labelling import label
@@ -68,7 +76,9 @@ def profile(
     dims = options.parse_dims(dim)
     with (
         ProgressLine() as progress,
-        prepare(workspace, models, dims, target, budget, threads, device, progress, console.note) as prepared,
+        prepare(
+            workspace, models, dims, target, budget, threads, device, progress, progress.tell, scheduler
+        ) as prepared,
     ):
         progress.finish_stage()
         print_mining(prepared.mining)
@@ -79,6 +89,8 @@ def profile(
             )
         progress.finish_stage()
         _print_counts(counts, prepared)
+        noisy = len(prepared.labels.noisy_keys(prepared.device.info)) if prepared.device else 0
+        _print_noise(counts, noisy)
     picked = prepared.mining.target
     same = [*(models or ()), *(f"--dim={given}" for given in dim or ()), "--target", picked]
     learn = console.command_line(workspace, "discover", *same, "--budget", 0)
@@ -88,6 +100,8 @@ def profile(
         "measured": counts.measured,
         "reused": counts.reused,
         "failures": counts.failures,
+        "remeasured": counts.remeasured,
+        "noisy": noisy,
     }
 
 
@@ -101,6 +115,18 @@ def _print_counts(counts: Counts, prepared: Prepared) -> None:
             ops = " ".join(node.op for node in failure.sample.group.nodes)
             cause, _, _ = failure.message.partition("\n")
             console.note(f"failed ({failure.kind}): {ops}: {cause}")
+
+
+def _print_noise(counts: Counts, noisy: int) -> None:
+    if counts.remeasured:
+        console.say(
+            f"Measured again, because the machine was noisy: {console.count(counts.remeasured, 'label')}."
+        )
+    if noisy:
+        console.say(
+            f"Marked as noisy: {console.count(noisy, 'label')}. "
+            "A run on a calmer machine measures marked labels again."
+        )
 
 
 def _print_figures(found: Discovery) -> None:
@@ -133,9 +159,7 @@ def _print_figures(found: Discovery) -> None:
 
 
 def _print_candidates(found: Discovery, workspace: Workspace) -> None:
-    from discovery.review.queue import PENDING, queue_path
-    from discovery.review.server import address_of, listen
-    from discovery.review.store import Store
+    from discovery.review.queue import PENDING
     from fusemine.rulebook import list_rules
 
     ids = {candidate.rule.id for candidate in found.candidates}
@@ -145,10 +169,4 @@ def _print_candidates(found: Discovery, workspace: Workspace) -> None:
     console.say(f"{console.count(len(listed), 'candidate')}, {pending:,} to review.{best}")
     if listed:
         print_table(listed[:_SHOWN_CANDIDATES])
-    store = Store(workspace.mlflow)
-    with listen() as free:
-        address = address_of(free) + queue_path(store)
-        review = console.command_line(workspace, "review", "--port", free.getsockname()[1])
-    console.say(f"\nMLflow store  {store.tracking_uri}")
-    console.say(f"Review queue  {address} (once it is served)")
-    console.say(f"Next: {review}")
+    print_queue_address(workspace)
