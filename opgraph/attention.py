@@ -9,6 +9,8 @@ from opgraph.graph import Graph, Node
 
 _SOFTMAXES = (["Softmax"], ["ReduceMax", "ReduceSum"])
 """The reductions of a softmax: as one op, and as ONNX Runtime spells it out for half types."""
+_MOST_BETWEEN = 128
+"""Twice the ops that a kernel holds. Otherwise each matmul's search would follow a long sum to its end."""
 
 
 @dataclass(frozen=True)
@@ -41,7 +43,7 @@ def core_from(graph: Graph, scores: int) -> Core | None:
     mixes: set[int] = set()
     values = [first]
     for value in values:
-        if value in graph.outputs or value not in graph.consumers:
+        if value in graph.output_set or value not in graph.consumers:
             return None
         for at in graph.consumers[value]:
             node = graph.nodes[at]
@@ -52,6 +54,8 @@ def core_from(graph: Graph, scores: int) -> Core | None:
                     return None
                 between.add(at)
                 values += node.outputs
+            if len(mixes) > 1 or len(between) > _MOST_BETWEEN:
+                return None
     reductions = sorted(at for at in between if graph.nodes[at].kind == "reduce")
     if len(matrix) < 2 or len(mixes) != 1 or [graph.nodes[at].op for at in reductions] not in _SOFTMAXES:
         return None

@@ -46,13 +46,16 @@ def producers_of(graph: Graph, at: int) -> Iterator[int]:
 
 def connected_parts(graph: Graph, nodes: Iterable[int]) -> list[tuple[int, ...]]:
     """The nodes, without views, in sets with no edge between them. A shared input is no edge."""
+    members = {at for at in nodes if graph.nodes[at].kind != "view"}
     part_of: dict[int, list[int]] = {}
-    for at in sorted(at for at in nodes if graph.nodes[at].kind != "view"):
-        part_of[at] = [at]
-        for producer in producers_of(graph, at):
-            if producer in part_of and (joined := part_of[producer]) is not (own := part_of[at]):
-                joined += own
-                part_of.update(dict.fromkeys(own, joined))
+    for at in sorted(members):
+        part_of[at] = own = [at]
+        for producer in graph.predecessors[at] & members:
+            if (joined := part_of[producer]) is not own:
+                smaller, own = (own, joined) if len(own) <= len(joined) else (joined, own)
+                own += smaller
+                for member in smaller:
+                    part_of[member] = own
     parts = {id(part): part for part in part_of.values()}
     return [tuple(sorted(part)) for part in parts.values()]
 
@@ -62,7 +65,7 @@ def reached_from(graph: Graph, nodes: Collection[int], kinds: Collection[str]) -
     sources: set[int] = set()
     reached: set[int] = set()
     for at in sorted(nodes):
-        if not sources.isdisjoint(producers_of(graph, at)):
+        if not sources.isdisjoint(graph.predecessors[at]):
             reached.add(at)
         if at in reached or graph.nodes[at].kind in kinds:
             sources.add(at)

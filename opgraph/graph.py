@@ -25,7 +25,7 @@ class Node:
     opaque: str = ""
     """Why the node can never be fused, or "" if it can."""
 
-    @property
+    @cached_property
     def kind(self) -> str:
         """That of its row in the op table, or `opaque`."""
         return "opaque" if self.opaque else OPS[self.op].kind
@@ -79,6 +79,35 @@ class Graph:
             for name in filter(None, self.nodes[at].inputs):
                 readers[self.storage(name)].add(at)
         return dict(readers)
+
+    @cached_property
+    def predecessors(self) -> tuple[frozenset[int], ...]:
+        """For each node, the nodes whose results it reads, directly or through views."""
+        producer, sources = self.producer, self._view_sources
+        stored = ([sources.get(value, value) for value in node.inputs] for node in self.nodes)
+        return tuple(frozenset([producer[v] for v in values if v in producer]) for values in stored)
+
+    @cached_property
+    def successors(self) -> tuple[list[int], ...]:
+        """For each node, the nodes other than views that have it for a predecessor, in order."""
+        successors: tuple[list[int], ...] = tuple([] for _ in self.nodes)
+        for at in self.working_nodes:
+            for earlier in self.predecessors[at]:
+                successors[earlier].append(at)
+        return successors
+
+    @cached_property
+    def most_tensors(self) -> int:
+        """The most operands and results that one node has."""
+        return max((len(node.inputs) + len(node.outputs) for node in self.nodes), default=0)
+
+    @cached_property
+    def is_static(self) -> bool:
+        return all(tensor.is_static for tensor in self.types.values())
+
+    @cached_property
+    def output_set(self) -> frozenset[str]:
+        return frozenset(self.outputs)
 
     @cached_property
     def stored_outputs(self) -> frozenset[str]:

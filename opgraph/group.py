@@ -59,7 +59,7 @@ class Group(Graph):
 
     def sized(self, sizes: Mapping[str, int] | None = None) -> Group:
         """This group with static shapes: by default, those that it is to be decided for."""
-        if not self.symbols:
+        if all(self.types[name].is_static for name in self.inputs):
             return self
         known = sizes or self.sizes
         return self.with_shapes([[size_of(dim, known) for dim in self.types[x].shape] for x in self.inputs])
@@ -128,7 +128,7 @@ class Cut:
 
 
 def digest(data: Any) -> str:
-    return hashlib.sha256(json.dumps(data, sort_keys=True).encode()).hexdigest()[:24]
+    return hashlib.sha256(_as_json(data).encode()).hexdigest()[:24]
 
 
 def cut(graph: Graph, members: Iterable[int]) -> Cut:
@@ -138,7 +138,7 @@ def cut(graph: Graph, members: Iterable[int]) -> Cut:
     is also read outside stays in the graph, where it costs nothing.
     """
     working = {at for at in members if graph.nodes[at].kind != "view"}
-    order = canonical_order(graph, working | _linking_views(graph, working))
+    order = canonical_order(graph, working | linking_views(graph, working))
     names = {"": ""}
     inputs: dict[str, TensorType] = {}
     literals: dict[str, Array] = {}
@@ -162,19 +162,23 @@ def cut(graph: Graph, members: Iterable[int]) -> Cut:
                     for d in tensor.shape
                 )
                 names[value] = f"x{len(inputs)}"
-                inputs[names[value]] = TensorType(tensor.dtype, tuple(shape))
+                inputs[names[value]] = tensor if graph.is_static else TensorType(tensor.dtype, tuple(shape))
         for value in node.outputs:
             names[value], results = f"v{results}", results + 1
             if at in working and (
                 value in graph.stored_outputs or not graph.readers.get(value, set()) <= working
             ):
                 outputs.append(names[value])
-        operands, made = (tuple(names[value] for value in side) for side in (node.inputs, node.outputs))
+        own_name = names.__getitem__
+        operands, made = tuple(map(own_name, node.inputs)), tuple(map(own_name, node.outputs))
         nodes.append(Node(node.op, operands, made, node.attrs))
     sizes = {str(own): size_of(dim, graph.sizes) for (_, dim), own in symbols.items()}
     constants = frozenset(names[value] for value in _usable_constants(graph, working))
-    group = _assemble(nodes, inputs, tuple(outputs), literals, sizes, constants)
-    return Cut(group, tuple(order), {own: value for value, own in names.items() if own})
+    values = {own: value for value, own in names.items() if own}
+    # Run-time sizes were renamed, so what follows from them must be worked out again.
+    known = {own: graph.types[value] for own, value in values.items()} if graph.is_static else None
+    group = _assemble(nodes, inputs, tuple(outputs), literals, sizes, constants, known)
+    return Cut(group, tuple(order), values)
 
 
 def _symbol_scopes(graph: Graph, nodes: Iterable[int]) -> dict[str, str]:
@@ -199,13 +203,16 @@ def _usable_constants(graph: Graph, working: set[int]) -> frozenset[str]:
     return frozenset(value for node in nodes for value in node.inputs if value in graph.constants)
 
 
-def _linking_views(graph: Graph, working: set[int]) -> set[int]:
+def linking_views(graph: Graph, working: set[int]) -> set[int]:
+    """The views through which one of the nodes `working` reads another."""
     views = set()
-    for value in {value for at in working for value in graph.nodes[at].inputs}:
-        source = graph.storage(value)
-        while value != source and graph.producer.get(source) in working:
-            views.add(graph.producer[value])
-            value = graph.nodes[graph.producer[value]].inputs[0]
+    for at in working:
+        if not graph.predecessors[at].isdisjoint(working):
+            for value in graph.nodes[at].inputs:
+                source = graph.storage(value)
+                while value != source and graph.producer.get(source) in working:
+                    views.add(graph.producer[value])
+                    value = graph.nodes[graph.producer[value]].inputs[0]
     return views
 
 
@@ -216,11 +223,13 @@ def _assemble(
     literals: Mapping[str, Array],
     sizes: Mapping[str, int],
     constants: frozenset[str],
+    known: Mapping[str, TensorType] | None = None,
 ) -> Group:
+    """The types of the results are inferred, unless they are `known`."""
     types = dict(inputs) | {c: TensorType(_DTYPE_NAMES[v.dtype], v.shape) for c, v in literals.items()}
     settled = []
     for node in nodes:
-        results = result_types(node, types)
+        results = [known[name] for name in node.outputs] if known else result_types(node, types)
         types.update(zip(node.outputs, results, strict=True))
         # 0 and -1 let one shape be spelled in several ways, and a key needs one.
         spelled_out = "shape" in node.attrs and results[0].is_static
@@ -236,4 +245,5 @@ def _read_dim(dim: Any) -> Dim:
     raise ValueError(f"{dim!r} is not an extent")
 
 
+_as_json = json.JSONEncoder(sort_keys=True).encode
 _DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}

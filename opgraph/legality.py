@@ -17,9 +17,10 @@ from opgraph.plan import Planner
 
 _PLAIN = frozenset({"pointwise", "layout"})
 
-_Buffers = tuple[list[str], list[str]]
+_Buffers = tuple[set[str], set[str]]
 """A part's inputs and outputs."""
-_KNOWN_BUFFERS: WeakKeyDictionary[Planner, dict[tuple[int, ...], _Buffers]] = WeakKeyDictionary()
+_UNRESOLVED: WeakKeyDictionary[Graph, dict[tuple[int, ...], str]] = WeakKeyDictionary()
+_WIDTHS: WeakKeyDictionary[Graph, dict[int, int]] = WeakKeyDictionary()
 
 
 @dataclass(frozen=True)
@@ -50,30 +51,70 @@ def why_illegal(planner: Planner, members: Collection[int], limits: Limits) -> s
     parts = connected_parts(graph, nodes)
     if (ops := max(map(len, parts), default=0)) > limits.max_ops:
         return f"it would hold {ops} ops, and a kernel holds {limits.max_ops}"
-    if reason := _why_mismatched(graph, nodes, parts):
+    if reason := _why_mismatched(graph, nodes, parts) or why_too_wide(graph, nodes, limits):
         return reason
     if planner.would_cycle(nodes):
         return "it would make a cycle: an op outside it lies between its ops"
-    try:
-        buffers = [_buffers(planner, part) for part in parts]
-    except ShapeError as error:
-        return f"its shapes cannot be resolved: {error}"
+    for part in () if graph.is_static else parts:
+        if reason := _why_unresolved(graph, part):
+            return reason
+    buffers = [_buffers(graph, part) for part in parts]
     if not any(outputs for _, outputs in buffers):
         return "nothing reads its results"
     if (most := max(len(inputs) + len(outputs) for inputs, outputs in buffers)) > limits.max_buffers:
         return f"it would take {most} tensors, and a kernel takes {limits.max_buffers}"
-    total = len({value for inputs, outputs in buffers for value in inputs + outputs})
+    total = len({value for inputs, outputs in buffers for value in inputs | outputs})
     if total > limits.max_total_buffers:
         return f"it would take {total} tensors, and a kernel takes {limits.max_total_buffers} in all"
     return ""
 
 
-def _buffers(planner: Planner, part: tuple[int, ...]) -> _Buffers:
+def why_too_wide(graph: Graph, nodes: Collection[int], limits: Limits) -> str:
+    """Refuses an op with far too many tensors without going through them for each of its neighbours."""
+    if graph.most_tensors <= limits.max_buffers:
+        return ""
+    tensors = {at: len(graph.nodes[at].inputs) + len(graph.nodes[at].outputs) for at in nodes}
+    widths, in_all = _WIDTHS.setdefault(graph, {}), sum(tensors.values())
+    for at in (at for at in nodes if tensors[at] > limits.max_buffers):
+        if at not in widths:
+            inputs, outputs = _buffers(graph, (at,))
+            widths[at] = len(set(map(graph.storage, inputs))) + len(outputs)
+        # At best, every tensor of the other ops is one of its own and stays inside.
+        if widths[at] - (in_all - tensors[at]) > limits.max_buffers:
+            return (
+                f"its {graph.nodes[at].op} has {widths[at]} tensors, and a kernel takes {limits.max_buffers}"
+            )
+    return ""
+
+
+def _buffers(graph: Graph, part: tuple[int, ...]) -> _Buffers:
+    """Those that `cut` would give it."""
+    members, readers = set(part), graph.readers
+    inputs, outputs = set(), set()
+    for at in part:
+        node = graph.nodes[at]
+        for value in node.inputs:
+            if (
+                value
+                and value not in graph.literals
+                and graph.producer.get(graph.storage(value)) not in members
+            ):
+                inputs.add(value)
+        for value in node.outputs:
+            if value in graph.stored_outputs or (value in readers and not readers[value] <= members):
+                outputs.add(value)
+    return inputs, outputs
+
+
+def _why_unresolved(graph: Graph, part: tuple[int, ...]) -> str:
     """Remembered, since a horizontal group is asked about again with each part that joins it."""
-    known = _KNOWN_BUFFERS.setdefault(planner, {})
+    known = _UNRESOLVED.setdefault(graph, {})
     if part not in known:
-        placed = cut(planner.graph, part)
-        known[part] = placed.inputs, placed.outputs
+        try:
+            cut(graph, part)
+            known[part] = ""
+        except ShapeError as error:
+            known[part] = f"its shapes cannot be resolved: {error}"
     return known[part]
 
 

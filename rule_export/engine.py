@@ -64,9 +64,7 @@ def _final_refusals(draft: Draft, on_the_way: Sequence[Refusal]) -> tuple[Refusa
             saved = 0 if refusal.kind == "legality" else _bytes_saved(draft, groups)
             refusals.append(replace(_described(draft, refusal), parts=groups, bytes_saved=saved))
     explained = {pair for refusal in refusals for pair in permutations(refusal.parts, 2)}
-    for parts in dict.fromkeys(
-        pair for group in draft.planner.groups() for pair in draft.pairs_around(group)
-    ):
+    for parts in draft.pairs():
         refusal = _why_apart(draft, parts)
         if not (refusal.kind == "uncovered" and parts in explained):
             refusals.append(_described(draft, refusal))

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from itertools import combinations, pairwise
 
 from featurize import features_of
 from featurize.classes import class_of
 from opgraph.graph import Graph
 from opgraph.layouts import ShapeError
-from opgraph.sample import sample_of
+from opgraph.sampler import KEPT_GROUPS, Sampler
 from rule_export.guards import demands_of
 from rule_export.matching import (
     Features,
@@ -68,10 +69,12 @@ class Judge:
                     self._rules.append(rule)
         self.verdicts: dict[Parts, Offer | Refusal] = {}
         """All that `merge` has said."""
-        self._class_rules: dict[ClassPattern | None, list[Rule]] = {}
+        self._class_rules: dict[tuple[ClassPattern | None, bool], list[Rule]] = {}
+        self._has_vetoes = any(rule.rewrite == "keep" for rule in self._rules)
         self._patterns: dict[Parts, ClassPattern | None] = {}
-        self._by_parts: dict[Parts, Features | None] = {}
-        self._by_key: dict[str, Features] = {}
+        self._sampler = Sampler(graph)
+        # By equality and not by key, which leaves out the order of siblings that some features depend on.
+        self._features_of = lru_cache(KEPT_GROUPS)(features_of)
         self.matches = self._search(vetoes=False)
         """For each set of nodes, the rules other than vetoes whose op pattern it matches."""
         self._kept = self._find_kept()
@@ -86,17 +89,10 @@ class Judge:
 
     def features(self, parts: Parts) -> Features | None:
         """None if the parts' shapes cannot be resolved together."""
-        if parts not in self._by_parts:
-            try:
-                sample = sample_of(self.graph, parts)
-            except ShapeError:
-                self._by_parts[parts] = None
-            else:
-                # The key leaves out the order of siblings, which the features of each part depend on.
-                self._by_parts[parts] = self._by_key.setdefault(
-                    f"{sample.key}{sample.parts}", features_of(sample)
-                )
-        return self._by_parts[parts]
+        try:
+            return self._features_of(self._sampler.sample(parts))
+        except ShapeError:
+            return None
 
     def merge(self, parts: Parts) -> Offer | Refusal:
         """The word of the rules that name classes on some groups, given in run order."""
@@ -107,6 +103,8 @@ class Judge:
 
     def veto(self, parts: Parts) -> Refusal | None:
         """The `keep` rule that holds one of the parts' ops, or forbids them, or two of them, to merge."""
+        if not self._has_vetoes:
+            return None
         for at in (at for part in parts for at in part if at in self._kept):
             return Refusal(parts, "veto", f"a veto keeps {self.graph.nodes[at].op} as it is", self._kept[at])
         for some in (parts, *self._pairs_in(parts)):
@@ -138,13 +136,14 @@ class Judge:
         return _refusal(nearest, parts, features)
 
     def _rules_for(self, pattern: ClassPattern | None, vetoes: bool) -> list[Rule]:
-        if pattern not in self._class_rules:
-            self._class_rules[pattern] = [rule for rule in self._rules if speaks_for(rule, pattern)]
-        return [rule for rule in self._class_rules[pattern] if (rule.rewrite == "keep") == vetoes]
+        if (rules := self._class_rules.get((pattern, vetoes))) is None:
+            rules = [r for r in self._rules if (r.rewrite == "keep") == vetoes and speaks_for(r, pattern)]
+            self._class_rules[pattern, vetoes] = rules
+        return rules
 
     def _pairs_in(self, parts: Parts) -> list[Parts]:
         """Those of several parts that a veto of two classes may speak for."""
-        if len(parts) < 3 or not any(rule.rewrite == "keep" for rule in self._rules):
+        if len(parts) < 3:
             return []
         if not has_edge(self.graph, parts):
             return list(pairwise(sorted(parts, key=lambda part: class_of(self.graph, part))))

@@ -121,11 +121,11 @@ def merge_pattern_of(graph: Graph, parts: Sequence[Sequence[int]]) -> MergePatte
 
 def has_edge(graph: Graph, parts: Sequence[Sequence[int]]) -> bool:
     """Whether a part reads a result of one before it."""
-    made: set[str] = set()
+    earlier: set[int] = set()
     for part in parts:
-        if made and not made.isdisjoint(tensors_read(graph, part)):
+        if earlier and not all(graph.predecessors[at].isdisjoint(earlier) for at in part):
             return True
-        made.update(value for at in part for value in graph.nodes[at].outputs)
+        earlier.update(part)
     return False
 
 

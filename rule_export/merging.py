@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import heapq
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 
 from opgraph.group import Group, cut
-from opgraph.legality import Limits, why_illegal
+from opgraph.legality import Limits, why_illegal, why_too_wide
 from opgraph.plan import Planner
 from rule_export.judge import Judge, Offer, Parts
 from rule_export.plans import Nodes, PlannedGroup, Refusal
@@ -80,16 +80,19 @@ class Draft:
         nodes = self.judge.graph.nodes
         if nodes[group[0]].opaque:
             return []
-        others = [*self.planner.producers(group[0]), *self.planner.consumers(group[0])]
-        leaders = dict.fromkeys(other[0] for other in others if other != group and not nodes[other[0]].opaque)
-        return [tuple(self.planner.groups([group[0], leader])) for leader in leaders]
+        before = [(other, group) for other in self.planner.producers(group[0]) if not nodes[other[0]].opaque]
+        return [*before, *self._pairs_from(group)]
+
+    def pairs(self) -> Iterator[Parts]:
+        """Each fusable producer and consumer, once."""
+        nodes = self.judge.graph.nodes
+        groups = (group for group in self.planner.groups() if not nodes[group[0]].opaque)
+        return (pair for group in groups for pair in self._pairs_from(group))
 
     def merge_to_fixpoint(self, is_due: Callable[[Parts], bool] = lambda parts: True) -> None:
         """Ends, since a pair of groups is judged once and each merge leaves one group fewer."""
-        changed = [group[0] for group in self.planner.groups()]
-        while changed:
-            around = (pair for group in self.planner.groups(changed) for pair in self.pairs_around(group))
-            queue = self._offers(around, is_due)
+        queue = self._offers(self.pairs(), is_due)
+        while queue:
             heapq.heapify(queue)
             changed = []
             while queue:
@@ -97,11 +100,17 @@ class Draft:
                 if offer is None or self.why_not(nodes_of(offer.parts), offer.rule.rewrite):
                     continue
                 merged = self.take(offer)
-                if len(pairs := self.pairs_around(merged)) > _MAX_EAGER_PAIRS:
+                if self.planner.degree(merged[0]) > _MAX_EAGER_PAIRS:
                     changed.append(merged[0])
                     continue
-                for new in self._offers(pairs, is_due):
+                for new in self._offers(self.pairs_around(merged), is_due):
                     heapq.heappush(queue, new)
+            around = (pair for group in self.planner.groups(changed) for pair in self.pairs_around(group))
+            queue = self._offers(around, is_due)
+
+    def _pairs_from(self, group: Nodes) -> list[Parts]:
+        nodes = self.judge.graph.nodes
+        return [(group, other) for other in self.planner.consumers(group[0]) if not nodes[other[0]].opaque]
 
     def _refreshed(self, offer: Offer, queue: list[Offer], is_due: Callable[[Parts], bool]) -> Offer | None:
         """The offer for its groups as they now are. If that has lost precedence, it queues again."""
@@ -117,11 +126,15 @@ class Draft:
     def _offers(self, pairs: Iterable[Parts], is_due: Callable[[Parts], bool]) -> list[Offer]:
         offers = []
         for parts in pairs:
-            # Legality would refuse these too, but only after their features had been worked out.
-            if parts not in self._judged and sum(map(len, parts)) <= self._limits.max_ops and is_due(parts):
+            if parts not in self._judged and self._could_fit(parts) and is_due(parts):
                 self._judged.add(parts)
                 offers.append(self.judge.merge(parts))
         return [offer for offer in offers if isinstance(offer, Offer)]
+
+    def _could_fit(self, parts: Parts) -> bool:
+        """Legality would refuse the others too, but only after their features had been worked out."""
+        nodes = parts[0] + parts[1]
+        return len(nodes) <= self._limits.max_ops and not why_too_wide(self.judge.graph, nodes, self._limits)
 
 
 def _rewrite_after(offers: Sequence[Offer]) -> str:

@@ -26,7 +26,8 @@ def plan_with_patterns(new_draft: Callable[[], Draft]) -> tuple[Draft, list[Refu
         draft = new_draft()
         lost, _ = _join(draft, winners)
         merge_in_stages(draft)
-        lost += _join(draft, [offer for offer in offers if offer not in winners], claimed=winners)[0]
+        won = {offer.parts for offer in winners}
+        lost += _join(draft, [offer for offer in offers if offer.parts not in won], claimed=winners)[0]
     if offers:
         draft.merge_to_fixpoint()
     merge_horizontally(draft)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
+from functools import cached_property
 from itertools import permutations
 
 import numpy as np
@@ -33,13 +34,23 @@ _MAX_MATCHES = 4
 class Search:
     def __init__(self, graph: Graph) -> None:
         self._graph = graph
-        self._readers = {value: sorted(readers) for value, readers in graph.readers.items()}
-        self._nodes_of: defaultdict[str, list[int]] = defaultdict(list)
-        for at in graph.working_nodes:
-            if not (node := graph.nodes[at]).opaque:
-                for word in (node.op, node.kind, "any"):
-                    self._nodes_of[word].append(at)
+        self._readers: dict[tuple[str, str], list[int]] = {}
         self._tries_left = 0
+
+    @cached_property
+    def _nodes_of(self) -> defaultdict[str, list[int]]:
+        nodes_of: defaultdict[str, list[int]] = defaultdict(list)
+        for at in self._graph.working_nodes:
+            for word in _words_for(self._graph.nodes[at]):
+                nodes_of[word].append(at)
+        return nodes_of
+
+    def _readers_of(self, value: str, word: str) -> list[int]:
+        """Only those that `word` names, so that a much-read value's other readers cost nothing."""
+        if (value, word) not in self._readers:
+            readers = sorted(self._graph.readers.get(value, ()))
+            self._readers[value, word] = [at for at in readers if word in _words_for(self._graph.nodes[at])]
+        return self._readers[value, word]
 
     def matches(self, pattern: OpPattern) -> Iterator[tuple[int, ...]]:
         """The nodes of each match, in graph order. Each op of the pattern is a node of its own."""
@@ -82,7 +93,7 @@ class Search:
                     yield self._graph.producer[bound[name]]
                 return
         known = (bound[name] for name in step.operands if isinstance(name, str) and name in bound)
-        readers = min((self._readers.get(value, []) for value in known), key=len)
+        readers = min((self._readers_of(value, step.op) for value in known), key=len)
         middle = bisect_left(readers, anchor)
         for distance in range(len(readers)):
             yield from (
@@ -90,7 +101,7 @@ class Search:
             )
 
     def _fits(self, step: Call, node: Node) -> bool:
-        if node.opaque or step.op not in (node.op, node.kind, "any") or len(step.results) > len(node.outputs):
+        if step.op not in _words_for(node) or len(step.results) > len(node.outputs):
             return False
         rank = len(self._graph.types[node.inputs[0]].shape)
         return all(_same_attribute(key, value, node.attrs[key], rank) for key, value in step.attrs)
@@ -125,6 +136,10 @@ def connected_steps(pattern: OpPattern) -> list[Call]:
         order.append(step)
         known |= _names(step)
     return order
+
+
+def _words_for(node: Node) -> tuple[str, ...]:
+    return () if node.opaque else (node.op, node.kind, "any")
 
 
 def _names(step: Call) -> set[str]:

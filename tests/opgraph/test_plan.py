@@ -1,7 +1,9 @@
 import random
 
 import networkx as nx
+import pytest
 
+from opgraph import plan
 from opgraph.legality import LIMITS, Limits, why_illegal
 from opgraph.plan import Planner
 from tests.graphs import Builder
@@ -10,7 +12,7 @@ from tests.graphs import Builder
 def random_dag(rng):
     b = Builder()
     values = [b.input(4)]
-    for _ in range(rng.randint(4, 16)):
+    for _ in range(rng.randint(4, 24)):
         op = rng.choice(("Add", "Relu", "Identity"))
         values.append(b.op(op, *rng.choices(values, k=2 if op == "Add" else 1)))
     return b.graph()
@@ -22,9 +24,13 @@ def edges_between(graph, groups):
     return [(owner[a], owner[b]) for a, b in made if a is not None and owner[a] != owner[b]]
 
 
-def test_cycles_and_run_order_agree_with_brute_force():
+@pytest.mark.parametrize("long_search", [1, 2, 1024])
+def test_cycles_and_run_order_agree_with_brute_force(monkeypatch, long_search):
+    """With short limits, small graphs take the paths that are meant for large ones."""
+    monkeypatch.setattr(plan, "_LONG_SEARCH", long_search)
+    monkeypatch.setattr(plan, "_SHORT_SEARCH", long_search - 1)
     rng, verdicts = random.Random(0), set()
-    for _ in range(200):
+    for _ in range(120):
         graph = random_dag(rng)
         planner = Planner(graph)
         for _ in range(len(graph.working_nodes)):
@@ -60,6 +66,15 @@ def test_reductions_share_a_kernel_only_over_the_same_rows():
     assert why_illegal(planner, [0, 1, 2], LIMITS["cpu"]) == ""
     assert "different rows" in why_illegal(planner, [0, 1, 3], LIMITS["cpu"])
     assert why_illegal(planner, [1, 3], LIMITS["cpu"]) == "", "parts with no edge have rows of their own"
+
+
+def test_a_very_wide_op_is_refused_unless_its_tensors_are_inner():
+    b = Builder()
+    pieces = b.op("Split", b.input(200, 4), axis=0, sizes=(1,) * 200)
+    b.op("Neg", b.op("Concat", *reversed(pieces), axis=0))
+    planner = Planner(b.graph())
+    assert "its Concat has 201 tensors" in why_illegal(planner, [1, 2], LIMITS["cpu"])
+    assert why_illegal(planner, [0, 1, 2], LIMITS["cpu"]) == ""
 
 
 def test_limits_hold():

@@ -1,5 +1,6 @@
 import pytest
 
+from opgraph.sampler import Sampler
 from rule_export.engine import fuse_all, plan_graph
 from rule_export.parser import parse_rules
 from tests.graphs import Builder
@@ -168,13 +169,11 @@ def test_a_group_that_cannot_be_built_is_planned_again_in_pieces():
 
 @pytest.mark.parametrize("pattern", ["any -> any", "any || any", "Neg(x); Abs(x)"])
 def test_a_value_with_many_readers_costs_each_a_few_samples(pattern, monkeypatch):
-    from rule_export import judge
-
     b = Builder()
     hub = b.op("Exp", b.input(8))
     for at in range(200):
         b.op(("Neg", "Abs")[at % 2], hub)
-    samples, sample_of = [], judge.sample_of
-    monkeypatch.setattr(judge, "sample_of", lambda *args: samples.append(args) or sample_of(*args))
+    samples, sample_of = [], Sampler.sample
+    monkeypatch.setattr(Sampler, "sample", lambda *args: samples.append(args) or sample_of(*args))
     assert planned(b.graph(), rule(pattern, "elements > 1"))
     assert len(samples) < 200 * 15
