@@ -1,4 +1,4 @@
-"""Finds model files and reads them, without their weights."""
+"""Reads model files, without their weights."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import logging
 import os
 import re
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import accumulate
 from pathlib import Path
@@ -14,8 +14,9 @@ from pathlib import Path
 import onnx
 import onnx_ir as ir
 
-from opgraph.errors import FusemineError, ModelError
+from opgraph.errors import ModelError
 from opgraph.external_data import check_locations, keep_only_small
+from opgraph.folders import find_models
 from opgraph.inlining import TOO_DEEP, check_limits, inline_functions
 from opgraph.limits import MAX_BRACKET_DEPTH
 from opgraph.onnx_order import put_in_order
@@ -56,24 +57,6 @@ _NOT_A_BRACKET = re.compile(r'"(?:[^"\\]|\\.?)*+"?|#[^\n]*|[^"#(){}\[\]]+', re.D
 
 # onnx-ir logs the faults that `ModelError` then reports.
 logging.getLogger("onnx_ir").addHandler(logging.NullHandler())
-
-
-def find_models(paths: Iterable[str | os.PathLike[str]]) -> list[Path]:
-    """The files that `paths` name, and the models at any depth in the folders that they name."""
-    found: list[Path] = []
-    for path in map(Path, paths):
-        try:
-            path.stat()
-            if path.is_dir():
-                found += (
-                    p for p in path.rglob("*") if p.suffix.lower() in (_BINARY, _TEXT) and not p.is_dir()
-                )
-            else:
-                found.append(path)
-        except OSError as error:
-            raise FusemineError(f"{path}: {error.strerror}; name a model, or a folder of models") from None
-    once = {os.path.realpath(path): path for path in sorted(found, reverse=True)}
-    return sorted(once.values())
 
 
 def read_model(path: str | os.PathLike[str]) -> ir.Model:

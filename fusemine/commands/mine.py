@@ -4,24 +4,41 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from itertools import islice
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
 
 from fusemine import console, options, shipped
 from fusemine.progress import ProgressLine
 from fusemine.workspace import Workspace
+from opgraph.errors import FusemineError
 
 if TYPE_CHECKING:
-    from discovery.miner import Mining
+    from discovery.miner import Survey
 
 _SHOWN_OPS = 8
 
+Jobs = Annotated[
+    int | None,
+    typer.Option("--jobs", metavar="N", min=0, max=999, help="Models at a time. By default, one a core."),
+]
 
-def mine(workspace: Workspace, models: options.Models = None, dim: options.Dims = None) -> dict[str, Any]:
+
+def mine(
+    workspace: Workspace, models: options.Models = None, dim: options.Dims = None, jobs: Jobs = None
+) -> dict[str, Any]:
     """Find the groups of ops that one kernel could run."""
-    from discovery import miner
+    from discovery.miner import survey
+    from opgraph.folders import find_models
 
-    with ProgressLine() as progress:
-        mining = miner.mine(models or [shipped.ZOO], options.parse_dims(dim), progress=progress)
+    paths, dims = models or [shipped.ZOO], options.parse_dims(dim)
+    if find_models(paths):
+        try:
+            workspace.create()
+        except FusemineError as error:
+            console.note(f"Nothing is cached. {error}")
+    with workspace.cache() as cache, ProgressLine() as progress:
+        mining = survey(paths, dims, cache_dir=cache, progress=progress, jobs=jobs)
     print_mining(mining)
     return {
         "models": len(mining.models),
@@ -33,10 +50,12 @@ def mine(workspace: Workspace, models: options.Models = None, dim: options.Dims 
     }
 
 
-def print_mining(mining: Mining) -> None:
+def print_mining(mining: Survey) -> None:
     skipped = [f"Skipped {bad.reason}" for bad in mining.skipped]
     for remark in (*skipped, *mining.notes, *console.size_notes((), (), mining.defaulted)):
         console.note(remark)
+    if mining.cached:
+        console.note(f"From the cache: {mining.cached:,} of {console.count(len(mining.models), 'model')}.")
     found = (
         f"{console.count(mining.groups, 'distinct group')} in {console.count(len(mining.models), 'model')}"
     )

@@ -98,7 +98,9 @@ def test_mine_skips_bad_files_and_states_default_sizes(tmp_path):
     assert [bad["path"] for bad in found["skipped"]] == ["bad \x1b[2J.onnx"]
     assert "default sizes N=" in done.stderr
     assert "\x1b" not in done.stderr
-    assert not (tmp_path / ".fusemine").exists()
+    again = run(tmp_path, "mine", ".", "--json")
+    assert again.stdout == done.stdout
+    assert "From the cache: 1 of 1 model." in again.stderr
 
 
 def test_reading_an_absent_workspace_needs_no_mlflow_and_makes_none(tmp_path):

@@ -1,8 +1,7 @@
 import onnx
 import pytest
 
-from opgraph.errors import FusemineError
-from opgraph.model_files import ModelError, find_models
+from opgraph.model_files import ModelError
 from opgraph.onnx_in import load
 from tests.opgraph.onnx_runs import parse
 
@@ -11,19 +10,6 @@ RELU = "g (float[2] X) => (float[2] Y) { Y = Relu(X) }"
 
 def serialised(body):
     return parse(f"g (float[2] X) => (float[2] Y) {body}").SerializeToString()
-
-
-def test_finds_models_of_any_case_once_and_in_order(tmp_path):
-    (tmp_path / "deep.onnx").mkdir()
-    for name in ("b.ONNX", "deep.onnx/c.onnxtxt", "a.onnx", "a.onnx.data", "notes.txt"):
-        (tmp_path / name).touch()
-    found = find_models([tmp_path / "b.ONNX", tmp_path])
-    assert found == [tmp_path / name for name in ("a.onnx", "b.ONNX", "deep.onnx/c.onnxtxt")]
-
-
-def test_a_missing_path_is_an_error(tmp_path):
-    with pytest.raises(FusemineError, match="nowhere: No such file"):
-        find_models([tmp_path / "nowhere"])
 
 
 @pytest.mark.parametrize(("line_end", "encoding"), [("\n", "utf-8"), ("\r\n", "utf-16"), ("\r", "utf-8-sig")])

@@ -1,0 +1,109 @@
+"""What mining finds in one graph, as bytes that a worker can send and a cache can hold."""
+
+from __future__ import annotations
+
+import json
+import zlib
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, fields
+
+from discovery.architectures import METADATA_KEY, wiring_of
+from discovery.merges import Place, fusable_nodes, walk
+from opgraph.graph import Graph
+from opgraph.group import Group
+from opgraph.legality import LIMITS, why_illegal
+from opgraph.onnx_in import Imported
+from opgraph.plan import Planner
+from opgraph.sample import Sample
+from opgraph.sampler import Sampler
+from rule_export.decisions import decisions_in
+
+KINDS = ("merges", "patterns", "takeovers")
+
+
+@dataclass(frozen=True)
+class Extract:
+    """The samples stay packed until they are asked for, so counting groups never builds one."""
+
+    architecture: str
+    """As the model's metadata declares it, or ""."""
+    wiring: Sequence[str]
+    dims: Sequence[str]
+    """The symbolic dimensions of the model's inputs."""
+    defaulted: Mapping[str, int]
+    unknown_ops: Mapping[str, int]
+    unknown_shapes: int
+    families: Mapping[str, str]
+    """The family of each merge's group, by the group's key."""
+    packed: bytes
+
+    def to_bytes(self) -> bytes:
+        head = {field.name: getattr(self, field.name) for field in fields(self) if field.name != "packed"}
+        return json.dumps(head).encode() + b"\n" + self.packed
+
+    @staticmethod
+    def from_bytes(data: bytes) -> Extract:
+        head, _, packed = data.partition(b"\n")
+        return Extract(**json.loads(head), packed=packed)
+
+    def samples(self, groups: dict[str, Group]) -> Iterator[tuple[str, Sample, int]]:
+        """Each sample's kind, the sample and its count. `groups` holds those built so far, by key."""
+        body = json.loads(zlib.decompress(self.packed))
+        for key, group in body["groups"].items():
+            if key not in groups:
+                groups[key] = Group.from_json(json.loads(group))
+        for kind in KINDS:
+            for key, parts, count in body[kind]:
+                yield kind, Sample(groups[key], tuple(map(tuple, parts))), count
+
+
+def extract_of(imported: Imported, target: str) -> Extract:
+    """Of a model as it is written."""
+    graph = imported.graph
+    unknown_ops = Counter(node.op for node in graph.nodes if node.opaque.startswith("unknown op"))
+    return Extract(
+        imported.metadata.get(METADATA_KEY, ""),
+        wiring_of(graph),
+        list(imported.dims),
+        dict(imported.defaulted),
+        dict(unknown_ops),
+        sum(node.opaque.startswith("unknown shape") for node in graph.nodes),
+        *_mined(graph, target, takeovers=False),
+    )
+
+
+def optimised_extract(graph: Graph, target: str) -> Extract:
+    """Of a model as ONNX Runtime leaves it. It holds samples alone."""
+    return Extract("", (), (), {}, {}, 0, *_mined(graph, target, takeovers=True))
+
+
+def _mined(graph: Graph, target: str, takeovers: bool) -> tuple[dict[str, str], bytes]:
+    limits, sampler = LIMITS[target], Sampler(graph)
+    merges, largest = walk(graph, limits)
+    alone = []
+    if takeovers:
+        planner = Planner(graph)
+        alone = [at for at in fusable_nodes(graph) if not why_illegal(planner, (at,), limits)]
+    places: dict[str, Iterable[Place]] = {
+        "merges": [*merges, *decisions_in(graph, target)],
+        "patterns": (tuple((at,) for at in group) for group in largest),
+        "takeovers": (((at,),) for at in alone),
+    }
+    groups: dict[str, str] = {}
+    families: dict[str, str] = {}
+    body: dict[str, object] = {"groups": groups}
+    for kind in KINDS:
+        first: dict[object, tuple[str, Place]] = {}
+        counts: Counter[object] = Counter()
+        for sample in map(sampler.sample, places[kind]):
+            group = sample.group
+            if group.key not in groups:
+                groups[group.key] = json.dumps(group.to_json())
+            if kind == "merges" and group.key not in families:
+                families[group.key] = group.family
+            alike = group.key, tuple(sorted(sample.parts))
+            first.setdefault(alike, (group.key, sample.parts))
+            counts[alike] += 1
+        body[kind] = [(*sample, counts[alike]) for alike, sample in first.items()]
+    return families, zlib.compress(json.dumps(body).encode(), 1)
