@@ -35,7 +35,7 @@ _WORTH_KEEPING = 3
 _WORTH_SHARING = 6
 _MOST_SHARING_ROWS = 128
 _MOST_COLUMNS = 512
-_LONGEST_BATCHED_ROW = 384
+_MOST_BATCHED_ELEMENTS = 768
 BATCH_ROWS = 16
 _WORTH_BATCHING = 8
 
@@ -136,6 +136,17 @@ def kept_rows(passes: Iterable[Pass]) -> dict[Expr, Pass]:
     return kept
 
 
+def stored_rows(kept: Mapping[Expr, Pass], lanes: int) -> dict[Expr, Access]:
+    """Kept values that their pass stores in whole vectors anyway, and so need no scratch."""
+    return {
+        expr: store.access
+        for expr, one in kept.items()
+        if isinstance(one.extent, int) and one.extent % lanes == 0
+        for store in one.stores
+        if store.value is expr and store.access.dtype == "f32" and store.access.index.stride(*one.loops) == 1
+    }
+
+
 def common_rows(plan: Schedule, lanes: int) -> dict[Expr, Var]:
     """Costly values that are the same in every row of a task, each with the variable that it runs along."""
     if plan.columns or plan.in_pieces or not plan.rows or plan.blocks.get(row := plan.rows[-1]) == 1:
@@ -185,11 +196,12 @@ def _in_tasks(option: Schedule, divisible: Loops, lanes: int) -> Schedule:
 
 
 def _gains_from_batching(option: Schedule) -> bool:
-    if (
-        option.columns
-        or not option.rows
-        or max(guess(one.extent) for one in option.passes) > _LONGEST_BATCHED_ROW
-    ):
+    if option.columns or not option.rows:
+        return False
+    # A batch's rows of every tensor must stay in the first-level cache from one pass to the next.
+    accesses = (access for one in option.passes if one.loops for access in accesses_of(one))
+    tensors = {access.buffer for access in accesses if option.rows[-1] in access.vars}
+    if max(guess(one.extent) for one in option.passes) * max(len(tensors), 2) > _MOST_BATCHED_ELEMENTS:
         return False
     return any(
         one.totals or work_cost(per_row_values(one), option.rows[-1:]) >= _WORTH_BATCHING

@@ -19,6 +19,7 @@ from kernelgen.c_schedule import (
     common_rows,
     kept_rows,
     per_row_values,
+    stored_rows,
     work_cost,
 )
 from kernelgen.expressions import Writer
@@ -42,6 +43,7 @@ class StageWriter:
         self.prefetched = [access for one in plan.passes for access in prefetches(plan, one)]
         self.bound: set[Var] = set()
         self.kept = {} if plan.columns or plan.in_pieces else kept_rows(plan.passes)
+        self.stored = stored_rows(self.kept, lanes)
         self.row_scratch: dict[Expr, str] = {}
         """For each kept row, its start."""
         self.from_rows: dict[Expr, str] = {}
@@ -84,6 +86,8 @@ class StageWriter:
         count = self.loops.most_steps(self.abreast) if self.abreast else 1
         on_heap = []
         for at, (expr, one) in enumerate(self.kept.items()):
+            if expr in self.stored:
+                continue
             name = f"row{at}"
             if isinstance(one.extent, int):
                 length = str(pitch(one.extent))
@@ -232,9 +236,11 @@ class StageWriter:
         """A pass over one row, whose elements fill the lanes. Gives the names of its totals."""
         var, earlier = self.plan.vectors[one.loops], self.plan.passes[: self.plan.passes.index(one)]
         addresses = {
-            e: f"{self.row_scratch[e]} + {var.name}" for e in self.kept if self.kept[e].loops == one.loops
+            e: address(self.stored[e]) if e in self.stored else f"{self.row_scratch[e]} + {var.name}"
+            for e in self.kept
+            if self.kept[e].loops == one.loops
         }
-        keep = {expr: place for expr, place in addresses.items() if self.kept[expr] is one}
+        keep = {e: place for e, place in addresses.items() if self.kept[e] is one and e not in self.stored}
         self.from_rows = {expr: place for expr, place in addresses.items() if self.kept[expr] in earlier}
         totals = {total: self.out.fresh("total") for total in one.totals}
         for total, name in totals.items():

@@ -62,6 +62,10 @@ SHAPES = {
     "kept row": lambda b: b.op("Softmax", b.op("Add", b.input(70, 197), b.input(197)), axes=(1,)),
     "dynamic kept row": lambda b: b.op("Softmax", b.op("Erf", b.input("N", "L")), axes=(1,)),
     "sum as output": lambda b: with_inner_output(b, b.op("Add", b.input(9, 77), b.input(9, 77)), layer_norm),
+    "sum read back": lambda b: with_inner_output(
+        b, b.op("Add", b.input(35, 96), b.input(35, 96)), layer_norm
+    ),
+    "long sum read back": lambda b: with_inner_output(b, b.op("Erf", b.input(5, 1024)), layer_norm),
     "columns": lambda b: b.op("ReduceSum", b.op("Abs", b.input(37, 1061)), axes=(0,)),
     "column softmax": lambda b: b.op("Softmax", b.input(3, 50, 700), axes=(1,)),
     "outer and inner axes": lambda b: b.op("ReduceMax", b.input(5, 7, 67), axes=(0, 2)),
