@@ -16,6 +16,17 @@ FORMAT = 1
 DEFAULT = Path(".fusemine")
 VARIABLE = "FUSEMINE_WORKSPACE"
 
+_NOT_FOR_GIT = """\
+# Measurements and caches stay on this machine. The library and its history are for git.
+/*.sqlite*
+/cache/
+/mlflow/
+/models.json
+/library.history/*lock
+/library.history/pending
+.*.draft
+"""
+
 
 @dataclass(frozen=True)
 class Workspace:
@@ -52,6 +63,16 @@ class Workspace:
         return self.root / "mlflow"
 
     @property
+    def regression_models(self) -> list[Path] | None:
+        """The files and folders that the gates use in place of the zoo, if the workspace names any."""
+        settings = json.loads(self._marker.read_bytes()) if self._marker.exists() else {}
+        if (paths := settings.get("regression_models")) is None:
+            return None
+        if not (isinstance(paths, list) and all(isinstance(path, str) for path in paths)):
+            raise FusemineError(f"{self._marker}: regression_models should be a list of files and folders")
+        return [self.root / Path(path).expanduser() for path in paths]
+
+    @property
     def _marker(self) -> Path:
         return self.root / "workspace.json"
 
@@ -60,6 +81,8 @@ class Workspace:
             return
         try:
             self.root.mkdir(parents=True, exist_ok=True)
+            if not (ignored := self.root / ".gitignore").exists():
+                ignored.write_text(_NOT_FOR_GIT)
             draft = self._marker.with_suffix(f".{os.getpid()}")
             draft.write_text(json.dumps({"format": FORMAT}) + "\n")
             draft.replace(self._marker)
@@ -82,7 +105,8 @@ class Workspace:
 
     def refuse_as_output(self, path: Path) -> None:
         """Raises if writing `path` would destroy a part of the workspace."""
-        parts = (self.labels, self.plans, self.library, self.mlflow, self._marker)
+        others = (self.library.with_suffix(".history"), self.root / "models.json", self._marker)
+        parts = (self.labels, self.plans, self.library, self.mlflow, *others)
         if any(path.resolve().is_relative_to(part.resolve()) for part in parts):
             raise FusemineError(f"{path}: is a part of the workspace; write to another file")
 

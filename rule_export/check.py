@@ -6,7 +6,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from opgraph.errors import FusemineError
+from opgraph.limits import MAX_RULE_FILE_BYTES
+from opgraph.text_files import read_text
 from rule_export.guards import can_hold, facts_of
 from rule_export.matching import speaks_for
 from rule_export.overlap import overlaps
@@ -59,14 +60,7 @@ def require_valid(text: str, name: str) -> list[Rule]:
 
 
 def _read(path: Path) -> str:
-    try:
-        return path.read_text(encoding="utf-8")
-    except OSError as error:
-        raise FusemineError(
-            f"{path}: cannot read it: {error.strerror}; give the path of a rule file"
-        ) from error
-    except UnicodeDecodeError as error:
-        raise FusemineError(f"{path}: is not UTF-8 text; give a rule file, saved as UTF-8") from error
+    return read_text(path, "a rule file", MAX_RULE_FILE_BYTES)
 
 
 def _report_errors(source: Source, rules: Sequence[Rule]) -> None:

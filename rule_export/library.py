@@ -1,18 +1,31 @@
-"""The library: the approved rules as one text file, with a numbered copy of each version beside it."""
+"""The library: the approved rules as one text file, with each of its versions in a folder beside it."""
 
 from __future__ import annotations
 
 import fcntl
-import json
 import os
-from collections.abc import Collection, Iterable, Iterator, Mapping
-from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
 from datetime import UTC, datetime
 from pathlib import Path
 
 from opgraph.errors import FusemineError
-from rule_export.check import load_rules, require_valid
+from opgraph.limits import MAX_RULE_FILE_BYTES
+from opgraph.text_files import read_text
+from rule_export.check import load_rules
+from rule_export.history import (
+    APPROVE,
+    OUTSIDE,
+    REJECT,
+    ROLLBACK,
+    Version,
+    read_history,
+    read_version,
+    split_record,
+    version_files,
+)
+from rule_export.library_text import edited, revoked_starters
 from rule_export.printer import format_rules
 from rule_export.rules import Rule
 
@@ -29,51 +42,128 @@ class Library:
     def rules(self) -> list[Rule]:
         return load_rules(self.path) if self.path.exists() else []
 
+    def revoked_starters(self) -> set[str]:
+        return revoked_starters(self._text())
+
     def version(self) -> int:
         """The number of the latest change, or 0 before the first."""
-        return max((int(p.stem) for p in self.history.glob("*.rules") if p.stem.isdecimal()), default=0)
+        return _latest(self.versions())
+
+    def versions(self) -> list[Version]:
+        """Oldest first. An edit by hand or a merge is the last, although only the next change stores it."""
+        with ExitStack() as stack:
+            with suppress(OSError):  # Nobody has written here, or nobody may.
+                fcntl.flock(stack.enter_context((self.history / "lock").open()), fcntl.LOCK_SH)
+            stored = self._stored()
+            return [*stored, *self._unstored(stored)]
 
     def change(
-        self, *, add: Iterable[Rule] = (), remove: Collection[str] = (), who: str, why: str, run: str = ""
+        self,
+        *,
+        add: Iterable[Rule] = (),
+        remove: Collection[str] = (),
+        revoke_starters: Collection[str] = (),
+        who: str,
+        why: str,
+        run: str = "",
+        kind: str = "",
     ) -> int:
         """Add rules and remove ids, as one version, whose number is returned.
 
         A rule that is there already stays as it is, and a change that changes nothing makes no version.
         """
+        add = list(add)
+        with self._writing():
+            text = edited(self._text(), str(self.path), add, remove, revoke_starters)
+            return self._commit(text, who, why, run, kind or (APPROVE if add else REJECT))
+
+    def rollback(self, name: str | None, *, who: str, why: str = "") -> int:
+        """Restores a version, by default the one before the last, as a new one. 0 is the empty library."""
+        with self._writing():
+            stored = self._stored()
+            versions = [*stored, *self._unstored(stored)]
+            wanted = _find(versions, name, self.path)
+            try:
+                wanted.rules()
+            except FusemineError as error:
+                raise FusemineError(
+                    f"version {wanted.number} has errors; choose another:\n{error}"
+                ) from error
+            undone = versions[versions.index(wanted) + 1 :] if wanted.number else versions
+            runs = " ".join(dict.fromkeys(run for version in undone for run in version.run.split()))
+            why = ": ".join(filter(None, [f"rolled back to version {wanted.number}", why]))
+            return self._commit(wanted.text, who, why, runs, ROLLBACK)
+
+    @property
+    def _pending(self) -> Path:
+        """The version that is being written. It counts from the moment that the library holds its text."""
+        return self.history / "pending"
+
+    def _text(self) -> str:
+        if not self.path.exists():
+            return format_rules([])
+        return split_record(read_text(self.path, "a rule file", MAX_RULE_FILE_BYTES))[1]
+
+    def _stored(self) -> list[Version]:
+        return read_history(
+            [*version_files(self.history), *([self._pending] if self._is_committed() else [])]
+        )
+
+    def _is_committed(self) -> bool:
+        return self._pending.exists() and read_version(self._pending).text == self._text()
+
+    def _unstored(self, stored: Sequence[Version]) -> list[Version]:
+        if (text := self._text()) == (stored[-1].text if stored else format_rules([])):
+            return []
+        seconds = (self.path if self.path.exists() else self.path.parent).stat().st_mtime
+        why = "edited or merged outside fusemine"
+        return [Version(_latest(stored) + 1, text, _when(seconds), why=why, kind=OUTSIDE).following(stored)]
+
+    @contextmanager
+    def _writing(self) -> Iterator[None]:
         try:
-            with self._locked():
-                before = self.rules()
-                after = _with_added([rule for rule in before if rule.id not in remove], add)
-                if after != before:
-                    self._write(after, {"who": who, "why": why, "run": run})
-                return self.version()
+            self.history.mkdir(parents=True, exist_ok=True)
+            with (self.history / "lock").open("w") as lock:
+                fcntl.flock(lock, fcntl.LOCK_EX)
+                self._settle()
+                try:
+                    yield
+                finally:
+                    # Readers do without it, and the next writer tries again.
+                    with suppress(OSError):
+                        self._settle()
         except OSError as error:
             raise FusemineError(
                 f"{self.path}: cannot write the library: {error.strerror}; "
                 "check the folder's permissions and free space"
             ) from error
 
-    @contextmanager
-    def _locked(self) -> Iterator[None]:
-        self.history.mkdir(parents=True, exist_ok=True)
-        with (self.history / "lock").open("w") as lock:
-            fcntl.flock(lock, fcntl.LOCK_EX)
-            yield
+    def _settle(self) -> None:
+        """Finishes or takes back the last write, which may have been a killed process's."""
+        if self._is_committed():
+            self._pending.replace(self.history / read_version(self._pending).file_name)
+        drafts = [*self.history.glob(".*.draft"), *self.path.parent.glob(f".{self.path.name}.*.draft")]
+        for path in (self._pending, *drafts):
+            path.unlink(missing_ok=True)
 
-    def _write(self, rules: list[Rule], record: Mapping[str, str]) -> None:
-        version = self.version() + 1
-        fields = {"version": version, "when": datetime.now(UTC).isoformat(timespec="seconds"), **record}
-        text = "".join(f"# {key}: {json.dumps(value)}\n" for key, value in fields.items()) + format_rules(
-            rules
-        )
-        require_valid(text, str(self.path))
-        # The copy comes first, so that the library is never at a version that the history lacks.
-        for path in (self.history / f"{version:06}.rules", self.path):
-            write_atomically(path, text)
+    def _commit(self, text: str, who: str, why: str, run: str, kind: str) -> int:
+        versions = self._stored()
+        outside = self._unstored(versions)
+        versions += outside
+        if text == self._text():
+            return _latest(versions)
+        for version in outside:
+            write_atomically(self.history / version.file_name, version.stored)
+        now = _when(datetime.now(UTC).timestamp())
+        version = Version(_latest(versions) + 1, text, now, who, why, run, kind).following(versions)
+        write_atomically(self._pending, version.stored)
+        write_atomically(self.path, text)
+        return version.number
 
 
 def write_atomically(path: Path, text: str) -> None:
-    """A reader sees the old file or the new one, also after a crash."""
+    """A reader sees the old file or the new one, also after a crash. A link to the file stays a link."""
+    path = path.resolve()
     draft = path.with_name(f".{path.name}.{os.getpid()}.draft")
     try:
         with draft.open("w", encoding="utf-8") as file:
@@ -83,15 +173,35 @@ def write_atomically(path: Path, text: str) -> None:
         draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)
+    with suppress(OSError):  # Some file systems cannot sync a folder.
+        folder = os.open(path.parent, os.O_RDONLY)
+        try:
+            os.fsync(folder)
+        finally:
+            os.close(folder)
 
 
-def _with_added(rules: list[Rule], added: Iterable[Rule]) -> list[Rule]:
-    """Two discoveries may give different rules one name. The later then carries its id as well."""
-    by_id = {rule.id: rule for rule in rules}
-    names = {(rule.target, rule.name) for rule in rules}
-    for rule in added:
-        if rule.id not in by_id:
-            name = f"{rule.name}_{rule.id}" if (rule.target, rule.name) in names else rule.name
-            by_id[rule.id] = replace(rule, name=name)
-            names.add((rule.target, name))
-    return list(by_id.values())
+def _latest(versions: Sequence[Version]) -> int:
+    return versions[-1].number if versions else 0
+
+
+def _when(seconds: float) -> str:
+    return datetime.fromtimestamp(seconds, UTC).isoformat(timespec="seconds")
+
+
+def _find(versions: Sequence[Version], name: str | None, path: Path) -> Version:
+    known = [Version(0, format_rules([]), _when(0)), *versions]
+    if name is None:
+        if not versions:
+            raise FusemineError(f"{path}: has no versions, so there is nothing to roll back")
+        return known[-2]
+    given = name.strip().lower().removeprefix("v")
+    given = given.lstrip("0") or given[:1]
+    found = {version.name: version for version in known if given in (str(version.number), version.name)}
+    if not found:
+        raise FusemineError(
+            f"{path}: has no version {name!r}; give 0 to {_latest(versions)}, as in `rules log`"
+        )
+    if len(found) > 1:
+        raise FusemineError(f"{path}: merged branches each have a version {given}; give {' or '.join(found)}")
+    return next(iter(found.values()))
