@@ -21,6 +21,7 @@ from ort_backend.feeds import inputs_of
 from ort_backend.isolation import isolated
 from ort_backend.library import op_prefix
 from ort_backend.optimised import is_loadable, loadable, optimised_structure, read_proto
+from ort_backend.room import room_to_run
 from ort_backend.sessions import Feeds, Level, RuntimeRefusal, open_session, run, session_options
 from ort_backend.timing import Runner
 from ort_backend.weights import absent_files, drawn_by_use, gather_weights, save_with_weights
@@ -95,7 +96,9 @@ def node_times_us(path: Path, dims: Mapping[str, int], cache_dir: Path, threads:
 
 def seeded_feeds(path: Path, dims: Mapping[str, int], given_file: Path | None = None, seed: int = 0) -> Feeds:
     graph = import_model(read_model(path), dims, symbolic=True).graph
-    inputs = inputs_of(path, read_proto(path).graph, graph, given_file)
+    proto = read_proto(path)
+    inputs = inputs_of(path, proto.graph, graph, given_file)
+    room_to_run(path, proto, inputs.sizes)
     return inputs.feeds(inputs.sizes, seed)
 
 

@@ -9,8 +9,9 @@ import numpy as np
 from onnx import ModelProto, NodeProto
 
 from gpu_profiler.inputs import glance
+from opgraph.protos import nested_nodes
 from opgraph.tensors import Array
-from ort_backend.protos import names_read, nested_nodes
+from ort_backend.protos import names_read
 
 _TOLERANCE = {"float16": (4e-3, 1e-4), "float32": (1e-4, 1e-6), "float64": (1e-4, 1e-6)}
 """Relative to an element plus its tensor's usual size, and absolute. Other types must be equal."""

@@ -11,8 +11,9 @@ from onnx import ModelProto, TensorProto
 
 from kernelgen.packing import Packing
 from opgraph.folds import Fold
+from opgraph.protos import all_nodes, all_tensors
 from opgraph.tensors import Array
-from ort_backend.protos import all_nodes, all_tensors, names_read
+from ort_backend.protos import names_read
 from ort_backend.weights import appended, read_tensor
 
 

@@ -13,10 +13,11 @@ from kernelgen.packing import Packing
 from opgraph.graph import Graph
 from opgraph.group import Cut
 from opgraph.onnx_types import DTYPE_CODES
+from opgraph.protos import all_nodes, refill
 from opgraph.tensors import TensorType
 from ort_backend.block_check import block_check
 from ort_backend.library import DOMAIN_PREFIX, FusedOp
-from ort_backend.protos import all_nodes, drop_unneeded, refill
+from ort_backend.protos import drop_unneeded
 from ort_backend.sessions import NCHWC_DOMAIN, nchwc_block
 
 _FIRST_IR_WITH_FUNCTIONS = 8
