@@ -4,32 +4,63 @@ from __future__ import annotations
 
 import os
 import warnings
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from pathlib import Path
 
-from discovery.review.queue import APPROVED, REJECTED, Entry, read_queue, record_decision
+from discovery.gates.results import GateResult, all_passed
+from discovery.review.queue import (
+    APPROVED,
+    PENDING,
+    REJECTED,
+    REVOKED,
+    Entry,
+    record_decision,
+    record_gates,
+    set_tags,
+)
 from discovery.review.store import Store
-from fusemine import shipped
 from fusemine.console import count
+from fusemine.deciding import Decision, Warn, admit, held_back, revoke, update_library, user
+from fusemine.starter import starter_rules
+from fusemine.tags import WHO_TAG, WHY_TAG, last_changes
 from fusemine.workspace import Workspace
 from opgraph.errors import FusemineError
 from rule_export import check
+from rule_export.history import REVOKE, ROLLBACK
 from rule_export.library import Library
 from rule_export.rules import Rule
 
-Warn = Callable[[str], None]
+__all__ = [
+    "Listed",
+    "RulesInUse",
+    "Warn",
+    "approved_rules",
+    "decide",
+    "decided",
+    "find_rules",
+    "list_rules",
+    "load_rules",
+    "revoke",
+    "rules_in_use",
+    "update_library",
+]
 
 
 @dataclass(frozen=True)
 class Listed:
     rule: Rule
     status: str
+    """`approved` only once it is in the library. While a gate holds it back, it is `pending`."""
     metrics: Mapping[str, float]
     runs: tuple[str, ...]
     """Its MLflow runs. A rule that came with the library's file has none."""
     outdated: str = ""
     """Why the last discovery no longer proposes it."""
+    gates: tuple[GateResult, ...] = ()
+    revoked_at: float = 0
+    """Seconds since 1970."""
 
 
 @dataclass(frozen=True)
@@ -60,25 +91,29 @@ def rules_in_use(
         rules = check.load_rules(rules_file)
         return RulesInUse(tuple(rules), (), f"{count(len(rules), 'rule')} from {rules_file}")
     rules = approved_rules(workspace, warn)
-    files = sorted(shipped.RULES.glob("*.rules")) if starter else []
-    beneath = tuple(rule for file in files for rule in check.load_rules(file))
+    revoked = Library(workspace.library).revoked_starters()
+    beneath = tuple(rule for rule in (starter_rules() if starter else ()) if rule.id not in revoked)
     layers = (
         f"{count(len(rules), 'approved rule')} from the library, and {count(len(beneath), 'starter rule')}"
     )
     return RulesInUse(tuple(rules), beneath, layers)
 
 
-def list_rules(workspace: Workspace, warn: Warn) -> list[Listed]:
-    """The queue, best first, and then any rules that only the library has."""
-    entries = update_library(workspace, warn)
-    library = {rule.id: rule for rule in Library(workspace.library).rules()}
+def list_rules(workspace: Workspace, warn: Warn, gates: bool = True) -> list[Listed]:
+    """The queue, best first, and then any rules that only the library or its history has."""
+    entries = update_library(workspace, warn, gates)
+    library = Library(workspace.library)
+    held = {rule.id: rule for rule in library.rules()}
+    revoked = {item.rule.id: item for item in _revoked(library) if item.rule.id not in held}
     listed = []
     for entry in entries:
-        if entry.id in library:
-            listed.append(Listed(library.pop(entry.id), APPROVED, entry.metrics, entry.runs, entry.outdated))
+        revoked_at = revoked.pop(entry.id).revoked_at if entry.id in revoked else 0
+        if entry.id in held:
+            listed.append(_listed(entry, held.pop(entry.id), APPROVED))
         elif entry.rule:
-            listed.append(Listed(entry.rule, entry.status, entry.metrics, entry.runs, entry.outdated))
-    return [*listed, *(Listed(rule, APPROVED, {}, ()) for rule in library.values())]
+            status = PENDING if entry.status == APPROVED else entry.status
+            listed.append(_listed(entry, entry.rule, status, revoked_at * (status == REVOKED)))
+    return [*listed, *(Listed(rule, APPROVED, {}, ()) for rule in held.values()), *revoked.values()]
 
 
 def find_rules(listed: Sequence[Listed], prefixes: Iterable[str]) -> list[Listed]:
@@ -98,41 +133,53 @@ def find_rules(listed: Sequence[Listed], prefixes: Iterable[str]) -> list[Listed
     return list(found.values())
 
 
-def decide(workspace: Workspace, prefixes: Iterable[str], status: str, warn: Warn) -> list[Rule]:
-    """Approves or rejects all the rules, or none."""
-    chosen = find_rules(list_rules(workspace, warn), prefixes)
+def decided(
+    workspace: Workspace, prefixes: Iterable[str], status: str, warn: Warn, reason: str = ""
+) -> list[Listed]:
+    """Records the decision for all the rules, or for none. Gives them as they stand after the gates."""
+    chosen = find_rules(list_rules(workspace, lambda _: None, gates=False), prefixes)
+    store, library = Store(workspace.mlflow), Library(workspace.library)
+    who, why = user(), reason or f"{status} on the command line"
     # The tags come first: if this is cut short, the next command brings the library into line with them.
-    if runs := [run for item in chosen for run in item.runs]:
-        record_decision(Store(workspace.mlflow), runs, status)
-    rules = [item.rule for item in chosen]
-    Library(workspace.library).change(
-        add=rules if status == APPROVED else (),
-        remove={rule.id for rule in rules if status == REJECTED},
-        who=os.environ.get("USER", ""),
-        why=f"{status} on the command line",
-        run=" ".join(runs),
-    )
-    return rules
+    if runs := [run for item in chosen if item.status != status for run in item.runs]:
+        set_tags(store, runs, {WHO_TAG: who, WHY_TAG: why})
+        if status == APPROVED:
+            record_gates(store, runs, ())
+    if all_runs := [run for item in chosen for run in item.runs]:
+        record_decision(store, all_runs, status)
+    results = {}
+    if status == REJECTED:
+        library.change(remove={item.rule.id for item in chosen}, who=who, why=why, run=" ".join(all_runs))
+        if taken_out := [run for item in chosen if item.status == APPROVED for run in item.runs]:
+            set_tags(store, taken_out, {WHO_TAG: None, WHY_TAG: None})
+    else:
+        unqueued = (item for item in chosen if not item.runs and item.status != APPROVED)
+        results = admit(workspace, [Decision(item.rule, who, why) for item in unqueued], warn)
+    for rule_id, gates in results.items():
+        if not all_passed(gates):
+            warn(held_back(workspace, rule_id, gates))
+    now = {item.rule.id: item for item in list_rules(workspace, warn)}
+    after = (now.get(item.rule.id, replace(item, status=status)) for item in chosen)
+    return [replace(item, gates=results.get(item.rule.id, item.gates)) for item in after]
 
 
-def update_library(workspace: Workspace, warn: Warn) -> list[Entry]:
-    """Picks up new decisions from MLflow, and gives the queue."""
-    entries = read_queue(Store(workspace.mlflow))
-    for entry in entries:
-        for problem in entry.problems:
-            warn(problem)
-    library = Library(workspace.library)
-    held = {rule.id for rule in library.rules()} if entries else set()
-    approved = [
-        entry for entry in entries if entry.status == APPROVED and entry.rule and entry.id not in held
-    ]
-    rejected = [entry for entry in entries if entry.status == REJECTED and entry.id in held]
-    if approved or rejected:
-        library.change(
-            add=[entry.rule for entry in approved if entry.rule],
-            remove={entry.id for entry in rejected},
-            who="MLflow",
-            why="decided by the tag review",
-            run=" ".join(run for entry in (*approved, *rejected) for run in entry.runs),
-        )
-    return entries
+def decide(workspace: Workspace, prefixes: Iterable[str], status: str, warn: Warn) -> list[Rule]:
+    return [item.rule for item in decided(workspace, prefixes, status, warn) if item.status == status]
+
+
+def _listed(entry: Entry, rule: Rule, status: str, revoked_at: float = 0) -> Listed:
+    return Listed(rule, status, entry.metrics, entry.runs, entry.outdated, entry.gates, revoked_at)
+
+
+def _revoked(library: Library) -> Iterator[Listed]:
+    """The rules that a revocation or a rollback took out, as they entered."""
+    versions = library.versions()
+    changes, starters = last_changes(versions), library.revoked_starters()
+    out = {key for key, last in changes.items() if key in last.removed and last.kind in (REVOKE, ROLLBACK)}
+    rules = {rule.id: rule for rule in (starter_rules() if starters else ()) if rule.id in starters}
+    for version in versions:
+        if not out.isdisjoint(version.added):
+            with suppress(FusemineError):
+                rules |= {rule.id: rule for rule in version.rules() if rule.id in out}
+    for key, rule in rules.items():
+        yield Listed(rule, REVOKED, {}, (), revoked_at=changes[key].seconds if key in changes else 0)

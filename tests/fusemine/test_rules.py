@@ -1,34 +1,63 @@
 import json
-import re
-import signal
-import socket
-import urllib.request
+import shutil
 from dataclasses import replace
-from urllib.parse import urlsplit
 
 import pytest
 
 import fusemine
-from discovery.review.queue import read_queue
+from discovery.review.queue import read_queue, set_tags
 from discovery.review.store import Store
-from fusemine import rulebook
-from fusemine.commands import export, rules
+from fusemine import gating, rulebook, shipped
+from fusemine.commands import export, library, rules
+from fusemine.starter import starter_rules
 from fusemine.workspace import Workspace
 from rule_export.library import Library
 from rule_export.printer import format_rule, format_rules
 from rule_export.rules import Condition
+from tests.discovery.gates.small import gate_on_a_small_model, rule
 from tests.discovery.review.made_up import RULES, filled_store, set_tag
-from tests.fusemine.running import error_of, run, start
+from tests.fusemine.running import run, start
 
 FIRST, SECOND, THIRD = RULES
 
 
+@pytest.fixture(scope="module")
+def cache(tmp_path_factory):
+    return tmp_path_factory.mktemp("cache")
+
+
 @pytest.fixture
-def workspace(tmp_path):
+def workspace(tmp_path, cache, monkeypatch):
+    monkeypatch.setattr(shipped, "LABELS", tmp_path)
+    monkeypatch.setenv("GIT_AUTHOR_NAME", "Ada")
     made = Workspace.at(tmp_path / "my wörk")
-    made.create()
+    gate_on_a_small_model(made)
+    (made.root / "cache").symlink_to(cache)
     filled_store(made.mlflow)
     return made
+
+
+def approve(workspace, *ids, reason=""):
+    [decided] = library.approve(workspace, list(ids), reason)
+    return decided
+
+
+def entry(workspace, rule_id):
+    return next(each for each in read_queue(Store(workspace.mlflow)) if each.id == rule_id)
+
+
+def tag(workspace, rule_id, **tags):
+    set_tags(Store(workspace.mlflow), entry(workspace, rule_id).runs, tags)
+
+
+def held(workspace):
+    return [each.id for each in rulebook.approved_rules(workspace, lambda _: None)]
+
+
+def exported(workspace):
+    path = workspace.root.with_name("out.rules")
+    export.export(workspace, "rules", path)
+    return path.read_bytes()
 
 
 def statuses(workspace):
@@ -36,27 +65,41 @@ def statuses(workspace):
 
 
 def test_nothing_is_approved_until_someone_decides(workspace):
-    assert rules.list_(workspace) == [
-        {"id": r.id, "status": "pending", "text": format_rule(r)} for r in RULES
-    ]
+    listed = [(item["id"], item["status"], item["text"]) for item in rules.list_(workspace)]
+    assert listed == [(r.id, "pending", format_rule(r)) for r in RULES]
     assert fusemine.load_rules(workspace=workspace.root) == []
 
 
-def test_approval_by_prefix_reaches_mlflow_and_both_exports(workspace, tmp_path):
-    rules.approve(workspace, [FIRST.id[:6].upper(), THIRD.id])
-    assert [entry.status for entry in read_queue(Store(workspace.mlflow))] == statuses(workspace)
-    assert export.export(workspace, "rules", tmp_path / "out.rules") == {"rules": 2}
-    assert fusemine.load_rules(tmp_path / "out.rules") == [FIRST, THIRD]
-    export.export(workspace, "json", tmp_path / "out.json")
-    exported = json.loads((tmp_path / "out.json").read_text())["rules"]
-    assert [rule["id"] for rule in exported] == [FIRST.id, THIRD.id]
-    assert rules.show(workspace, THIRD.id)["status"] == "approved"
+def test_approve_export_roll_back_export_gives_the_earlier_bytes(workspace):
+    [first] = approve(workspace, SECOND.id[:6].upper(), reason="looks right")
+    assert [(g["name"], g["passed"]) for g in first["gates"]] == [
+        ("approval", True),
+        ("regression", True),
+        ("coverage", True),
+    ]
+    earlier = exported(workspace)
+    approve(workspace, (later := edit(workspace, FIRST, "recompute <= 1")))
+    assert exported(workspace) != earlier
+    assert library.rollback(workspace, "1", "too soon")["removed"] == (later,)
+    assert exported(workspace) == earlier
+    assert statuses(workspace) == ["revoked", "pending", "approved", "pending"]
+    log = library.log(workspace)
+    assert [(v["version"], v["who"], v["why"]) for v in log] == [
+        (1, "Ada", "looks right"),
+        (2, "Ada", "approved on the command line"),
+        (3, "Ada", "rolled back to version 1: too soon"),
+    ]
+    assert [v["run"] for v in log] == [entry(workspace, each).runs[0] for each in (SECOND.id, later, later)]
+
+
+def edit(workspace, original, guard):
+    return library.edit(workspace, original.id, guard)["id"]
 
 
 @pytest.mark.parametrize("bad", ["nonsense", ""])
 def test_one_bad_id_changes_nothing(workspace, bad):
     with pytest.raises(fusemine.FusemineError, match="no rule has the id"):
-        rules.approve(workspace, [FIRST.id, bad])
+        approve(workspace, FIRST.id, bad)
     assert statuses(workspace) == ["pending"] * 3
 
 
@@ -81,10 +124,103 @@ def test_the_library_follows_the_tags(workspace):
     assert Library(workspace.library).version() == 2
 
 
+def test_old_tags_do_not_undo_a_rollback_and_new_ones_count(workspace):
+    tag(workspace, SECOND.id, review="approved", reviewer="Grace", reason="seen in production")
+    assert held(workspace) == [SECOND.id]
+    # As a colleague's rollback arrives through git: nothing tells MLflow.
+    Library(workspace.library).rollback("0", who="Grace")
+    assert held(workspace) == []
+    assert entry(workspace, SECOND.id).status == "revoked"
+    tag(workspace, SECOND.id, review=" APPROVED ")
+    assert held(workspace) == [SECOND.id]
+    tag(workspace, SECOND.id, review="rejected")
+    assert held(workspace) == []
+    Library(workspace.library).rollback(None, who="Grace")
+    assert held(workspace) == [SECOND.id]
+    first, _, third, *_ = Library(workspace.library).versions()
+    assert (first.who, first.why, third.why) == ("Grace", "seen in production", "approved in MLflow")
+
+
+@pytest.mark.slow
+def test_a_rule_that_is_deleted_by_hand_stays_out(workspace):
+    approve(workspace, SECOND.id)
+    workspace.library.write_text(format_rules([]))
+    assert held(workspace) == []
+    approve(workspace, SECOND.id)
+    assert [version["kind"] for version in library.log(workspace)] == ["approve", "outside", "approve"]
+
+
+def test_a_failed_gate_says_why_in_mlflow_and_runs_again_only_when_asked(workspace, monkeypatch, capsys):
+    idle = edit(workspace, SECOND, "dtype == f16")
+    monkeypatch.setattr(shipped, "RULES", workspace.root.parent)
+    runs, run_gates = [], gating.run_gates
+    monkeypatch.setattr(gating, "run_gates", lambda *given: runs.append(1) or run_gates(*given))
+    with pytest.raises(fusemine.FusemineError, match="no rule passed"):
+        approve(workspace, idle)
+    assert "coverage failed: it adds nothing" in capsys.readouterr().err
+    assert "it adds nothing" in entry(workspace, idle).tags["mlflow.note.content"]
+    assert (statuses(workspace), len(runs)) == (["pending"] * 4, 1)
+    tag(workspace, idle, gates=None)
+    assert (held(workspace), len(runs)) == ([], 2)
+
+
+def test_an_approval_waits_for_a_compiler(workspace, monkeypatch):
+    set_tag(Store(workspace.mlflow), SECOND, "approved")
+    with monkeypatch.context() as without, pytest.warns(UserWarning, match="(?s)set CC.*approval is kept"):
+        without.setenv("CC", "no-such-compiler")
+        assert fusemine.load_rules(workspace=workspace.root) == []
+    assert held(workspace) == [SECOND.id]
+
+
+@pytest.mark.slow
+def test_an_edit_in_mlflow_needs_its_own_approval_and_then_replaces_the_rule(workspace, capsys):
+    tag(workspace, SECOND.id, review="approved", guard="dtype = f32")
+    assert len(statuses(workspace)) == 3
+    assert "The MLflow tag guard changed nothing" in capsys.readouterr().err
+    tag(workspace, SECOND.id, guard="dtype == f32")
+    edited = rule("any", "Mul(x, Sigmoid(x))", "dtype == f32").id
+    assert held(workspace) == [SECOND.id]
+    assert entry(workspace, edited).status == "pending"
+    tag(workspace, edited, review="approved")
+    assert held(workspace) == held(workspace) == [edited]
+    assert entry(workspace, SECOND.id).status == "revoked"
+
+
+@pytest.mark.slow
+def test_a_revoked_rule_stays_out_until_it_is_approved_again(workspace):
+    approve(workspace, SECOND.id)
+    assert rulebook.revoke(workspace, {SECOND.id: "it lost 12 labels"}, pytest.fail) == 2
+    assert statuses(workspace) == ["pending", "revoked", "pending"]
+    assert "it lost 12 labels" in library.log(workspace)[-1]["why"]
+    shutil.rmtree(workspace.mlflow)
+    [item] = rulebook.list_rules(workspace, pytest.fail)
+    assert (item.rule, item.status, item.revoked_at > 0) == (SECOND, "revoked", True)
+    assert approve(workspace, SECOND.id)[0]["status"] == "approved"
+
+
+@pytest.mark.slow
+def test_two_commands_at_once_run_the_gates_once(workspace):
+    set_tag(Store(workspace.mlflow), SECOND, "approved")
+    both = [start(workspace.root, "export", "--json", "--workspace", ".") for _ in range(2)]
+    outs, errs = zip(*(process.communicate() for process in both), strict=True)
+    assert [json.loads(out)["rules"] for out in outs] == [1, 1]
+    assert "".join(errs).count("Running the gates") == 1
+
+
+def test_a_revoked_starter_rule_is_not_used_until_that_is_rolled_back(tmp_path):
+    workspace, starter = Workspace.at(tmp_path), starter_rules()[0]
+    rulebook.revoke(workspace, {starter.id: "it lost"}, pytest.fail)
+    assert starter not in rulebook.rules_in_use(workspace).starter
+    assert statuses(workspace) == ["revoked"]
+    library.rollback(workspace)
+    assert starter in rulebook.rules_in_use(workspace).starter
+    assert statuses(workspace) == []
+
+
 def test_a_library_without_a_store_is_listed_and_can_lose_a_rule(tmp_path):
     workspace = Workspace.at(tmp_path)
     workspace.library.write_text(format_rules(RULES))
-    rules.reject(workspace, [FIRST.id])
+    library.reject(workspace, [FIRST.id])
     assert [item["id"] for item in rules.list_(workspace)] == [SECOND.id, THIRD.id]
     assert not workspace.mlflow.exists()
 
@@ -97,35 +233,3 @@ def test_check_places_an_error_and_fails_with_one_json_value(tmp_path):
     assert done.returncode == 1
     assert "bad.rules:5:12: unknown feature 'byte_saved'" in done.stderr
     assert [(p["line"], p["column"]) for p in json.loads(done.stdout)["problems"]] == [(5, 12)]
-
-
-def test_a_busy_port_is_a_message(workspace):
-    with socket.create_server(("127.0.0.1", 0)) as busy:
-        port = busy.getsockname()[1]
-        said = error_of(workspace.root, "review", "--workspace", ".", "--port", port)
-    assert f"port {port}: address already in use" in said
-
-
-def test_an_approval_on_the_served_queue_reaches_the_library(workspace, tmp_path):
-    run_id = read_queue(Store(workspace.mlflow))[1].runs[0]
-    server = start(tmp_path, "review", "--port", 0, FUSEMINE_WORKSPACE=str(workspace.root))
-    try:
-        address = urlsplit(next(filter(re.compile("http://").search, server.stdout)).strip())
-        assert address.hostname == "127.0.0.1"
-        assert "viewStateShareKey=review" in address.fragment
-        request = urllib.request.Request(
-            f"http://{address.netloc}/ajax-api/2.0/mlflow/runs/set-tag",
-            json.dumps({"run_id": run_id, "key": "review", "value": "approved"}).encode(),
-            {"Content-Type": "application/json"},
-        )
-        urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request, timeout=120).close()
-    finally:
-        server.send_signal(signal.SIGTERM)
-        out, err = server.communicate(timeout=60)
-    assert (server.returncode, err) == (0, "")
-    assert "1 approved, 2 pending" in out
-    assert f"export --workspace '{workspace.root}'" in out
-    assert Library(workspace.library).rules() == [SECOND]
-    assert list(tmp_path.iterdir()) == [workspace.root]
-    with pytest.raises(ConnectionRefusedError):
-        socket.create_connection((address.hostname, address.port))

@@ -1,0 +1,160 @@
+"""Verifies and times changes on this device."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from discovery.evaluation.store import PlanStore, Timed
+from discovery.gates.changes import Change, Model, Side
+from discovery.gates.effects import Effect
+from discovery.progress import Progress, silent
+from gpu_profiler.batches import LABELLING, BatchRunner, Budget, Caps
+from gpu_profiler.device import Device, KernelFault
+from gpu_profiler.labels import TIE_MARGIN, Timing
+from gpu_profiler.measurement import Measurement, Outcome, Refusal
+from gpu_profiler.staleness import generator_hash, versions_of
+from gpu_profiler.timer_lock import timer_lock
+from gpu_profiler.trial import Step, Trial
+from opgraph.errors import FusemineError
+from opgraph.group import digest
+
+ATTEMPTS = 3
+"""Each is in a process of its own, since a repeat moves a time by more than one timing's rounds show."""
+
+_CAPS = Caps(LABELLING.host_bytes, 4 * LABELLING.work)
+_WRONG = ("mismatch", "crash", "hang")
+"""After any other fault `apply` leaves the group unfused."""
+
+
+@dataclass(frozen=True)
+class _TwoPlans(Trial):
+    """The unfused side is a plan too, and so may take ops over."""
+
+    unfused_takeovers: frozenset[int] = frozenset()
+
+    @cached_property
+    def unfused_steps(self) -> tuple[Step, ...]:
+        return tuple(self._step(part, not self.unfused_takeovers.isdisjoint(part)) for part in self.unfused)
+
+
+class DeviceTimer:
+    """`store` keeps the timings that were no loss, for as long as the kernels and the tools stay the same."""
+
+    def __init__(
+        self, device: Device[Any], store: PlanStore, cache_dir: Path, progress: Progress = silent
+    ) -> None:
+        self._device, self._store, self._cache_dir, self._progress = device, store, cache_dir, progress
+        self._tools = digest(dict(versions_of(device))), generator_hash()
+        self._attempts: dict[Change, list[Timing | KernelFault | Refusal]] = {}
+        self._model_us: dict[Model, float] = {}
+
+    @property
+    def method(self) -> str:
+        return f"verified and timed on {self._device.info}"
+
+    def effects(self, changes: Collection[Change], confirmed: bool = False) -> Mapping[Change, Effect]:
+        for change in changes:
+            if change not in self._attempts:
+                self._attempts[change] = list(self._stored(change))
+        for attempt in range(ATTEMPTS):
+            due = (c for c in dict.fromkeys(changes) if len(self._attempts[c]) == attempt)
+            self._measure([c for c in due if not attempt or self._is_in_doubt(c, confirmed)], attempt)
+        return {change: self._effect(change) for change in changes}
+
+    def model_us(self, model: Model) -> float:
+        from ort_backend.benching import node_times_us  # Loads ONNX Runtime.
+
+        if model not in self._model_us:
+            try:
+                with timer_lock(self._device.lock_name):
+                    times_us = node_times_us(
+                        model.path, model.dims, self._cache_dir, self._device.info.threads
+                    )
+            except FusemineError:
+                times_us = {}
+            self._model_us[model] = sum(times_us.values())
+        return self._model_us[model]
+
+    def _is_in_doubt(self, change: Change, confirmed: bool) -> bool:
+        *earlier, last = self._attempts[change]
+        if isinstance(last, KernelFault):
+            # A busy machine can cause these.
+            return last.kind in ("crash", "hang", "out_of_memory") and not earlier
+        return confirmed and isinstance(last, Timing) and last.verdict != "win"
+
+    def _effect(self, change: Change) -> Effect:
+        attempts = self._attempts[change]
+        faults = [each for each in attempts if isinstance(each, KernelFault)]
+        timings = [each for each in attempts if isinstance(each, Timing)]
+        others = "the fused side" if _is_reversed(change) else "the unfused side"
+        for fault in faults:
+            is_sure = fault.kind == "mismatch" or not timings
+            if fault.kind in _WRONG and is_sure and not fault.message.startswith(others):
+                return Effect(wrong=str(fault).partition("\n")[0])
+        if not timings:
+            last = attempts[-1]
+            return Effect(
+                unchecked=(last.reason if isinstance(last, Refusal) else str(last)).partition("\n")[0]
+            )
+        return effect_of(timings)
+
+    def _measure(self, changes: Sequence[Change], attempt: int) -> None:
+        left = set(changes)
+
+        def keep(change: Change, outcome: Outcome) -> None:
+            left.remove(change)
+            words = "timing again" if attempt else "verifying and timing"
+            self._progress("gates", len(changes) - len(left), len(changes), f"{words} {len(changes)} matches")
+            if not isinstance(outcome, Measurement):
+                self._attempts[change].append(outcome)
+                return
+            timing = outcome.timing
+            if _is_reversed(change):
+                timing = replace(
+                    timing, fused_rounds_us=timing.unfused_rounds_us, unfused_rounds_us=timing.fused_rounds_us
+                )
+            self._attempts[change].append(timing)
+            if timing.verdict != "loss":
+                self._store.add(self._device.info, _key(change), Timed((), 0, timing, "", *self._tools))
+
+        if changes:
+            runner = BatchRunner(self._device, Budget(float("inf")), keep, _CAPS)
+            runner.run((change, _trial(change)) for change in changes)
+
+    def _stored(self, change: Change) -> Iterable[Timing]:
+        found = self._store.timings(self._device.info, _key(change))
+        return (timed.timing for timed in found if (timed.versions, timed.generator) == self._tools)
+
+
+def effect_of(timings: Sequence[Timing]) -> Effect:
+    """The best timing counts. It is a loss only if all are slower, and most of them beyond their noise."""
+    best = max(timings, key=lambda timing: timing.speedup)
+    losses = sum(timing.verdict == "loss" for timing in timings)
+    is_loss = best.speedup < 1 / (1 + TIE_MARGIN) and 2 * losses > len(timings)
+    counts = is_loss or best.speedup > 1 + TIE_MARGIN
+    return Effect(best.unfused_us, best.unfused_us - best.fused_us if counts else 0)
+
+
+def _is_reversed(change: Change) -> bool:
+    """A trial's fused side is the one with fewer of the vendor's calls, which after a veto is `before`."""
+
+    def vendor_calls(side: Side) -> int:
+        return sum(len(part) == 1 for part in side.parts) - len(side.takeovers)
+
+    return vendor_calls(change.after) > vendor_calls(change.before)
+
+
+def _trial(change: Change) -> Trial:
+    fused, unfused = (change.before, change.after) if _is_reversed(change) else (change.after, change.before)
+    if len(change.group.working_nodes) == 1:
+        return Trial(change.group, fused.parts, ())
+    return _TwoPlans(change.group, fused.parts, unfused.parts, fused.takeovers, unfused.takeovers)
+
+
+def _key(change: Change) -> str:
+    sides = [[side.parts, sorted(side.takeovers)] for side in (change.before, change.after)]
+    return digest([change.group.key, sides])

@@ -1,0 +1,118 @@
+"""Scores a rule that a person wrote or edited, on the labels at hand."""
+
+from __future__ import annotations
+
+import math
+import statistics
+from collections.abc import Sequence
+from dataclasses import replace
+
+from discovery.basis import Basis
+from discovery.dataset import label_table
+from discovery.gates.labelled import Labelled
+from discovery.judging import kind_of
+from discovery.miner import Mined
+from discovery.results import Candidate
+from featurize import features_of
+from featurize.registry import FEATURES
+from gpu_profiler.labels import Label
+from opgraph.errors import FusemineError
+from rule_export.check import require_valid
+from rule_export.printer import format_rule
+from rule_export.problems import RuleError
+from rule_export.rules import Evidence, Range, Rule
+
+NO_GUARD = "none"
+
+_SIZE = "bytes_moved"
+_LEAST_WEIGHT = 0.05
+
+
+def with_guard(rule: Rule, guard: str) -> Rule:
+    """Raises `FusemineError` unless `guard` is a guard for this rule and nothing more. It may be `none`."""
+    bare = replace(rule, guard=(), evidence=None)
+    words = guard.split()
+    if words[:1] == ["guard"]:
+        del words[0]
+    if " ".join(words).lower() in ("", NO_GUARD):
+        return replace(rule, guard=())
+    try:
+        found = require_valid(
+            f"{format_rule(bare).removesuffix('}')}guard {' '.join(words)}\n}}", "the guard"
+        )
+    except RuleError as error:
+        raise FusemineError("\n".join(f"{p.message}\n{p.excerpt}" for p in error.problems)) from error
+    if [replace(each, guard=()) for each in found] != [bare]:
+        raise FusemineError("it holds more than a guard; give only conditions, joined by 'and'")
+    return replace(rule, guard=found[0].guard)
+
+
+def scored(rule: Rule, labelled: Labelled) -> Candidate:
+    """With the evidence of the labels that it matches. A veto, or a rule that matches none, has none."""
+    labels = list(labelled.matched(replace(rule, evidence=None)).values())
+    fuses = rule.rewrite != "keep"
+    rule = replace(rule, evidence=_evidence(rule, labels) if labels and fuses else None)
+    kind = kind_of(rule)
+    speedups = [_speedup(label) if fuses else 1 / _speedup(label) for label in labels]
+    peaks = [
+        x.fused_peak_bytes / x.unfused_peak_bytes
+        for x in labels
+        if x.fused_peak_bytes and x.unfused_peak_bytes
+    ]
+    mined = (
+        Mined(x.sample, tuple(o for o in labelled.origins.get(x.sample.key, ()) if o.own_shapes))
+        for x in labels
+    )
+    hits = {each.sample.key: each for each in mined if each.origins}
+    places = labelled.frequency(x for x in labelled.labels if x.sample.is_takeover == (kind == "takeover"))
+    either_side = labelled.matched(replace(rule, guard=(), evidence=None)).values()
+    table = label_table(either_side, labelled.origins) if either_side else None
+    return Candidate(
+        rule=rule,
+        kind=kind,
+        judged_on="all the labels, since it was not learned from some of them" if labels else "no label",
+        baseline="the kernels that it replaces",
+        support=len(labels),
+        precision=statistics.fmean(speedup > 1 for speedup in speedups) if labels else None,
+        loss_share=statistics.fmean(speedup < 1 for speedup in speedups) if labels else None,
+        speedup=statistics.geometric_mean(speedups) if labels else None,
+        worst_speedup=min(speedups, default=None),
+        peak_memory=statistics.geometric_mean(peaks) if peaks and fuses else None,
+        coverage=labelled.frequency(labels) / max(places, 1),
+        op_by_op_speedup=None,
+        models=tuple(sorted({origin.model for hit in hits.values() for origin in hit.origins})),
+        basis=None if table is None else Basis(table, frozenset(x.sample.key for x in labels), hits, places),
+    )
+
+
+def _speedup(label: Label) -> float:
+    return 1 if label.verdict == "tie" else label.speedup
+
+
+def _evidence(rule: Rule, labels: Sequence[Label]) -> Evidence:
+    """It keeps from the rule's earlier evidence what the gain scales with, and what has a range."""
+    old = rule.evidence or Evidence(scales_with=_SIZE, ranges=(Range(_SIZE, 0, 0, _LEAST_WEIGHT),))
+    features = [features_of(label.sample) for label in labels]
+    sizes = [max(float(each[old.scales_with]), 1) if old.scales_with else 1 for each in features]
+    typical_size, typical = sorted(zip(sizes, labels, strict=True), key=lambda each: each[0])[
+        len(labels) // 2
+    ]
+    saved_us = [label.unfused_us * (1 - 1 / _speedup(label)) for label in labels]
+    gain_us = statistics.median(us / size for us, size in zip(saved_us, sizes, strict=True)) * typical_size
+    weights = {c.feature: _LEAST_WEIGHT for c in rule.guard} | {r.feature: r.weight for r in old.ranges}
+    values = {
+        name: [float(each[name]) for each in features] for name in weights if not FEATURES[name].choices
+    }
+    return replace(
+        old,
+        device=str(typical.device),
+        labels=len(labels),
+        gain_us=float(f"{gain_us:.2g}"),
+        measured_at=typical_size,
+        ranges=tuple(
+            Range(name, math.floor(100 * min(found)) / 100, math.ceil(100 * max(found)) / 100, weights[name])
+            for name, found in values.items()
+        ),
+        unfused_peak_bytes=typical.unfused_peak_bytes or 0,
+        fused_peak_bytes=typical.fused_peak_bytes or 0,
+    )

@@ -1,0 +1,104 @@
+"""Runs the regression and coverage gates in a workspace: on its models, its labels and this device."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+
+from discovery.evaluation.store import PlanStore
+from discovery.gates.changes import Model, Plans
+from discovery.gates.coverage import Coverage
+from discovery.gates.device_timer import DeviceTimer
+from discovery.gates.effects import Timer
+from discovery.gates.label_timer import LabelTimer
+from discovery.gates.labelled import Labelled
+from discovery.gates.regression import Proposal, Regression
+from discovery.gates.results import REGRESSION, GateResult
+from discovery.sources import stored_source
+from fusemine import shipped
+from fusemine.mined_models import FILE_NAME, mined_models
+from fusemine.progress import ProgressLine
+from fusemine.starter import starter_rules
+from fusemine.workspace import Workspace
+from gpu_profiler.c_compiler import find_compiler, usable_cores
+from gpu_profiler.device import open_device
+from gpu_profiler.store import LabelStore
+from opgraph.errors import FusemineError
+from opgraph.model_files import find_models
+from rule_export.rules import Rule
+
+Results = dict[str, tuple[GateResult, ...]]
+"""By rule id."""
+
+
+def run_gates(
+    workspace: Workspace,
+    rules: Collection[Rule],
+    library: Collection[Rule],
+    replaces: Mapping[str, Collection[str]],
+    warn: Callable[[str], None],
+) -> Results:
+    """The order of `rules` has no say. Progress goes to standard error."""
+    results: Results = {}
+    for target in sorted({rule.target for rule in rules}):
+        held, new = (frozenset(rule for rule in some if rule.target == target) for some in (library, rules))
+        try:
+            results |= _gate(workspace, target, Proposal(held, new, replaces), warn)
+        except FusemineError as error:
+            results |= {rule.id: (GateResult(REGRESSION, None, str(error)),) for rule in new}
+    return results
+
+
+def labels_for(workspace: Workspace, target: str) -> Labelled:
+    """Those that a discovery would learn from without measuring."""
+    with LabelStore(workspace.labels if workspace.labels.exists() else None) as store:
+        try:
+            source = stored_source(store, target, sorted(shipped.LABELS.glob("*.parquet")))
+        except FusemineError:
+            if store.devices(target):
+                raise
+            return Labelled()
+        return Labelled(source.store, source.info)
+
+
+def _gate(workspace: Workspace, target: str, proposal: Proposal, warn: Callable[[str], None]) -> Results:
+    if target == "cpu":
+        find_compiler()  # Every command tries again, so this must fail before anything slow.
+    models = _models(workspace, warn)
+    with workspace.cache() as cache, ProgressLine() as progress:
+        progress("gates", 0, 1, "reading labels")
+        labelled = labels_for(workspace, target)
+        plans = Plans(models, target, starter_rules(), cache, progress)
+        with _timer(plans, labelled, cache, progress) as timer:
+            regression = Regression(proposal, plans, timer, labelled)
+            regression.run()
+            sound = [rule for rule, result in regression.results.items() if result.passed]
+            coverage = Coverage(proposal, plans, timer, labelled, regression.places).run(sound)
+    for why in plans.unread.values():
+        warn(f"The gates left a model out: {why}")
+    return {rule.id: (regression.results[rule], coverage[rule]) for rule in proposal.rules}
+
+
+@contextmanager
+def _timer(plans: Plans, labelled: Labelled, cache: Path, progress: ProgressLine) -> Iterator[Timer]:
+    if plans.target == "cpu":
+        threads = min(labelled.device.threads, usable_cores()) if labelled.device else 1
+        with PlanStore(cache / "gates.sqlite") as store:
+            yield DeviceTimer(open_device("cpu", threads, 0, cache), store, cache, progress)
+    elif labelled.device:
+        yield LabelTimer(labelled, plans)
+    else:
+        raise FusemineError(
+            f"there are no {plans.target} labels. Run `fusemine profile` on a GPU, "
+            "and bring its labels in with `fusemine labels import FILE`."
+        )
+
+
+def _models(workspace: Workspace, warn: Callable[[str], None]) -> list[Model]:
+    """The zoo, and the models that the workspace mined."""
+    named = workspace.regression_models
+    found = {(path.resolve(), ()): None for path in find_models([shipped.ZOO] if named is None else named)}
+    mined = mined_models(workspace, warn) if (workspace.root / FILE_NAME).exists() else []
+    sized = [*found, *((model.path.resolve(), tuple(sorted(model.dims.items()))) for model in mined)]
+    return [Model(path.stem, path, dict(dims)) for path, dims in dict.fromkeys(sized)]
