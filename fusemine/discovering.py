@@ -6,7 +6,7 @@ import logging
 import math
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -17,6 +17,7 @@ from discovery.progress import Progress, silent
 from discovery.review.store import Store
 from fusemine import shipped
 from fusemine.cluster.crew import join
+from fusemine.cluster.mining import spread
 from fusemine.cluster.on_worker import Wanted
 from fusemine.cluster.timing import pick_device
 from fusemine.console import count
@@ -177,13 +178,16 @@ def prepare(
     models = models or [shipped.ZOO]
     find_models(models)
     workspace.create()
-    with workspace.cache() as cache, LabelStore(workspace.labels) as labels, ExitStack() as stack:
+    wanted = Wanted(targets_for(target) if budget_s else (), threads, gpu)
+    with (
+        workspace.cache() as cache,
+        LabelStore(workspace.labels) as labels,
+        join(scheduler, wanted, tell) as crew,
+    ):
         if target == "auto" and not budget_s:
             target = next((info.target for info in labels.devices()), "cpu")
             tell(f"Target auto picked {target}: nothing is measured, and most labels at hand are for it.")
         device: Device[Any] | None = None
-        wanted = Wanted(targets_for(target) if budget_s else (), threads, gpu)
-        crew = None if scheduler is None else stack.enter_context(join(scheduler, wanted, tell))
         if budget_s and crew:
             device = pick_device(crew, target, labels.devices())
         elif budget_s:
@@ -192,7 +196,8 @@ def prepare(
         if device:
             tell(f"Measuring on {device.info}, for up to {budget_s:g} s.")
         try:
-            mining = mine(models, dims, target=target, cache_dir=cache, progress=progress)
+            with spread(crew) as workers:
+                mining = mine(models, dims, target=target, cache_dir=cache, progress=progress, **workers)
             yield Prepared(workspace, mining, labels, device, budget_s)
         except KeyboardInterrupt as interrupt:
             kept = count(sum(labels.devices().values()), "label")

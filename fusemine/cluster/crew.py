@@ -88,7 +88,11 @@ class Crew:
 
 
 @contextmanager
-def join(address: str, wanted: Wanted, tell: Callable[[str], None]) -> Iterator[Crew]:
+def join(address: str | None, wanted: Wanted, tell: Callable[[str], None]) -> Iterator[Crew | None]:
+    """Without an address there is no cluster."""
+    if address is None:
+        yield None
+        return
     with connect(address) as scheduler:
         crew = Crew(scheduler, wanted, tell)
         crew.gather()

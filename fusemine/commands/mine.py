@@ -25,10 +25,17 @@ Jobs = Annotated[
 
 
 def mine(
-    workspace: Workspace, models: options.Models = None, dim: options.Dims = None, jobs: Jobs = None
+    workspace: Workspace,
+    models: options.Models = None,
+    dim: options.Dims = None,
+    jobs: Jobs = None,
+    scheduler: options.Scheduler = None,
 ) -> dict[str, Any]:
     """Find the groups of ops that one kernel could run."""
     from discovery.miner import survey
+    from fusemine.cluster.crew import join
+    from fusemine.cluster.mining import spread
+    from fusemine.cluster.on_worker import Wanted
     from opgraph.folders import find_models
 
     paths, dims = models or [shipped.ZOO], options.parse_dims(dim)
@@ -37,8 +44,13 @@ def mine(
             workspace.create()
         except FusemineError as error:
             console.note(f"Nothing is cached. {error}")
-    with workspace.cache() as cache, ProgressLine() as progress:
-        mining = survey(paths, dims, cache_dir=cache, progress=progress, jobs=jobs)
+    with (
+        workspace.cache() as cache,
+        ProgressLine() as progress,
+        join(scheduler, Wanted(), progress.tell) as crew,
+        spread(crew) as workers,
+    ):
+        mining = survey(paths, dims, cache_dir=cache, progress=progress, **(workers or {"jobs": jobs}))
     print_mining(mining)
     return {
         "models": len(mining.models),

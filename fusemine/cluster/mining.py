@@ -1,0 +1,87 @@
+"""Mines each model on an idle worker. The miner does on this machine what fails there."""
+
+from __future__ import annotations
+
+import threading
+import time
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+
+from discovery.parcels import Parcel, mine_parcel
+from fusemine.cluster import on_worker
+from fusemine.cluster.crew import Crew
+from fusemine.cluster.scheduler import Worker, WorkerFault, WorkerLost, pause
+from fusemine.console import count
+from opgraph.errors import FusemineError
+
+_MODEL_S = 600.0
+_SHOWN_REASONS = 3
+
+
+@contextmanager
+def spread(crew: Crew | None) -> Iterator[dict[str, Any]]:
+    """The arguments that make `discovery.miner.mine` use the workers, if there is a cluster."""
+    if crew is None:
+        yield {}
+        return
+    miners = _Miners(crew)
+    try:
+        yield {"remote": miners.mine, "jobs": max(1, len(crew.offers()))}
+    finally:
+        miners.stopped = True
+    if mined := miners.mined:
+        crew.tell(f"{count(len(mined), 'worker')} mined {count(mined.total(), 'graph')}.")
+    for reason, graphs in miners.given_back.most_common(_SHOWN_REASONS):
+        crew.tell(f"{count(graphs, 'graph')} had to be mined on this machine: {reason}")
+
+
+class _Miners:
+    """Mining holds the interpreter's lock, so a worker gets one model at a time."""
+
+    def __init__(self, crew: Crew) -> None:
+        self._crew, self._lock = crew, threading.Lock()
+        self._busy: set[Worker] = set()
+        self.stopped = False
+        self.mined: Counter[Worker] = Counter()
+        self.given_back: Counter[str] = Counter()
+
+    def mine(self, parcel: Parcel) -> bytes:
+        try:
+            with self._idle_worker() as worker:
+                return self._mine_on(worker, parcel)
+        except (FusemineError, WorkerFault, WorkerLost) as error:
+            # Of a bad model the miner tells, by its real name.
+            if f"model{parcel.suffix}" not in str(error):
+                with self._lock:
+                    self.given_back[str(error) or "a worker was lost"] += 1
+            raise
+
+    def _mine_on(self, worker: Worker, parcel: Parcel) -> bytes:
+        task = self._crew.scheduler.start(worker, on_worker.mine, mine_parcel, parcel)
+        deadline = time.monotonic() + _MODEL_S
+        while not (task.is_over or self.stopped):
+            if time.monotonic() > deadline:
+                self._crew.leave_out(worker, f"it did not mine a model within {_MODEL_S:g} s")
+                break
+            pause()
+        mined: bytes = task.result()
+        self.mined[worker] += 1
+        return mined
+
+    @contextmanager
+    def _idle_worker(self) -> Iterator[Worker]:
+        worker = None
+        while worker is None:
+            if self.stopped or not (offers := self._crew.offers()):
+                raise FusemineError("no worker was left")
+            with self._lock, suppress(ValueError):
+                worker = min(offers.keys() - self._busy, key=self.mined.__getitem__)
+                self._busy.add(worker)
+                break
+            pause()
+        try:
+            yield worker
+        finally:
+            self._busy.discard(worker)
