@@ -13,6 +13,7 @@ from fusemine.commands import (
     export,
     kernel,
     labels,
+    library,
     mine,
     review,
     rules,
@@ -42,8 +43,7 @@ def main() -> None:
     rule_commands: dict[str, Command] = {
         "list": rules.list_,
         "show": rules.show,
-        "approve": rules.approve,
-        "reject": rules.reject,
+        **library.COMMANDS,
         "check": rules.check,
     }
     app.add_typer(group("The queue of candidates, and the library.", rule_commands), name="rules")

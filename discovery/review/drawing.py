@@ -12,8 +12,8 @@ from discovery.review.svg import ACCENT, FAINT, INK, RULED, TINT, Picture
 from rule_export.rules import ANYTHING, OMITTED, AttentionPattern, MergePattern, Rule
 from rule_export.units import format_number
 
-_SHOWN = 250, 230
-_MARGIN, _GAP, _HEAD, _FOOT = 22, 14, 46, 50
+_SHOWN = 230, 200
+_MARGIN, _GAP, _HEAD, _FOOT = 22, 14, 32, 44
 _CHAR_WIDTH = 6.2
 _OUTCOMES = {"fuse": "one kernel", "batch": "one batch", "fold": "new weights", "keep": "kept apart"}
 
@@ -35,7 +35,7 @@ def pattern_svg(rule: Rule, example: Case | None) -> str:
     width = max(_SHOWN[0], 2 * _MARGIN + 96 * across)
     height = max(_SHOWN[1], _HEAD + _FOOT + len(rows) * (tall + _GAP))
     wide = min(170, (width - 2 * _MARGIN) / across - 8)
-    step = min((height - _HEAD - _FOOT) / len(rows), 2 * tall)
+    step = min((height - _HEAD - _FOOT) / len(rows), 1.6 * tall)
     top = _HEAD + (height - _HEAD - _FOOT - step * len(rows)) / 2
     middles = {
         box: (width / 2 + (at - (len(row) - 1) / 2) * (wide + 8), top + (depth + 0.5) * step)
@@ -73,7 +73,7 @@ def pattern_svg(rule: Rule, example: Case | None) -> str:
             picture.text(shortened(box.example, chars), x, y + 13, font_size=10)
     if example:
         caption = f"as in {shortened(example.model, 22)}: {''.join(example.inputs[:1])}"
-        picture.text(shortened(caption, int(width / 5.2)), width / 2, height - 6, font_size=10)
+        picture.text(shortened(caption, int(width / 5.4)), width / 2, height - 6, font_size=10)
     return str(picture)
 
 

@@ -118,7 +118,8 @@ def _worst(matched: pd.DataFrame) -> Worst:
         zip(matched["label"], matched["origins"], strict=True),
         key=lambda pair: (pair[0].verdict != "loss", pair[0].speedup),
     )
-    return Worst(case_of(label.sample, origins), label.verdict, label.fused_us, label.unfused_us)
+    lost_us = max((x.fused_us - x.unfused_us for x in matched["label"] if x.verdict == "loss"), default=0)
+    return Worst(case_of(label.sample, origins), label.verdict, label.fused_us, label.unfused_us, lost_us)
 
 
 def _most_resources(labels: Iterable[Label]) -> Mapping[str, float]:

@@ -27,19 +27,19 @@ def times(speedup: float | None) -> str:
     return "n/a" if speedup is None else f"{speedup:.2f}x"
 
 
-def headline(metrics: Mapping[str, float]) -> dict[str, str]:
+def headline(metrics: Mapping[str, float], stress: Quote) -> list[str]:
     """The figures that a decision turns on. One that was not measured is left out."""
-    formats: dict[str, tuple[str, Callable[[float], str]]] = {
-        "speedup": ("speedup", times),
-        "op_by_op_speedup": ("over op by op", times),
-        "worst_case": ("worst case", times),
-        "precision": ("precision", percent),
-        "loss_share": ("losses", percent),
-        "support": ("support", lambda n: f"{n:,.0f}"),
-        "coverage_added": ("coverage added", percent),
-        "peak_memory": ("peak memory", times),
+    forms: dict[str, tuple[str, Callable[[float], str]]] = {
+        "speedup": ("speedup {}", times),
+        "op_by_op_speedup": ("{} over op by op", times),
+        "precision": ("precision {}", percent),
+        "support": ("support {}", lambda n: f"{n:,.0f}"),
+        "worst_case": ("worst case {}", times),
+        "coverage_added": ("coverage added {}", percent),
     }
-    return {name: form(metrics[key]) for key, (name, form) in formats.items() if key in metrics}
+    return [
+        words.format(stress(form(metrics[key]))) for key, (words, form) in forms.items() if key in metrics
+    ]
 
 
 def facts(page: Page, metrics: Mapping[str, float], quote: Quote) -> dict[str, str]:
@@ -53,6 +53,8 @@ def facts(page: Page, metrics: Mapping[str, float], quote: Quote) -> dict[str, s
             f"{times(worst.speedup)}, {verdict}: {_us(worst.unfused_us)} became {_us(worst.fused_us)} "
             f"for {_case(worst.case, quote)}, from {name(worst.case.model)}."
         )
+        if worst.verdict == "loss" and worst.most_lost_us > worst.fused_us - worst.unfused_us:
+            found["Worst case"] += f" The most time that a match lost is {_us(worst.most_lost_us)}."
     models = [name(model) + f" {places:,}" * bool(places) for model, places in page.models.items()]
     places = f"{sum(page.models.values()):,} places in " * any(page.models.values())
     found["Models"] = (
@@ -72,12 +74,11 @@ def facts(page: Page, metrics: Mapping[str, float], quote: Quote) -> dict[str, s
         if overlaps[_OVERLAPS:]:
             found["Overlaps"] = f"{', '.join(overlaps[:_OVERLAPS])} of its matches; {len(overlaps)} in all."
     counts = ", ".join(f"{page.verdicts.get(v, 0):,} {v}" for v in ("win", "tie", "loss"))
-    found["Labels"] = (
-        f"{counts}, " * bool(page.verdicts)
-        + f"on {quote(page.device)}. " * bool(page.device)
-        + f"Speedup, precision and support are from {page.judged_on}."
-    )
+    measured = [*[counts] * bool(page.verdicts), *[f"on {quote(page.device)}"] * bool(page.device)]
+    found["Labels"] = f"{', '.join(measured)}. " * bool(measured) + f"Judged on: {page.judged_on}."
     found["Baseline"] = f"{page.baseline[:1].upper()}{page.baseline[1:]}."
+    if "peak_memory" in metrics:
+        found["Baseline"] += f" Peak memory is {times(metrics['peak_memory'])} of that."
     if page.resources:
         listed = ", ".join(f"{key} {value:,.10g}" for key, value in page.resources.items())
         found["Kernels"] = f"At worst {quote(listed)}."

@@ -48,12 +48,16 @@ def hand_over(store: Store) -> None:
                 settled[rule_id] = _settled(agreed, status_of(runs), status_of(theirs))
                 if status_of(theirs) != settled[rule_id]:
                     for run in theirs:
-                        retag(team, run, {REVIEW_TAG: settled[rule_id]})
+                        retag(team, run, _tag_for(settled[rule_id]))
         with store.own.client() as own:
             for rule_id, runs in queued.items():
-                decision = {REVIEW_TAG: settled[rule_id]} if status_of(runs) != settled[rule_id] else {}
+                decision = _tag_for(settled[rule_id]) if status_of(runs) != settled[rule_id] else {}
                 for run in runs:
                     retag(own, run, {agreed_tag: settled[rule_id], **decision})
+
+
+def _tag_for(status: str) -> dict[str, str | None]:
+    return {REVIEW_TAG: None if status == PENDING else status}
 
 
 def _settled(agreed: str, ours: str, theirs: str) -> str:

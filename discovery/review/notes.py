@@ -68,6 +68,7 @@ def candidate_note(
         text = f"{text[:_MAX_RULE_CHARS]}\n# The rest is in the artifact {RULE_FILE}."
     pictures = {PATTERN_FILE: "The pattern", PLOT_FILE: "Measured speedup"}
     run = run_page.rpartition("/")[2]
+    figures = " · ".join(headline(metrics, "**{}**".format))
     lines = facts(page, metrics, span)
     if candidate.replaces:
         lines["Changed"] = f"{span(_was(candidate))}."
@@ -78,7 +79,7 @@ def candidate_note(
     ]
     lines["More"] = " · ".join([*links, *[f"[its discovery]({discovery_page})"] * bool(discovery_page)])
     return paragraphs(
-        f"**{sentence(rule)}**\n{span(summary(rule))}\n{_figures(headline(metrics))}",
+        f"**{sentence(rule)}**\n{figures}\n{span(summary(rule))}",
         " ".join(f"![{alt}]({address_of(run, name)})" for name, alt in pictures.items() if name in files),
         "\n".join(f"- **{name}:** {line}" for name, line in lines.items() if line),
         f"**To decide,** add the tag `{REVIEW_TAG}` with the value `{APPROVED}` or `{REJECTED}`, or run "

@@ -49,6 +49,8 @@ class Worst:
     verdict: str
     fused_us: float
     unfused_us: float
+    most_lost_us: float
+    """By any match. The worst ratio is often that of a tiny one."""
 
     @property
     def speedup(self) -> float:

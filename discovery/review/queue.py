@@ -82,8 +82,8 @@ def record_decision(store: Store, runs: Iterable[str], status: str) -> None:
 
 
 def reopen(store: Store, runs: Iterable[str], why: str) -> None:
-    """Puts a rule that was turned down back in the queue."""
-    set_tags(store, runs, {REVIEW_TAG: PENDING, NEW_EVIDENCE_TAG: why})
+    """Puts a rule that was turned down back in the queue. MLflow cannot add a tag in bulk where it exists."""
+    set_tags(store, runs, {REVIEW_TAG: None, NEW_EVIDENCE_TAG: why})
 
 
 def record_gates(store: Store, runs: Iterable[str], results: Sequence[GateResult]) -> None:
@@ -217,9 +217,3 @@ def _checked_rule(run: Run, text: str | None, rule_id: str) -> Rule:
     if [rule.id for rule in rules] != [rule_id]:
         raise FusemineError(f"{name}: was changed, and no longer has that id")
     return rules[0]
-
-
-def queue_path(store: Store) -> str:
-    from discovery.review import view
-
-    return view.queue_path(store)

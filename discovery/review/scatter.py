@@ -12,8 +12,8 @@ from featurize.registry import FEATURES
 from rule_export.printer import format_guard, format_value
 from rule_export.rules import Condition, Rule
 
-_WIDTH, _HEIGHT = 470, 230
-_LEFT, _RIGHT, _TOP, _BOTTOM = 42, 460, 24, 194
+_WIDTH, _HEIGHT = 440, 200
+_LEFT, _RIGHT, _TOP, _BOTTOM = 42, 432, 24, 164
 _COLOURS = {"win": "#1a7f4b", "tie": "#8a97a3", "loss": "#d0342c"}
 _MARKS = {"win": "+", "tie": "=", "loss": "x"}
 _COLUMNS, _LINES = 64, 11
@@ -26,6 +26,8 @@ class _Axis:
     place: Callable[[float], float]
     """From 0 to 1."""
     ticks: Sequence[float]
+    end: float = math.inf
+    """Larger values are drawn here."""
 
 
 def plot_svg(rule: Rule, plot: Plot) -> str:
@@ -59,12 +61,14 @@ def plot_svg(rule: Rule, plot: Plot) -> str:
         x, y = x_of(point.value), y_of(point.speedup)
         if point.verdict == "loss":  # A shape of its own, for those who cannot tell red from green.
             picture.add("path", d=f"M{x:.1f} {y + 4:.1f}l-4 -7h8z", fill=fill, stroke=colour, opacity=0.8)
+        elif point.speedup > up.end:
+            picture.add("path", d=f"M{x:.1f} {y - 5:.1f}l-4 7h8z", fill=fill, stroke=colour, opacity=0.7)
         else:
             picture.add("circle", cx=x, cy=y, r=2.8, fill=fill, stroke=colour, opacity=0.7)
     guard = format_guard(conditions) or f"{plot.feature} (the guard has no threshold)"
     picture.text(guard, (_LEFT + _RIGHT) / 2, _HEIGHT - 5, fill=ACCENT, font_weight="600")
-    picture.text("measured speedup", 4, 14, "start", fill=INK, font_weight="600")
-    for x, key, colour in zip((232, 274, 312), ("● win", "● tie", "▼ loss"), _COLOURS.values(), strict=True):
+    picture.text(f"measured speedup{_beyond(points, up, '▲')}", 4, 14, "start", fill=INK, font_weight="600")
+    for x, key, colour in zip((228, 266, 300), ("● win", "● tie", "▼ loss"), _COLOURS.values(), strict=True):
         picture.text(key, x, 14, "start", fill=colour)
     picture.text("○ not matched", _RIGHT, 14, "end")
     return str(picture)
@@ -82,8 +86,8 @@ def plot_lines(rule: Rule, plot: Plot) -> list[str]:
 
     cells = [["-" if line == line_of(1) else " "] * _COLUMNS for line in range(_LINES)]
     for point in reversed(points):
-        mark = _MARKS.get(point.verdict, "?") if point.matched else "."
-        cells[line_of(point.speedup)][column_of(point.value)] = mark
+        mark = "^" if point.speedup > up.end else _MARKS.get(point.verdict, "?")
+        cells[line_of(point.speedup)][column_of(point.value)] = mark if point.matched else "."
     thresholds = {column_of(float(condition.value)) for condition in conditions}
     for line, column in ((line, column) for line in cells for column in thresholds):
         line[column] = "|" if line[column] in " -." else line[column]
@@ -98,7 +102,7 @@ def plot_lines(rule: Rule, plot: Plot) -> list[str]:
         f"measured speedup against {plot.feature}{marked}",
         *(f"{names.get(at, ''):>6}  {''.join(line)}".rstrip() for at, line in enumerate(cells)),
         scale,
-        f"{'':8}+ win   = tie   x loss   . not matched",
+        f"{'':8}+ win   = tie   x loss   . not matched{_beyond(points, up, '^')}",
     ]
 
 
@@ -106,14 +110,22 @@ def _layout(rule: Rule, plot: Plot) -> tuple[list[Condition], list[Point], _Axis
     conditions = [c for c in rule.guard if c.feature == plot.feature and math.isfinite(float(c.value))]
     points = [p for p in plot.points if 0 < p.speedup < math.inf and math.isfinite(p.value)]
     values = [*(p.value for p in points), *(float(c.value) for c in conditions)] or [0]
-    speedups = [0.8, 1.25, *(point.speedup for point in points)]
+    speedups = sorted([0.8, 1.25, *(point.speedup for point in points)])
+    # A few huge wins would flatten the rest. Losses are never cut off.
+    end = max(4, 2 * speedups[int(0.95 * (len(speedups) - 1))])
+    speedups = [min(speedup, end) for speedup in speedups]
     place = _placing(math.log2, speedups)
     # Doublings of a speedup, in as many steps as give at most seven lines.
     low, high = math.log2(min(speedups)), math.log2(max(speedups))
     step = math.ceil((high - low) / 6)
     ticks = [2.0**n for n in range(math.ceil(low), math.floor(high) + 1) if n % step == 0]
     ticks += [x for x in (0.67, 0.8, 1.25, 1.5) if high - low < 2 and low <= math.log2(x) <= high]
-    return conditions, points, _across(plot.feature, values), _Axis(place, ticks)
+    return conditions, points, _across(plot.feature, values), _Axis(lambda x: place(min(x, end)), ticks, end)
+
+
+def _beyond(points: Iterable[Point], up: _Axis, mark: str) -> str:
+    most = max((point.speedup for point in points), default=0)
+    return f"   {mark} up to {most:,.0f}x" if most > up.end else ""
 
 
 def _across(feature: str, values: Sequence[float]) -> _Axis:

@@ -19,7 +19,7 @@ _OPS = {**_GROUPS, "pointwise": "a pointwise op", "layout": "a layout op", "any"
 _COMPARISONS = {"==": "", "!=": "not ", "<": "under ", "<=": "at most ", ">": "over ", ">=": "at least "}
 _CLAUSES = {
     "dtype": "the type is {}",
-    "family": "the fused group's family is {}",
+    "family": "the family is {}",
     "ops": "the group has {} ops",
     "inputs": "it reads {} tensors",
     "outputs": "it writes {} tensors",
@@ -82,8 +82,8 @@ def _action(rule: Rule) -> str:
         return "Fold constant scales and shifts into the weights of the convolution before them"
     subject = _subject(rule)
     if rule.rewrite == "keep":
-        return f"Keep {subject} apart"
-    return f"Run {subject} as one {'batched ' * (rule.rewrite == 'batch')}kernel"
+        return f"Never fuse {subject}"
+    return f"{'Batch' if rule.rewrite == 'batch' else 'Fuse'} {subject}"
 
 
 def _subject(rule: Rule) -> str:
@@ -92,13 +92,10 @@ def _subject(rule: Rule) -> str:
         return "two matmuls and the softmax between them"
     if isinstance(pattern, MergePattern):
         first, second = (_GROUPS.get(name, f"a {name}") for name in (pattern.first, pattern.second))
-        if pattern.siblings:
-            return f"{first} and {second} that is independent of it"
-        return f"{first} and {second} that reads its result"
+        relation = "is independent of it" if pattern.siblings else "reads its result"
+        return f"{first} and {'another' if first == second else second} that {relation}"
     ops = [_op(step.op) for step in pattern.steps]
-    if len(ops) > _OPS_NAMED:
-        return f"these {len(ops)} ops, from {ops[0]} to {ops[-1]},"
-    return listing(ops)
+    return listing(ops) if len(ops) <= _OPS_NAMED else f"the {len(ops)} ops from {ops[0]} to {ops[-1]}"
 
 
 def _op(name: str) -> str:
@@ -115,5 +112,5 @@ def _clause(condition: Condition) -> str:
             return _YES_AND_NO[name][none]
     is_share = FEATURES[name].unit == "share" or name == "recompute_cost"
     amount = f"{100 * float(value):g}%" if is_share else format_value(name, value)
-    template = _CLAUSES.get(name, f"its {name.replace('_', ' ')} is {{}}")
+    template = _CLAUSES.get(name, f"{name} is {{}}")
     return template.format(_COMPARISONS[condition.comparison] + amount)

@@ -25,6 +25,8 @@ if TYPE_CHECKING:
 CANDIDATES = "fusemine candidates"
 DISCOVERIES = "fusemine discoveries"
 
+_NOT_GENAI = {"mlflow.experimentKind": "custom_model_development"}
+
 
 @dataclass(frozen=True)
 class Store:
@@ -106,7 +108,9 @@ class Store:
         found = client.get_experiment_by_name(name)
         if found is None:
             try:
-                return client.create_experiment(name, None if is_served(self.team) else self.artifacts_uri)
+                return client.create_experiment(
+                    name, None if is_served(self.team) else self.artifacts_uri, _NOT_GENAI
+                )
             except MlflowException:
                 if (found := client.get_experiment_by_name(name)) is None:  # Or else another process made it.
                     raise

@@ -22,7 +22,7 @@ def page_lines(
     rule: Rule, metrics: Mapping[str, float], page: Page | None, gates: Iterable[GateResult]
 ) -> list[str]:
     """Without a page, what the rule and its figures say by themselves."""
-    figures = [f"{name} {value}".replace(" ", "\0") for name, value in headline(metrics).items()]
+    figures = [figure.replace(" ", "\0") for figure in headline(metrics, str)]
     named = [*(facts(page, metrics, visible).items() if page else ()), *(("Gate", str(g)) for g in gates)]
     blocks = [
         textwrap.wrap(sentence(rule), _WIDTH),

@@ -10,16 +10,17 @@ from discovery.review.store import CANDIDATES, Store
 WAITING = "attributes.status != 'FINISHED'"
 
 _COLUMN_WIDTHS = {
-    "attributes.`Run Name`": 290,
-    "metrics.`speedup`": 88,
-    "metrics.`gain_us`": 84,
-    "metrics.`coverage`": 92,
-    "metrics.`coverage_added`": 130,
-    "metrics.`support`": 84,
-    "metrics.`precision`": 90,
-    "metrics.`worst_case`": 102,
-    f"tags.`{GATES_TAG}`": 130,
-    f"tags.`{REVIEW_TAG}`": 90,
+    "attributes.`Run Name`": 235,
+    "runDateAndNestInfo": 50,
+    "metrics.`speedup`": 80,
+    "metrics.`gain_us`": 76,
+    "metrics.`coverage`": 84,
+    "metrics.`coverage_added`": 126,
+    "metrics.`support`": 76,
+    "metrics.`precision`": 86,
+    "metrics.`worst_case`": 98,
+    f"tags.`{GATES_TAG}`": 120,
+    f"tags.`{REVIEW_TAG}`": 84,
     "params.`pattern`": 180,
     "params.`guard`": 420,
     f"params.`{ID_PARAM}`": 120,
@@ -36,7 +37,7 @@ def queue_path(store: Store) -> str:
         experiment = store.experiment(client, CANDIDATES)
         for key, (name, only) in _VIEWS.items():
             state = {
-                "selectedColumns": columns[1:],
+                "selectedColumns": columns[2:],
                 "columnOrder": columns,
                 "columnWidths": _COLUMN_WIDTHS,
                 "searchFilter": only,

@@ -24,10 +24,10 @@ def review(
 
     If MLFLOW_TRACKING_URI names a team's server, it prints the queue's address there, and serves nothing.
     """
+    from discovery.review.queue import read_queue
     from discovery.review.server import address_of, listen, serve
     from discovery.review.store import Store
     from discovery.review.team import is_served
-    from fusemine.rulebook import list_rules
 
     store = Store(workspace.mlflow)
     if is_served(store.team):
@@ -40,7 +40,8 @@ def review(
         console.say("Ctrl-C stops the server.")
         yield result
         serve(store, listener)
-    statuses = Counter(item.status for item in list_rules(workspace, console.note))
+    # The gates may take minutes, so they are left to the next command.
+    statuses = Counter(entry.status for entry in read_queue(store))
     console.say(
         f"\nStopped. {', '.join(f'{n} {status}' for status, n in sorted(statuses.items())) or 'No rules'}."
     )
@@ -68,21 +69,20 @@ def print_queue_address(workspace: Workspace) -> None:
 
 
 def _announce(workspace: Workspace, server: str) -> dict[str, Any]:
-    from discovery.review.queue import PENDING, read_queue
+    from discovery.review.queue import PENDING
     from discovery.review.store import Store
     from discovery.review.view import queue_path
+    from fusemine.rulebook import update_library
 
     store = Store(workspace.mlflow)
-    if not (entries := read_queue(store)):
+    if not (entries := update_library(workspace, console.note, gates=False)):
         place = store.tracking_uri if store.team else workspace.root
         discover = console.command_line(workspace, "discover")
         raise FusemineError(f"{place}: has no candidates to review; `{discover}` finds some")
-    for problem in (problem for entry in entries for problem in entry.problems):
-        console.note(problem)
     pending = sum(entry.status == PENDING for entry in entries)
     address = server + queue_path(store)
     console.say(f"The review queue, with {console.count(pending, 'pending candidate')}, is at\n")
     console.say(f"    {address}\n")
-    console.say("Give a candidate the tag `review`, with the value `approved` or `rejected`.")
-    console.say(f"`{console.command_line(workspace, 'export')}` then gives the approved rules.")
+    console.say("A decision is the tag `review`, with the value `approved` or `rejected`.")
+    console.say(f"`{console.command_line(workspace, 'export')}` then runs the gates, and gives the rules.")
     return {"url": address, "tracking_uri": store.tracking_uri, "pending": pending}

@@ -1,4 +1,4 @@
-"""`rules list`, `show`, `approve`, `reject` and `check`."""
+"""`rules list`, `show` and `check`."""
 
 from __future__ import annotations
 
@@ -16,9 +16,7 @@ from opgraph.errors import FusemineError
 
 if TYPE_CHECKING:
     from fusemine.rulebook import Listed
-    from rule_export.rules import Rule
 
-Ids = Annotated[list[str], typer.Argument(metavar="ID", help="Rule ids, or their first characters.")]
 _SUMMARY_CHARS = 90
 _PROBLEM_KEYS = ("severity", "line", "column", "message")
 
@@ -33,11 +31,13 @@ def list_(workspace: Workspace) -> list[dict[str, Any]]:
         for item in listed:
             if item.outdated:
                 console.say(f"{item.rule.id} is outdated: {item.outdated}.")
+            for gate in (gate for gate in item.gates if not gate.passed and item.status == "pending"):
+                console.say(f"{item.rule.id} is held back: {gate}")
     else:
         console.say(
             f"{workspace.root} has no rules; `{console.command_line(workspace, 'discover')}` finds some."
         )
-    return [_json(item.rule, item.status) for item in listed]
+    return [_json(item) for item in listed]
 
 
 def show(
@@ -57,20 +57,8 @@ def show(
     except FusemineError as error:
         console.note(str(error))
     console.say(f"{item.rule.id}, {item.status}" + f"; outdated: {item.outdated}" * bool(item.outdated))
-    console.say("\n".join(page_lines(item.rule, item.metrics, page, ())))
-    return {**_json(item.rule, item.status), "metrics": item.metrics, "page": page and asdict(page)}
-
-
-def approve(workspace: Workspace, ids: Ids) -> list[dict[str, Any]]:
-    """Put candidates into the library."""
-    decided = _decide(workspace, ids, "approved")
-    console.say(f"Next: {console.command_line(workspace, 'export')}")
-    return decided
-
-
-def reject(workspace: Workspace, ids: Ids) -> list[dict[str, Any]]:
-    """Turn candidates down, and take them out of the library."""
-    return _decide(workspace, ids, "rejected")
+    console.say("\n".join(page_lines(item.rule, item.metrics, page, item.gates)))
+    return {**_json(item), "metrics": item.metrics, "page": page and asdict(page)}
 
 
 def check(
@@ -131,16 +119,8 @@ def print_table(listed: Sequence[Listed]) -> None:
     )
 
 
-def _decide(workspace: Workspace, ids: list[str], status: str) -> list[dict[str, Any]]:
-    from fusemine.rulebook import decide
-
-    rules = decide(workspace, ids, status, console.note)
-    for rule in rules:
-        console.say(f"{status} {rule.id} {rule.name}")
-    return [_json(rule, status) for rule in rules]
-
-
-def _json(rule: Rule, status: str) -> dict[str, Any]:
+def _json(item: Listed) -> dict[str, Any]:
     from rule_export.printer import format_rule
 
-    return {"id": rule.id, "status": status, "text": format_rule(rule)}
+    gates = list(map(asdict, item.gates))
+    return {"id": item.rule.id, "status": item.status, "text": format_rule(item.rule), "gates": gates}

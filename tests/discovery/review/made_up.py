@@ -57,8 +57,7 @@ def basis_of(rule):
     origins = {label.sample.key: (Origin(HOSTILE, "a", 2, True),) for label in labels}
     origins[labels[-1].sample.key] += (Origin("=bert", "b", 3, True),)
     hits = {x.sample.key: Mined(x.sample, origins[x.sample.key]) for x in labels if matches(rule, x.sample)}
-    table = label_table(labels, origins).assign(label=sorted(labels, key=lambda x: x.sample.key))
-    return Basis(table, frozenset(list(origins)[3:]), hits, 20)
+    return Basis(label_table(labels, origins), frozenset(list(origins)[3:]), hits, 20)
 
 
 def discovery(rules=RULES, speedup=1.5):

@@ -44,6 +44,7 @@ def test_a_page_has_the_models_the_worst_match_and_both_sides_of_the_threshold()
     assert list(page.models.items()) == [(HOSTILE, 6), ("=bert", 3)]
     assert (page.verdicts, page.resources) == ({"win": 2, "loss": 1}, {"registers": 24})
     assert (page.worst.speedup, page.worst.case.inputs) == (0.8, ("f32[1024]",))
+    assert page.worst.most_lost_us == 2
     assert page.example == Case((("Sigmoid",), ("Mul",)), ("f32[65536]",), "=bert")
     points = sorted(page.plot.points, key=lambda point: point.value)
     assert [(p.speedup, p.matched) for p in points] == [(0.5, 0), (1, 0), (0.8, 1), (1.5, 1), (2, 1)]
@@ -73,10 +74,10 @@ def test_added_coverage_leaves_out_better_candidates_and_approved_rules():
     [
         (
             CHAIN,
-            "Run a pointwise kernel and a pointwise kernel that reads its result as one kernel, "
+            "Fuse a pointwise kernel and another that reads its result, "
             "when that saves at least 4 KiB of memory traffic.",
         ),
-        (SILU, "Run Sigmoid and Mul as one kernel, at any size."),
+        (SILU, "Fuse Sigmoid and Mul, at any size."),
         (
             rule_of("conv(x)", "depthwise != 1 and vendor_parts >= 1 and recompute_cost <= 0.02"),
             "Run a convolution as our own kernel, in place of the runtime's, when the convolution is not "
@@ -84,8 +85,8 @@ def test_added_coverage_leaves_out_better_candidates_and_approved_rules():
         ),
         (
             rule_of("reduce || layout", "vendor_parts > 1", "keep"),
-            "Keep a reduction and a layout kernel that is independent of it apart, "
-            "when its vendor parts is over 1.",
+            "Never fuse a reduction and a layout kernel that is independent of it, "
+            "when vendor_parts is over 1.",
         ),
     ],
 )
@@ -129,6 +130,14 @@ def test_the_threshold_parts_the_matched_labels_from_the_others():
     assert (left, right) == ([".", "."], ["+", "+", "x"])
 
 
+def test_a_rare_huge_win_does_not_flatten_the_plot():
+    points = (*(Point(n, 1.5, "win", True) for n in range(4096, 4130)), Point(5000, 900, "win", True))
+    lines = plot_lines(CHAIN, Plot("bytes_saved", points))
+    assert "^" in lines[1]
+    assert "up to 900x" in lines[-1]
+    assert [line.split()[0] for line in lines[1:-2] if line[:6].strip()] == ["4x", "2x", "1x"]
+
+
 _VALUES = st.just(0.0) | st.floats(1e-6, 1e13)
 
 
@@ -146,7 +155,7 @@ def test_any_labels_are_plotted_inside_the_picture(feature, comparison, threshol
     )
     picture = ElementTree.fromstring(plot_svg(rule, plot))
     assert all(
-        0 < float(x.get("cx")) < 470 and 0 < float(x.get("cy")) < 230 for x in picture.iter(f"{SVG}circle")
+        0 < float(x.get("cx")) < 440 and 0 < float(x.get("cy")) < 200 for x in picture.iter(f"{SVG}circle")
     )
     assert max(map(len, plot_lines(rule, plot)[1:])) < 100
     assert sentence(rule).endswith(".")
