@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from itertools import islice
 
@@ -13,6 +13,7 @@ from discovery.ordering import DENSE_OP_STAKE, cost_s
 from discovery.topics import Topic, topic_of
 from discovery.uncertainty import Belief, Floats, point_of
 from featurize import features_of
+from featurize.registry import Value
 from gpu_profiler.labels import TIE_MARGIN, Label
 
 ROUND = 32
@@ -130,11 +131,17 @@ def _lane_of(topic: Topic) -> str:
     return "" if topic.kind == "pattern" else "dense" if topic.is_dense else "streaming"
 
 
+def estimated_us(features: Mapping[str, Value]) -> float:
+    """About how long a sample runs. This only says which ones to measure first."""
+    return float(features["bytes_moved"]) / _BYTES_A_US + float(features["flops"]) / _FLOPS_A_US
+
+
 def _offer(mined: Mined) -> _Offer:
     """The stake grows with a root of the time, since a label speaks for other models' samples too."""
     features, topic = features_of(mined.sample), topic_of(mined.sample)
-    time_us = float(features["bytes_moved"]) / _BYTES_A_US + float(features["flops"]) / _FLOPS_A_US
-    stake = (mined.frequency * time_us) ** 0.35 * (DENSE_OP_STAKE if topic.is_dense_op_itself else 1)
+    stake = (mined.frequency * estimated_us(features)) ** 0.35 * (
+        DENSE_OP_STAKE if topic.is_dense_op_itself else 1
+    )
     stake *= (1 if mined.origins[0].own_shapes else _SWEPT_STAKE) * (
         1 if mined.applied else _NOT_APPLIED_STAKE
     )

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,9 @@ from discovery.distillation import Distiller
 from discovery.evaluation.comparing import compare
 from discovery.evaluation.report import Report
 from discovery.evaluation.store import PlanStore
+from discovery.feedback.production import with_production
+from discovery.feedback.retiming import in_turns, weightiest
+from discovery.feedback.turned_down import TurnedDown, hear
 from discovery.judging import judge
 from discovery.labelling import label, label_samples, to_measure
 from discovery.learning import learn_rules, learn_steps
@@ -44,18 +48,22 @@ def discover(
     seed: int = 0,
     shipped_labels: Sequence[Path] = (),
     earlier: Sequence[Rule] = (),
+    turned_down: Sequence[TurnedDown] = (),
     plans: PlanStore | None = None,
     progress: Progress = silent,
 ) -> Discovery:
     """Without a device nothing is measured: the labels are the store's, or else the shipped ones.
 
     The rules of `earlier` discoveries are kept as they are wherever the labels still support them.
+    Those that were `turned_down` are no candidates, unless there is new evidence for them.
     """
     earlier = [rule for rule in earlier if rule.target == mining.target]
+    turned_down = [each for each in turned_down if each.rule.target == mining.target]
     if device:
         counts = label(mining, device, store, _CHOSEN_SHARE * budget_s, progress, seed)
         source = Source(store, device.info, device, budget_s - counts.elapsed_s, progress)
-        counts = _with_thresholds(counts, mining, source, _THRESHOLD_SHARE * budget_s, earlier, seed)
+        revoked = [each.rule for each in turned_down if each.revoked]
+        counts = _with_thresholds(counts, mining, source, _THRESHOLD_SHARE * budget_s, earlier, revoked, seed)
     else:
         source = stored_source(store, mining.target, shipped_labels)
         counts = Counts(
@@ -63,11 +71,14 @@ def discover(
         )
 
     progress("learning", 0, 1, "")
-    table = source.table()
+    latencies = store.latencies()
+    table, fed_notes = with_production(source, latencies, mining)
     split = split_table(table, seed)
     training, held_out = decisions(split.training), decisions(split.held_out)
     classifier = train(training, seed, training=training, held_out=held_out)
     learned = learn_rules(table, split.training, Distiller(classifier, source.info, USUAL, earlier), source)
+    hearing = hear(learned.rules, turned_down, table, latencies)
+    learned = replace(learned, rules=hearing.allowed)
     trained_on = frozenset().union(*training["architectures"])
     regions = region_speedup(mining, trained_on, learned.rules, source)
     comparison = compare(mining, trained_on, learned.rules, classifier, source, plans or PlanStore(), seed)
@@ -93,21 +104,33 @@ def discover(
         precision=judgement.precision,
         loss_share=judgement.loss_share,
         regions=regions,
-        notes=(*source.notes, *_caveats(split, candidates, regions, comparison)),
+        notes=(*source.notes, *fed_notes, *hearing.notes, *_caveats(split, candidates, regions, comparison)),
         unsupported=unsupported,
         comparison=comparison,
+        reopened=hearing.reopened,
     )
 
 
 def _with_thresholds(
-    counts: Counts, mining: Mining, source: Source, budget_s: float, earlier: Sequence[Rule], seed: int
+    counts: Counts,
+    mining: Mining,
+    source: Source,
+    budget_s: float,
+    earlier: Sequence[Rule],
+    revoked: Sequence[Rule],
+    seed: int,
 ) -> Counts:
-    """Learns draft rules, and labels samples around their thresholds. Gives `counts` with those added."""
+    """Learns draft rules, and labels samples around their thresholds. Gives `counts` with those added.
+
+    The samples of `revoked` rules come first, since a guard may be found that leaves their losses out.
+    """
     assert source.device
     source.progress("drafting rules", 0, 1, "")
     table = source.table()
     drafts = learn_steps(table, Distiller(train(decisions(table), seed), source.info, USUAL, earlier))
-    near = (mined for mined in around_thresholds(drafts, mining) if mined.sample.key not in table.index)
+    suspects = in_turns(weightiest(revoked, (*mining.merges, *mining.takeovers)).values()) if revoked else []
+    offered = chain(suspects, around_thresholds([*revoked, *drafts], mining))
+    near = (mined for mined in offered if mined.sample.key not in table.index)
     samples = to_measure(near, mining, source.store)
     with source.spending():
         more = label_samples(

@@ -114,6 +114,8 @@ class Discovery:
     """Earlier rules that lose more than they win on these labels."""
     comparison: Report | None = None
     """Against other policies, on the held-out models."""
+    reopened: Mapping[str, str] = field(default_factory=dict)
+    """By id, the new evidence for each candidate that had been rejected or revoked."""
 
     @property
     def samples(self) -> int:

@@ -107,6 +107,7 @@ class Prepared:
         from discovery import pipeline
         from discovery.evaluation.store import PlanStore
         from discovery.review.runs import log_discovery
+        from fusemine.feedback.reopening import reopen, turned_down
         from fusemine.mined_models import record_models
         from rule_export.library import Library
 
@@ -121,9 +122,11 @@ class Prepared:
                 seed=seed,
                 shipped_labels=sorted(shipped.LABELS.glob("*.parquet")),
                 earlier=self._earlier_rules(store),
+                turned_down=turned_down(self.workspace),
                 plans=plans,
                 progress=progress,
             )
+        reopen(self.workspace, found.reopened)
         log_discovery(store, found, progress, library=Library(self.workspace.library).rules())
         return found, Discovered.of(found, store.tracking_uri, len(self.labels.noisy_keys(found.device)))
 

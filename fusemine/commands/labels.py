@@ -9,6 +9,7 @@ from fusemine import console
 from fusemine.workspace import Workspace
 
 File = Annotated[Path, typer.Argument(metavar="FILE", help="A Parquet file.")]
+AnyFile = Annotated[Path, typer.Argument(metavar="FILE", help="A Parquet file, or a CSV of latencies.")]
 
 
 def export(workspace: Workspace, file: File) -> dict[str, Any]:
@@ -18,7 +19,7 @@ def export(workspace: Workspace, file: File) -> dict[str, Any]:
 
     workspace.refuse_as_output(file)
     with LabelStore(workspace.labels if workspace.labels.exists() else None) as store:
-        if not store.devices():
+        if not (store.devices() or store.latencies()):
             console.note(
                 f"{workspace.root} has no labels; `{console.command_line(workspace, 'profile')}` makes some."
             )
@@ -27,20 +28,25 @@ def export(workspace: Workspace, file: File) -> dict[str, Any]:
     return {"labels": exported}
 
 
-def import_(workspace: Workspace, file: File) -> dict[str, Any]:
-    """Add a Parquet file's labels to the workspace."""
-    from gpu_profiler.parquet import read_labels
+def import_(workspace: Workspace, file: AnyFile) -> dict[str, Any]:
+    """Add a Parquet file's labels, or a CSV's latencies from production, to the workspace.
+
+    A rule that loses in the CSV is revoked. Its header is like rule,device,fused_us,unfused_us,noise_pct.
+    """
+    from fusemine.commands.feedback import import_csv
+    from gpu_profiler.parquet import is_exported, read_labels, read_latencies
     from gpu_profiler.store import LabelStore
 
-    labels, origins = read_labels(file)
+    if not is_exported(file):
+        return import_csv(workspace, file)
+    (labels, origins), latencies = read_labels(file), read_latencies(file)
+    total = len(labels) + len(latencies)
     workspace.create()
     with LabelStore(workspace.labels) as store:
-        added = store.merge(labels, origins)
-        console.say(
-            f"Read {console.count(len(labels), 'label')} from {file}; {added:,} new. The workspace has:"
-        )
+        added = store.merge(labels, origins, latencies)
+        console.say(f"Read {console.count(total, 'label')} from {file}; {added:,} new. The workspace has:")
         console.table([">labels", "device"], ((f"{n:,}", device) for device, n in store.devices().items()))
     for target in sorted({label.device.target for label in labels}):
         learn = console.command_line(workspace, "discover", "--target", target, "--budget", 0)
         console.say(f"To learn from them: {learn}")
-    return {"labels": len(labels)}
+    return {"labels": total}

@@ -1,0 +1,1 @@
+"""What later measurements say of rules that were decided on."""
