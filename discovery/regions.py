@@ -13,6 +13,7 @@ from discovery.ordering import MAX_ELEMENTS, elements_in
 from discovery.results import RegionSpeedup
 from discovery.sources import Source
 from featurize.classes import VENDORED
+from gpu_profiler.device import RemoteDevice
 from gpu_profiler.labels import Label
 from gpu_profiler.timer_lock import timer_lock
 from opgraph.errors import FusemineError
@@ -90,6 +91,8 @@ def _time_share(
     """None unless ONNX Runtime could run every one of the models before the budget ran out."""
     from ort_backend.benching import node_times_us  # Loads ONNX Runtime.
 
+    if isinstance(source.device, RemoteDevice):  # The models would run here, and not on the device.
+        return None
     inside_us = total_us = 0.0
     for done, model in enumerate(models):
         if not (source.device and source.left_s > 0 and model.optimised and mining.cache_dir):
