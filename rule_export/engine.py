@@ -24,11 +24,13 @@ def plan_graph(
     *,
     starter: Iterable[Rule] = (),
     buildable: Callable[[Group], bool] | None = None,
+    explained: bool = True,
 ) -> Plan:
     """Plan `graph` with the rules for `target`; `rules` go before `starter`, whatever their priorities.
 
     `buildable` says whether a group's kernel can be generated. It is slow, so it is asked about
     the final groups only. The ops of those that fail are planned again, with it asked at each merge.
+    Unless `explained`, the plan lists no refusals, which can take longer than planning.
     """
     judge = Judge(graph, [rules, starter], target)
     builds = cache(buildable or (lambda group: True))
@@ -39,7 +41,8 @@ def plan_graph(
         kernels = [group.nodes for group in groups if group.rewrite != "fold"]
         failed = [nodes for nodes in kernels if buildable and not builds(cut(graph, nodes).group)]
         if not failed:
-            return Plan(groups, tuple(draft.planner.groups()), _final_refusals(draft, refusals))
+            order = tuple(draft.planner.groups())
+            return Plan(groups, order, _final_refusals(draft, refusals) if explained else ())
         # With every node a suspect nothing can fail, so there are at most three rounds.
         suspects = set(graph.working_nodes if suspects else nodes_of(tuple(failed)))
 
