@@ -6,14 +6,12 @@ by priority and gain.
 
 from __future__ import annotations
 
-from collections.abc import Collection
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from enum import IntEnum
 from functools import partial
 
-from featurize.classes import CONTRACTIONS, PLAIN
+from featurize.classes import CONTRACTIONS, PLAIN, VENDORED
 from opgraph.attention import attention_cores
-from opgraph.families import producers_of
 from opgraph.graph import Graph
 from rule_export.judge import Judge, Offer, Parts
 from rule_export.matching import tensors_read
@@ -30,18 +28,40 @@ class Stage(IntEnum):
     """A sum of gathered rows saves more than whatever else could take the sum."""
     TAILS = 1
     """Our matmul must beat the vendor's and a whole fused tail, so the tail forms first."""
-    ATTENTION = 2
-    """It copies its operands into tiles anyway, so a transpose costs it less than the matmul before."""
-    EPILOGUES = 3
-    LEFT_TAILS = 4
-    """Reductions of a conv's or window's tail that must be written anyway.
+    REDUCTIONS = 2
+    """Arithmetic hides behind a layout op's moves, and not in a reduction, which has enough of its own."""
+    FORKS = 3
+    """Merges of tails over a value that must be written anyway, for another reader.
 
-    In the reduction it would save a read, and in the epilogue a write too, which counts where the
-    kernel is bound by memory.
+    They save only a read. Made early, they would tie up ops that can save a write too, or fill a kernel.
     """
-    BATCHES = 5
-    PROLOGUES = 6
+    ATTENTION = 4
+    """It copies its operands into tiles anyway, so a transpose costs it less than the matmul before."""
+    EPILOGUES = 5
+    LEFT_TAILS = 6
+    """Reductions of what a matmul, conv, window or gather could have taken as its epilogue.
+
+    There a tail saves a write and a read. In the reduction it saves no more, and only the read if it forks.
+    """
+    BATCHES = 7
+    PROLOGUES = 8
     """Last, so that what several matmuls read joins their batch, and not one of them."""
+
+
+_PLAIN_STAGES = (Stage.TAILS, Stage.REDUCTIONS, Stage.FORKS)
+
+
+@dataclass(frozen=True)
+class _Tails:
+    """Pointwise and layout ops that a reduction gets only once an epilogue has been asked.
+
+    The vendor's op is not given up for a tail that a reduction would take for nothing. So these follow
+    an op that a rule takes over anyway, or they fork and follow a conv or window.
+    """
+
+    forking: set[int]
+    straight: set[int]
+    """No value on the way to them is read elsewhere."""
 
 
 def merge_in_stages(draft: Draft) -> None:
@@ -49,35 +69,52 @@ def merge_in_stages(draft: Draft) -> None:
     _merge_attention(draft)
     _fold(draft)
     all_plain = all(node.kind in (*PLAIN, "view", "opaque") for node in draft.judge.graph.nodes)
-    window_tails = _window_tails(draft.judge.graph)
-    for stage in [Stage.TAILS] if all_plain else Stage:
+    tails = _left_tails(draft.judge)
+    for stage in _PLAIN_STAGES if all_plain else Stage:
         if stage == Stage.BATCHES:
             batch_matmuls(draft)
-        draft.merge_to_fixpoint(partial(_is_due, draft.judge, window_tails, stage))
+        draft.merge_to_fixpoint(partial(_is_due, draft.judge, tails, stage))
 
 
-def _is_due(judge: Judge, window_tails: Collection[int], stage: Stage, parts: Parts) -> bool:
+def _is_due(judge: Judge, tails: _Tails, stage: Stage, parts: Parts) -> bool:
     merge = judge.pattern(parts)
     if not isinstance(merge, MergePattern) or _stage_of(merge) > stage:
         return False
-    if (
-        stage >= Stage.LEFT_TAILS
-        or merge.second != "reduce"
-        or any(at not in window_tails for at in parts[0])
-    ):
+    if stage >= Stage.LEFT_TAILS or _stage_of(merge) not in _PLAIN_STAGES:
         return True
-    graph, members = judge.graph, set(nodes_of(parts))
+    forks = _forks(judge.graph, parts)
+    is_tail = merge.first != "reduce" and not (tails.forking if forks else tails.straight).isdisjoint(
+        parts[0]
+    )
+    if is_tail and merge.second == "reduce":
+        return False
+    return stage >= Stage.FORKS or not forks
+
+
+def _forks(graph: Graph, parts: Parts) -> bool:
+    """Whether a value that passes between the two parts is read elsewhere too."""
+    members = set(nodes_of(parts))
     edges = (value for value in tensors_read(graph, parts[1]) if graph.producer.get(value) in parts[0])
-    return all(value not in graph.stored_outputs and graph.readers[value] <= members for value in edges)
+    return any(value in graph.stored_outputs or not graph.readers[value] <= members for value in edges)
 
 
-def _window_tails(graph: Graph) -> set[int]:
-    """The pointwise and layout ops that only such ops separate from a conv or window before them."""
-    heads = {at for at, node in enumerate(graph.nodes) if node.kind in ("conv", "window")}
+def _left_tails(judge: Judge) -> _Tails:
+    graph = judge.graph
+    heads = [at for at, node in enumerate(graph.nodes) if node.kind in VENDORED]
+    ours = {at for at in heads if isinstance(judge.best(judge.matches.get((at,), ()), ((at,),)), Offer)}
+    bound = {at for at in heads if graph.nodes[at].kind in ("conv", "window")}
+    return _Tails(_tails_of(graph, ours | bound, forking=True), _tails_of(graph, ours, forking=False))
+
+
+def _tails_of(graph: Graph, heads: set[int], forking: bool) -> set[int]:
+    def is_passed_on(value: str) -> bool:
+        return forking or (value not in graph.stored_outputs and len(graph.readers[value]) == 1)
+
     reached = set(heads)
     for at in graph.working_nodes if heads else ():
-        if graph.nodes[at].kind in ("pointwise", "layout") and not reached.isdisjoint(
-            producers_of(graph, at)
+        if graph.nodes[at].kind in ("pointwise", "layout") and any(
+            graph.producer.get(value) in reached and is_passed_on(value)
+            for value in tensors_read(graph, [at])
         ):
             reached.add(at)
     return reached - heads
@@ -87,7 +124,7 @@ def _stage_of(merge: MergePattern) -> Stage:
     if merge == MergePattern("gather", "reduce"):
         return Stage.BAGS
     if merge.first in PLAIN and merge.second in PLAIN:
-        return Stage.TAILS
+        return Stage.REDUCTIONS if "reduce" in (merge.first, merge.second) else Stage.TAILS
     if "attention" in (merge.first, merge.second):
         return Stage.ATTENTION
     if merge.siblings:

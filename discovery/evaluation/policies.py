@@ -14,7 +14,9 @@ from discovery.evaluation.plans import Plan, PlanSpace, plan_of
 from discovery.evaluation.roofline import Roofline
 from discovery.evaluation.tvm_style import tvm_plan
 from discovery.evaluation.xla_style import xla_plan
+from discovery.topics import class_takeover
 from featurize.analysis import Analysis
+from featurize.classes import VENDORED
 from kernelgen.lowering import lowers_to_strides
 from opgraph.group import cut
 from opgraph.legality import LIMITS, why_illegal
@@ -86,12 +88,16 @@ class _Advised(_Rules):
 
 
 def _merging(target: str, *guard: Condition) -> list[Rule]:
-    """Without a guard, the rules of `apply --fuse-all`."""
+    """Without a guard, the rules of `apply --fuse-all`, and takeovers.
+
+    Those change no lone op here. They only get an epilogue asked as early as it is for the rules.
+    """
     edges, siblings = MergePattern("any", "any"), MergePattern("any", "any", siblings=True)
     return [
         *(Rule("fuse", target, pattern, guard) for pattern in (AttentionPattern(), edges, siblings)),
         Rule("batch", target, siblings, guard, "batch"),
         Rule("fold", target, edges, guard, "fold", priority=100),
+        *(Rule("take_over", target, class_takeover(kind)) for kind in VENDORED if target == "cpu"),
     ]
 
 
@@ -121,5 +127,7 @@ def _stepwise(planner: Callable[[PlanSpace, _Allows], Plan]) -> Policy:
 
 
 def _roofline_gain_us(roofline: Roofline, sample: Sample) -> float:
+    if sample.is_takeover:  # To a roofline, our kernel is as good as the vendor's.
+        return roofline.launch_us
     analysis = Analysis(sample)
     return sum(map(roofline.time_us, analysis.parts)) - roofline.time_us(analysis.fused)

@@ -50,6 +50,25 @@ def test_a_residual_goes_to_the_norm_if_that_takes_it():
     b.op("LayerNormalization", b.op("Add", linear(b, x), x), b.weight(32), axes=(1,))
     assert planned(b.graph(), *TAILS, *EPILOGUES) == ["fuse Add LayerNormalization"]
     assert planned(b.graph(), *EPILOGUES) == ["fuse MatMul Add"]
+    assert planned(b.graph(), *TAILS, *EPILOGUES, rule("matmul(x)")) == ["fuse MatMul Add"]
+
+
+def test_arithmetic_goes_to_a_layout_op_before_a_reduction():
+    b = Builder()
+    b.op("Transpose", b.op("Exp", b.op("Softmax", b.input(8, 32), axes=(1,))), perm=(1, 0))
+    pairs = [rule("any -> any", "ops == 2"), rule("reduce -> any", "ops == 2", name="first", priority=99)]
+    assert planned(b.graph(), *pairs) == ["fuse Exp Transpose"]
+
+
+def test_a_shared_scalar_does_not_fill_a_kernel_before_its_readers_are_whole():
+    b = Builder()
+    rate = b.op("Sqrt", b.input(1))
+    for _ in range(3):
+        x = b.op("Mul", b.input(4096), rate)
+        for _ in range(29):
+            x = b.op("Neg", x)
+    sizes = [len(group.split()) - 1 for group in planned(b.graph(), *TAILS)]
+    assert sorted(sizes) == [30, 61]
 
 
 @pytest.mark.parametrize(("is_output", "expected"), [(True, "Conv Sigmoid"), (False, "Sigmoid ReduceMean")])
