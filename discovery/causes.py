@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 
 from discovery.topics import Topic
+from opgraph.ops import OPS
 
 Bounds = Mapping[str, tuple[str, ...]]
 """For each feature that a guard may use, the comparisons that it may use."""
@@ -18,7 +19,8 @@ def _bounds(at_most: str = "", at_least: str = "", either: str = "") -> Bounds:
     }
 
 
-RECOMPUTING = _bounds("recompute recompute_cost recompute_per_byte")
+RECOMPUTING = _bounds("recompute_cost recompute recompute_per_byte")
+"""In the order of preference."""
 _ALWAYS: Bounds = {**RECOMPUTING, "dtype": ("==", "!=")}
 _STREAMING = _bounds(
     at_most="inner_stride transposes concat_pieces reductions arithmetic_intensity edge_outputs "
@@ -29,7 +31,9 @@ _STREAMING = _bounds(
 _BY_CLASS = {
     "matmul": _bounds("transposes prologue_ops", "tail_share constant_weights", "matmul_m matmul_n matmul_k"),
     "conv": _bounds(
-        "transposes prologue_ops", "tail_share", "matmul_m matmul_n matmul_k window_size blocked"
+        "transposes prologue_ops",
+        "tail_share window_overlap",
+        "matmul_m matmul_n matmul_k window_size blocked",
     ),
     "attention": _bounds(
         "transposes concat_pieces prologue_ops", "", "sequence_length query_length head_size"
@@ -38,7 +42,15 @@ _BY_CLASS = {
     "window": _bounds("window_overlap", "", "window_size blocked"),
     "siblings": _bounds("sibling_bytes buffers", "", "siblings"),
 }
-_TAKEOVER = _bounds(at_least="max_op_cost")
+MARKS: Mapping[str, Sequence[float]] = {
+    "inner_extent": (4, 16, 64),
+    "contiguous_run": (4, 16, 64),
+    "recompute_cost": (0.02, 0.2, 1, 5, 50),
+    "max_op_cost": sorted({op.cost for op in OPS.values()}),
+}
+"""The only thresholds of some features. Finer ones would follow the noise, and a loop of a few vectors is
+long enough: a larger bound would only stand in for a size."""
+_TAKEOVER = _bounds(either="max_op_cost")
 _SIZES = {
     "matmul": ("matmul_m", "matmul_n", "matmul_k"),
     "conv": ("matmul_m", "matmul_k", "window_size"),

@@ -20,6 +20,7 @@ def label_table(labels: Iterable[Label], origins: Mapping[str, Sequence[Origin]]
     known = sorted((label for label in labels if origins.get(label.sample.key)), key=lambda x: x.sample.key)
     found = [origins[label.sample.key] for label in known]
     takeovers = {label.sample.key: label for label in known if label.sample.is_takeover}
+    rivals = [_winning_rivals(label, takeovers) for label in known]
     features = feature_table(label.sample for label in known)
     told = features[list(TOPIC_FEATURES)].to_dict("records")
     topics = [topic_of(label.sample, own) for label, own in zip(known, told, strict=True)]
@@ -36,7 +37,8 @@ def label_table(labels: Iterable[Label], origins: Mapping[str, Sequence[Origin]]
         speedup=[1.0 if label.verdict == "tie" else label.speedup for label in known],
         saved_us=[0.0 if label.verdict == "tie" else label.unfused_us - label.fused_us for label in known],
         unfused_us=[label.unfused_us for label in known],
-        gain=[_gain(label, takeovers) for label in known],
+        gain=list(map(_gain, known, rivals)),
+        rivals=list(map(len, rivals)),
         fused_peak_bytes=[label.fused_peak_bytes or 0 for label in known],
         unfused_peak_bytes=[label.unfused_peak_bytes or 0 for label in known],
         without_tensor_cores=[label.fused_kernel.resources.get("tensor_cores") == 0 for label in known],
@@ -47,10 +49,14 @@ def label_table(labels: Iterable[Label], origins: Mapping[str, Sequence[Origin]]
     return table.set_axis([label.sample.key for label in known])
 
 
-def _gain(label: Label, takeovers: Mapping[str, Label]) -> float:
-    """The share of time that fusing saves, over the best that the parts could do apart."""
+def _winning_rivals(label: Label, takeovers: Mapping[str, Label]) -> list[Label]:
     rivals = (takeovers.get(sample.key) for sample in rival_takeovers(label.sample))
-    apart_us = label.unfused_us - sum(r.unfused_us - r.fused_us for r in rivals if r and r.verdict == "win")
+    return [rival for rival in rivals if rival and rival.verdict == "win"]
+
+
+def _gain(label: Label, rivals: Sequence[Label]) -> float:
+    """The share of time that fusing saves, over the best that the parts could do apart."""
+    apart_us = label.unfused_us - sum(rival.unfused_us - rival.fused_us for rival in rivals)
     if label.verdict == "tie" and apart_us == label.unfused_us:
         bound = _NOISY_TIE if label.unfused_us >= _LONG_US else TIE_MARGIN
         return min(max(1 - 1 / label.speedup, -bound), bound)

@@ -6,6 +6,7 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
+import numpy as np
 import pandas as pd
 
 from discovery.causes import sizes_for
@@ -14,7 +15,7 @@ from discovery.dataset import typical_row
 from discovery.naming import name_for
 from discovery.scopes import Guard, Matcher
 from discovery.selection import Selection
-from discovery.worth import Standard, worth_of
+from discovery.worth import Standard, is_dense, worth_of
 from featurize.registry import FEATURES
 from gpu_profiler.labels import DeviceInfo
 from rule_export.priority import WEIGHTS, Weights, priority
@@ -55,12 +56,13 @@ def distil(table: pd.DataFrame, distiller: Distiller, most: int, places: int) ->
 
 
 def _with_evidence(rule: Rule, rows: pd.DataFrame, places: int, distiller: Distiller) -> Rule:
-    scale = "launches_saved" if (rows["family"] == "horizontal").all() else _SIZE
+    scale = _scale_of(rows)
     typical = typical_row(rows, scale)
+    rate_us = max((rows["gain"] * rows["unfused_us"] / rows[scale].clip(1)).median(), 0)
     evidence = Evidence(
         device=" and ".join(sorted(set(rows["device"]))),
         labels=len(rows),
-        gain_us=float(f"{(rows['saved_us'] / rows[scale]).median() * typical[scale]:.2g}"),
+        gain_us=float(f"{rate_us * typical[scale]:.2g}"),
         scales_with=scale,
         measured_at=float(typical[scale]),
         ranges=_ranges(rule.guard, rows, distiller.classifier.importance),
@@ -71,9 +73,17 @@ def _with_evidence(rule: Rule, rows: pd.DataFrame, places: int, distiller: Disti
     return ranked(replace(rule, target=distiller.device.target, evidence=evidence), rows, places)
 
 
+def _scale_of(rows: pd.DataFrame) -> str:
+    """What the saving grows with. Merges that compete go by it, so a scalar joins a large group last."""
+    if (rows["family"] == "horizontal").all():
+        return "launches_saved"
+    streams = not is_dense(rows).any() and (rows["edge_bytes"] > 0).all()
+    return "bytes_saved" if streams and typical_row(rows, "bytes_saved")["bytes_saved"] else _SIZE
+
+
 def ranked(rule: Rule, rows: pd.DataFrame, places: int, weights: Weights = WEIGHTS) -> Rule:
     """With the priority that its labels, `rows`, give it."""
-    frequency, speedup = rows["frequency"].sum() / max(places, 1), rows["speedup"].median()
+    frequency, speedup = rows["frequency"].sum() / max(places, 1), np.exp(np.log(rows["speedup"]).mean())
     return replace(rule, priority=priority(rule.pattern, rule.guard, frequency, speedup, weights))
 
 

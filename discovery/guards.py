@@ -13,7 +13,7 @@ from functools import cached_property
 import numpy as np
 from sklearn.tree import DecisionTreeClassifier
 
-from discovery.causes import Bounds
+from discovery.causes import MARKS, Bounds
 from discovery.scopes import Guard, Mask, Matcher, Rows
 from discovery.uncertainty import Floats
 from featurize.registry import FEATURES
@@ -23,7 +23,7 @@ MAX_CONDITIONS = 4
 
 _SURROGATE_DEPTH = 3
 _LEAF_LABELS = 3
-_SURROGATE_LABELS = 5000
+_MOST_LABELS = 4000
 _CONDITION_SHARE = 0.01
 """Of all that a scope can win, what a condition must earn beside its fixed price."""
 
@@ -32,7 +32,7 @@ Choice = frozenset[int]
 
 
 class GuardSearch:
-    """Among the guards for some rows of a table."""
+    """Among the guards for some rows of a table. Of very many rows it looks at an even sample."""
 
     def __init__(
         self,
@@ -43,32 +43,37 @@ class GuardSearch:
         worth: Floats,
         would_fuse: Mask,
         prices: Mapping[str, float],
+        doubt: float,
     ) -> None:
-        """`worth` and `would_fuse` are for those rows. `prices` are by feature, in typical labels."""
-        self._room, self._worth, self._would_fuse = room, worth, would_fuse
-        masks = dict(_possible_conditions(matcher, rows, bounds)) if room > 0 else {}
+        """`worth` and `would_fuse` are for the whole table. `prices` are by feature, in typical labels."""
+        self._room, self._doubt = room, doubt
+        self._rows = rows[:: 1 + len(rows) // _MOST_LABELS]
+        self._scale = len(rows) / len(self._rows)
+        self._worth, self._would_fuse = worth[self._rows], would_fuse[self._rows]
+        masks = dict(_possible_conditions(matcher, self._rows, bounds)) if room > 0 else {}
         self._conditions = list(masks)
-        self._holds = np.array(list(masks.values()), np.float32).reshape(len(masks), len(rows))
-        self.typical = math.sqrt((worth**2).mean())
-        share = _CONDITION_SHARE * worth.clip(0).sum()
+        self._holds = np.array(list(masks.values()), np.float32).reshape(len(masks), len(self._rows))
+        self.typical = math.sqrt((self._worth**2).mean())
+        share = _CONDITION_SHARE * self._worth.clip(0).sum()
         # Of conditions that match the same labels the first is taken, and it is the tightest.
-        order = 1 + 1e-4 * np.arange(len(masks))
+        order = 1 + 1e-3 * np.arange(len(masks)) / max(len(masks), 1)
         self._prices = np.array([self.typical * prices[c.feature] + share for c in masks]) * order
 
-    def guards(self, open_worth: Floats) -> Iterator[tuple[Guard, Mask, float]]:
-        """Each with the rows that it matches and its price. `open_worth` is what is left to earn."""
-        for choice in dict.fromkeys(self._polished(guess, open_worth) for guess in self._guesses):
-            guard = tightest([self._conditions[at] for at in choice])
-            yield guard, self._mask(choice) > 0, self._price(choice)
+    def guards(self, open_worth: Floats, aim: Floats | None = None) -> Iterator[tuple[Guard, float]]:
+        """Each with its price. `open_worth` is what is left to earn, and `aim` what to search by instead."""
+        worth, sought = open_worth[self._rows], (open_worth if aim is None else aim)[self._rows]
+        for choice in dict.fromkeys(self._polished(guess, sought) for guess in self._guesses):
+            chance = sum(self._parted(choice - {at}, worth)[1][at] for at in choice)
+            price = self._scale * (float(self._prices[sorted(choice)].sum()) + chance)
+            yield tightest([self._conditions[at] for at in choice]), price
 
     @cached_property
     def _guesses(self) -> list[Choice]:
         if not self._conditions or self._would_fuse.all():
             return [frozenset()]
-        some = slice(None, None, 1 + len(self._worth) // _SURROGATE_LABELS)
         tree = DecisionTreeClassifier(
             max_depth=min(self._room, _SURROGATE_DEPTH), min_samples_leaf=_LEAF_LABELS, random_state=0
-        ).fit(self._holds.T[some], self._would_fuse[some], np.abs(self._worth[some]) + 1e-9)
+        ).fit(self._holds.T, self._would_fuse, np.abs(self._worth) + 1e-9)
         return list(dict.fromkeys([frozenset(), *self._paths(tree, 0, frozenset())]))
 
     def _paths(self, tree: DecisionTreeClassifier, node: int, path: Choice) -> Iterator[Choice]:
@@ -84,23 +89,32 @@ class GuardSearch:
         yield from self._paths(tree, nodes.children_right[node], path | {at})
 
     def _polished(self, choice: Choice, worth: Floats) -> Choice:
-        best = float(self._mask(choice) @ worth) - self._price(choice)
-        while self._conditions:
-            bases = [choice - {at} for at in sorted(choice)] + [choice] * (len(choice) < self._room)
-            left = np.array([self._mask(base) * worth for base in bases], np.float32)
-            added = np.column_stack([left.sum(axis=1), left @ self._holds.T - self._prices])
-            added -= np.array([[self._price(base)] for base in bases])
-            base, at = np.unravel_index(added.argmax(), added.shape)
-            if added[base, at] <= best + 1e-4 * (self.typical + abs(best)):
-                break
-            best, choice = float(added[base, at]), bases[base].union([int(at) - 1] if at else [])
+        """Each condition gives way to the best for its place, or to none, and then one more is tried."""
+        seen = set()
+        while self._conditions and choice not in seen:
+            seen.add(choice)
+            for at in sorted(choice):
+                choice = self._extended(choice - {at}, worth)
+            if len(choice) < self._room:
+                choice = self._extended(choice, worth)
         return choice
+
+    def _extended(self, choice: Choice, worth: Floats) -> Choice:
+        """With the condition that leaves out most harm, if that is more than its price and than chance."""
+        left_out, chance = self._parted(choice, worth)
+        earned = -left_out - chance - self._prices
+        return choice | {int(earned.argmax())} if earned.max() > 0 else choice
+
+    def _parted(self, choice: Choice, worth: Floats) -> tuple[Floats, Floats]:
+        """For each further condition, the worth that it leaves out, and how much chance could explain."""
+        matched = self._mask(choice) * worth
+        moments = np.array([matched, matched**2], np.float32)
+        kept = moments @ self._holds.T
+        left_out = moments.sum(axis=1, keepdims=True) - kept
+        return left_out[0], self._doubt * np.sqrt(np.minimum(kept[1], left_out[1]).clip(0))
 
     def _mask(self, choice: Choice) -> Floats:
         return np.asarray(self._holds[sorted(choice)].prod(axis=0))
-
-    def _price(self, choice: Choice) -> float:
-        return float(self._prices[sorted(choice)].sum())
 
 
 def _possible_conditions(matcher: Matcher, rows: Rows, bounds: Bounds) -> Iterator[tuple[Condition, Mask]]:
@@ -110,7 +124,9 @@ def _possible_conditions(matcher: Matcher, rows: Rows, bounds: Bounds) -> Iterat
         distinct = np.unique(values).tolist()
         if len(distinct) < 2:
             continue
-        marks = distinct if FEATURES[feature].choices else _round_marks(feature, distinct)
+        marks = (
+            distinct if FEATURES[feature].choices else MARKS.get(feature) or _round_marks(feature, distinct)
+        )
         for comparison in comparisons:
             counts = {0, len(rows)}
             for mark in marks[:: -1 if comparison == ">=" else 1]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import combinations
 
 import numpy as np
@@ -18,14 +19,15 @@ Guard = tuple[Condition, ...]
 Mask = NDArray[np.bool_]
 Rows = NDArray[np.intp]
 
-_LABELS_TO_WIDEN = 5
+_LABELS_TO_WIDEN = 3
 """A topic's condition may be left out only if so many labels lie on its other side."""
 _DEPTHWISE = Condition("depthwise", "==", 1)
-"""Its other side is two topics, the blocked and the planar dense convs, so a scope widens from those."""
+"""Its other side is several topics, the kinds of dense conv, so a scope widens from those."""
 _WORDS_OF_CONDITIONS = {
     "vendor_parts": ("fused_",),
     "depthwise": ("dense_",),
     "blocked": ("blocked_", "planar_"),
+    "window_overlap": ("sliding_", "stepping_"),
 }
 """The features that a scope may leave out, and the words that stand for them in a topic's name."""
 
@@ -50,6 +52,10 @@ class Matcher:
         self.topic_codes, topics = pd.factorize(table["topic"])
         self.topics: list[Topic] = list(topics)
         self._columns: dict[str, np.ndarray] = {}
+
+    @cached_property
+    def device_codes(self) -> Rows:
+        return np.asarray(pd.factorize(self.table["device"])[0])
 
     def column(self, name: str) -> np.ndarray:
         if name not in self._columns:
@@ -110,6 +116,8 @@ def _wider_forms(topic: Topic) -> Iterator[tuple[str, Pattern, Guard]]:
         elif first in PLAIN:
             name = topic.name.replace(f"{first}_into_", "") + "_takes_prologue"
             yield name, MergePattern("any", second), topic.given
+        if "attention" in topic.classes:
+            yield "around_attention", MergePattern("any", "any"), (Condition("family", "==", "attention"),)
 
 
 def _loosened(given: Guard, rows: Rows, matcher: Matcher) -> Iterator[Guard]:

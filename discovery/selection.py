@@ -26,6 +26,8 @@ _RULE_SHARE = 0.001
 _LOYALTY = 0.1
 """By what share of its worth others must beat an earlier rule to replace it."""
 _LOSING_GAIN, _LOSING_DENSE_GAIN = -0.03, -0.01
+_BARRED = 100
+"""How many times its harm counts, of a label that a guard must leave out."""
 _NOT_FOLDABLE = Condition("foldable", "==", 0)
 
 
@@ -40,13 +42,26 @@ class Pick:
 
 
 def supports(matcher: Matcher, worth: Floats, rows: Rows) -> bool:
-    """Whether a rule for those rows pays. Wins on one topic never excuse a steady loss on another."""
-    codes = matcher.topic_codes[rows]
-    counts, gains = np.bincount(codes), np.bincount(codes, matcher.column("gain")[rows])
-    return bool(worth[rows].sum() > 0) and all(
-        gains[code] / counts[code] >= (_LOSING_DENSE_GAIN if matcher.topics[code].is_dense else _LOSING_GAIN)
-        for code in np.flatnonzero(counts >= LABELS_TO_TELL)
+    """Whether a rule for those rows pays. Wins never excuse a steady loss on another topic or device."""
+    return bool(worth[rows].sum() > 0) and not len(_losing(matcher, rows))
+
+
+def _losing(matcher: Matcher, rows: Rows) -> Rows:
+    """Those of the rows that lose on average: all that one device has, or all that it has of one topic."""
+    gains, topics = matcher.column("gain")[rows].clip(-1), matcher.topic_codes[rows]
+    devices = matcher.device_codes[rows]
+
+    def at_best(codes: Rows) -> Floats:
+        """For each row, the mean gain of those with its code, plus a standard error."""
+        counts = np.bincount(codes)[codes]
+        means = np.bincount(codes, gains)[codes] / counts
+        errors = np.sqrt(np.bincount(codes, (gains - means) ** 2)[codes]) / counts
+        return np.where(counts >= LABELS_TO_TELL, means + errors, 0)
+
+    least = np.array(
+        [_LOSING_DENSE_GAIN if topic.replaces_dense else _LOSING_GAIN for topic in matcher.topics]
     )
+    return rows[(at_best(devices) < 0) | (at_best(devices * len(least) + topics) < least[topics])]
 
 
 class Selection:
@@ -87,14 +102,24 @@ class Selection:
         for scope in (scope for scope in self._searches if len(scope.topics) > 1):
             outside = [pick for pick in picks if not np.isin(pick.rows, scope.rows).all()]
             if len(picks) - len(outside) > 1 and (whole := self._proposed(scope, self._covered(outside))):
-                picks = self._better(picks, self._filled([*outside, *whole], most))
+                picks = self._better(picks, self._filled([*outside, *whole], most), wider=True)
         return picks
 
-    def _better(self, picks: list[Pick], rivals: list[Pick]) -> list[Pick]:
+    def _better(self, picks: list[Pick], rivals: list[Pick], wider: bool = False) -> list[Pick]:
+        """A lead that chance could explain does not count for more rules, nor against a wider one."""
         rivals = self._pruned(rivals)
-        given_up = (pick for pick in picks if not pick.scope and pick not in rivals)
-        loyalty = sum(_LOYALTY * self._worth[pick.rows].sum() for pick in given_up)
-        return rivals if self._total(rivals) > self._total(picks) + loyalty + 1e-9 else picks
+        differing = self._covered(picks) != self._covered(rivals)
+        chance = self._standard.doubt * float(np.linalg.norm(self._worth[differing]))
+        if given_up := [pick for pick in picks if not pick.scope and pick not in rivals]:
+            # An earlier rule has paid its price, so one that takes its place is not charged either.
+            successors = [pick for pick in rivals if pick not in picks][: len(given_up)]
+            margin = chance + sum(_LOYALTY * self._worth[pick.rows].sum() for pick in given_up)
+            margin -= sum(pick.price for pick in successors)
+        elif len(rivals) > len(picks):
+            margin = chance
+        else:
+            margin = -chance if wider and len(rivals) < len(picks) else 0
+        return rivals if self._total(rivals) > self._total(picks) + margin + 1e-9 else picks
 
     def _filled(
         self,
@@ -127,7 +152,7 @@ class Selection:
 
     def _proposed(self, scope: Scope, covered: Mask) -> list[Pick]:
         """The scope's best rule for the wins that are left, if it has one."""
-        if (key := (scope, covered[scope.rows].tobytes())) not in self._proposals:
+        if (key := (scope, np.packbits(covered[scope.rows]).tobytes())) not in self._proposals:
             left = self._left(covered)
             picks = self._possible(scope, left, self._won & ~covered)
             self._proposals[key] = sorted(picks, key=lambda pick: pick.price - left[pick.rows].sum())[:1]
@@ -137,8 +162,9 @@ class Selection:
         search, enough = self._searches[scope], self._standard.min_wins
         if open_wins[scope.rows].sum() < enough:
             return
-        for learned, mask, price in search.guards(left[scope.rows]):
-            rows, guard = scope.rows[mask], self._refined(scope, tightest([*scope.given, *learned]))
+        for learned, price in self._guards(scope, left):
+            rows = self._matcher.where(learned, scope.rows)
+            guard = self._refined(scope, tightest([*scope.given, *learned]))
             if (
                 open_wins[rows].sum() >= enough
                 and guard is not None
@@ -146,6 +172,17 @@ class Selection:
             ):
                 rule = Rule(scope.name, "", scope.pattern, guard, scope.rewrite)
                 yield Pick(rule, rows, price + self._rule_price + search.typical, scope)
+
+    def _guards(self, scope: Scope, left: Floats) -> Iterator[tuple[Guard, float]]:
+        """Where a guard lets in a topic or a device that loses, one is also sought that must leave it out."""
+        search = self._searches[scope]
+        found = list(search.guards(left))
+        yield from found
+        losing = [_losing(self._matcher, self._matcher.where(guard, scope.rows)) for guard, _ in found]
+        if any(map(len, losing)):
+            wary, barred = left.copy(), np.concatenate(losing)
+            wary[barred] = np.where(left[barred] < 0, _BARRED * left[barred], left[barred])
+            yield from search.guards(left, wary)
 
     def _refined(self, scope: Scope, guard: Guard) -> Guard | None:
         """A rule that fuses into a conv leaves alone what folds, or the two rewrites would conflict.
@@ -182,7 +219,8 @@ class Selection:
             * (1.5 - math.sqrt(self._importance.get(feature, 0) / most))
             for feature in bounds
         }
-        return GuardSearch(self._matcher, rows, bounds, room, worth[rows], self._would_fuse[rows], prices)
+        doubt = self._standard.doubt
+        return GuardSearch(self._matcher, rows, bounds, room, worth, self._would_fuse, prices, doubt)
 
     def _shared_guard(self) -> Guard:
         """The bound on recomputing, if any, that most helps all streaming merges together.
@@ -196,5 +234,10 @@ class Selection:
         if not len(rows):
             return ()
         wary = np.where(self._worth < 0, 2, 1) * self._worth
-        found = self._search(rows, RECOMPUTING, 1, wary).guards(wary[rows])
-        return max(found, key=lambda each: wary[rows][each[1]].sum() - each[2])[0]
+        best: Guard = ()
+        for feature, comparisons in RECOMPUTING.items():
+            for guard, _ in self._search(rows, {feature: comparisons}, 1, wary).guards(wary):
+                held, rival = matcher.where(best, rows), matcher.where(guard, rows)
+                chance = self._standard.doubt * np.linalg.norm(wary[np.setxor1d(held, rival)])
+                best = guard if wary[rival].sum() - wary[held].sum() > chance else best
+        return best

@@ -15,9 +15,22 @@ from opgraph.sample import Sample, sample_of
 from rule_export.matching import Features, class_pattern_of, covers, pattern_of, rewrite_of
 from rule_export.rules import ANYTHING, Call, Condition, MergePattern, OpPattern, Pattern, Rule
 
-TOPIC_FEATURES = ("dtype", "vendor_parts", "depthwise", "blocked")
+TOPIC_FEATURES = ("dtype", "vendor_parts", "depthwise", "blocked", "window_overlap")
 """All that `topic_of` reads."""
 
+SLIDING = Condition("window_overlap", ">=", 4)
+"""As a 3x3 conv of stride 1 is. Reusing its input, a kernel can save multiplications."""
+
+_NOT_DEPTHWISE, _DEPTHWISE = Condition("depthwise", "==", 0), Condition("depthwise", "==", 1)
+_PLANAR, _BLOCKED = Condition("blocked", "==", 0), Condition("blocked", "==", 1)
+_CONVS = {
+    "planar_depthwise": (_DEPTHWISE, _PLANAR),
+    "blocked_depthwise": (_DEPTHWISE, _BLOCKED),
+    "planar_dense_conv": (_NOT_DEPTHWISE, _PLANAR),
+    "sliding_blocked_dense_conv": (_NOT_DEPTHWISE, _BLOCKED, SLIDING),
+    "stepping_blocked_dense_conv": (_NOT_DEPTHWISE, _BLOCKED, replace(SLIDING, comparison="<")),
+}
+"""Each has kernels of its own, ours and the vendor's."""
 _OPS_IN_A_NAME = 4
 _DENSE = frozenset({"matmul", "conv", "attention"})
 _RIVALS = ("gather", "window", "conv")
@@ -44,6 +57,11 @@ class Topic:
     def is_dense(self) -> bool:
         """Whether it holds a matmul or conv, which a model spends most of its time in."""
         return not _DENSE.isdisjoint(self.classes)
+
+    @property
+    def replaces_dense(self) -> bool:
+        """Whether our kernel takes the place of the vendor's matmul or conv."""
+        return self.is_dense_op_itself or (self.is_dense and _AGAINST_VENDOR in self.given)
 
     def falls_under(self, rule: Rule) -> bool:
         """Whether the rule's pattern and rewrite speak for the samples of this topic."""
@@ -76,22 +94,15 @@ def class_takeover(op_class: str) -> OpPattern:
 
 
 def topic_of(sample: Sample, features: Features | None = None) -> Topic:
-    """Pass `features` to save computing them again.
-
-    Depthwise, blocked and planar convs have kernels of their own, ours and the vendor's.
-    """
+    """Pass `features` to save computing them again."""
     features = features_of(sample) if features is None else features
     topic = _by_parts(sample, features)
     if "conv" not in topic.classes or topic.rewrite == "fold":
         return topic
-    flags = ("depthwise",) if features["depthwise"] else ("depthwise", "blocked")
-    word = (
-        "depthwise"
-        if features["depthwise"]
-        else f"{'blocked' if features['blocked'] else 'planar'}_dense_conv"
+    word, given = next(
+        (word, given) for word, given in _CONVS.items() if all(each.holds(features) for each in given)
     )
-    given = (*topic.given, *(Condition(flag, "==", int(features[flag])) for flag in flags))
-    return replace(topic, name=topic.name.replace("conv", word), given=given)
+    return replace(topic, name=topic.name.replace("conv", word), given=(*topic.given, *given))
 
 
 def rival_takeovers(sample: Sample) -> list[Sample]:

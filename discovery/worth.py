@@ -21,7 +21,7 @@ _LARGEST_GAIN = 0.4
 _CHAIN_GAIN = 0.06
 """A merge of our own kernels that ties saves a call that no label counts, and may lead on to one that wins.
 
-No merge follows one of siblings, which therefore gets half of this.
+Merges of siblings, and over a value that is written anyway, come last, and so get half of this.
 """
 
 
@@ -38,9 +38,11 @@ class Standard:
     min_wins: int
     condition_price: float
     """In typical labels of the rule's scope."""
+    doubt: float
+    """By how many standard deviations the labels that a condition leaves out must lose, beside its price."""
 
 
-USUAL = Standard(loss_weight=2, least_loss=0.06, vendor_margin=0.03, min_wins=3, condition_price=2)
+USUAL = Standard(loss_weight=2, least_loss=0.06, vendor_margin=0.03, min_wins=3, condition_price=1, doubt=1.5)
 PORTABLE = replace(USUAL, vendor_margin=0.06)
 """For rules that must hold on other devices. Saved traffic carries over, and a lead on the vendor may not."""
 
@@ -60,8 +62,15 @@ def stakes(table: pd.DataFrame) -> Floats:
 
 
 def gains_clearly(table: pd.DataFrame) -> np.ndarray:
-    """Half of what makes a win will do for a matmul or conv, if enough labels show it."""
-    return np.asarray(table["gain"] > TIE_MARGIN / np.where(is_dense(table), 2, 1))
+    """Half of what makes a win will do for a matmul or conv, and any gain for a merge of our own kernels."""
+    return np.asarray(
+        table["gain"] > _is_against_vendor(table) * TIE_MARGIN / np.where(is_dense(table), 2, 1)
+    )
+
+
+def _is_against_vendor(table: pd.DataFrame) -> np.ndarray:
+    """Not where the gain is over taking the vendor's op over."""
+    return np.asarray((table["vendor_parts"] > table["rivals"]) | (table["launches_saved"] == 0))
 
 
 def _leads_on(topic: Topic) -> float:
@@ -69,14 +78,15 @@ def _leads_on(topic: Topic) -> float:
 
 
 def worth_of(table: pd.DataFrame, standard: Standard) -> Floats:
-    scale = np.where(is_dense(table), _DENSE_SCALE, 1)
-    against_vendor = ((table["vendor_parts"] > 0) | (table["launches_saved"] == 0)).to_numpy()
+    scale, against_vendor = np.where(is_dense(table), _DENSE_SCALE, 1), _is_against_vendor(table)
     leads_on = np.array([_leads_on(topic) for topic in table["topic"]]) * ~against_vendor
-    gain = table["gain"].to_numpy() * scale - standard.vendor_margin * against_vendor
+    leads_on /= np.where(table["edge_outputs"] > 0, 2, 1)
+    gain = table["gain"].to_numpy().clip(-_LARGEST_GAIN, _LARGEST_GAIN) * scale
+    gain -= standard.vendor_margin * against_vendor
     # A merge that wins against the vendor still loses if it is slower than taking the vendor's op over.
     lost = (
         (table["gain"] < -TIE_MARGIN) & (table["verdict"] != "tie") | (table["verdict"] == "loss")
     ).to_numpy()
     gain = np.where(lost, np.minimum(gain, -standard.least_loss), gain + _CHAIN_GAIN * leads_on)
     weight = np.where(lost, standard.loss_weight, 1)
-    return np.asarray(gain.clip(-1, _LARGEST_GAIN) * weight * stakes(table))
+    return np.asarray(gain * weight * stakes(table))

@@ -10,13 +10,17 @@ from discovery.changes import with_changes
 from discovery.classifier import calibrated, train
 from discovery.dataset import decisions, label_table
 from discovery.distillation import Distiller, distil
+from discovery.epilogues import with_epilogues
 from discovery.miner import Mined
 from discovery.ordering import in_order
 from discovery.scoring import fired, score
+from discovery.starter import read_source, starter_rules
 from discovery.topics import rival_takeovers, topic_of
 from discovery.worth import PORTABLE, USUAL
 from featurize import features_of
-from gpu_profiler.labels import Origin
+from gpu_profiler.labels import DeviceInfo, Origin
+from gpu_profiler.parquet import export_labels
+from gpu_profiler.store import LabelStore
 from opgraph.sample import op_by_op, sample_of
 from rule_export.matching import matches
 from rule_export.overlap import overlaps
@@ -154,3 +158,45 @@ class TestRulesStayPut:
         assert not rules_from(table, earlier=[first])
         other = replace(first, guard=(), rewrite="keep")
         assert self.changes([other], [first], table) == ([("new", ())], (first,))
+
+
+def test_a_few_scattered_losses_do_not_earn_a_condition():
+    samples = TestRulesStayPut.samples
+    unlucky = {sample.key for sample in samples[-2:]}
+    [rule] = rules_from(table_of(lambda s: 0.6 if s.key in unlucky else 1.1, samples))
+    assert not rule.guard
+
+
+def test_one_op_that_loses_is_left_out_of_a_rule_for_its_class():
+    ops = ("Neg", "Abs", "Relu", "Sqrt", "Exp", "Tanh", "Erf", "Sigmoid", "Log")
+    samples = [lone(op, size) for op in ops for size in (8, 64, 512, 4096)]
+    rules = rules_from(table_of(lambda s: 0.95 if s.group.nodes[0].op == "Exp" else 2, samples))
+    taken = {op for op in (*ops, "Floor", "Mish") if any(matches(rule, lone(op, 100)) for rule in rules)}
+    assert len(rules) == 2 and taken == {*ops, "Floor", "Mish"} - {"Exp"}
+
+
+def test_a_rule_from_two_devices_names_both_and_loses_on_neither(tmp_path):
+    other, store = DeviceInfo("cpu", "Other CPU", "other"), LabelStore()
+    sizes = range(16, 400, 32)
+    for sample in (*map(chain, sizes), *(lone("Exp", size) for size in sizes)):
+        labels = [label_of(sample, 3.0), label_of(sample, 0.95 if sample.is_takeover else 1.2, other)]
+        store.merge(labels, {sample.key: ORIGINS})
+    export_labels(store, tmp_path / "both.parquet")
+    source = read_source(tmp_path / "both.parquet")
+    [rule] = starter_rules(source.table(), source)
+    assert (rule.name, rule.evidence.labels) == ("pointwise_into_pointwise", 2 * len(sizes))
+    assert rule.evidence.device == f"{DEVICE} and {other}"
+
+
+def test_a_conv_with_overlapping_windows_is_offered_with_epilogues():
+    def conv(extent):
+        b = Builder()
+        b.op("Conv", b.input(1, 8, 16, 16), b.weight(8, 8, extent, extent))
+        return Mined(op_by_op(b.group()), ORIGINS)
+
+    offered = list(with_epilogues([conv(1), conv(3)]))
+    assert [mined.sample.group.nodes[-1].op for mined in offered] == ["Sigmoid", "Concat", "Transpose"]
+    assert all(features_of(mined.sample)["constant_weights"] for mined in offered)
+    assert {(o.architecture, o.own_shapes) for mined in offered for o in mined.origins} == {
+        ("made_up", False)
+    }
