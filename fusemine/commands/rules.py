@@ -10,12 +10,13 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from fusemine import console
+from fusemine import console, options
 from fusemine.workspace import Workspace
 from opgraph.errors import FusemineError
 
 if TYPE_CHECKING:
     from fusemine.rulebook import Listed
+    from rule_export.rules import Rule
 
 _SUMMARY_CHARS = 90
 _PROBLEM_KEYS = ("severity", "line", "column", "message")
@@ -66,10 +67,36 @@ def check(
     file: Annotated[
         Path | None, typer.Argument(metavar="FILE", help="A rule file. None means the library.")
     ] = None,
+    measure: Annotated[
+        bool,
+        typer.Option(
+            "--measure",
+            help="Time the rules again on this device, and revoke those of the library that lose.",
+        ),
+    ] = False,
+    target: options.Target = options.TargetChoice.auto,
+    budget: options.Budget = None,
+    threads: options.Threads = 1,
+    device: options.Device = 0,
 ) -> Iterator[dict[str, Any]]:
     """Report a rule file's errors, and rules that overlap or shadow each other."""
     from fusemine.rulebook import update_library
     from rule_export.check import check_file
+
+    def measured(rules: Sequence[Rule]) -> dict[str, Any]:
+        if not measure:
+            return {}
+        from fusemine.commands.feedback import measure_rules
+
+        return measure_rules(
+            workspace,
+            rules,
+            revoking=file is None,
+            target=target,
+            threads=threads,
+            gpu=device,
+            budget_s=budget,
+        )
 
     if file is None:
         try:
@@ -78,7 +105,7 @@ def check(
             console.note(f"New decisions were not picked up: {str(error).splitlines()[0]}")
         if not workspace.library.exists():
             console.say("The library is empty.")
-            yield {"rules": 0, "errors": 0, "problems": []}
+            yield {"rules": 0, "errors": 0, "problems": [], **measured([])}
             return
     path = file or workspace.library
     report = check_file(path)
@@ -89,6 +116,7 @@ def check(
         "rules": len(report.rules),
         "errors": errors,
         "problems": [{key: getattr(p, key) for key in _PROBLEM_KEYS} for p in report.problems],
+        **({} if errors else measured(report.rules)),
     }
     if errors:
         raise FusemineError(f"{path}: has {console.count(errors, 'error')}")
