@@ -24,11 +24,14 @@ def prefetches(plan: Schedule, one: Pass) -> list[Access]:
 
 
 def _looked_up(plan: Schedule, one: Pass, row: Var, var: Var) -> list[Access]:
-    """The last pass to read a gathered row asks for one to come."""
-    rows_ahead = max(_LOOKED_UP_AHEAD // guess(var.extent), 1)
-    later = {load for other in plan.passes[plan.passes.index(one) + 1 :] for load in other.loads}
-    loads = (load for load in one.loads if load.index.stride(var) == 1 and load not in later)
-    return [coming for load in loads if (coming := coming_row(load, row, rows_ahead))]
+    """The second pass to read a gathered row, or else the only one, asks for a row to come."""
+    wanted = []
+    for load in (load for load in one.loads if load.index.stride(var) == 1):
+        readers = [other for other in plan.passes if load in other.loads][:2]
+        rows_ahead = max(_LOOKED_UP_AHEAD // guess(var.extent), len(readers))
+        if one is readers[-1] and (coming := coming_row(load, row, rows_ahead)):
+            wanted.append(coming)
+    return wanted
 
 
 def _streamed(plan: Schedule, one: Pass, row: Var, var: Var) -> list[Access]:
