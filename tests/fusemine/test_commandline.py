@@ -73,7 +73,7 @@ def test_bad_dims_are_refused(given):
         ("profile --device -1", "--device"),
         ("discover absent.onnx", "absent.onnx"),
         pytest.param("labels import absent.parquet", "absent.parquet", marks=pytest.mark.slow),
-        ("export --format tvm -o out", "rules or json"),
+        ("export --format yaml -o out", "unknown; use"),
         pytest.param("export -o absent/out.rules", "absent/out.rules", marks=pytest.mark.slow),
         pytest.param("export -o .fusemine/labels.sqlite", "part of the workspace", marks=pytest.mark.slow),
         pytest.param("rules approve abc", "'abc'", marks=pytest.mark.slow),
