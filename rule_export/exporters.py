@@ -2,103 +2,142 @@
 
 from __future__ import annotations
 
-import json
-import math
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import asdict
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
-from typing import Any
 
 from featurize.registry import FEATURES
 from opgraph.errors import FusemineError
+from opgraph.graph import Graph
+from opgraph.model_files import read_model
+from opgraph.onnx_in import import_model
+from rule_export import modules
+from rule_export.bundling import is_bundled
+from rule_export.forming import Formed, Former, form_for_onnxscript
+from rule_export.json_export import features_used, format_json
 from rule_export.library import write_atomically
-from rule_export.matching import MAX_MATCH_COST
-from rule_export.printer import format_rule, format_rules
-from rule_export.rules import PLACEHOLDERS, AttentionPattern, Attribute, Call, MergePattern, Pattern, Rule
-from rule_export.units import format_number
+from rule_export.printer import format_rules
+from rule_export.relax_forming import form_for_tvm, rules_for_tvm
+from rule_export.rules import OpPattern, Rule
 
-JSON_VERSION = 1
-
-
-def format_json(rules: Sequence[Rule]) -> str:
-    used = {name for rule in rules for name in _features_used(rule)}
-    document = {
-        "format": "fusemine-rules",
-        "version": JSON_VERSION,
-        "max_match_cost": MAX_MATCH_COST,
-        "features": {
-            name: {"unit": f.unit, "meaning": f.meaning, **({"choices": f.choices} if f.choices else {})}
-            for name, f in FEATURES.items()
-            if name in used
-        },
-        "rules": [_rule(rule) for rule in rules],
-    }
-    return json.dumps(document, indent=2, allow_nan=False) + "\n"
+Models = Iterable[tuple[Path, Mapping[str, int]]]
+"""Model files, each with the sizes of its symbolic dimensions. Only formats with fixed patterns read them."""
 
 
-EXPORTERS: Mapping[str, Callable[[Sequence[Rule]], str]] = {"rules": format_rules, "json": format_json}
+@dataclass(frozen=True)
+class Exported:
+    text: str
+    notes: tuple[str, ...] = ()
+    """A sentence for each thing that the format could not express, and on how much of the gain remains."""
+    formed: Mapping[str, Formed] | None = None
+    """By target, the default first. None for a format that takes every rule as it is."""
 
 
-def export(rules: Sequence[Rule], format_name: str, path: Path) -> None:
+@dataclass(frozen=True)
+class Compiler:
+    """A format that is a Python module of fixed patterns."""
+
+    frame: modules.Frame
+    form: Former
+    takes: Callable[[Sequence[Rule]], Sequence[Rule]]
+    keeps_shape_arithmetic: bool
+    """Whether the compiler sees the nodes that compute shapes, or their results."""
+
+
+COMPILERS = {
+    "onnxscript": Compiler(modules.ONNXSCRIPT, form_for_onnxscript, list, keeps_shape_arithmetic=True),
+    "tvm": Compiler(modules.TVM, form_for_tvm, rules_for_tvm, keeps_shape_arithmetic=False),
+}
+
+
+def _as_module(compiler: Compiler, rules: Sequence[Rule], models: Models) -> Exported:
+    notes = [
+        f"Rule {rule.name!r} is left out: the feature {name} is defined outside fusemine."
+        for rule in rules
+        if (name := _foreign_feature(rule))
+    ]
+    rules = [rule for rule in rules if not _foreign_feature(rule)]
+    graphs = read_graphs(models, compiler.keeps_shape_arithmetic, notes.append) if rules else {}
+    counts = Counter(sorted(rule.target for rule in rules) or ["cpu"])
+    formed = {target: compiler.form(rules, target, graphs) for target, _ in counts.most_common()}
+    for target, each in formed.items() if rules else ():
+        notes += [*each.limits, *_unseen(each, compiler.takes(rules), target), _gain_note(each, target)]
+    if len(formed) > 1:
+        default, other = formed
+        notes.append(f"The module applies the {default} rules, unless it is given target={other!r}.")
+    text = modules.format_module(compiler.frame, compiler.takes(rules), formed)
+    return Exported(text, tuple(dict.fromkeys(notes)), formed)
+
+
+EXPORTERS: Mapping[str, Callable[[Sequence[Rule], Models], Exported]] = {
+    "rules": lambda rules, models: Exported(format_rules(rules)),
+    "json": lambda rules, models: Exported(format_json(rules)),
+    **{name: partial(_as_module, compiler) for name, compiler in COMPILERS.items()},
+}
+
+
+def require_format(format_name: str) -> None:
     if format_name not in EXPORTERS:
-        raise FusemineError(f"unknown export format {format_name!r}; use {' or '.join(EXPORTERS)}")
+        raise FusemineError(f"--format {format_name}: unknown; use one of {', '.join(EXPORTERS)}")
+
+
+def export(rules: Sequence[Rule], format_name: str, path: Path, models: Models = ()) -> Exported:
+    require_format(format_name)
     if path.is_dir():
         raise FusemineError(f"{path}: is a folder; give the name of a file to write")
+    exported = EXPORTERS[format_name](rules, models)
     try:
-        write_atomically(path, EXPORTERS[format_name](rules))
+        write_atomically(path, exported.text)
     except OSError as error:
         raise FusemineError(f"{path}: cannot write it: {error.strerror}; choose another path") from error
+    return exported
 
 
-def _features_used(rule: Rule) -> list[str]:
-    measured = (
-        [rule.evidence.scales_with, *(r.feature for r in rule.evidence.ranges)] if rule.evidence else []
-    )
-    return [*(condition.feature for condition in rule.guard), *measured]
+def read_graphs(models: Models, symbolic: bool, warn: Callable[[str], None]) -> dict[str, Graph]:
+    """By the file's stem, and a number where that repeats. No path is kept, so no export holds one."""
+    graphs: dict[str, Graph] = {}
+    for path, dims in models:
+        name = path.stem if path.stem not in graphs else f"{path.stem} ({len(graphs) + 1})"
+        try:
+            graphs[name] = import_model(read_model(path), dims, symbolic=symbolic).graph
+        except FusemineError as error:
+            warn(f"No pattern comes from a model that cannot be read: {error}")
+    return graphs
 
 
-def _rule(rule: Rule) -> dict[str, Any]:
-    return {
-        "id": rule.id,
-        "name": rule.name,
-        "target": rule.target,
-        "pattern": _pattern(rule.pattern),
-        "guard": [{"feature": c.feature, "comparison": c.comparison, "value": c.value} for c in rule.guard],
-        "rewrite": rule.rewrite,
-        "priority": rule.priority,
-        "evidence": asdict(rule.evidence) if rule.evidence else None,
-        "text": format_rule(rule),
+def _foreign_feature(rule: Rule) -> str:
+    sources = {
+        name: getattr(FEATURES[name].function, "func", FEATURES[name].function)
+        for name in features_used(rule)
     }
+    return next((name for name, source in sources.items() if not is_bundled(source.__module__)), "")
 
 
-def _pattern(pattern: Pattern) -> dict[str, Any]:
-    if isinstance(pattern, MergePattern):
-        return {
-            "kind": "siblings" if pattern.siblings else "merge",
-            "classes": [pattern.first, pattern.second],
-        }
-    if isinstance(pattern, AttentionPattern):
-        return {"kind": "attention"}
-    steps = [
-        {
-            "op": step.op,
-            "operands": [_operand(operand) for operand in step.operands],
-            "attributes": {key: _spelled(value) for key, value in step.attrs},
-            "results": step.results,
-        }
-        for step in pattern.steps
+def _unseen(formed: Formed, rules: Sequence[Rule], target: str) -> list[str]:
+    """The rules that are in the module, and yet may never fire for want of a pattern."""
+    keys = {fixed.pattern.key for fixed in formed.written}
+    fired = {rule.id for own in formed.matches.values() for match in own for rule in match.group.rules}
+    idle = [
+        repr(rule.name)
+        for rule in rules
+        if rule.target == target and rule.rewrite != "keep" and rule.id not in fired
+        if not (isinstance(rule.pattern, OpPattern) and rule.pattern.key in keys)
     ]
-    return {"kind": "ops", "ops": steps}
+    return [f"These rules formed no pattern on the mined models: {', '.join(idle)}."] if idle else []
 
 
-def _operand(operand: Call | str | float) -> dict[str, Any]:
-    if isinstance(operand, float):
-        return {"constant": _spelled(operand)}
-    return {"placeholder" if operand in PLACEHOLDERS else "value": operand}
-
-
-def _spelled(value: Attribute) -> Any:
-    """JSON has no infinity, so that goes as the text "inf" or "-inf"."""
-    if isinstance(value, tuple):
-        return [_spelled(item) for item in value]
-    return format_number(value) if isinstance(value, float) and math.isinf(value) else value
+def _gain_note(formed: Formed, target: str) -> str:
+    own, models = len(formed.written), len(formed.planned)
+    head = (
+        f"Patterns for {target}: {own:,} that rules name, and {len(formed.patterns) - own:,} that they formed "
+        f"on {models:,} mined model{'s' * (models != 1)}."
+    )
+    if not formed.ops_planned:
+        return f"{head} The rules fuse nothing in those models, so how much gain remains is unknown."
+    ops = f"{formed.ops_matched:,} of the {formed.ops_planned:,} ops that the rules fuse there"
+    if formed.gain_kept is None:
+        return f"{head} They hold {ops}. How much gain remains is unknown: the rules' evidence gives none."
+    gain = f"{formed.gain_kept:.0%} of the gain (estimated from the rules' evidence, not measured)"
+    return f"{head} They hold {ops}, and keep {gain}."

@@ -1,5 +1,6 @@
 """`export`."""
 
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -7,31 +8,50 @@ import typer
 
 from fusemine import console
 from fusemine.workspace import Workspace
-from opgraph.errors import FusemineError
 
 
 def export(
     workspace: Workspace,
-    format_name: Annotated[str, typer.Option("--format", metavar="rules|json", help="The format.")] = "rules",
+    format_name: Annotated[
+        str, typer.Option("--format", metavar="rules|json|onnxscript|tvm", help="The format.")
+    ] = "rules",
     output: Annotated[
         Path | None, typer.Option("-o", "--output", metavar="FILE", help="Without it, standard output.")
     ] = None,
 ) -> dict[str, Any]:
-    """Write the approved rules."""
+    """Write the approved rules, as text, as JSON, or as a module for onnxscript or TVM."""
     from fusemine.rulebook import approved_rules
     from rule_export import exporters
 
-    if format_name not in exporters.EXPORTERS:
-        raise FusemineError(f"--format {format_name}: unknown; use {' or '.join(exporters.EXPORTERS)}")
+    exporters.require_format(format_name)
+    if output:
+        workspace.refuse_as_output(output)
     rules = approved_rules(workspace, console.note)
     if not rules:
         console.note(
             f"No rule is approved; `{console.command_line(workspace, 'rules', 'list')}` shows the queue."
         )
     if output:
-        workspace.refuse_as_output(output)
-        exporters.export(rules, format_name, output)
+        exported = exporters.export(rules, format_name, output, _models(workspace))
         console.say(f"Wrote {console.count(len(rules), 'approved rule')} to {output}.")
     else:
-        console.say(exporters.EXPORTERS[format_name](rules).rstrip("\n"))
-    return {"rules": len(rules)}
+        exported = exporters.EXPORTERS[format_name](rules, _models(workspace))
+        console.say(exported.text.rstrip("\n"))
+    for note in exported.notes:
+        console.note(note)
+    if exported.formed is None:
+        return {"rules": len(rules)}
+    return {
+        "rules": len(rules),
+        "patterns": sum(len(formed.patterns) for formed in exported.formed.values()),
+        "estimated_gain_kept": {target: formed.gain_kept for target, formed in exported.formed.items()},
+        "notes": list(exported.notes),
+    }
+
+
+def _models(workspace: Workspace) -> Iterator[tuple[Path, Mapping[str, int]]]:
+    """The record is read only if the format asks for a model."""
+    from fusemine.mined_models import mined_models
+
+    for model in mined_models(workspace, console.note):
+        yield model.path, model.dims

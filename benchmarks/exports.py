@@ -1,0 +1,103 @@
+"""Measures, with our kernels, the share of the saved time that each export keeps on the zoo as exported.
+
+python -m benchmarks.exports --keep FOLDER      # with the starter rules; a rerun measures what is missing
+python -m benchmarks.exports --models bert lstm
+
+A group's saving is its time op by op less its time as one kernel. An export's groups are those that
+`export` foresees, which the slow tests hold equal to the real compilers'.
+"""
+
+import argparse
+import tempfile
+from collections import Counter
+from pathlib import Path
+
+from featurize import features_of
+from fusemine import shipped
+from gpu_profiler.device import open_device
+from gpu_profiler.profiling import profile
+from gpu_profiler.store import LabelStore
+from kernelgen.lowering import lowers_to_strides
+from opgraph.group import cut
+from opgraph.sample import op_by_op
+from ort_backend.fusing import buildable
+from rule_export.check import load_rules
+from rule_export.engine import plan_graph
+from rule_export.exporters import COMPILERS, read_graphs
+
+ENGINE = "engine"
+
+
+def samples_of(graph, groups):
+    """A group that has no kernel stays as it is, and saves nothing."""
+    own = (cut(graph, group.nodes).group.sized() for group in groups)
+    pairs = zip(own, groups, strict=True)
+    return [op_by_op(each) for each, group in pairs if group.rewrite == "fold" or buildable(each)]
+
+
+def plans_of(rules, paths):
+    """By model and then by planner, the samples of its groups."""
+    graphs = {
+        symbolic: read_graphs([(path, {}) for path in paths], symbolic, print) for symbolic in (False, True)
+    }
+    plans = {}
+    for model, graph in graphs[False].items():
+        plan = plan_graph(graph, rules, "cpu", buildable=lambda g: buildable(g) and lowers_to_strides(g))
+        plans[model] = {ENGINE: samples_of(graph, plan.groups)}
+    for name, compiler in COMPILERS.items():
+        own = graphs[compiler.keeps_shape_arithmetic]
+        for model, matches in compiler.form(rules, "cpu", own).matches.items():
+            plans[model][name] = samples_of(own[model], [match.group for match in matches])
+    return plans
+
+
+def in_order(plans):
+    """First the groups on which planners differ, model by model. Then the others, most bytes first."""
+    differing, shared, samples = {}, Counter(), {}
+    for model, own in plans.items():
+        counts = [Counter(sample.key for sample in plan) for plan in own.values()]
+        samples |= {sample.key: sample for plan in own.values() for sample in plan}
+        keys = dict.fromkeys(key for count in counts for key in count)
+        differing[model] = [key for key in keys if len({count[key] for count in counts}) > 1]
+        shared.update({key: counts[0][key] * features_of(samples[key])["working_set"] for key in keys})
+    first = (key for keys in differing.values() for key in keys)
+    return [samples[key] for key in dict.fromkeys([*first, *dict(shared.most_common())])], differing
+
+
+def report(plans, differing, saved_us):
+    totals, planners = Counter(), [ENGINE, *COMPILERS]
+    print(f"{'saved, us':24}", *(f"{name:>11}" for name in planners))
+    for model, own in plans.items():
+        if missing := sum(key not in saved_us for key in differing[model]):
+            print(f"{model:24} left out: {missing} groups on which the planners differ have no timing")
+            continue
+        saved = {name: sum(saved_us.get(sample.key, 0) for sample in own[name]) for name in planners}
+        totals.update(saved)
+        print(f"{model:24}", *(f"{saved[name]:11,.0f}" for name in planners))
+    for name in COMPILERS if totals[ENGINE] > 0 else ():
+        print(f"{name} keeps {totals[name] / totals[ENGINE]:.1%} of the saved time (target 90%)")
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--models", nargs="+", default=["*"], help="of the zoo")
+    parser.add_argument("--rules", type=Path, default=shipped.RULES / "cpu.rules")
+    parser.add_argument("--keep", type=Path, help="a folder or workspace for the timings and kernels")
+    parser.add_argument("--budget", type=float, default=140, help="seconds of compiling and timing")
+    options = parser.parse_args()
+    paths = sorted(path for name in options.models for path in shipped.ZOO.glob(f"{name}.onnx"))
+    plans = plans_of(load_rules(options.rules), paths)
+    samples, differing = in_order(plans)
+    with tempfile.TemporaryDirectory() as temporary:
+        folder = options.keep or Path(temporary)
+        (folder / "cache").mkdir(parents=True, exist_ok=True)
+        device = open_device("cpu", 1, 0, folder / "cache")
+        with LabelStore(folder / "labels.sqlite") as store:
+            print(device.info, profile(samples, device, store, options.budget))
+            labels = [label for sample in samples if (label := store.label(device.info, sample.key))]
+    print(f"{len(labels)} of {len(samples)} distinct groups have a timing; the others count for no planner")
+    report(plans, differing, {label.sample.key: label.unfused_us - label.fused_us for label in labels})
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,151 @@
+"""Forms patterns for `FuseOpsByPattern`, which end in one op and take their matches one after another."""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import replace
+
+from opgraph.families import producers_of
+from opgraph.graph import Graph, Node
+from rule_export.forming import Formed, formed_patterns, in_order, written_patterns
+from rule_export.plans import Nodes, PlannedGroup
+from rule_export.rules import OMITTED, Call, MergePattern, OpPattern, Rule
+from rule_export.search import Search
+from rule_export.standalone.covering import Decider, first_come, places_of
+from rule_export.standalone.relax_spellings import READ_A_SHAPE, spellings_of, why_not_in_relax
+from rule_export.standalone.tables import Fixed
+
+
+def rules_for_tvm(rules: Sequence[Rule]) -> list[Rule]:
+    """A veto of siblings has nothing to forbid once no siblings are fused."""
+    return [rule for rule in rules if not (isinstance(rule.pattern, MergePattern) and rule.pattern.siblings)]
+
+
+def form_for_tvm(rules: Sequence[Rule], target: str, graphs: Mapping[str, Graph]) -> Formed:
+    everything, decider = Decider(rules, target), Decider(rules_for_tvm(rules), target)
+    planned = {name: everything.plan(graph) for name, graph in graphs.items()}
+    spelled = {name: _spelled_part(graph) for name, graph in graphs.items()}
+    wanted = {
+        name: [piece for group in decider.plan(graph) for piece in _rooted(graph, group, decider)]
+        for name, graph in spelled.items()
+    }
+    written = [fixed for fixed in written_patterns(decider.rules) if not why_not_in_relax(fixed.pattern)]
+    patterns = in_order(written, formed_patterns(written, spelled, wanted))
+    patterns = _in_the_engines_order(patterns, spelled, wanted, decider)
+    matches = {name: list(first_come(graph, patterns, decider)) for name, graph in spelled.items()}
+    limits = [*_rule_limits(everything.rules), *_op_limits(graphs, planned)]
+    # None is dropped for a twin with swapped operands: TVM tries the other order only if the first fails.
+    return Formed(patterns, written, planned, wanted, matches, limits)
+
+
+def _is_spelled(node: Node) -> bool:
+    if node.op == "Gemm" and (node.attrs["alpha"], node.attrs["beta"]) != (1, 1):
+        return False
+    return bool(spellings_of(Call(node.op, tuple("x" if value else OMITTED for value in node.inputs))))
+
+
+def _spelled_part(graph: Graph) -> Graph:
+    nodes = (
+        node if node.kind in ("view", "opaque") or _is_spelled(node) else replace(node, opaque="not in Relax")
+        for node in graph.nodes
+    )
+    return replace(graph, nodes=tuple(nodes))
+
+
+def _rooted(graph: Graph, group: PlannedGroup, decider: Decider) -> Iterator[PlannedGroup]:
+    """The group, or else what the rules make of the parts that it falls into when each ends in one op."""
+    members = set(group.nodes)
+    sinks = sorted(members - {producer for at in members for producer in producers_of(graph, at)})
+    cone = max((_upstream(graph, members, sink) for sink in sinks), key=len)
+    while (end := next(_forced_ends(graph, cone), None)) is not None:
+        cone = _upstream(graph, members, end)
+    if cone == members and (fused := decider.fused(graph, members)):
+        yield fused
+        return
+    for part in filter(None, (cone, members - cone)):
+        for smaller in decider.plan_alone(graph, part):
+            yield from _rooted(graph, smaller, decider)
+
+
+def _upstream(graph: Graph, members: Collection[int], last: int) -> set[int]:
+    found = {last}
+    for at in sorted(members, reverse=True):
+        if at in found:
+            found.update(producer for producer in producers_of(graph, at) if producer in members)
+    return found
+
+
+def _forced_ends(graph: Graph, cone: set[int]) -> Iterator[int]:
+    """The ops that cannot be inner. Relax gives a Split's results as one value, which is in or out."""
+    for at in sorted(cone):
+        node = graph.nodes[at]
+        if (
+            node.op in READ_A_SHAPE
+            and (table := graph.producer.get(graph.storage(node.inputs[0]), -1)) in cone
+        ):
+            yield table
+        is_inner = node.op == "Split" and at != max(cone)
+        for value in node.outputs if is_inner else ():
+            if value in graph.stored_outputs or not cone.issuperset(graph.readers.get(value, ())):
+                yield at
+
+
+def _in_the_engines_order(
+    patterns: Sequence[Fixed],
+    graphs: Mapping[str, Graph],
+    wanted: Mapping[str, Sequence[PlannedGroup]],
+    decider: Decider,
+) -> list[Fixed]:
+    """Puts a pattern off while it would take ops that the engine gives to a later one."""
+    groups = {(name, group.nodes) for name, own in wanted.items() for group in own}
+    right: dict[str, list[tuple[str, Nodes]]] = {fixed.name: [] for fixed in patterns}
+    wrong: dict[str, list[tuple[str, Nodes]]] = {fixed.name: [] for fixed in patterns}
+    free = {name: set(graph.working_nodes) for name, graph in graphs.items()}
+    for name, graph in graphs.items():
+        search, ops = Search(graph), Counter(node.op for node in graph.nodes)
+        for fixed in (fixed for fixed in patterns if fixed.ops <= ops):
+            for nodes in places_of(search, fixed, free[name]):
+                (right if (name, nodes) in groups else wrong)[fixed.name].append((name, nodes))
+    verdicts: dict[tuple[str, Nodes], bool] = {}
+
+    def thefts(fixed: Fixed) -> Iterator[tuple[str, Nodes]]:
+        own = {(name, at) for name, nodes in right[fixed.name] for at in nodes}
+        for name, nodes in wrong[fixed.name]:
+            # No order of the patterns settles an overlap between two matches of one.
+            if free[name].issuperset(nodes) and not all((name, at) in own for at in nodes):
+                if (name, nodes) not in verdicts:
+                    verdicts[name, nodes] = decider.fused(graphs[name], nodes) is not None
+                if verdicts[name, nodes]:
+                    yield name, nodes
+
+    left, order = list(patterns), []
+    while left:
+        harmless = next((fixed for fixed in left if not any(thefts(fixed))), None)
+        fixed = harmless or min(left, key=lambda fixed: (fixed.size == 1, len(list(thefts(fixed)))))
+        for name, nodes in [*thefts(fixed), *right[fixed.name]]:
+            free[name].difference_update(nodes)
+        left.remove(fixed)
+        order.append(fixed)
+    return order
+
+
+def _rule_limits(rules: Sequence[Rule]) -> Iterator[str]:
+    names: defaultdict[str, list[str]] = defaultdict(list)
+    for rule in rules:
+        if not rules_for_tvm([rule]) and rule.rewrite != "keep":
+            names["Left out, since a Relax pattern ends in one op and cannot join siblings"].append(rule.name)
+        elif isinstance(rule.pattern, OpPattern) and (reason := why_not_in_relax(rule.pattern)):
+            if rule.rewrite != "keep":
+                names[f"Exported only as the patterns that they formed, since {reason}"].append(rule.name)
+            elif len(rule.pattern.steps) > 1:
+                names[f"Vetoes that hold only if all their ops lie in one match, since {reason}"].append(
+                    rule.name
+                )
+    return (f"{limit}: {', '.join(map(repr, own))}." for limit, own in names.items())
+
+
+def _op_limits(graphs: Mapping[str, Graph], planned: Mapping[str, Sequence[PlannedGroup]]) -> Iterator[str]:
+    nodes = (graphs[name].nodes[at] for name, own in planned.items() for group in own for at in group.nodes)
+    if ops := sorted({node.op for node in nodes if not _is_spelled(node)}):
+        yield f"No pattern holds {', '.join(ops)}: no spelling in Relax is known."
