@@ -17,6 +17,7 @@ from discovery.distillation import Distiller
 from discovery.learning import learn_steps
 from discovery.sources import MIN_LABELS, Source
 from discovery.worth import PORTABLE, Standard
+from gpu_profiler.labels import DeviceInfo
 from gpu_profiler.parquet import import_labels
 from gpu_profiler.store import LabelStore
 from opgraph.errors import FusemineError
@@ -27,12 +28,14 @@ from rule_export.rules import Rule
 class Pool(Source):
     """The labels of all of a store's devices for one target. `info` is the one that has the most."""
 
+    @property
+    def devices(self) -> list[DeviceInfo]:
+        counts = self.store.devices(self.info.target)
+        return [info for info, count in counts.items() if count >= MIN_LABELS or info == self.info]
+
     def table(self) -> pd.DataFrame:
         """A sample has a row for each device that labelled it."""
-        devices = [
-            info for info, count in self.store.devices(self.info.target).items() if count >= MIN_LABELS
-        ]
-        return pd.concat(Source(self.store, info).table() for info in devices or [self.info])
+        return pd.concat(Source(self.store, info).table() for info in self.devices)
 
 
 def read_source(path: Path) -> Source:

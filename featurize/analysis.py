@@ -129,9 +129,23 @@ class Analysis:
         return sum(count * max(self.costs[at], 1) for at, count in evaluations.items())
 
     @cached_property
+    def repeats(self) -> dict[int, float]:
+        return {at: max(self.fused.evaluations[at] - n, 0) for at, n in self.unfused_evaluations.items()}
+
+    @cached_property
     def repeated_instructions(self) -> int:
-        extra = {at: max(self.fused.evaluations[at] - n, 0) for at, n in self.unfused_evaluations.items()}
-        return round(self.instructions(extra))
+        return round(self.instructions(self.repeats))
+
+    @cached_property
+    def recompute_cost(self) -> float:
+        costly = {at: count for at, count in self.repeats.items() if count and not self._only_indexes(at)}
+        return round(self.instructions(costly)) / max(self.instructions(self.unfused_evaluations), 1)
+
+    def _only_indexes(self, at: int) -> bool:
+        """A layout op that is not stored and reads neighbours is its readers' loads, at other addresses."""
+        node = self.group.nodes[at]
+        is_stored = any(value in self.group.outputs for value in node.outputs)
+        return node.kind == "layout" and not is_stored and not any(a.is_strided for a in self.accesses[at])
 
     @cached_property
     def reduced_axes(self) -> list[tuple[int, bool]]:

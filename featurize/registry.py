@@ -96,7 +96,7 @@ _TABLE = [
     Feature("recompute", "ratio", "Most times that an op runs fused for each time that it runs unfused",
             lambda a: a.recompute, least=1),
     Feature("recompute_cost", "ratio", "Instructions that fusing repeats, over those of the unfused side",
-            lambda a: a.repeated_instructions / max(a.instructions(a.unfused_evaluations), 1)),
+            lambda a: a.recompute_cost),
     Feature("recompute_per_byte", "ratio", "Instructions that fusing repeats, over `bytes_saved`",
             lambda a: a.repeated_instructions / max(a.bytes_saved, 1)),
     Feature("reductions", "count", "Reduce ops; a composite such as Softmax is one",

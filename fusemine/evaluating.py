@@ -15,6 +15,7 @@ from discovery.evaluation.store import PlanStore
 from discovery.miner import Mining, mine
 from discovery.progress import Progress
 from discovery.sources import MIN_LABELS, Source, stored_source
+from discovery.starter import Pool
 from fusemine import shipped
 from fusemine.rulebook import RulesInUse, rules_in_use
 from fusemine.targets import pick_target
@@ -103,7 +104,8 @@ def _entrants(
     if given is None:
         own = _source(labels, info, files)
         whose = "the shipped labels" if own.shipped else "the workspace's labels"
-        description = f"starter rules learned without each architecture, from {whose} of {own.info}"
+        devices = " and ".join(map(str, own.devices if isinstance(own, Pool) else [own.info]))
+        description = f"starter rules learned without each architecture, from {whose} of {devices}"
         return leaving_each_out(mining, own, seed, progress), description, {}
     source = None
     with suppress(FusemineError):  # Without labels there is no classifier, and the rules can still be judged.
@@ -118,8 +120,9 @@ def _entrants(
 
 
 def _source(labels: LabelStore, info: DeviceInfo, shipped_files: Sequence[Path]) -> Source:
-    """The labels of this very device, or else the workspace's of another, or else the shipped ones."""
+    """The labels of this very device, or else the workspace's of another, or else all the shipped ones."""
     if labels.devices().get(info, 0) >= MIN_LABELS:
         return Source(labels, info)
     enough = max(labels.devices(info.target).values(), default=0) >= MIN_LABELS
-    return stored_source(labels if enough else LabelStore(), info.target, shipped_files)
+    source = stored_source(labels if enough else LabelStore(), info.target, shipped_files)
+    return Pool(source.store, source.info, shipped=True) if source.shipped else source

@@ -102,6 +102,13 @@ def test_pieces_that_cover_a_value_once_do_not_recompute():
     assert_features(features(b), concat_pieces=3, contiguous_run=3, alignment=4, layout_ops=2)
 
 
+@pytest.mark.parametrize(("perm", "is_free"), [((1, 0, 2), True), ((2, 1, 0), False)])
+def test_a_layout_op_that_only_moves_rows_is_repeated_for_nothing(perm, is_free):
+    b = Builder()
+    b.op("Add", b.op("Transpose", b.input(8, 8, 8), perm=perm), b.input(4, 8, 8, 8))
+    assert features(b)["recompute"] == 4 and (features(b)["recompute_cost"] == 0) == is_free
+
+
 def test_what_a_part_already_recomputes_is_not_charged_again():
     b = Builder()
     b.op("Neg", b.op("Add", b.input(8, 64), b.op("Exp", b.input(64))))
