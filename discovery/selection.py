@@ -106,10 +106,10 @@ class Selection:
         return picks
 
     def _better(self, picks: list[Pick], rivals: list[Pick], wider: bool = False) -> list[Pick]:
-        """A lead that chance could explain does not count for more rules, nor against a wider one."""
+        """What chance could explain neither earns a further rule, nor keeps a wider one out."""
         rivals = self._pruned(rivals)
-        differing = self._covered(picks) != self._covered(rivals)
-        chance = self._standard.doubt * float(np.linalg.norm(self._worth[differing]))
+        before, after = self._covered(picks), self._covered(rivals)
+        chance = self._chance(self._worth[before != after])
         if given_up := [pick for pick in picks if not pick.scope and pick not in rivals]:
             # An earlier rule has paid its price, so one that takes its place is not charged either.
             successors = [pick for pick in rivals if pick not in picks][: len(given_up)]
@@ -118,8 +118,11 @@ class Selection:
         elif len(rivals) > len(picks):
             margin = chance
         else:
-            margin = -chance if wider and len(rivals) < len(picks) else 0
+            margin = -self._chance(self._worth[after & ~before]) if wider and len(rivals) < len(picks) else 0
         return rivals if self._total(rivals) > self._total(picks) + margin + 1e-9 else picks
+
+    def _chance(self, worth: Floats) -> float:
+        return self._standard.doubt * float(np.linalg.norm(worth))
 
     def _filled(
         self,
@@ -238,6 +241,6 @@ class Selection:
         for feature, comparisons in RECOMPUTING.items():
             for guard, _ in self._search(rows, {feature: comparisons}, 1, wary).guards(wary):
                 held, rival = matcher.where(best, rows), matcher.where(guard, rows)
-                chance = self._standard.doubt * np.linalg.norm(wary[np.setxor1d(held, rival)])
+                chance = self._chance(wary[np.setxor1d(held, rival)])
                 best = guard if wary[rival].sum() - wary[held].sum() > chance else best
         return best

@@ -11,7 +11,7 @@ Weights = tuple[int, int, int]
 """Alpha, beta and gamma, which together make 100."""
 
 WEIGHTS: Weights = (60, 20, 20)
-"""Of the grid in `benchmarks/priorities.py`, these gave the least regret, by a tenth of a point."""
+"""Of the grid in `benchmarks/priorities.py`, none gave less regret: the stages settle most overlaps."""
 _HALF_SPECIFIC_TERMS = 4
 _ATTENTION_OPS = 3
 
@@ -19,7 +19,7 @@ _ATTENTION_OPS = 3
 def priority(
     pattern: Pattern, guard: Sequence[Condition], frequency: float, speedup: float, weights: Weights = WEIGHTS
 ) -> int:
-    """`frequency` is the share of the mined merges that the rule matches; `speedup` is its median."""
+    """`frequency` is the share of the mined merges that the rule matches; `speedup` is its mean."""
     if isinstance(pattern, MergePattern):
         named = sum(word != "any" for word in (pattern.first, pattern.second)) / 2
     elif isinstance(pattern, AttentionPattern):
