@@ -53,6 +53,10 @@ def made_up(table: pd.DataFrame, count: int) -> pd.DataFrame:
     )
 
 
+def peak_bytes() -> int:
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss << 10
+
+
 @contextmanager
 def timed(step: str) -> Iterator[None]:
     started = time.monotonic()
@@ -66,10 +70,11 @@ def main() -> None:
     parser.add_argument("--labels", type=Path, default=shipped.LABELS / "cpu.parquet")
     arguments = parser.parse_args()
     source = read_source(arguments.labels)
-    started = time.monotonic()
+    started, before = time.monotonic(), peak_bytes()
     real = source.table()
     each_ms = 1000 * (time.monotonic() - started) / len(real)
-    print(f"reading and featurising {len(real):,} real labels: {each_ms:.2f} ms each")
+    each_kib = (peak_bytes() - before) / len(real) / 2**10
+    print(f"reading and featurising {len(real):,} real labels: {each_ms:.2f} ms and {each_kib:.0f} KiB each")
     table = made_up(decisions(real), arguments.rows)
     with timed(f"all steps on {len(table):,} made-up rows"):
         with timed("  splitting"):
@@ -83,7 +88,7 @@ def main() -> None:
         with timed(f"  matching {len(rules)} rules with the held-out rows"):
             for rule in rules:
                 fired([rule], split.held_out)
-    print(f"peak memory: {resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20:.2f} GiB")
+    print(f"peak memory: {peak_bytes() / 2**30:.2f} GiB")
 
 
 if __name__ == "__main__":

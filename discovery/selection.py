@@ -61,7 +61,8 @@ def _losing(matcher: Matcher, rows: Rows) -> Rows:
     least = np.array(
         [_LOSING_DENSE_GAIN if topic.replaces_dense else _LOSING_GAIN for topic in matcher.topics]
     )
-    return rows[(at_best(devices) < 0) | (at_best(devices * len(least) + topics) < least[topics])]
+    loses = (at_best(devices) < 0) | (at_best(devices * len(least) + topics) < least[topics])
+    return rows[np.flatnonzero(loses)]
 
 
 class Selection:
