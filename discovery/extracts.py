@@ -3,20 +3,22 @@
 from __future__ import annotations
 
 import json
+import sys
 import zlib
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, fields
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, fields, replace
 
 from discovery.architectures import METADATA_KEY, wiring_of
 from discovery.merges import Place, fusable_nodes, walk
-from opgraph.graph import Graph
+from opgraph.graph import Graph, Node
 from opgraph.group import Group
 from opgraph.legality import LIMITS, why_illegal
 from opgraph.onnx_in import Imported
 from opgraph.plan import Planner
 from opgraph.sample import Sample
 from opgraph.sampler import Sampler
+from opgraph.tensors import TensorType
 from rule_export.decisions import decisions_in
 
 KINDS = ("merges", "patterns", "takeovers")
@@ -47,15 +49,29 @@ class Extract:
         head, _, packed = data.partition(b"\n")
         return Extract(**json.loads(head), packed=packed)
 
-    def samples(self, groups: dict[str, Group]) -> Iterator[tuple[str, Sample, int]]:
-        """Each sample's kind, the sample and its count. `groups` holds those built so far, by key."""
-        body = json.loads(zlib.decompress(self.packed))
-        for key, group in body["groups"].items():
-            if key not in groups:
-                groups[key] = Group.from_json(json.loads(group))
+
+class Unpacker:
+    """Builds each group once. Groups that differ only in sizes share their nodes, and all share types."""
+
+    def __init__(self) -> None:
+        self._groups: dict[str, Group] = {}
+        self._nodes: dict[Hashable, Node] = {}
+        self._types: dict[TensorType, TensorType] = {}
+
+    def samples(self, extract: Extract) -> Iterator[tuple[str, Sample, int]]:
+        """Each sample's kind, the sample, and its count."""
+        body = json.loads(zlib.decompress(extract.packed))
+        for key, text in body["groups"].items():
+            if key not in self._groups:
+                self._groups[key] = self._shared(Group.from_json(json.loads(text)))
         for kind in KINDS:
             for key, parts, count in body[kind]:
-                yield kind, Sample(groups[key], tuple(map(tuple, parts))), count
+                yield kind, Sample(self._groups[key], tuple(map(tuple, parts))), count
+
+    def _shared(self, group: Group) -> Group:
+        nodes = (self._nodes.setdefault((n.op, n.inputs, n.outputs, repr(n.attrs)), n) for n in group.nodes)
+        types = {sys.intern(name): self._types.setdefault(t, t) for name, t in group.types.items()}
+        return replace(group, nodes=tuple(nodes), inputs=tuple(map(sys.intern, group.inputs)), types=types)
 
 
 def extract_of(imported: Imported, target: str) -> Extract:

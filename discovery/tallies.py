@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import sys
 from array import array
 from collections import Counter
@@ -12,11 +13,10 @@ from pathlib import Path
 
 from discovery.architectures import Traits, architectures_of, traits_of
 from discovery.extracting import Extracted
-from discovery.extracts import KINDS
+from discovery.extracts import KINDS, Unpacker
 from discovery.models import Model
 from gpu_profiler.labels import Origin
 from opgraph.graph import Graph
-from opgraph.group import Group
 from opgraph.onnx_in import load
 from opgraph.sample import Sample
 
@@ -72,7 +72,7 @@ class Census:
         architectures = architectures_of([entry.traits for entry in self.entries])
         return tuple(
             Model(
-                entry.path.stem if stems[entry.path.stem] == 1 else str(entry.path),
+                _storable(entry.path.stem if stems[entry.path.stem] == 1 else entry.path),
                 entry.path,
                 architecture,
                 partial(_written, entry.path.absolute(), dims),
@@ -89,7 +89,7 @@ class Tally:
     """It holds each distinct sample once, and for each model two numbers for each of its samples."""
 
     def __init__(self) -> None:
-        self._groups: dict[str, Group] = {}
+        self._unpacker = Unpacker()
         self._numbers: dict[str, dict[str, int]] = {kind: {} for kind in KINDS}
         self._samples: dict[str, list[Sample]] = {kind: [] for kind in KINDS}
         self._applied: dict[str, set[int]] = {kind: set() for kind in KINDS}
@@ -99,7 +99,7 @@ class Tally:
         """A place that optimising left alone is in both of a model's graphs, and counts once."""
         counts: dict[str, dict[int, int]] = {kind: {} for kind in KINDS}
         for extract in filter(None, (extracted.written, extracted.optimised)):
-            for kind, sample, count in extract.samples(self._groups):
+            for kind, sample, count in self._unpacker.samples(extract):
                 number = self._numbers[kind].setdefault(sample.key, len(self._samples[kind]))
                 if number == len(self._samples[kind]):
                     self._samples[kind].append(sample)
@@ -119,6 +119,11 @@ class Tally:
             Mined(sample, tuple(origins[number]), number in self._applied[kind])
             for number, sample in enumerate(self._samples[kind])
         )
+
+
+def _storable(name: str | Path) -> str:
+    """A file's name need not be text, and a model's name goes into SQLite and Parquet."""
+    return os.fsencode(name).decode(errors="backslashreplace")
 
 
 def _written(path: Path, dims: Mapping[str, int]) -> Graph:

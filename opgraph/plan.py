@@ -10,7 +10,7 @@ from opgraph.graph import Graph
 
 _SHORT_SEARCH = 32
 """In edges. Most searches end within it."""
-_LONG_SEARCH = 1024
+_LONG_SEARCH = 128
 """In edges. Beyond it, only the shorter side of a search is put in another order."""
 
 _Rank = tuple[float, ...]

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterable, Sequence
+import gc
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import cache, partial
 from itertools import permutations
@@ -16,7 +18,24 @@ from rule_export.pattern_rules import plan_with_patterns
 from rule_export.plans import Plan, Refusal
 from rule_export.rules import AttentionPattern, MergePattern, OpPattern, Rule
 
+_NEVER = 2**30
 
+
+@contextmanager
+def _without_full_collections() -> Iterator[None]:
+    """Going through all live objects again and again would take a quarter of a large graph's time."""
+    young, middle, old = gc.get_threshold()
+    if old == _NEVER:  # Another plan is in progress, and will set it back.
+        yield
+        return
+    gc.set_threshold(young, middle, _NEVER)
+    try:
+        yield
+    finally:
+        gc.set_threshold(young, middle, old)
+
+
+@_without_full_collections()
 def plan_graph(
     graph: Graph,
     rules: Iterable[Rule],

@@ -145,3 +145,8 @@ def test_the_zoo_and_the_light_models_are_mined_whole(tmp_path):
     assert set(mining.families) == set(FAMILIES)
     assert max(len(mined.sample.group.working_nodes) for mined in mining.merges) >= 16
     assert {"SkipLayerNormalization", "BiasGelu", "QuickGelu"} <= {ops_of(m)[0] for m in mining.takeovers}
+
+
+def test_a_file_whose_name_is_not_text_gets_a_name_that_is(tmp_path):
+    write(tmp_path / "caf\udce9.onnxtxt", TWO_BLOCKS)
+    assert mine([tmp_path]).merges[0].origins[0].model == r"caf\xe9"

@@ -24,7 +24,7 @@ def edges_between(graph, groups):
     return [(owner[a], owner[b]) for a, b in made if a is not None and owner[a] != owner[b]]
 
 
-@pytest.mark.parametrize("long_search", [1, 2, 1024])
+@pytest.mark.parametrize("long_search", [1, 2, 128])
 def test_cycles_and_run_order_agree_with_brute_force(monkeypatch, long_search):
     """With short limits, small graphs take the paths that are meant for large ones."""
     monkeypatch.setattr(plan, "_LONG_SEARCH", long_search)
