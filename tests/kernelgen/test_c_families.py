@@ -247,10 +247,17 @@ def test_a_max_pool_passes_nan_on(tmp_path):
 
 @pytest.mark.parametrize(
     ("name", "call"),
-    [("blocked producer", "fm_sigmoid("), ("nearest", "fm_exp("), ("nearest by three", "fm_exp(")],
+    [("blocked producer", "fm_sigmoid("), ("nearest", "fm_exp(")],
 )
 def test_a_producer_is_not_computed_again_for_each_tap(name, call):
     assert c_kernel(shaped_group(name), 8).source.count(call) == 1
+
+
+@pytest.mark.parametrize("lanes", [8, 16])
+def test_repeated_rows_share_their_producer(lanes):
+    source = c_kernel(shaped_group("nearest by three"), lanes).source
+    before, _, within = source.partition("for (int64_t i1 = 0; i1 < 3;")
+    assert "fm_exp(" in before and "fm_store_f32(&v1" in within and "fm_exp(" not in within
 
 
 @pytest.mark.parametrize(
