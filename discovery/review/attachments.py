@@ -1,4 +1,4 @@
-"""A candidate's kernel source and labels, as files for its run."""
+"""The files of a candidate's run: its rule, page, pictures, kernel source and labels."""
 
 from __future__ import annotations
 
@@ -8,12 +8,19 @@ import re
 
 import pandas as pd
 
-from discovery.review.evidence import case_of
+from discovery.results import Candidate
+from discovery.review.drawing import pattern_svg
+from discovery.review.evidence import Rivals, case_of, labels_of, page_of, typical_match
 from discovery.review.markdown import visible
+from discovery.review.notes import PATTERN_FILE, PLOT_FILE
+from discovery.review.page import PAGE_FILE, Page
+from discovery.review.queue import RULE_FILE
+from discovery.review.scatter import plot_svg
 from kernelgen.c_kernel import c_kernel, c_source
 from kernelgen.cuda_kernel import cuda_kernel
 from kernelgen.nest import Unsupported
 from opgraph.group import Group
+from rule_export.printer import format_rules
 from rule_export.rules import Rule
 
 LABELS_FILE = "labels.csv"
@@ -23,7 +30,23 @@ KERNEL_FILES = {"cpu": "kernel.c.txt", "cuda": "kernel.cu.txt"}
 _AVX2_BITS = 256
 
 
-def kernel_file(rule: Rule, group: Group, device: str) -> dict[str, str]:
+def page_and_files(candidate: Candidate, device: str, rivals: Rivals) -> tuple[Page, dict[str, str]]:
+    rule = candidate.rule
+    labels = labels_of(rule, candidate.basis) if candidate.basis else None
+    page = page_of(candidate, labels, device, rivals)
+    files = {
+        RULE_FILE: format_rules([rule]),
+        PAGE_FILE: page.to_text(),
+        PATTERN_FILE: pattern_svg(rule, page.example),
+    }
+    if typical := typical_match(candidate, labels):
+        files |= _kernel_file(rule, typical[0].group, device)
+    if page.plot:
+        files |= {PLOT_FILE: plot_svg(rule, page.plot), **_labels_file(rule, labels, page.plot.feature)}
+    return page, files
+
+
+def _kernel_file(rule: Rule, group: Group, device: str) -> dict[str, str]:
     """Empty for a rule that makes no kernel."""
     if rule.rewrite in ("fold", "keep"):
         return {}
@@ -39,7 +62,7 @@ def kernel_file(rule: Rule, group: Group, device: str) -> dict[str, str]:
     return {KERNEL_FILES[rule.target]: source}
 
 
-def labels_file(rule: Rule, labels: pd.DataFrame, plotted: str) -> dict[str, str]:
+def _labels_file(rule: Rule, labels: pd.DataFrame, plotted: str) -> dict[str, str]:
     """The matched labels first, and of those the worst."""
     features = list(dict.fromkeys([plotted, *(condition.feature for condition in rule.guard)]))
     text = io.StringIO()

@@ -48,7 +48,8 @@ def pattern_svg(rule: Rule, example: Case | None) -> str:
     picture.add(
         "rect", x=10, y=top - 8, width=width - 20, height=bottom - top + 16, rx=10, fill=TINT, stroke=ACCENT
     ).set("stroke-dasharray", "5 3")
-    picture.text(_OUTCOMES[rule.rewrite], 14, top - 14, "start", fill=ACCENT, font_weight="600")
+    free_x, anchor = (14, "start") if len(rows[0]) % 2 else (width / 2, "middle")
+    picture.text(_OUTCOMES[rule.rewrite], free_x, top - 14, anchor, fill=ACCENT, font_weight="600")
     read = {source for box in boxes for source in box.reads}
     for at, box in enumerate(boxes):
         x, y = middles[at]

@@ -9,11 +9,9 @@ from typing import TYPE_CHECKING
 
 from discovery.progress import Progress, silent
 from discovery.results import Candidate, Discovery
-from discovery.review.attachments import kernel_file, labels_file
-from discovery.review.drawing import pattern_svg
-from discovery.review.evidence import Rivals, labels_of, page_of, typical_match
-from discovery.review.notes import PATTERN_FILE, PLOT_FILE, address_of, candidate_note, discovery_note
-from discovery.review.page import PAGE_FILE, Page
+from discovery.review.attachments import page_and_files
+from discovery.review.evidence import Rivals
+from discovery.review.notes import address_of, candidate_note, discovery_note
 from discovery.review.queue import (
     APPROVED,
     GATES_TAG,
@@ -22,7 +20,6 @@ from discovery.review.queue import (
     NOTE_TAG,
     OUTDATED_TAG,
     PENDING,
-    RULE_FILE,
     Entry,
     note_with_alerts,
     read_queue,
@@ -32,12 +29,11 @@ from discovery.review.queue import (
     runs_of,
     status_of,
 )
-from discovery.review.scatter import plot_svg
 from discovery.review.store import CANDIDATES, DISCOVERIES, Store
 from discovery.review.team import Unreachable
 from gpu_profiler.labels import DeviceInfo
 from opgraph.errors import FusemineError
-from rule_export.printer import format_guard, format_pattern, format_rules
+from rule_export.printer import format_guard, format_pattern
 from rule_export.rules import Rule
 
 if TYPE_CHECKING:
@@ -185,7 +181,7 @@ def _log_candidate(
     tags: Mapping[str, str],
 ) -> None:
     rule = candidate.rule
-    page, files = _page_and_files(candidate, device, rivals)
+    page, files = page_and_files(candidate, device, rivals)
     store.attach(run, files)
     # Params cannot change, so they hold only what the id covers, and keep its first spelling.
     params = {
@@ -217,22 +213,6 @@ def _log_candidate(
     own[NOTE_TAG] = note_with_alerts({**run.data.tags, **own, NOTE_TAG: note})
     curves = {name: [value] for name, value in metrics.items()}
     _finish(client, run.info.run_id, {} if run.data.params else params, curves, own, run_status(own))
-
-
-def _page_and_files(candidate: Candidate, device: str, rivals: Rivals) -> tuple[Page, dict[str, str]]:
-    rule = candidate.rule
-    labels = labels_of(rule, candidate.basis) if candidate.basis else None
-    page = page_of(candidate, labels, device, rivals)
-    files = {
-        RULE_FILE: format_rules([rule]),
-        PAGE_FILE: page.to_text(),
-        PATTERN_FILE: pattern_svg(rule, page.example),
-    }
-    if typical := typical_match(candidate, labels):
-        files |= kernel_file(rule, typical[0].group, device)
-    if page.plot:
-        files |= {PLOT_FILE: plot_svg(rule, page.plot), **labels_file(rule, labels, page.plot.feature)}
-    return page, files
 
 
 def _finish(

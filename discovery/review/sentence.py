@@ -64,7 +64,7 @@ _OPS_NAMED = 6
 
 def sentence(rule: Rule) -> str:
     clauses = list(map(_clause, rule.guard))
-    return _action(rule) + (f", when {listing(clauses)}." if clauses else ", at any size.")
+    return _action(rule) + (f", when {listing(clauses)}." if clauses else ".")
 
 
 def listing(items: list[str]) -> str:

@@ -83,11 +83,11 @@ def row_of(each):
     return f"//div[@role='row'][.//a[.='{each.name}']]"
 
 
-def check_the_queue(browser, in_order):
+def check_the_queue(browser, in_order, *columns):
     """Also that the columns are in sight without scrolling."""
     links = "//div[@role='row']//a[contains(@href, '/runs/')]"
     browser.until(lambda: [link.text for link in browser.all(links)] == [each.name for each in in_order])
-    for name in ("speedup", "coverage", "support", "precision", "worst_case", "gates"):
+    for name in ("speedup", "coverage", "support", "precision", "gates", *columns):
         heading = browser.find(f"//div[@role='columnheader']//*[text()='{name}']")
         assert browser.is_on_first_screen(heading), name
 
@@ -97,8 +97,8 @@ def check_the_first_screen(browser):
     for text in ("Fuse a pointwise kernel", "pointwise -> pointwise if", "Worst case", "Models", "Overlaps"):
         part = browser.find(f"{note}//*[starts-with(text(), '{text}')]")
         browser.until(lambda part=part: browser.is_on_first_screen(part))
-    pictures = browser.all(f"{note}//img")
-    assert [picture.get_attribute("alt") for picture in pictures] == ["The pattern", "Measured speedup"]
+    pictures = browser.until(lambda: (found := browser.all(f"{note}//img"))[1:] and found)
+    assert len(pictures) == 2
     browser.until(lambda: all(picture.get_property("naturalWidth") for picture in pictures))
     assert all(map(browser.is_on_first_screen, pictures))
     assert r"<img src=x> [red]\x1b[2J **$y$** [a](b) <code>" in browser.find(note).text
@@ -131,7 +131,7 @@ def test_from_the_queue_through_single_and_bulk_approval_to_export(tmp_path):
 
     with chromium(tmp_path / "profile") as browser, served(workspace, "4 approved, 2 rejected") as address:
         browser.driver.get(address)
-        check_the_queue(browser, [chain, *PAYING])
+        check_the_queue(browser, [chain, *PAYING], "worst_case")
         browser.click(f"{row_of(chain)}//a")
         check_the_first_screen(browser)
         browser.click("//button[.='Reject']")

@@ -24,7 +24,7 @@ class Browser:
         self.driver, self.clicks = driver, 0
 
     def until(self, condition):
-        waiting = WebDriverWait(self.driver, 240, 0.25, [StaleElementReferenceException])
+        waiting = WebDriverWait(self.driver, 120, 0.25, [StaleElementReferenceException])
         return waiting.until(lambda _: condition())
 
     def all(self, xpath):
@@ -52,6 +52,7 @@ class Browser:
 def chromium(folder):
     options = webdriver.ChromeOptions()
     options.binary_location = program("chromium", "--version")
+    options.page_load_strategy = "none"  # Each step waits for what it needs.
     # Chromium's sandbox does not start as root.
     for flag in (*FLAGS, f"--user-data-dir={folder}", *["--no-sandbox"] * (os.geteuid() == 0)):
         options.add_argument(flag)

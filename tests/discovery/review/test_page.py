@@ -77,7 +77,7 @@ def test_added_coverage_leaves_out_better_candidates_and_approved_rules():
             "Fuse a pointwise kernel and another that reads its result, "
             "when that saves at least 4 KiB of memory traffic.",
         ),
-        (SILU, "Fuse Sigmoid and Mul, at any size."),
+        (SILU, "Fuse Sigmoid and Mul."),
         (
             rule_of("conv(x)", "depthwise != 1 and vendor_parts >= 1 and recompute_cost <= 0.02"),
             "Run a convolution as our own kernel, in place of the runtime's, when the convolution is not "
