@@ -5,6 +5,7 @@ from __future__ import annotations
 import csv
 import math
 import re
+import unicodedata
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -24,6 +25,7 @@ _COLUMNS = {
     "rule_id": "rule",
 }
 """By heading."""
+_AS_TYPED = ("model", "node")
 _EXAMPLE = "rule,device,fused_us,unfused_us,noise_pct"
 _NOTHING = ("", "-", "na", "n/a", "#n/a", "nan", "null", "none")
 _DECIMAL_COMMA = re.compile(r".*(,(\d{1,2}|\d{4,})(e.*)?|\.\d{3},\d+|(^0|\d{4}),\d+)")
@@ -155,6 +157,7 @@ def _decimal_mark(rows: Sequence[Mapping[str, str]]) -> str:
 
 
 def _row(line: int, cells: Mapping[str, str], mark: str) -> Row:
+    cells = {heading: cell if heading in _AS_TYPED else _plain(cell) for heading, cell in cells.items()}
     given = {_COLUMNS[heading]: cell for heading, cell in cells.items() if cell.casefold() not in _NOTHING}
     if not given.keys() & {"rule", "node"}:
         raise ValueError("it names neither a rule nor a node")
@@ -172,7 +175,7 @@ def _row(line: int, cells: Mapping[str, str], mark: str) -> Row:
     threads = _number("threads", given["threads"], mark) if "threads" in given else None
     if threads is not None and not (threads.is_integer() and 1 <= threads <= _MOST_THREADS):
         raise ValueError(f"threads is {given['threads']!r}; give a whole number from 1 to {_MOST_THREADS:,}")
-    percent = given.get("noise_pct", "").strip("±% \xa0").replace(",", ".")
+    percent = given.get("noise_pct", "").strip("±% ").replace(",", ".")
     return Row(
         line=line,
         rule=given.get("rule", ""),
@@ -187,6 +190,11 @@ def _row(line: int, cells: Mapping[str, str], mark: str) -> Row:
     )
 
 
+def _plain(cell: str) -> str:
+    """Without full-width characters, and with one space for any run of blanks."""
+    return " ".join(unicodedata.normalize("NFKC", cell).split())
+
+
 def _time_us(heading: str, cell: str, mark: str) -> float:
     time_us = _number(heading, cell, mark) * _US_IN[heading.partition("_")[2]]
     if not _LEAST_US <= time_us <= _MOST_US:
@@ -199,7 +207,7 @@ def _number(heading: str, cell: str, mark: str) -> float:
         raise ValueError(
             f"{heading} is {cell!r}, whose comma may mark decimals or thousands; write it without"
         )
-    between_thousands = ". '\u2019\xa0\u202f" if mark == "," else ", '\u2019\xa0\u202f"
+    between_thousands = ". '\u2019" if mark == "," else ", '\u2019"
     grouped = re.match(rf"\+?\d{{1,3}}([{between_thousands}]\d{{3}})+(?!\d)", cell)
     digits = re.sub(r"\D", "", grouped[0]) + cell[grouped.end() :] if grouped else cell
     try:

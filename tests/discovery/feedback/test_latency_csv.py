@@ -28,6 +28,7 @@ def read(tmp_path, text):
         CLEAN.encode("utf-16"),
         CLEAN.replace(",", "\t"),
         CLEAN.replace(",", ";"),
+        CLEAN.replace("1250.5", "1\xa0250\uff0e\uff15"),
         CLEAN.replace(",", " , ").replace("\n", " \n\n ,,\n"),
         CLEAN.replace("\n", ",\n").replace(",\n", "\n", 1),
         "sep=;\n" + CLEAN.replace(",", ";").replace(".", ",").replace("1250", "1.250"),
