@@ -1,92 +1,155 @@
 """Plots regret against the number of labels, for active learning and for random sampling.
 
-python benchmarks/active_learning.py LABELS PLOT.png [--seeds N]
+python benchmarks/active_learning.py POOL PLOT.png [--judge LABELS] [--seeds N] [--tuning]
 
-It replays the labels of a Parquet file or a workspace as a pool: a label is revealed once its sample is
-chosen. The architectures are split into folds, and the rules are scored on the labels of the fold left out,
-one decision at a time. Both ways get the pool in the same shuffled order; random sampling takes it as it is.
+POOL comes from random_pool.py. A discovery's own labels will not do: they were chosen actively, so a random
+draw from them has had half the choosing done for it. The pool is replayed, with a label revealed once its
+sample is chosen. Each seed deals the architectures into folds, and rules learned without a fold are scored on
+its labels, one decision at a time. The intervals are 95%, over the seeds; all seeds share the one pool.
 """
 
 import argparse
 import random
 from collections import defaultdict
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import replace
+from functools import cache, partial
 from itertools import islice
+from multiprocessing import get_context
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
 from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
+from scipy import stats
 
 from discovery.choosing import Chooser
 from discovery.dataset import decisions
-from discovery.miner import Mined
-from discovery.scoring import fired, score
+from discovery.miner import Mined, Mining, mine
+from discovery.ordering import in_order
+from discovery.scoring import TUNING, fired, score
 from discovery.sources import Source
 from discovery.starter import read_source, starter_rules
 from discovery.worth import is_dense
+from fusemine import shipped
 
 FOLDS = 3
-SHARES_OF_THE_POOL = (1 / 16, 1 / 8, 1 / 4, 1 / 2)
+SHARES_OF_THE_POOL = {"active": (1 / 8, 1 / 4, 1 / 2), "random": (1 / 8, 1 / 4, 1 / 2, 1)}
 SIDES = ("without matmuls and convs", "all samples")
 
 
-def orders(pool: pd.DataFrame, source: Source, seed: int) -> dict[str, list[str]]:
-    offers = [Mined(row.sample, tuple(row.origins)) for row in pool.itertuples()]
-    random.Random(seed).shuffle(offers)
-    chosen = Chooser(lambda key: source.store.label(source.info, key)).choose(offers)
-    return {
-        "active": [mined.sample.key for mined in islice(chosen, round(max(SHARES_OF_THE_POOL) * len(pool)))],
-        "random": [mined.sample.key for mined in offers],
-    }
+@cache
+def read(path: Path) -> tuple[Source, pd.DataFrame]:
+    source = read_source(path)
+    return source, decisions(source.table())
 
 
-def replay(table: pd.DataFrame, source: Source, seed: int) -> list[dict[str, object]]:
+@cache
+def some_mining() -> Mining:
+    """The pool's samples take the place of its own."""
+    return mine([shipped.ZOO / "lstm.onnx"])
+
+
+def chosen_actively(pool: pd.DataFrame, source: Source, seed: int, count: int) -> list[str]:
+    """As a discovery chooses, but without sweeps and hard cases, which the pool has no labels of."""
+    mined = [Mined(row.sample, tuple(row.origins)) for row in pool.itertuples()]
+    merges, takeovers = (tuple(m for m in mined if m.sample.is_takeover == kind) for kind in (False, True))
+    mining = replace(
+        some_mining(), target=source.info.target, merges=merges, patterns=(), takeovers=takeovers
+    )
+    offers = in_order(mining, seed, mined_only=True)
+    chosen = Chooser(partial(source.store.label, source.info)).choose(offers)
+    return [each.sample.key for each in islice(chosen, count)]
+
+
+def replay(arguments: argparse.Namespace, seed: int) -> list[dict[str, object]]:
+    (source, table), (_, judges) = read(arguments.pool), read(arguments.judge or arguments.pool)
+    judges = judges[judges["frequency"] > 0]
+    if arguments.tuning:
+        judges = judges[judges["architectures"].map(TUNING.issuperset)]
     names = sorted(frozenset().union(*table["architectures"]))
     random.Random(seed).shuffle(names)
-    fused: defaultdict[tuple[str, float], np.ndarray] = defaultdict(lambda: np.zeros(len(table), bool))
+    fused: defaultdict[tuple[str, float], np.ndarray] = defaultdict(lambda: np.zeros(len(judges), bool))
     counts = defaultdict(list)
     for fold in range(FOLDS):
-        unseen = ~table["architectures"].map(set(names[fold::FOLDS]).isdisjoint).to_numpy(bool)
-        pool = table[~unseen]
-        for way, keys in orders(pool, source, seed).items():
-            for share in (*SHARES_OF_THE_POOL, 1) if way == "random" else SHARES_OF_THE_POOL:
-                labelled = pool.loc[keys[: round(share * len(pool))]]
-                fused[way, share][unseen] = fired(starter_rules(labelled, source, seed), table[unseen])
+        is_seen = set(names[fold::FOLDS]).isdisjoint
+        pool, unseen = table[table["architectures"].map(is_seen)], ~judges["architectures"].map(is_seen)
+        orders = {
+            "active": chosen_actively(
+                pool, source, seed, round(max(SHARES_OF_THE_POOL["active"]) * len(pool))
+            ),
+            "random": random.Random(seed).sample(list(pool.index), len(pool)),
+        }
+        for way, keys in orders.items():
+            for share in SHARES_OF_THE_POOL[way]:
+                labelled = pool.loc[sorted(keys[: round(share * len(pool))])]
+                fused[way, share][unseen] = fired(starter_rules(labelled, source, seed), judges[unseen])
                 counts[share].append(len(labelled))
     return [
-        {"side": side, "way": way, "share": share, "labels": np.mean(counts[share])}
-        | {"regret": score(table[rows], chosen[rows]).regret}
-        for side, rows in zip(SIDES, (~is_dense(table), np.ones(len(table), bool)), strict=True)
+        {"seed": seed, "side": side, "way": way, "share": share, "labels": np.mean(counts[share])}
+        | {"regret": score(judges[rows], chosen[rows]).regret}
+        for side, rows in zip(SIDES, (~is_dense(judges), np.ones(len(judges), bool)), strict=True)
         for (way, share), chosen in fused.items()
     ]
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("labels", type=Path)
-    parser.add_argument("plot", type=Path)
-    parser.add_argument("--seeds", type=int, default=3)
-    arguments = parser.parse_args()
-    source = read_source(arguments.labels)
-    table = decisions(source.table())
-    runs = pd.DataFrame([row for seed in range(arguments.seeds) for row in replay(table, source, seed)])
-    runs["labels"] = runs.groupby("share")["labels"].transform("mean").round().astype(int)
-    curves = runs.groupby(["side", "way", "labels"])["regret"].agg(["mean", "min", "max"])
-    print(f"{len(table):,} labels of {source.info}; regret over {arguments.seeds} seeds")
-    print(curves.map("{:.1%}".format).to_string())
-    figure = Figure(figsize=(9, 3.5), layout="constrained")
+def margin(values: pd.Series) -> float:
+    return float(stats.t.ppf(0.975, len(values) - 1) * values.sem())
+
+
+def print_halves(runs: pd.DataFrame) -> None:
+    regret = runs.set_index(["side", "way", "share", "seed"])["regret"].sort_index()
+    labels = runs.groupby("share")["labels"].first()
+    print("Active learning from half the labels, less random sampling, seed by seed:")
+    for side in SIDES:
+        for share in SHARES_OF_THE_POOL["active"]:
+            more = regret[side, "active", share] - regret[side, "random", 2 * share]
+            low, high = more.mean() - margin(more), more.mean() + margin(more)
+            word = "better" if high < 0 else "worse" if low > 0 else "tied"
+            counts = f"{labels[share]:,} against {labels[2 * share]:,}"
+            print(f"  {side}, {counts}: {more.mean():+.1%} ({low:+.1%} to {high:+.1%}), {word}")
+
+
+def plot(curves: pd.DataFrame, path: Path) -> None:
+    figure = Figure(figsize=(8, 3), layout="constrained")
     for side, axes in zip(SIDES, figure.subplots(1, 2), strict=True):
-        for way in ("active", "random"):
+        for way in SHARES_OF_THE_POOL:
             curve = curves.loc[side, way]
             axes.plot(curve.index, curve["mean"], marker="o", label=way)
-            axes.fill_between(curve.index, curve["min"], curve["max"], alpha=0.15)
+            low, high = curve["mean"] - curve["margin"], curve["mean"] + curve["margin"]
+            axes.fill_between(curve.index, low, high, alpha=0.15)
         axes.set(title=side, xlabel="labels", ylabel="regret", xscale="log", ylim=(0, None))
         axes.set_xticks(curve.index, map(str, curve.index))
         axes.minorticks_off()
-        axes.yaxis.set_major_formatter(PercentFormatter(1))
+        axes.yaxis.set_major_formatter(PercentFormatter(1, 0))
         axes.legend()
-    figure.savefig(arguments.plot, dpi=110)
+    figure.savefig(path, dpi=90)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("pool", type=Path)
+    parser.add_argument("plot", type=Path)
+    parser.add_argument(
+        "--judge", type=Path, help="labels of the same device to score on, in place of the pool"
+    )
+    parser.add_argument("--seeds", type=int, default=10)
+    parser.add_argument("--tuning", action="store_true", help="score on the tuning architectures alone")
+    parser.add_argument("--jobs", type=int, help="processes; by default one for each core")
+    arguments = parser.parse_args()
+    (source, table), (judge, _) = read(arguments.pool), read(arguments.judge or arguments.pool)
+    if source.info != judge.info or arguments.seeds < 2:
+        parser.error("it takes the labels of one device, and two seeds or more")
+    with ProcessPoolExecutor(arguments.jobs, get_context("spawn")) as executor:
+        replays = executor.map(partial(replay, arguments), range(arguments.seeds))
+        runs = pd.DataFrame([row for rows in replays for row in rows])
+    runs["labels"] = runs.groupby("share")["labels"].transform("mean").round().astype(int)
+    curves = runs.groupby(["side", "way", "labels"])["regret"].agg(["mean", margin])
+    print(f"A pool of {len(table):,} labels of {source.info}; regret over {arguments.seeds} seeds")
+    print(curves.map("{:.1%}".format).to_string())
+    print_halves(runs)
+    plot(curves, arguments.plot)
 
 
 if __name__ == "__main__":

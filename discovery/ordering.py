@@ -15,6 +15,7 @@ from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from itertools import zip_longest
 
+from discovery.epilogues import with_epilogues
 from discovery.family_sweeps import FAMILY_SWEEPS, sweeps_key
 from discovery.hard_cases import hard_cases
 from discovery.merges import MAX_OPS
@@ -48,31 +49,34 @@ _DENSE_LABEL_S, _PRODUCT_S = 0.22, 0.8e-9
 Stream = Iterator[Mined]
 
 
-def in_order(mining: Mining, seed: int = 0) -> Stream:
-    """Each mined sample and each of its sweeps, once. Sweeps are made only as they are asked for."""
+def in_order(mining: Mining, seed: int = 0, mined_only: bool = False) -> Stream:
+    """Each mined sample once, and unless `mined_only` each sweep and hard case, made as it is asked for."""
     limits = LIMITS[mining.target]
     merges, other_merges = _classes_by_family(mining.merges, seed)
     takeovers, other_takeovers = _classes_by_family(mining.takeovers, seed)
     others = list(zip(_stakes(other_merges + other_takeovers), other_merges + other_takeovers, strict=True))
     costly_producers = [[m for m in members if _has_costly_producer(m.sample)] for members in merges]
     last_merges = _last_merges(mining)
-    shares = [
+    own = [
         (22, _shared_out(map(iter, merges))),
+        (5, _shared_out(map(iter, takeovers))),
+        (5, iter(_by_worth(mining.patterns, seed))),
+        (2, _shared_out(map(iter, last_merges))),
+        (30, _weighted_merge((stake, iter(members)) for stake, members in others)),
+    ]
+    made = [
         (14, _shared_out(_sweeps(members, SWEEPS, limits) for members in merges)),
         (3, _shared_out(_sweeps(members, BROADCAST_SWEEPS, limits) for members in costly_producers)),
-        (5, _shared_out(map(iter, takeovers))),
         (4, _shared_out(_sweeps(members, TAKEOVER_SWEEPS, limits) for members in takeovers)),
-        (5, iter(_by_worth(mining.patterns, seed))),
         (6, hard_cases(mining)),
-        (2, _shared_out(map(iter, last_merges))),
+        (2, with_epilogues(mining.takeovers)),
         (2, _shared_out(_sweeps(members, SWEEPS, limits) for members in last_merges)),
         (2, _shared_out(_sweeps(members, HUGE_SWEEPS, limits) for members in merges + takeovers)),
-        (30, _weighted_merge((stake, iter(members)) for stake, members in others)),
         (16, _weighted_merge((stake, _family_sweeps(members, limits)) for stake, members in others)),
     ]
     mined_by_key = {m.sample.key: m for m in (*mining.patterns, *mining.merges, *mining.takeovers)}
     given = set()
-    for mined in _weighted_merge(shares):
+    for mined in _weighted_merge(own if mined_only else own + made):
         if mined.sample.key not in given:
             given.add(mined.sample.key)
             yield mined_by_key.get(mined.sample.key, mined)
