@@ -1,4 +1,4 @@
-"""Active learning: of the samples on offer, those whose decision is most in doubt and has most at stake."""
+"""Active learning: of the samples on offer, those whose labels settle the most time that is in doubt."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from itertools import islice
 
 from discovery.miner import Mined
-from discovery.ordering import DENSE_OP_STAKE, cost_s
+from discovery.ordering import cost_s
 from discovery.topics import Topic, topic_of
 from discovery.uncertainty import Belief, Floats, point_of
 from featurize import features_of
@@ -20,15 +20,21 @@ ROUND = 32
 _OFFERS_A_CHOICE = 3
 _MOST_OFFERS_A_ROUND = 8 * ROUND
 
-_SHARES = {"in_order": 0.25, "dense": 0.22, "streaming": 0.53}
+_SHARES = {"in_order": 0.15, "dense": 0.38, "streaming": 0.47}
 """Of the time. The first goes by no label, so a wrong belief cannot hide a whole kind of sample.
 
 Matmuls and convs have a share of their own, since by time at stake alone they would take all of it.
 """
 _USUAL_GAIN = {"dense": 0.1, "streaming": 0.2}
 _SWEPT_STAKE, _NOT_APPLIED_STAKE = 0.5, 0.3
-_COST_POWER = 1.5
-"""Above 1, since a sample that is in doubt also takes the timer more rounds."""
+_TAKEOVER_STAKE = 2.5
+"""An op has one takeover, while its time is counted in each of the merges that hold it."""
+_STAKE_POWER = 0.6
+"""A root of the time, since a label speaks for other models' samples too."""
+_OWN_STAKE_POWER = 0.3
+"""Rules are learned with each label weighted by about this root of its own stake."""
+_COST_POWER = 2
+"""Above 1, since a sample that is in doubt also takes the timer more rounds, and a rule needs many labels."""
 _BYTES_A_US, _FLOPS_A_US = 3e4, 4e4
 
 
@@ -101,7 +107,8 @@ class Chooser:
     def _belief(self, topic: Topic, offers: list[_Offer]) -> Belief:
         awaited = [offer.point for offer in self._awaited.values() if offer.topic == topic]
         points = [offer.point for offer in offers]
-        return Belief(self._labelled[topic], awaited, points, _USUAL_GAIN.get(_lane_of(topic), 1))
+        stakes = [offer.stake for offer in offers]
+        return Belief(self._labelled[topic], awaited, points, stakes, _USUAL_GAIN.get(_lane_of(topic), 1))
 
 
 class _Field:
@@ -110,7 +117,7 @@ class _Field:
     def __init__(self, offers: list[_Offer], belief: Belief) -> None:
         self._offers, self._belief = offers, belief
         self._position = {offer.mined.sample.key: at for at, offer in enumerate(offers)}
-        self._rates = [offer.stake / offer.cost_s**_COST_POWER for offer in offers]
+        self._rates = [offer.stake**_OWN_STAKE_POWER / offer.cost_s**_COST_POWER for offer in offers]
         self.offers_left = len(offers)
         self._rank()
 
@@ -122,7 +129,7 @@ class _Field:
         self._rank()
 
     def _rank(self) -> None:
-        worths = (self._belief.doubt() + 1e-12) * self._rates
+        worths = (self._belief.worth() + 1e-12) * self._rates
         self.best, self.best_worth = self._offers[worths.argmax()], float(worths.max())
 
 
@@ -137,12 +144,9 @@ def estimated_us(features: Mapping[str, Value]) -> float:
 
 
 def _offer(mined: Mined) -> _Offer:
-    """The stake grows with a root of the time, since a label speaks for other models' samples too."""
     features, topic = features_of(mined.sample), topic_of(mined.sample)
-    stake = (mined.frequency * estimated_us(features)) ** 0.35 * (
-        DENSE_OP_STAKE if topic.is_dense_op_itself else 1
-    )
-    stake *= (1 if mined.origins[0].own_shapes else _SWEPT_STAKE) * (
-        1 if mined.applied else _NOT_APPLIED_STAKE
-    )
+    stake = (mined.frequency * estimated_us(features)) ** _STAKE_POWER
+    stake *= _TAKEOVER_STAKE if mined.sample.is_takeover or topic.is_dense_op_itself else 1
+    stake *= 1 if mined.origins[0].own_shapes else _SWEPT_STAKE
+    stake *= 1 if mined.applied else _NOT_APPLIED_STAKE
     return _Offer(mined, topic, point_of(features), cost_s(mined), stake)

@@ -1,4 +1,4 @@
-"""How unsure the labels so far leave the sign of a sample's gain. It needs NumPy alone.
+"""What one more label would be worth, given the labels so far. It needs NumPy alone.
 
 Each topic has a Gaussian process over a few features. Its variance falls as soon as a sample is chosen,
 before any label comes, so one round never spends itself on near copies.
@@ -13,6 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from featurize.registry import Value
+from gpu_profiler.labels import TIE_MARGIN
 
 Floats = NDArray[np.float64]
 
@@ -30,12 +31,14 @@ _REACH: Mapping[str, float] = {
 
 _LARGEST_GAIN = 0.3
 """As a logarithm. How far a clear win or loss goes says nothing of where the sign changes."""
-_NOISE = 0.15
+_NOISE = 0.4
 """A label's variance, beside 1 for the part that the features explain and 1 for the topic's mean."""
 _PRIOR_LABELS = 3
-_MOST_LABELS = 400
+_MOST_LABELS, _STAND_INS = 400, 128
 _LABELS_FOR_A_RULE = 16
 """Until a topic has this many, even a clear win is worth measuring: a rule needs evidence."""
+_WINS_FOR_A_RULE = 6
+"""With fewer a topic may get no rule, so each of them earns its share of all that the topic could gain."""
 
 
 def point_of(features: Mapping[str, Value]) -> Floats:
@@ -50,9 +53,11 @@ class Belief:
         labelled: Sequence[tuple[Floats, float]],
         awaited: Sequence[Floats],
         open_points: Sequence[Floats],
+        stakes: Sequence[float],
         usual_gain: float,
     ) -> None:
         """`labelled` holds points and speedups. `usual_gain` is the spread to expect before any label."""
+        self._wins = sum(speedup > 1 + TIE_MARGIN for _, speedup in labelled) + len(awaited) / 2
         labelled = labelled[:: 1 + len(labelled) // _MOST_LABELS]
         gains = np.log([speedup for _, speedup in labelled]).clip(-_LARGEST_GAIN, _LARGEST_GAIN)
         scatter = ((gains - gains.sum() / max(len(gains), 1)) ** 2).sum()
@@ -66,19 +71,40 @@ class Belief:
         count = len(gains)
         self._mean = self._explained[:count].T @ np.linalg.solve(factor[:count, :count], gains)
         self._variance = 2 - (self._explained**2).sum(axis=0)
+        self._watched, self._stakes = _stand_ins(np.array(stakes))
+        explained = self._explained[:, self._watched].T @ self._explained
+        self._covariance = _likeness(self._points[self._watched], self._points) - explained
 
-    def doubt(self) -> Floats:
-        """For each open sample, about how much of its time a label would save by changing the decision."""
-        deviation = self._spread * np.sqrt(self._variance.clip(1e-9))
+    def worth(self) -> Floats:
+        """For each open sample, how much of the topic's stakes in doubt its label would settle.
+
+        An outlier is most in doubt itself, but its label says little of the others.
+        """
+        variance = self._variance.clip(1e-9)
+        deviation = self._spread * np.sqrt(variance)
         margin = np.abs(self._mean) / np.hypot(deviation, self._spread * math.sqrt(_NOISE))
-        return np.asarray(deviation * np.exp(-margin * min(self._count / _LABELS_FOR_A_RULE, 1) ** 2))
+        doubt = deviation * np.exp(-margin * min(self._count / _LABELS_FOR_A_RULE, 1) ** 2)
+        worth = self._stakes * (doubt / variance)[self._watched] @ self._covariance**2 / (variance + _NOISE)
+        if self._wins < _WINS_FOR_A_RULE:
+            worth += self._stakes.sum() * (self._mean + deviation).clip(0) / _WINS_FOR_A_RULE
+        return np.asarray(worth)
 
     def await_label(self, at: int) -> None:
         shared = _likeness(self._points[[at]], self._points)[0] - self._explained[:, at] @ self._explained
         shared /= math.sqrt(max(self._variance[at], 0) + _NOISE)
         self._count += 1
+        self._wins += 1 / 2
         self._explained = np.vstack([self._explained, shared])
         self._variance -= shared**2
+        self._covariance -= np.outer(shared[self._watched], shared)
+
+
+def _stand_ins(stakes: Floats) -> tuple[NDArray[np.intp], Floats]:
+    """Positions evenly spaced along the running sum of the stakes, and the stake that each stands for."""
+    step = stakes.sum() / _STAND_INS
+    drawn = np.searchsorted(stakes.cumsum(), step * (np.arange(_STAND_INS) + 0.5))
+    positions, counts = np.unique(drawn, return_counts=True)
+    return positions, step * counts
 
 
 def _likeness(some: Floats, others: Floats) -> Floats:

@@ -1,5 +1,6 @@
 """Which samples get the budget, on made-up times whose law is known."""
 
+from collections import defaultdict
 from itertools import islice
 
 from discovery.choosing import Chooser
@@ -7,6 +8,7 @@ from discovery.hard_cases import hard_cases
 from discovery.ordering import in_order
 from discovery.thresholds import around_thresholds
 from discovery.topics import rival_takeovers, topic_of
+from discovery.uncertainty import Belief, point_of
 from featurize import features_of
 from kernelgen.lowering import lowers_to_strides
 from rule_export.parser import parse_rules
@@ -35,6 +37,15 @@ def test_labels_go_where_the_decision_is_in_doubt():
         return sum(each.sample.group.family == "layout" for each in chosen_under(speedup_of, offers, 200))
 
     assert layout_labels(doubtful=True) > 1.5 * layout_labels(doubtful=False)
+
+
+def test_a_sample_like_many_others_is_worth_more_than_an_outlier_until_one_of_them_is_chosen():
+    crowd, outlier = (point_of(defaultdict(int, bytes_moved=size)) for size in (0, 2**40))
+    belief = Belief([(crowd + 5, 2.0)] * 20, [], [crowd] * 4 + [outlier], [1.0] * 5, 0.2)
+    assert belief.worth()[0] > belief.worth()[4]
+    for at in range(3):
+        belief.await_label(at)
+    assert belief.worth()[3] < belief.worth()[4]
 
 
 def test_every_offer_is_given_once_and_a_rerun_passes_its_labels_through():
