@@ -91,7 +91,9 @@ def pool(call: Call, row: str) -> Attrs:
     if "count_include_pad" not in OPS[row].attrs:
         return attrs
     counts_pads = call.require("count_include_pad", 0, 1)
-    may_count_more = counts_pads and ("block" in attrs or call.opset < _FIRST_OPSET_TO_CLIP_WINDOWS)
+    # Where there is no padding, ONNX's reference counts the overhang in every opset.
+    clips = "block" not in attrs and call.opset >= _FIRST_OPSET_TO_CLIP_WINDOWS and any(window["pads"])
+    may_count_more = counts_pads and not clips
     if may_count_more and any(way.overrun > way.after for way in slides(call.shape()[2:], kernel, **window)):
         raise Opaque("runtimes disagree on the size of a window that ends beyond its padding")
     return attrs | {"count_include_pad": counts_pads}

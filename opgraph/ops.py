@@ -170,6 +170,11 @@ _RESIZE = _looped(
 
 _GELU_ERF = "0.5 * x * (1 + erf(x * 0.7071067811865476))"
 _GELU_TANH = "0.5 * x * (1 + tanh(x * fma(x * x, 0.035677408136300125, 0.7978845608028654)))"
+# The peak's own 1 stays out of the sum, where it would swallow the small terms that are the peak's result.
+_LOG_SOFTMAX = (
+    "d = x - row_peak(x); "
+    "d - log1p(row_sum(where(d == 0, 0, exp_negative(d))) + (row_sum(where(d == 0, 1, 0)) - 1))"
+)
 _SOFTPLUS = "max(x, 0) + log1p(exp_negative(-abs(x)))"
 _NORMED = "d = x - row_mean(x); y = d * (1 / sqrt(row_mean(d * d) + epsilon)) * scale + bias"
 _RMS_NORMED = "y = x * (1 / sqrt(row_mean(x * x) + epsilon)) * scale"
@@ -274,7 +279,7 @@ OPS: dict[str, Op] = {
         18, "peak = min(max(row_peak(x), -3.4028235e38), 3.4028235e38); peak + log(row_sum(exp(x - peak)))",
         ref.log_sum_exp),
     "Softmax": _row_op("x", 18, "e = exp_negative(x - row_peak(x)); e * (1 / row_sum(e))", ref.softmax),
-    "LogSoftmax": _row_op("x", 18, "d = x - row_peak(x); d - log(row_sum(exp_negative(d)))", ref.log_softmax),
+    "LogSoftmax": _row_op("x", 18, _LOG_SOFTMAX, ref.log_softmax),
     "LayerNormalization": _row_op(
         "x scale bias", 8, f"{_NORMED}; y", ref.layer_norm, attrs=_EPSILON, omitted={"bias": -0.0}),
     "InstanceNormalization": _row_op(

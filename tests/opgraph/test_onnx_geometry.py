@@ -41,7 +41,8 @@ def model(body, opset=18, inputs=INPUTS):
         (11, "Y = AveragePool<kernel_shape = [2, 3], strides = [2, 2], ceil_mode = 1>(X)"),
         (
             19,
-            "Y = AveragePool<kernel_shape=[2, 3], strides=[2, 2], ceil_mode=1, count_include_pad=1>(X)",
+            "Y = AveragePool<kernel_shape=[2, 3], strides=[2, 2], pads=[0, 1, 0, 1], "
+            "ceil_mode=1, count_include_pad=1>(X)",
         ),
         (9, "Y = Upsample(X, twice)"),
         (9, 'Y = Upsample<mode = "linear">(X, twice)'),

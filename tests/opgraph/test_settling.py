@@ -164,9 +164,5 @@ def test_onnx_node_cases_get_their_types_and_results():
             slack = 2e-2 if array.dtype.itemsize == 2 else 1e-3
             if not np.allclose(got, array.astype(np.float64), slack, slack / 10, equal_nan=True):
                 wrong.append((case.name, "result"))
-    # That case counts what `ceil_mode` adds as padding. ONNX Runtime and the other cases do not.
-    assert wrong in (
-        [],
-        [("test_averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True", "result")],
-    )
+    assert wrong == []
     assert len(evaluated) >= 75
