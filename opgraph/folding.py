@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from functools import reduce
 from pathlib import Path
@@ -64,7 +65,8 @@ def computed_contents(call: Call, settled: Node | None, extents: Extents) -> dic
         return {}
     outputs = (settled or call).outputs
     try:
-        if any(call.types[name].elements > MAX_ELEMENTS for name in outputs):
+        # NumPy may build an empty result by way of its other axes.
+        if any(math.prod(filter(None, call.types[name].extents)) > MAX_ELEMENTS for name in outputs):
             return {}
         with np.errstate(all="ignore"):
             results = _results(call, settled, extents)

@@ -68,7 +68,7 @@ class _Census:
     def _measure(self, nodes: Iterable[NodeProto]) -> tuple[int, int]:
         """How many nodes they become, with each call counted as one more, and how deep their calls go."""
         count = depth = 0
-        for node in _checked(nodes, 0):
+        for node in _checked(nodes, 0, in_function=bool(self._calling)):
             count += 1
             if self._functions and (key := _key(node)) in self._functions:
                 inner_count, inner_depth = self._function(key)
@@ -93,19 +93,21 @@ class _Census:
         return self._known[key]
 
 
-def _checked(nodes: Iterable[NodeProto], depth: int) -> Iterator[NodeProto]:
+def _checked(nodes: Iterable[NodeProto], depth: int, in_function: bool) -> Iterator[NodeProto]:
     """As `nested_nodes`. A sparse tensor is refused, since ONNX Runtime makes it dense whatever its size."""
     if depth > MAX_SUBGRAPH_DEPTH:
         raise ModelError(TOO_DEEP)
     for node in nodes:
         yield node
         for attr in node.attribute:
+            if attr.ref_attr_name and not in_function:
+                raise ModelError(f"it is corrupt: the attribute {attr.name!r} refers to no function's")
             if attr.HasField("sparse_tensor") or attr.sparse_tensors:
                 raise ModelError(_SPARSE)
             for graph in graphs_in(attr):
                 if graph.sparse_initializer:
                     raise ModelError(_SPARSE)
-                yield from _checked(graph.node, depth + 1)
+                yield from _checked(graph.node, depth + 1, in_function)
 
 
 def _fits(function: FunctionProto, model: ModelProto, functions: Mapping[_Key, FunctionProto]) -> bool:

@@ -16,6 +16,8 @@ MAX_BRACKET_DEPTH = 200
 """In ONNX text, whose parser recurses on the C stack."""
 MAX_RANK = 32
 """A tensor with more axes has no known shape, so the ops on it are opaque."""
+MAX_OPERANDS = 1024
+"""A node with more is opaque."""
 
 MAX_TENSOR_BYTES = 4 * 10**9
 """Of a tensor that ONNX Runtime would hold, and that no file stores."""

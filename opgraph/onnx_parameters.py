@@ -11,6 +11,8 @@ TO_THE_END = 2**31 - 1
 
 def sliced_axes(call: Call) -> tuple[int, ...]:
     count = len(call.attrs["starts"]) if "starts" in call.attrs else call.types[call.inputs[1]].elements
+    if count > call.rank:
+        raise ValueError("it has more bounds than axes")
     return call.axes(call.ints("axes", 3) or tuple(range(count)))
 
 

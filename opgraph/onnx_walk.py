@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import onnx_ir as ir
@@ -16,6 +16,7 @@ from opgraph.folding import READS_ONLY_SHAPE, computed_contents, is_deterministi
 from opgraph.graph import Graph, Node
 from opgraph.inference import result_types
 from opgraph.layouts import ShapeError
+from opgraph.limits import MAX_OPERANDS
 from opgraph.onnx_call import MALFORMED, Call, Opaque
 from opgraph.onnx_order import captures, subgraphs, values_read
 from opgraph.onnx_types import DTYPE_NAMES
@@ -127,6 +128,8 @@ class ModelWalk:
         for name, literal in settled.literals.items():
             self.types[name], self.contents[name] = TensorType(call.dtype(), ()), literal
             self.constants.add(name)
+        if len(node.inputs) > MAX_OPERANDS:
+            return node, f"it has more than {MAX_OPERANDS:,} operands"
         operands = [self.types[name] for name in node.inputs if name]
         if unknown := {tensor.dtype for tensor in operands} - DTYPES.keys():
             return node, f"unknown type {min(unknown)}"
@@ -200,8 +203,8 @@ def _plain(value: Any) -> Any:
 
 def _constant_tensor(call: Call) -> ir.TensorProtocol | None:
     for name, value in call.attrs.items():
-        if isinstance(value, ir.TensorProtocol):
-            return value
+        if name == "value" and hasattr(value, "numpy"):  # `isinstance` would raise on a damaged tensor.
+            return cast(ir.TensorProtocol, value)
         if name in _CONSTANT_DTYPES:
             with suppress(*MALFORMED):
                 return ir.Tensor(np.array(value, _CONSTANT_DTYPES[name].numpy()))

@@ -18,6 +18,7 @@ from opgraph.tensors import Array
 LARGEST_EXACT_DENOMINATOR = 256
 """Runtimes multiply an extent by a float32 scale, which is exact only for short binary fractions."""
 _LARGEST_EXACT_FLOAT = 1 << 23
+_PIXELS_AT_ONCE = 1 << 14
 
 SOURCES: dict[str, Callable[[Array, Any, int, int], Array]] = {
     "half_pixel": lambda at, scale, extent, count: (at + 0.5) / scale - 0.5,
@@ -70,8 +71,10 @@ def _nearest(extent: Dim, up: int, down: int, coordinates: str, rounding: str) -
     offset += shifts.get(rounding, divisor // 2 - 1)
     common = math.gcd(step, divisor)
     step, offset, divisor = step // common, offset // common, divisor // common
-    if isinstance(count, int) and count < _LARGEST_EXACT_FLOAT:
-        at, last = np.arange(count), number(extent) - 1
+    if not isinstance(count, int) or count >= _LARGEST_EXACT_FLOAT:
+        return step, offset, divisor
+    for first in range(0, count, _PIXELS_AT_ONCE):
+        at, last = np.arange(first, min(first + _PIXELS_AT_ONCE, count)), number(extent) - 1
         source = SOURCES[coordinates](at.astype(np.float32), np.float32(up / down), last + 1, count)
         if (
             ROUNDINGS[rounding](source).clip(0, last) != ((step * at + offset) // divisor).clip(0, last)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import hashlib
-import os
 import tempfile
 from collections.abc import Mapping
 from pathlib import Path
@@ -19,7 +18,7 @@ from opgraph.graph import Graph
 from opgraph.model_files import ModelError, read_model, summary
 from opgraph.onnx_in import import_model
 from opgraph.protos import nested_nodes, refill, subgraphs
-from ort_backend.optimiser import runtime_graph
+from ort_backend.optimiser import Room, is_utf8, runtime_graph
 from ort_backend.protos import names_read, needed_nodes
 from ort_backend.room import check_weights, room_to_load
 from ort_backend.sessions import Level, nchwc_block
@@ -42,12 +41,12 @@ def optimised_structure(path: Path, cache_dir: Path) -> Path:
     cached = cache_dir / f"optimised-{_CACHE_VERSION}" / f"{_content_key(path, original)}.onnx"
     if is_intact(cached):
         return cached
-    room_bytes = room_to_load(path, original)
+    room = room_to_load(path, original)
     cached.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=cached.parent) as scratch:
         source = loadable(path, original, Path(scratch), zeros)
         structure = Path(scratch, "structure.onnx")
-        onnx.save(optimise(path, source, original, "all", Path(scratch), room_bytes), structure)
+        onnx.save(optimise(path, source, original, "all", Path(scratch), room), structure)
         publish(structure, cached)
     return cached
 
@@ -72,9 +71,10 @@ def read_proto(path: Path) -> ModelProto:
 
 
 def is_loadable(path: Path, model: ModelProto) -> bool:
-    is_utf8 = os.fsencode(path.absolute()).decode(errors="replace") == os.fspath(path.absolute())
     return (
-        is_utf8 and path.suffix.lower() not in (".onnxtxt", ".ort") and not absent_files(model, path.parent)
+        is_utf8(path.absolute())
+        and path.suffix.lower() not in (".onnxtxt", ".ort")
+        and not absent_files(model, path.parent)
     )
 
 
@@ -90,10 +90,10 @@ def loadable(path: Path, model: ModelProto, scratch: Path, stand_in: StandIn) ->
 
 
 def optimise(
-    path: Path, source: Path, original: ModelProto, level: Level, scratch: Path, room_bytes: int
+    path: Path, source: Path, original: ModelProto, level: Level, scratch: Path, room: Room
 ) -> ModelProto:
     """The optimised model, with the interface of `original` and its weights in a file in `scratch`."""
-    model = runtime_graph(path, source, level, scratch, room_bytes)
+    model = runtime_graph(path, source, level, scratch, room)
     _restore_interface(model, original)
     _settle(model.graph, original.graph)
     return model

@@ -1,12 +1,14 @@
-"""Runs ONNX Runtime's optimiser in a child, whose memory is bounded and whose crash is only an error."""
+"""Runs ONNX Runtime's optimiser in a child, with bounded memory and time. Its crash is only an error."""
 
 from __future__ import annotations
 
 import os
 import resource
+import signal
 import threading
 import weakref
 from contextlib import ExitStack
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
@@ -33,20 +35,36 @@ _MESSAGE_LENGTH = 1000
 _of_thread = threading.local()
 
 
-def runtime_graph(path: Path, source: Path, level: Level, scratch: Path, room_bytes: int) -> onnx.ModelProto:
+@dataclass(frozen=True)
+class Room:
+    """What loading one model may take."""
+
+    size_bytes: int
+    cpu_s: float
+
+
+def runtime_graph(path: Path, source: Path, level: Level, scratch: Path, room: Room) -> onnx.ModelProto:
     """What ONNX Runtime saves for `source`, which is the user's model `path` or is made from it."""
     saved = scratch / f"optimised-{level}.onnx"
+    try_loading(path, source, level, room, saved.absolute())
+    return onnx.load(saved, load_external_data=False)
+
+
+def try_loading(path: Path, source: Path, level: Level, room: Room, saved: Path | None = None) -> None:
+    """Raises `FusemineError` unless ONNX Runtime loads `source`."""
     # The child is kept, as starting one takes longer than optimising most models.
     child: _Child | None = vars(_of_thread).pop("child", None)
     if child is None or child.parent != os.getpid():
         child = _Child()
     try:
-        refusal = child.call(source.absolute(), saved.absolute(), level, room_bytes)
+        refusal = child.call(source.absolute(), saved, level, room)
     except BaseException as error:
         child.close()
         if not isinstance(error, Crash | MemoryError):
             raise
         refusal = str(error) or "bad_alloc"
+        if str(signal.strsignal(signal.SIGPROF)) in refusal:
+            refusal = f"it had not finished after {room.cpu_s:.0f} s; the model may be damaged"
     else:
         _of_thread.child = child
     if refusal:
@@ -54,7 +72,10 @@ def runtime_graph(path: Path, source: Path, level: Level, scratch: Path, room_by
         raise FusemineError(
             f"{path}: ONNX Runtime {ort.__version__} cannot load it: {refusal[:_MESSAGE_LENGTH]}{advice}"
         )
-    return onnx.load(saved, load_external_data=False)
+
+
+def is_utf8(path: Path) -> bool:
+    return os.fsencode(path).decode(errors="replace") == os.fspath(path)
 
 
 class _Child:
@@ -65,27 +86,30 @@ class _Child:
         self.close = weakref.finalize(self, stack.close)
 
 
-def _save(source: Path, saved: Path, level: Level, room_bytes: int) -> str:
+def _save(source: Path, saved: Path | None, level: Level, room: Room) -> str:
     """Gives ONNX Runtime's refusal, if there is one."""
-    if os.fsencode(saved).decode(errors="replace") != os.fspath(saved):
-        return f"it takes only paths in UTF-8, and {saved.parent} is not one"
+    if odd := [file.parent for file in (source, saved) if file and not is_utf8(file)]:
+        return f"it takes only paths in UTF-8, and {odd[0]} is not one"
     options = session_options(level)
-    options.optimized_model_filepath = os.fspath(saved)
+    if saved:
+        options.optimized_model_filepath = os.fspath(saved)
     for key, value in {
-        "optimized_model_external_initializers_file_name": f"{saved.name}.data",
+        "optimized_model_external_initializers_file_name": f"{(saved or source).name}.data",
         "optimized_model_external_initializers_min_size_in_bytes": SMALL_TENSOR_BYTES,
         "disable_prepacking": 1,
     }.items():
         options.add_session_config_entry(f"session.{key}", str(value))
     limits = resource.getrlimit(resource.RLIMIT_AS)
     if (status := Path("/proc/self/statm")).exists():
-        bound = int(status.read_text().split()[0]) * resource.getpagesize() + room_bytes
+        bound = int(status.read_text().split()[0]) * resource.getpagesize() + room.size_bytes
         if limits[0] == resource.RLIM_INFINITY or bound < limits[0]:
             resource.setrlimit(resource.RLIMIT_AS, (bound, limits[1]))
+    signal.setitimer(signal.ITIMER_PROF, room.cpu_s)  # Its signal ends the process.
     try:
         open_session(source, options)
     except RuntimeRefusal as error:
         return str(error) or "it gives no reason"
     finally:
+        signal.setitimer(signal.ITIMER_PROF, 0)
         resource.setrlimit(resource.RLIMIT_AS, limits)
     return ""

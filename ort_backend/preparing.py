@@ -19,7 +19,7 @@ from opgraph.onnx_in import import_model
 from opgraph.protos import all_nodes
 from ort_backend.feeds import Inputs, inputs_of
 from ort_backend.optimised import loadable, optimise
-from ort_backend.optimiser import runtime_graph
+from ort_backend.optimiser import Room, runtime_graph, try_loading
 from ort_backend.protos import drop_unneeded
 from ort_backend.room import missing_weights, room_to_load, room_to_run
 from ort_backend.sessions import NCHWC_DOMAIN, Level, nchwc_block
@@ -54,11 +54,13 @@ def prepared_model(
         raise FusemineError(
             f"{path}: it is already laid out for one kind of CPU; start from the original model"
         )
-    room_bytes = room_to_load(path, original) if inputs else room_to_run(path, original, dims)
+    room = room_to_load(path, original) if inputs else room_to_run(path, original, dims)
     with tempfile.TemporaryDirectory(dir=data.parent) as folder:
         scratch = Path(folder)
         source = loadable(path, original, scratch, zeros)
-        model = original if level == "none" else optimise(path, source, original, level, scratch, room_bytes)
+        if level == "none":
+            try_loading(path, source, level, room)
+        model = original if level == "none" else optimise(path, source, original, level, scratch, room)
         weights_folder = path.parent if level == "none" else scratch
         with naming(path):
             editable = model_of(model, weights_folder)
@@ -68,14 +70,14 @@ def prepared_model(
         gather_weights(model, weights_folder, data)
         graph = imported.graph
         if level == "portable":
-            graph = _sparing_layouts(path, graph, model, data, room_bytes)
+            graph = _sparing_layouts(path, graph, model, data, room)
         feeds = inputs_of(path, model.graph, graph, inputs)
         if inputs:
             room_to_run(path, original, feeds.sizes)
         yield Prepared(source, level, model, data, graph, imported.dims, imported.defaulted, feeds)
 
 
-def _sparing_layouts(path: Path, graph: Graph, model: ModelProto, data: Path, room_bytes: int) -> Graph:
+def _sparing_layouts(path: Path, graph: Graph, model: ModelProto, data: Path, room: Room) -> Graph:
     """Makes opaque what ONNX Runtime will move into its blocked layout when it loads the model.
 
     A kernel there would force the tensors out of that layout and back, which costs more than it saves.
@@ -83,7 +85,7 @@ def _sparing_layouts(path: Path, graph: Graph, model: ModelProto, data: Path, ro
     with tempfile.TemporaryDirectory(dir=data.parent) as scratch:
         trial = data.with_name(f"{data.name}.trial")
         onnx.save(model, trial, format="protobuf")
-        loaded = runtime_graph(path, trial, "all", Path(scratch), room_bytes)
+        loaded = runtime_graph(path, trial, "all", Path(scratch), room)
     kept = {(node.op_type, name) for node in loaded.graph.node for name in node.output}
     moved = {name for node in model.graph.node for name in node.output if (node.op_type, name) not in kept}
     reason = "ONNX Runtime changes it when it loads a portable model"

@@ -6,17 +6,7 @@ from collections.abc import Iterable
 
 from onnx import GraphProto, NodeProto
 
-from opgraph.protos import all_nodes, all_tensors, nested_nodes, refill, subgraphs
-
-__all__ = [
-    "all_nodes",
-    "all_tensors",
-    "drop_unneeded",
-    "names_read",
-    "needed_nodes",
-    "nested_nodes",
-    "refill",
-]
+from opgraph.protos import nested_nodes, refill, subgraphs
 
 
 def names_read(node: NodeProto) -> list[str]:

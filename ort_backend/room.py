@@ -24,11 +24,14 @@ from opgraph.footprint import Made, made_tensors
 from opgraph.limits import MAX_TENSOR_BYTES, memory_bytes
 from opgraph.model_files import model_of, naming
 from opgraph.protos import all_nodes, all_tensors
+from ort_backend.optimiser import Room
 from ort_backend.weights import require_whole
 
 _WIDENING = 8
 """A weight may be widened so many times, from 4 bits to float32, and no limit refuses that."""
 _BASE_BYTES, _BYTES_A_NODE = 1 << 30, 1 << 16
+_BASE_CPU_S, _BYTES_A_SECOND = 10, 2 << 20
+"""Tens of times what a sound model takes. On some damaged ones ONNX Runtime never ends."""
 _MOST_ELEMENTS_A_NUMBER = 4
 """Of a tensor that is stored as a list of numbers, into which small types are packed."""
 
@@ -69,28 +72,28 @@ def missing_weights(path: Path, file: Path) -> str:
     return f"{path}: its weights are missing: there is no file {file}. Put it there."
 
 
-def room_to_load(path: Path, model: ModelProto) -> int:
-    """How much memory optimising may take. Refuses a model whose constants alone are too large."""
+def room_to_load(path: Path, model: ModelProto) -> Room:
+    """What optimising may take. Refuses a model whose constants alone are too large."""
     with naming(path):
         constants = [made for made in made_tensors(model_of(model, path.parent), None) if made.is_constant]
     return _room(path, model, constants)
 
 
-def room_to_run(path: Path, model: ModelProto, dims: Mapping[str, int]) -> int:
+def room_to_run(path: Path, model: ModelProto, dims: Mapping[str, int]) -> Room:
     """As `room_to_load`, and refuses a model with any tensor that is too large at `dims`."""
     with naming(path):
         made = made_tensors(model_of(model, path.parent), dims)
-    room_bytes = _room(path, model, made)
+    room = _room(path, model, made)
     edge = {value.name for value in (*model.graph.input, *model.graph.output)}
     if (total := sum(each.size_bytes for each in made if each.name in edge)) > memory_bytes() // 2:
         raise FusemineError(
             f"{path}: its inputs and outputs would take {_gb(total)}, over half of this machine's memory; "
             "make them smaller, with --dim where sizes are symbolic"
         )
-    return room_bytes
+    return room
 
 
-def _room(path: Path, model: ModelProto, made: Sequence[Made]) -> int:
+def _room(path: Path, model: ModelProto, made: Sequence[Made]) -> Room:
     weights = [_declared_bytes(path, tensor) for tensor in all_tensors(model)]
     limit = max(MAX_TENSOR_BYTES, _WIDENING * max(weights, default=0))
     for each in made:
@@ -101,7 +104,8 @@ def _room(path: Path, model: ModelProto, made: Sequence[Made]) -> int:
             )
     folded_bytes = min(2 * sum(each.size_bytes for each in made if each.is_constant), memory_bytes() // 2)
     graph_bytes = _BYTES_A_NODE * sum(1 for _ in all_nodes(model)) + _WIDENING * path.stat().st_size
-    return _BASE_BYTES + graph_bytes + _WIDENING * sum(weights) + folded_bytes
+    own_bytes = graph_bytes + _WIDENING * sum(weights) + folded_bytes
+    return Room(_BASE_BYTES + own_bytes, _BASE_CPU_S + own_bytes / _BYTES_A_SECOND)
 
 
 def _declared_bytes(path: Path, tensor: TensorProto) -> int:

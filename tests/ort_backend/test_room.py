@@ -8,7 +8,7 @@ import fusemine
 from fusemine import FusemineError
 from ort_backend.benching import with_weights
 from ort_backend.optimised import optimised_graph, read_proto
-from ort_backend.optimiser import runtime_graph
+from ort_backend.optimiser import Room, runtime_graph
 from tests.ort_backend.applied import fuse_all, model_of, normal, saved
 
 HUGE = "int64[2] huge = {65536, 32768}, int64 zero = {0}, int64 one = {1}, int64 many = {2147483648}"
@@ -98,17 +98,14 @@ def test_a_weight_that_was_stripped_of_its_values_counts_as_absent(tmp_path):
         fuse_all(tmp_path / "m.onnx")
 
 
-def test_the_optimiser_takes_no_more_than_its_room_and_then_works_again(tmp_path):
-    path = saved(
-        summing("ConstantOfShape(some)", "some = Constant<value_ints = [100000000]>()"), tmp_path / "m.onnx"
-    )
-    try:
-        assert "ConstantOfShape" in [
-            n.op_type for n in runtime_graph(path, path, "all", tmp_path, 1 << 26).graph.node
-        ]
-    except FusemineError as error:
-        assert "cannot load it" in str(error)
-    small = saved(summing("Identity(one)"), tmp_path / "small.onnx")
-    assert [node.op_type for node in runtime_graph(small, small, "all", tmp_path, 1 << 30).graph.node] == [
-        "Add"
-    ]
+def test_the_optimiser_takes_no_more_memory_than_its_room(tmp_path):
+    model = summing("ConstantOfShape(some)", "some = Constant<value_ints = [20000000]>()")
+    path = saved(model, tmp_path / "m.onnx")
+
+    def is_folded(room_bytes):
+        try:
+            return len(runtime_graph(path, path, "all", tmp_path, Room(room_bytes, 60)).graph.node) == 1
+        except FusemineError:
+            return False
+
+    assert [is_folded(1 << 25), is_folded(1 << 30)] == [False, True]
