@@ -41,7 +41,7 @@ class Decision:
     who: str
     why: str
     runs: tuple[str, ...] = ()
-    replaces: frozenset[str] = frozenset()
+    replaces: frozenset[Rule] = frozenset()
 
 
 def update_library(workspace: Workspace, warn: Warn, gates: bool = True) -> list[Entry]:
@@ -72,7 +72,7 @@ def admit(workspace: Workspace, approvals: Sequence[Decision], warn: Warn) -> Re
     from fusemine.gating import run_gates
 
     ids = {each.rule.id for each in approvals}
-    now = [each for each in approvals if ids.isdisjoint(each.replaces)] or approvals
+    now = [each for each in approvals if ids.isdisjoint(old.id for old in each.replaces)] or approvals
     store, library = Store(workspace.mlflow), Library(workspace.library)
     before = library.rules()
     console.note(f"Running the gates on {console.count(len(now), 'approved rule')}.")
@@ -81,7 +81,7 @@ def admit(workspace: Workspace, approvals: Sequence[Decision], warn: Warn) -> Re
     for each in now:
         results[each.rule.id] = (GateResult(APPROVAL, True, f"by {each.who}"), *results[each.rule.id])
     for (who, why), passed in _by_record([d for d in now if all_passed(results[d.rule.id])]).items():
-        gone = {rule.id for rule in before if any(rule.id in each.replaces for each in passed)}
+        gone = {old.id for each in passed for old in each.replaces} & {rule.id for rule in before}
         runs = [run for each in passed for run in each.runs]
         version = library.change(
             add=[each.rule for each in passed], remove=gone, who=who, why=why, run=" ".join(runs)
@@ -228,7 +228,7 @@ def _is_withdrawn(entry: Entry) -> bool:
 
 def _decision(entry: Entry, entries: Sequence[Entry]) -> Decision:
     assert entry.rule
-    return Decision(entry.rule, *_record(entry), entry.runs, frozenset(replaced_by(entry, entries)))
+    return Decision(entry.rule, *_record(entry), entry.runs, replaced_by(entry, entries))
 
 
 def _record(entry: Entry) -> tuple[str, str]:

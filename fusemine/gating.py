@@ -26,6 +26,7 @@ from gpu_profiler.device import open_device
 from gpu_profiler.store import LabelStore
 from opgraph.errors import FusemineError
 from opgraph.model_files import find_models
+from rule_export.library import Library
 from rule_export.rules import Rule
 
 Results = dict[str, tuple[GateResult, ...]]
@@ -36,7 +37,7 @@ def run_gates(
     workspace: Workspace,
     rules: Collection[Rule],
     library: Collection[Rule],
-    replaces: Mapping[str, Collection[str]],
+    replaces: Mapping[str, Collection[Rule]],
     warn: Callable[[str], None],
 ) -> Results:
     """The order of `rules` has no say. Progress goes to standard error."""
@@ -66,10 +67,12 @@ def _gate(workspace: Workspace, target: str, proposal: Proposal, warn: Callable[
     if target == "cpu":
         find_compiler()  # Every command tries again, so this must fail before anything slow.
     models = _models(workspace, warn)
+    revoked = Library(workspace.library).revoked_starters()
+    starter = [rule for rule in starter_rules() if rule.id not in revoked]
     with workspace.cache() as cache, ProgressLine() as progress:
-        progress("gates", 0, 1, "reading labels")
+        progress("gates, reading labels", 0, 1, "")
         labelled = labels_for(workspace, target)
-        plans = Plans(models, target, starter_rules(), cache, progress)
+        plans = Plans(models, target, starter, cache, progress)
         with _timer(plans, labelled, cache, progress) as timer:
             regression = Regression(proposal, plans, timer, labelled)
             regression.run()

@@ -38,7 +38,6 @@ __all__ = [
     "Warn",
     "approved_rules",
     "decide",
-    "decided",
     "find_rules",
     "list_rules",
     "load_rules",
@@ -133,7 +132,7 @@ def find_rules(listed: Sequence[Listed], prefixes: Iterable[str]) -> list[Listed
     return list(found.values())
 
 
-def decided(
+def decide(
     workspace: Workspace, prefixes: Iterable[str], status: str, warn: Warn, reason: str = ""
 ) -> list[Listed]:
     """Records the decision for all the rules, or for none. Gives them as they stand after the gates."""
@@ -161,10 +160,6 @@ def decided(
     now = {item.rule.id: item for item in list_rules(workspace, warn)}
     after = (now.get(item.rule.id, replace(item, status=status)) for item in chosen)
     return [replace(item, gates=results.get(item.rule.id, item.gates)) for item in after]
-
-
-def decide(workspace: Workspace, prefixes: Iterable[str], status: str, warn: Warn) -> list[Rule]:
-    return [item.rule for item in decided(workspace, prefixes, status, warn) if item.status == status]
 
 
 def _listed(entry: Entry, rule: Rule, status: str, revoked_at: float = 0) -> Listed:

@@ -10,6 +10,7 @@ from collections.abc import Sequence
 
 from discovery.review.queue import APPROVED, PENDING, REJECTED, REVIEW_TAG, REVOKED, Entry
 from rule_export.history import APPROVE, REJECT, ROLLBACK, Version
+from rule_export.rules import Rule
 
 GUARD_TAG = "guard"
 """Where a reviewer types a new guard."""
@@ -44,12 +45,12 @@ def catching_up(entry: Entry, change: Version | None) -> dict[str, str]:
     return tags | {REVIEW_TAG: REJECTED if change.kind in (REJECT, "") else REVOKED}
 
 
-def replaced_by(entry: Entry, entries: Sequence[Entry]) -> set[str]:
-    """The ids that leave the library as this rule enters: what it is an edit of, or succeeds."""
+def replaced_by(entry: Entry, entries: Sequence[Entry]) -> frozenset[Rule]:
+    """The rules that leave the library as this rule enters: what it is an edit of, or succeeds."""
     by_id = {each.id: each for each in entries}
     found = {each.id for each in entries if each.outdated == f"replaced by {entry.id}"}
     edit: Entry | None = entry
     while edit and (original := edit.tags.get(EDITED_FROM_TAG)) and original not in found:
         found.add(original)
         edit = by_id.get(original)
-    return found - {entry.id}
+    return frozenset(each.rule for each in entries if each.rule and each.id in found - {entry.id})

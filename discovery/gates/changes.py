@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache
 from pathlib import Path
 
@@ -39,7 +39,7 @@ class Setting:
     over_starter: bool
 
     def __str__(self) -> str:
-        return ", as written" * (not self.optimised) + ", over the starter rules" * self.over_starter
+        return " as written" * (not self.optimised) + " over the starter rules" * self.over_starter
 
 
 @dataclass(frozen=True)
@@ -90,6 +90,7 @@ class Plans:
         self._starter = [rule for rule in starter if rule.target == target]
         self.unread: dict[Model, str] = {}
         """Why a model could not be planned in any form."""
+        self._met: set[tuple[Model, Setting]] = set()
         self.graph = cache(self._graph)
         self._plan = cache(self._planned)
         self._buildable: Callable[[Group], bool] | None = cache(_is_applied) if target == "cpu" else None
@@ -97,16 +98,29 @@ class Plans:
     @property
     def settings(self) -> list[Setting]:
         """The usual one first. Only the CPU has a runtime that optimises a model beforehand."""
-        layers = (False, True) if self._starter else (False,)
         forms = (True, False) if self.target == "cpu" else (False,)
-        return [Setting(optimised, over_starter) for over_starter in layers for optimised in forms]
+        alone = [Setting(optimised, over_starter=False) for optimised in forms]
+        return [*alone, Setting(forms[0], over_starter=True)] if self._starter else alone
 
     def places(self, before: Collection[Rule], after: Collection[Rule], setting: Setting) -> Iterator[Place]:
         for done, model in enumerate(self.models):
-            self._progress("gates", done, len(self.models), f"planning {model.name}")
+            if (model, setting) not in self._met:
+                self._met.add((model, setting))
+                self._progress(f"gates, planning{setting}", done, len(self.models), model.name)
             if graph := self.graph(model, setting.optimised):
                 old, new = (self._plan(graph, frozenset(r), setting.over_starter) for r in (before, after))
                 yield from _differences(model, graph, old, new)
+
+    def over_starter(
+        self, places: Iterable[Place], before: Collection[Rule], after: Collection[Rule]
+    ) -> Iterator[Place]:
+        """What still differs within those places when the starter rules lie beneath both sets."""
+        found: dict[Group, list[Place]] = {}
+        for place in places if self._starter else ():
+            if (group := place.change.group) not in found:
+                old, new = (self._plan(group, frozenset(rules), True) for rules in (before, after))
+                found[group] = list(_differences(None, group, old, new))
+            yield from (replace(inner, model=place.model) for inner in found[group])
 
     def firing(self, rules: Collection[Rule], setting: Setting) -> set[str]:
         """The ids of those that form a group in some model."""
@@ -133,7 +147,9 @@ class Plans:
         if not (rules or starter):
             return Plan((), tuple((at,) for at in graph.working_nodes), ())
         ordered = sorted(rules, key=lambda rule: (rule.name, rule.id))
-        return plan_graph(graph, ordered, self.target, starter=starter, buildable=self._buildable)
+        # Only the refusals tell where a veto decided.
+        has_veto = any(rule.rewrite == "keep" for rule in rules)
+        return plan_graph(graph, ordered, self.target, starter=starter, buildable=self._buildable, explained=has_veto)
 
 
 def _is_applied(group: Group) -> bool:
@@ -142,7 +158,7 @@ def _is_applied(group: Group) -> bool:
     return buildable(group) and lowers_to_strides(group)
 
 
-def _differences(model: Model, graph: Graph, before: Plan, after: Plan) -> Iterator[Place]:
+def _differences(model: Model | None, graph: Graph, before: Plan, after: Plan) -> Iterator[Place]:
     """Groups that only one plan has are one place if they share an op, so both sides run the same ops."""
     old, new = ({group.nodes for group in plan.groups} for plan in (before, after))
     linked = nx.Graph()

@@ -10,6 +10,7 @@ from collections.abc import Collection, Mapping, Sequence
 
 from discovery.gates.changes import Place, Plans, Setting
 from discovery.gates.effects import Timer
+from discovery.gates.harm import loss_of
 from discovery.gates.labelled import Labelled
 from discovery.gates.regression import Proposal
 from discovery.gates.results import COVERAGE, GateResult
@@ -56,7 +57,8 @@ class Coverage:
 
     def _adds_losses(self, rule: Rule, standing: Collection[Rule]) -> str:
         """A rule that it would replace counts here, since an edit must not make a rule worse."""
-        added, shared = self._split(rule, self._proposal.library.union(standing) - {rule})
+        others = self._proposal.library.union(standing, self._proposal.replaces.get(rule.id, ()))
+        added, shared = self._split(rule, [other for other in others if other.id != rule.id])
         if not (losses := _losses(added)):
             return ""
         if better := [other for other, count in shared.items() if 2 * count > len(self._labels_of(other))]:
@@ -119,10 +121,9 @@ class Coverage:
         touched = {earlier for place in places for earlier in place.earlier - place.rules}
         for old in sorted(after & self._proposal.library, key=lambda each: each.id):
             if old.id in touched and old.id not in self._plans.firing(after, setting):
-                changes = [place.change for place in places if old.id in place.earlier]
-                effects = self._timer.effects(changes, confirmed=True)
-                lost_us = -sum(effects[change].saved_us for change in changes)
-                before_us = sum(effects[change].before_us for change in changes)
+                lost = [place for place in places if old.id in place.earlier]
+                effects = self._timer.effects([place.change for place in lost], confirmed=True)
+                lost_us, before_us = loss_of(lost, effects)
                 if lost_us > _BETTER_BY * before_us:
                     return (
                         f"it shadows {_names([old])}, which is better: that would no longer decide "

@@ -104,11 +104,12 @@ class DeviceTimer:
 
     def _measure(self, changes: Sequence[Change], attempt: int) -> None:
         left = set(changes)
+        matches = f"{len(changes):,} match{'es' * (len(changes) != 1)}"
+        stage = f"gates, timing {matches} again" if attempt else f"gates, verifying and timing {matches}"
 
         def keep(change: Change, outcome: Outcome) -> None:
             left.remove(change)
-            words = "timing again" if attempt else "verifying and timing"
-            self._progress("gates", len(changes) - len(left), len(changes), f"{words} {len(changes)} matches")
+            self._progress(stage, len(changes) - len(left), len(changes), "")
             if not isinstance(outcome, Measurement):
                 self._attempts[change].append(outcome)
                 return
@@ -122,6 +123,7 @@ class DeviceTimer:
                 self._store.add(self._device.info, _key(change), Timed((), 0, timing, "", *self._tools))
 
         if changes:
+            self._progress(stage, 0, len(changes), "")
             runner = BatchRunner(self._device, Budget(float("inf")), keep, _CAPS)
             runner.run((change, _trial(change)) for change in changes)
 

@@ -6,24 +6,18 @@ comes under suspicion there is judged by itself.
 
 from __future__ import annotations
 
-import textwrap
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
-from discovery.gates.changes import Change, Model, Place, Plans, Setting
-from discovery.gates.effects import Effect, Timer
+from discovery.gates.changes import Change, Place, Plans, Setting
+from discovery.gates.effects import Timer
+from discovery.gates.harm import Effects, Harm, harm_of, loss_of, ops_of, wrong_results
 from discovery.gates.labelled import Labelled
 from discovery.gates.results import REGRESSION, GateResult
 from rule_export.rules import Rule
 
-MODEL_NOISE = 0.02
-"""Two timings of a whole model differ by about this share."""
-CLEAR_LOSS = 0.25
-"""By what share all of a rule's matches together must be slower, where no model shows it."""
-
 _LABELLED_MATCHES = 16
-_OPS_CHARS = 60
 
 
 @dataclass(frozen=True)
@@ -32,18 +26,12 @@ class Proposal:
 
     library: frozenset[Rule]
     rules: frozenset[Rule]
-    replaces: Mapping[str, Collection[str]]
-    """By id, the rules that leave the library as one enters."""
+    replaces: Mapping[str, Collection[Rule]]
+    """By id, the rules that one is an edit or a successor of. They leave the library as it enters."""
 
     def library_with(self, rules: Collection[Rule]) -> frozenset[Rule]:
-        gone = {old for rule in rules for old in self.replaces.get(rule.id, ())}
+        gone = {old.id for rule in rules for old in self.replaces.get(rule.id, ())}
         return frozenset(rule for rule in self.library if rule.id not in gone).union(rules)
-
-
-@dataclass(frozen=True)
-class _Harm:
-    lost_us: float
-    reason: str
 
 
 class Regression:
@@ -59,61 +47,78 @@ class Regression:
             while open_rules := self._proposal.rules.difference(self.results):
                 if self._judge(open_rules, setting):
                     break
-        for rule in sorted(self._proposal.rules.difference(self.results), key=lambda rule: rule.id):
-            self._judge_on_labels(rule)
+        idle = sorted(self._proposal.rules.difference(self.results), key=lambda rule: rule.id)
+        labelled = {rule: self._labelled_places(rule) for rule in idle}
+        self._timer.effects([place.change for places in labelled.values() for place in places])
+        for rule, places in labelled.items():
+            self._judge_on_labels(rule, places)
 
     def _judge(self, rules: frozenset[Rule], setting: Setting) -> bool:
         """False if one failed, so that the others must be planned again without it."""
-        places = self._places(rules, setting)
-        effects = self._timer.effects([place.change for place in places])
-        own = {rule: [p for p in places if len(rules) == 1 or rule.id in p.rules] for rule in rules}
+        own = _by_rule(self._places(rules, setting), rules)
         self.places |= {rule: (setting, found) for rule, found in own.items() if found}
+        if not self._are_sound(rules, setting, over_starter=False):
+            return False
+        if not (setting.over_starter or self._are_sound(rules, setting, over_starter=True)):
+            return False
+        for rule, places in own.items():
+            effects = self._timer.effects([place.change for place in places])
+            if any(not effect.unchecked for effect in effects.values()):
+                models = len(self._plans.models) - len(self._plans.unread)
+                where = f"in {len({place.model for place in places})} of {models} models{setting}"
+                self._pass(rule, places, effects, where)
+        return True
+
+    def _are_sound(self, rules: frozenset[Rule], setting: Setting, over_starter: bool) -> bool:
+        """If not, the worst of them fails."""
+
+        def harm(places: Sequence[Place], of: Collection[Rule]) -> Harm | None:
+            return harm_of(places, of, self._timer, over_starter)
+
+        def own_harms(rule: Rule) -> Iterator[Harm | None]:
+            """Without the others, which could hide it, and on top of them, which it may need to match."""
+            for over in dict.fromkeys([frozenset[Rule](), rules - {rule}]):
+                yield harm(self._places([rule], setting, over, over_starter), [rule])
+
+        places = self._places(rules, setting, (), over_starter)
+        effects, own = self._timer.effects([place.change for place in places]), _by_rule(places, rules)
         # Of the rules that formed a bad kernel, the one with the fewest other matches is blamed first.
         ordered = sorted(rules, key=lambda rule: (len(own[rule]), rule.id))
         for rule in ordered:
-            if reason := _wrong(own[rule], effects):
+            if reason := wrong_results(own[rule], effects):
                 return self._fail(rule, reason)
-        together = self._harm(places, rules)
-        suspects = [rule for rule in ordered if own[rule] and self._harm(own[rule], [rule])]
+        together = harm(places, rules)
+        suspects = [rule for rule in ordered if harm(own[rule], [rule])]
         suspects = suspects or [rule for rule in ordered if own[rule] and together]
-        harms = [(harm, rule) for rule in suspects for harm in self._own_harms(rule, rules, setting)]
+        harms = [(found, rule) for rule in suspects for found in own_harms(rule) if found]
         if not harms and together:
             reason = f"together with the rules that were approved with it, {together.reason}"
-            harms = [(_Harm(-_saved_us(own[rule], effects), reason), rule) for rule in suspects or ordered]
+            harms = [(Harm(loss_of(own[rule], effects)[0], reason), rule) for rule in suspects or ordered]
         if harms:
-            harm, rule = max(harms, key=lambda each: each[0].lost_us)
-            return self._fail(rule, harm.reason)
-        for rule in ordered:
-            if any(not effects[place.change].unchecked for place in own[rule]):
-                models = _count(len({place.model for place in own[rule]}), "model")
-                of = f"{models} of {len(self._plans.models) - len(self._plans.unread)}"
-                self._pass(rule, own[rule], effects, f"in {of}{setting if self._is_cpu else ''}")
+            worst, rule = max(harms, key=lambda each: each[0].lost_us)
+            return self._fail(rule, worst.reason)
         return True
 
-    @property
-    def _is_cpu(self) -> bool:
-        return self._plans.target == "cpu"
-
-    def _places(self, rules: Collection[Rule], setting: Setting, over: Collection[Rule] = ()) -> list[Place]:
+    def _places(
+        self, rules: Collection[Rule], setting: Setting, over: Collection[Rule] = (), over_starter: bool = False
+    ) -> list[Place]:
+        """Where `rules` change the plans of the library, the rules that have passed, and `over`."""
         base = [*over, *(rule for rule, result in self.results.items() if result.passed)]
         before, after = (self._proposal.library_with(each) for each in (base, [*base, *rules]))
-        return list(self._plans.places(before, after, setting))
+        places = self._plans.places(before, after, setting)
+        return list(self._plans.over_starter(places, before, after) if over_starter else places)
 
-    def _own_harms(self, rule: Rule, rules: frozenset[Rule], setting: Setting) -> Iterator[_Harm]:
-        """Without the other rules, which could hide it, and on top of them, which it may need to match."""
-        for over in dict.fromkeys([frozenset[Rule](), rules - {rule}]):
-            if harm := self._harm(self._places([rule], setting, over), [rule]):
-                yield harm
-
-    def _judge_on_labels(self, rule: Rule) -> None:
+    def _labelled_places(self, rule: Rule) -> list[Place]:
         labels = self._labelled.matched(rule).values() if rule.rewrite != "keep" else ()
         commonest = sorted(labels, key=lambda label: -self._labelled.frequency([label]))
-        chosen = commonest[:_LABELLED_MATCHES] if self._is_cpu else commonest
-        places = [Place(Change.of(label.sample), None, frozenset({rule.id})) for label in chosen]
+        chosen = commonest[:_LABELLED_MATCHES] if self._plans.target == "cpu" else commonest
+        return [Place(Change.of(label.sample), None, frozenset({rule.id})) for label in chosen]
+
+    def _judge_on_labels(self, rule: Rule, places: Sequence[Place]) -> None:
         effects = self._timer.effects([place.change for place in places])
-        if reason := _wrong(places, effects):
+        if reason := wrong_results(places, effects):
             self._fail(rule, reason)
-        elif harm := self._harm(places, [rule]):
+        elif harm := harm_of(places, [rule], self._timer):
             self._fail(rule, harm.reason)
         elif any(not effect.unchecked for effect in effects.values()):
             why = "none in the models could be checked" if rule in self.places else "it changes no model"
@@ -122,46 +127,17 @@ class Regression:
             change = self.places[rule][1][0].change
             why = self._timer.effects([change])[change].unchecked
             self.results[rule] = GateResult(
-                REGRESSION, False, f"none of its matches could be checked, such as {_ops(change)}: {why}"
+                REGRESSION, False, f"none of its matches could be checked, such as {ops_of(change)}: {why}"
             )
         else:
             self.results[rule] = GateResult(REGRESSION, True, "it changes no model, so nothing was run")
-
-    def _harm(self, places: Sequence[Place], rules: Collection[Rule]) -> _Harm | None:
-        """Whatever looks harmful is timed again before it counts."""
-        changes = [place.change for place in places]
-        if not self._slower(places, rules, self._timer.effects(changes)):
-            return None
-        return self._slower(places, rules, self._timer.effects(changes, confirmed=True))
-
-    def _slower(
-        self, places: Sequence[Place], rules: Collection[Rule], effects: Mapping[Change, Effect]
-    ) -> _Harm | None:
-        by_model: defaultdict[Model | None, list[Place]] = defaultdict(list)
-        for place in places:
-            by_model[place.model].append(place)
-        harms = []
-        for model, found in by_model.items():
-            lost_us, changed_us = -_saved_us(found, effects), _before_us(found, effects)
-            if model and lost_us > MODEL_NOISE * changed_us:
-                share = lost_us / max(self._timer.model_us(model), changed_us)
-                if share > MODEL_NOISE:
-                    reason = f"{model.name} gets {share:.1%} slower, most of all by {_worst(found, effects)}"
-                    harms.append(_Harm(lost_us, reason))
-        ids = {rule.id for rule in rules}
-        matched = [place for place in places if place.rules & ids]
-        lost_us, changed_us = -_saved_us(matched, effects), _before_us(matched, effects)
-        if not harms and lost_us > CLEAR_LOSS * changed_us:
-            reason = f"its matches get {lost_us / changed_us:.0%} slower in sum, most of all "
-            harms.append(_Harm(lost_us, reason + _worst(matched, effects, with_model=True)))
-        return max(harms, key=lambda harm: harm.lost_us, default=None)
 
     def _fail(self, rule: Rule, reason: str) -> bool:
         self.results[rule] = GateResult(REGRESSION, False, f"{reason} ({self._timer.method})")
         return False
 
     def _pass(
-        self, rule: Rule, places: Sequence[Place], effects: Mapping[Change, Effect], where: str
+        self, rule: Rule, places: Sequence[Place], effects: Effects, where: str
     ) -> None:
         changes = {place.change for place in places}
         unchecked = Counter(effects[change].unchecked for change in changes if effects[change].unchecked)
@@ -173,38 +149,5 @@ class Regression:
         self.results[rule] = GateResult(REGRESSION, True, reason)
 
 
-def _wrong(places: Sequence[Place], effects: Mapping[Change, Effect]) -> str:
-    for place in places:
-        if why := effects[place.change].wrong:
-            return f"wrong results on {_ops(place.change)}{_in(place)}: {why}"
-    return ""
-
-
-def _saved_us(places: Sequence[Place], effects: Mapping[Change, Effect]) -> float:
-    return sum(effects[place.change].saved_us for place in places)
-
-
-def _before_us(places: Sequence[Place], effects: Mapping[Change, Effect]) -> float:
-    return sum(effects[place.change].before_us for place in places)
-
-
-def _worst(places: Sequence[Place], effects: Mapping[Change, Effect], with_model: bool = False) -> str:
-    counts = Counter(place.change for place in places)
-    place = min(places, key=lambda each: counts[each.change] * effects[each.change].saved_us)
-    effect = effects[place.change]
-    times = f"{effect.before_us:,.1f} us to {effect.before_us - effect.saved_us:,.1f} us"
-    return f"{_ops(place.change)}{_in(place) * with_model}, which goes from {times}"
-
-
-def _ops(change: Change) -> str:
-    group = change.group
-    ops = textwrap.shorten(" ".join(group.nodes[at].op for at in group.working_nodes), _OPS_CHARS)
-    return f"{ops} of shape {list(group.types[group.outputs[-1]].shape)}"
-
-
-def _in(place: Place) -> str:
-    return f" in {place.model.name}" if place.model else ""
-
-
-def _count(number: int, noun: str) -> str:
-    return f"{number} {noun}{'s' * (number != 1)}"
+def _by_rule(places: Sequence[Place], rules: Collection[Rule]) -> dict[Rule, list[Place]]:
+    return {rule: [place for place in places if len(rules) == 1 or rule.id in place.rules] for rule in rules}

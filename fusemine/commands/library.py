@@ -25,9 +25,9 @@ Reason = Annotated[str, typer.Option("--reason", metavar="TEXT", help="Why, for 
 
 def approve(workspace: Workspace, ids: Ids, reason: Reason = "") -> Iterator[list[dict[str, Any]]]:
     """Approve candidates, run their gates, and put those that pass into the library."""
-    from fusemine.rulebook import decided
+    from fusemine.rulebook import decide
 
-    items = decided(workspace, ids, "approved", console.note, reason)
+    items = decide(workspace, ids, "approved", console.note, reason)
     passed = [item for item in items if item.status == "approved"]
     for item in passed:
         console.say(f"approved {item.rule.id} {item.rule.name}")
@@ -43,9 +43,9 @@ def approve(workspace: Workspace, ids: Ids, reason: Reason = "") -> Iterator[lis
 
 def reject(workspace: Workspace, ids: Ids, reason: Reason = "") -> list[dict[str, Any]]:
     """Turn candidates down, and take them out of the library."""
-    from fusemine.rulebook import decided
+    from fusemine.rulebook import decide
 
-    items = decided(workspace, ids, "rejected", console.note, reason)
+    items = decide(workspace, ids, "rejected", console.note, reason)
     for item in items:
         console.say(f"{item.status} {item.rule.id} {item.rule.name}")
     return list(map(_json, items))

@@ -12,6 +12,7 @@ from gpu_profiler.cpu_device import CpuDevice
 from gpu_profiler.labels import DeviceInfo, Failure, KernelInfo, Label, Timing
 from gpu_profiler.store import LabelStore
 from opgraph.errors import FusemineError
+from rule_export.printer import format_rules
 from tests.discovery.gates.small import gate_on_a_small_model, rule
 from tests.fusemine.running import write_graph
 
@@ -170,6 +171,16 @@ def test_cuda_rules_go_by_a_gpus_labels_and_say_what_was_not_checked(workspace, 
     assert "small gets" in bad[0].reason
 
 
+def test_a_rule_that_gains_alone_may_not_undo_what_the_starter_rules_gain(workspace, tmp_path):
+    add_gpu_labels(workspace, {"Add": 1.0, "Exp": 15.0})
+    good, wide = cuda(GOOD, rule("wide", EDGE))
+    assert verdicts(gate(workspace, wide)) == [(True, True)]
+    (tmp_path / "cuda.rules").write_text(format_rules([good]))
+    [(regression, _)] = gate(workspace, wide)
+    assert "slower than under the starter rules" in regression.reason
+    assert verdicts(gate(workspace, good)) == [(True, True)]
+
+
 def test_a_mismatch_on_the_gpu_fails_a_cuda_rule(workspace):
     samples = add_gpu_labels(workspace, {"Exp": 5.0})
     with LabelStore(workspace.labels) as store:
@@ -197,7 +208,7 @@ def test_a_wider_rule_that_only_adds_losses_shadows_the_better_one(workspace):
             ]
             store.add(replace(label, sample=replace(sample, group=sample.group.with_shapes(shapes))))
     good, wide = cuda(GOOD, rule("wide", EDGE))
-    [(_, coverage)] = gate(workspace, wide, library=[good], replaces={wide.id: {good.id}})
+    [(_, coverage)] = gate(workspace, wide, replaces={wide.id: {good}})
     assert coverage.passed is False
     assert f"shadows good ({good.id}), which is better" in coverage.reason
     assert "3 of 3 labels lost" in coverage.reason
