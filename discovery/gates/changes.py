@@ -149,7 +149,9 @@ class Plans:
         ordered = sorted(rules, key=lambda rule: (rule.name, rule.id))
         # Only the refusals tell where a veto decided.
         has_veto = any(rule.rewrite == "keep" for rule in rules)
-        return plan_graph(graph, ordered, self.target, starter=starter, buildable=self._buildable, explained=has_veto)
+        return plan_graph(
+            graph, ordered, self.target, starter=starter, buildable=self._buildable, explained=has_veto
+        )
 
 
 def _is_applied(group: Group) -> bool:

@@ -78,6 +78,8 @@ class Coverage:
             return True, f"it changes the plan of {place.model.name if place.model else 'a model'}"
         if rivals := list(shared) or self._same_pattern(rule, others):
             return False, f"it adds nothing: all that it matches is decided already, by {_names(rivals)}"
+        if rule.rewrite != "keep" and self._matched(rule):
+            return False, "it adds nothing: wherever it matches, the other rules decide those ops already"
         return False, "it adds nothing: it changes no model's plan, and adds no label to the library's"
 
     def _split(self, rule: Rule, others: Collection[Rule]) -> tuple[list[Label], dict[Rule, int]]:

@@ -119,7 +119,7 @@ class DeviceTimer:
                     timing, fused_rounds_us=timing.unfused_rounds_us, unfused_rounds_us=timing.fused_rounds_us
                 )
             self._attempts[change].append(timing)
-            if timing.verdict != "loss":
+            if not _is_slower(timing):
                 self._store.add(self._device.info, _key(change), Timed((), 0, timing, "", *self._tools))
 
         if changes:
@@ -133,12 +133,19 @@ class DeviceTimer:
 
 
 def effect_of(timings: Sequence[Timing]) -> Effect:
-    """The best timing counts. It is a loss only if all are slower, and most of them beyond their noise."""
+    """The best timing counts. It is a loss only if all are slower, and most of them beyond their noise.
+
+    One slower timing alone is a loss however noisy, so that it is taken again.
+    """
     best = max(timings, key=lambda timing: timing.speedup)
     losses = sum(timing.verdict == "loss" for timing in timings)
-    is_loss = best.speedup < 1 / (1 + TIE_MARGIN) and 2 * losses > len(timings)
+    is_loss = _is_slower(best) and (len(timings) == 1 or 2 * losses > len(timings))
     counts = is_loss or best.speedup > 1 + TIE_MARGIN
     return Effect(best.unfused_us, best.unfused_us - best.fused_us if counts else 0)
+
+
+def _is_slower(timing: Timing) -> bool:
+    return timing.speedup < 1 / (1 + TIE_MARGIN)
 
 
 def _is_reversed(change: Change) -> bool:

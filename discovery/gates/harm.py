@@ -65,7 +65,9 @@ def ops_of(change: Change) -> str:
     return f"{ops} of shape {list(group.types[group.outputs[-1]].shape)}"
 
 
-def _slower_models(places: Sequence[Place], effects: Effects, timer: Timer, over_starter: bool) -> Iterator[Harm]:
+def _slower_models(
+    places: Sequence[Place], effects: Effects, timer: Timer, over_starter: bool
+) -> Iterator[Harm]:
     by_model: defaultdict[Model | None, list[Place]] = defaultdict(list)
     for place in places:
         by_model[place.model].append(place)

@@ -100,7 +100,11 @@ class Regression:
         return True
 
     def _places(
-        self, rules: Collection[Rule], setting: Setting, over: Collection[Rule] = (), over_starter: bool = False
+        self,
+        rules: Collection[Rule],
+        setting: Setting,
+        over: Collection[Rule] = (),
+        over_starter: bool = False,
     ) -> list[Place]:
         """Where `rules` change the plans of the library, the rules that have passed, and `over`."""
         base = [*over, *(rule for rule, result in self.results.items() if result.passed)]
@@ -121,7 +125,8 @@ class Regression:
         elif harm := harm_of(places, [rule], self._timer):
             self._fail(rule, harm.reason)
         elif any(not effect.unchecked for effect in effects.values()):
-            why = "none in the models could be checked" if rule in self.places else "it changes no model"
+            idle = "it changes no model's plan beside the other rules"
+            why = "none in the models could be checked" if rule in self.places else idle
             self._pass(rule, places, effects, f"among its labels, since {why}")
         elif rule in self.places:
             change = self.places[rule][1][0].change
@@ -136,9 +141,7 @@ class Regression:
         self.results[rule] = GateResult(REGRESSION, False, f"{reason} ({self._timer.method})")
         return False
 
-    def _pass(
-        self, rule: Rule, places: Sequence[Place], effects: Effects, where: str
-    ) -> None:
+    def _pass(self, rule: Rule, places: Sequence[Place], effects: Effects, where: str) -> None:
         changes = {place.change for place in places}
         unchecked = Counter(effects[change].unchecked for change in changes if effects[change].unchecked)
         checked = len(changes) - unchecked.total()

@@ -145,6 +145,7 @@ def timing(*speedups):
         ([timing(0.5), timing(1.0), timing(0.5)], False),
         ([timing(0.9), timing(0.5, 0.9, 1.5), timing(0.5, 0.9, 1.5)], False),
         ([timing(0.98)] * 3, False),
+        ([timing(0.2, 0.5, 3.0)], True),
         ([timing(0.5), timing(0.2, 0.5, 3.0), timing(0.6)], True),
     ],
 )
