@@ -76,10 +76,10 @@ class Unpacker:
 
 def extract_of(imported: Imported, target: str) -> Extract:
     """Of a model as it is written."""
-    graph = imported.graph
+    graph, declared = imported.graph, imported.metadata.get(METADATA_KEY, "")
     unknown_ops = Counter(node.op for node in graph.nodes if node.opaque.startswith("unknown op"))
     return Extract(
-        imported.metadata.get(METADATA_KEY, ""),
+        declared if isinstance(declared, str) else "",  # Protobuf gives bytes for what is not UTF-8.
         wiring_of(graph),
         list(imported.dims),
         dict(imported.defaulted),

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 from enum import IntEnum
-from functools import partial
+from functools import cache, partial
 
 from featurize.classes import CONTRACTIONS, PLAIN, VENDORED
 from opgraph.attention import attention_cores
@@ -120,6 +120,7 @@ def _tails_of(graph: Graph, heads: set[int], forking: bool) -> set[int]:
     return reached - heads
 
 
+@cache
 def _stage_of(merge: MergePattern) -> Stage:
     if merge == MergePattern("gather", "reduce"):
         return Stage.BAGS

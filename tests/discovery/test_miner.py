@@ -150,3 +150,10 @@ def test_the_zoo_and_the_light_models_are_mined_whole(tmp_path):
 def test_a_file_whose_name_is_not_text_gets_a_name_that_is(tmp_path):
     write(tmp_path / "caf\udce9.onnxtxt", TWO_BLOCKS)
     assert mine([tmp_path]).merges[0].origins[0].model == r"caf\xe9"
+
+
+def test_a_declared_architecture_that_is_not_text_is_ignored(tmp_path):
+    model = onnx.parser.parse_model(write(tmp_path / "m.onnxtxt", TWO_BLOCKS).read_text())
+    model.metadata_props.add(key="fusemine.architecture", value="@@@@")
+    (tmp_path / "odd.onnx").write_bytes(model.SerializeToString().replace(b"@@@@", b"\xff" * 4))
+    assert mine([tmp_path / "odd.onnx"]).models[0].architecture == "odd"
