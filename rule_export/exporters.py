@@ -131,8 +131,8 @@ def _unseen(formed: Formed, rules: Sequence[Rule], target: str) -> list[str]:
 def _gain_note(formed: Formed, target: str) -> str:
     own, models = len(formed.written), len(formed.planned)
     head = (
-        f"Patterns for {target}: {own:,} that rules name, and {len(formed.patterns) - own:,} that they formed "
-        f"on {models:,} mined model{'s' * (models != 1)}."
+        f"Patterns for {target}: {own:,} that rules name, and {len(formed.patterns) - own:,} "
+        f"that they formed on {models:,} mined model{'s' * (models != 1)}."
     )
     if not formed.ops_planned:
         return f"{head} The rules fuse nothing in those models, so how much gain remains is unknown."

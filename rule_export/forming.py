@@ -28,8 +28,6 @@ class Formed:
     """Those of them that a rule names."""
     planned: Mapping[str, Sequence[PlannedGroup]]
     """By model, what the engine fuses."""
-    wanted: Mapping[str, Sequence[PlannedGroup]]
-    """The same, cut to what the format can express."""
     matches: Mapping[str, Sequence[Match]]
     """By model, what the export does."""
     limits: list[str] = field(default_factory=list)
@@ -67,7 +65,7 @@ def form_for_onnxscript(rules: Sequence[Rule], target: str, graphs: Mapping[str,
     written = written_patterns(decider.rules)
     patterns = in_order(written, formed_patterns(written, graphs, planned))
     matches = {name: cover(graph, planned[name], patterns, decider) for name, graph in graphs.items()}
-    return Formed(_used(patterns, written, matches), written, planned, planned, matches)
+    return Formed(_used(patterns, written, matches), written, planned, matches)
 
 
 def written_patterns(rules: Iterable[Rule]) -> list[Fixed]:

@@ -1,20 +1,18 @@
-"""Forms patterns for `FuseOpsByPattern`, which end in one op and take their matches one after another."""
+"""Forms patterns for `FuseOpsByPattern`, which must each end in one op."""
 
 from __future__ import annotations
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from opgraph.families import producers_of
 from opgraph.graph import Graph, Node
 from rule_export.forming import Formed, formed_patterns, in_order, written_patterns
-from rule_export.plans import Nodes, PlannedGroup
+from rule_export.plans import PlannedGroup
 from rule_export.rules import OMITTED, Call, MergePattern, OpPattern, Rule
-from rule_export.search import Search
-from rule_export.standalone.covering import Decider, first_come, places_of
+from rule_export.standalone.covering import Decider, cover
 from rule_export.standalone.relax_spellings import READ_A_SHAPE, spellings_of, why_not_in_relax
-from rule_export.standalone.tables import Fixed
 
 
 def rules_for_tvm(rules: Sequence[Rule]) -> list[Rule]:
@@ -26,17 +24,18 @@ def form_for_tvm(rules: Sequence[Rule], target: str, graphs: Mapping[str, Graph]
     everything, decider = Decider(rules, target), Decider(rules_for_tvm(rules), target)
     planned = {name: everything.plan(graph) for name, graph in graphs.items()}
     spelled = {name: _spelled_part(graph) for name, graph in graphs.items()}
-    wanted = {
-        name: [piece for group in decider.plan(graph) for piece in _rooted(graph, group, decider)]
+    groups = {name: decider.plan(graph) for name, graph in spelled.items()}
+    pieces = {
+        name: [piece for group in groups[name] for piece in _rooted(graph, group, decider)]
         for name, graph in spelled.items()
     }
     written = [fixed for fixed in written_patterns(decider.rules) if not why_not_in_relax(fixed.pattern)]
-    patterns = in_order(written, formed_patterns(written, spelled, wanted))
-    patterns = _in_the_engines_order(patterns, spelled, wanted, decider)
-    matches = {name: list(first_come(graph, patterns, decider)) for name, graph in spelled.items()}
+    # Each match must lie in one of the engine's groups, so a whole group goes before its parts.
+    patterns = sorted(in_order(written, formed_patterns(written, spelled, pieces)), key=lambda f: -f.size)
+    matches = {name: cover(graph, groups[name], patterns, decider) for name, graph in spelled.items()}
     limits = [*_rule_limits(everything.rules), *_op_limits(graphs, planned)]
     # None is dropped for a twin with swapped operands: TVM tries the other order only if the first fails.
-    return Formed(patterns, written, planned, wanted, matches, limits)
+    return Formed(patterns, written, planned, matches, limits)
 
 
 def _is_spelled(node: Node) -> bool:
@@ -89,45 +88,6 @@ def _forced_ends(graph: Graph, cone: set[int]) -> Iterator[int]:
         for value in node.outputs if is_inner else ():
             if value in graph.stored_outputs or not cone.issuperset(graph.readers.get(value, ())):
                 yield at
-
-
-def _in_the_engines_order(
-    patterns: Sequence[Fixed],
-    graphs: Mapping[str, Graph],
-    wanted: Mapping[str, Sequence[PlannedGroup]],
-    decider: Decider,
-) -> list[Fixed]:
-    """Puts a pattern off while it would take ops that the engine gives to a later one."""
-    groups = {(name, group.nodes) for name, own in wanted.items() for group in own}
-    right: dict[str, list[tuple[str, Nodes]]] = {fixed.name: [] for fixed in patterns}
-    wrong: dict[str, list[tuple[str, Nodes]]] = {fixed.name: [] for fixed in patterns}
-    free = {name: set(graph.working_nodes) for name, graph in graphs.items()}
-    for name, graph in graphs.items():
-        search, ops = Search(graph), Counter(node.op for node in graph.nodes)
-        for fixed in (fixed for fixed in patterns if fixed.ops <= ops):
-            for nodes in places_of(search, fixed, free[name]):
-                (right if (name, nodes) in groups else wrong)[fixed.name].append((name, nodes))
-    verdicts: dict[tuple[str, Nodes], bool] = {}
-
-    def thefts(fixed: Fixed) -> Iterator[tuple[str, Nodes]]:
-        own = {(name, at) for name, nodes in right[fixed.name] for at in nodes}
-        for name, nodes in wrong[fixed.name]:
-            # No order of the patterns settles an overlap between two matches of one.
-            if free[name].issuperset(nodes) and not all((name, at) in own for at in nodes):
-                if (name, nodes) not in verdicts:
-                    verdicts[name, nodes] = decider.fused(graphs[name], nodes) is not None
-                if verdicts[name, nodes]:
-                    yield name, nodes
-
-    left, order = list(patterns), []
-    while left:
-        harmless = next((fixed for fixed in left if not any(thefts(fixed))), None)
-        fixed = harmless or min(left, key=lambda fixed: (fixed.size == 1, len(list(thefts(fixed)))))
-        for name, nodes in [*thefts(fixed), *right[fixed.name]]:
-            free[name].difference_update(nodes)
-        left.remove(fixed)
-        order.append(fixed)
-    return order
 
 
 def _rule_limits(rules: Sequence[Rule]) -> Iterator[str]:

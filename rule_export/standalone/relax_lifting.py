@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -42,6 +43,9 @@ class Bindings:
         """Without those that nothing reads: the importer unpacks each result of an op, used or not."""
         usages = self._context.var_usages
         return [u for u in usages.get(var, ()) if not isinstance(u, relax.DataflowVar) or usages.get(u)]
+
+    def is_in_block(self, var: Expr) -> bool:
+        return var in self._context.var_usages
 
     def escapes(self, var: Expr) -> bool:
         return not isinstance(var, relax.DataflowVar) or not self.matched.issuperset(self.users(var))
@@ -119,17 +123,43 @@ class Lifter:
         """`ends` holds the last call of each step."""
         bindings = self._bindings
         for step, end in zip(steps, ends, strict=True):
-            self._add_step(step, bindings.var_of(end))
+            self.add_step(step, bindings.var_of(end))
         outputs = list(self._results[bindings.root])
         for var in bindings.matched:
             if not var.same_as(bindings.root) and bindings.escapes(var):
                 # What is half of an op, or all results of one, has no name and cannot be an output.
                 outputs.append(self._names[var])
-        # In the order of the bindings, since that settles ties between merges.
-        nodes = tuple(self._nodes[var] for var in bindings.values if var in self._nodes)
+        return self._graph(outputs)
+
+    def whole_graph(self) -> tuple[Graph, list[Expr]]:
+        """Of all that was added, with each node's last call. What is read out of sight is an output."""
+        bindings, outputs = self._bindings, []
+        for var in filter(bindings.is_in_block, bindings.values):
+            readers = (bindings.values.get(user) for user in bindings.users(var))
+            is_inner = all(isinstance(reader, relax.Call | relax.TupleGetItem) for reader in readers)
+            if not (is_inner and isinstance(var, relax.DataflowVar)):
+                outputs += self._results.get(var) or self._tensors([bindings.unaliased(var)])
+        return self._graph(outputs), [var for var in bindings.values if var in self._nodes]
+
+    def add_opaque(self, var: Expr, calls: Sequence[Expr]) -> None:
+        values = self._bindings.values
+        read = [each for call in calls for each in _vars_read(values[call]) if each not in set(calls)]
+        inputs = self._tensors(list(map(self._bindings.unaliased, read)))
+        self._nodes[var] = Node("", tuple(inputs), tuple(self._tensors([var])), opaque="unknown op")
+
+    def _tensors(self, exprs: Sequence[Expr]) -> list[str]:
+        names = []
+        for expr in exprs:
+            with suppress(*UNREADABLE):
+                names.append(self._name(expr))
+        return names
+
+    def _graph(self, outputs: Sequence[str]) -> Graph:
+        """In the order of the bindings, since that settles ties between merges."""
+        nodes = tuple(self._nodes[var] for var in self._bindings.values if var in self._nodes)
         return Graph(nodes, (), tuple(outputs), self._types, self._literals, {}, frozenset(self._constants))
 
-    def _add_step(self, step: Call, var: Expr) -> None:
+    def add_step(self, step: Call, var: Expr) -> None:
         spelling, site, operands = self._spelled(step, var)
         inputs = tuple(self._name(operands[at]) if at in operands else "" for at in range(max(operands) + 1))
         if var in self._results or all(map(self._bindings.is_constant, operands.values())):

@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from fractions import Fraction
+from functools import cache
 from typing import Any
 
 from opgraph.onnx_parameters import clamped
@@ -75,6 +76,15 @@ def spellings_of(step: Call) -> list[Spelling]:
     needed = {slot for slot, operand in enumerate(step.operands) if operand not in (ANYTHING, OMITTED)}
     allowed = {slot for slot, operand in enumerate(step.operands) if operand != OMITTED}
     return [each for each in _SPELLINGS.get(step.op, ()) if needed <= set(_slots(each.tree)) <= allowed]
+
+
+@cache
+def ops_ending_in(name: str) -> list[str]:
+    """The ops with a spelling that ends in the Relax op `name`, the longest spelling first."""
+    head = "tir" if name == "call_tir" else name
+    trees = [(op, each.tree) for op, own in _SPELLINGS.items() for each in own if each.tree[0] == head]
+    trees.sort(key=lambda pair: -repr(pair[1]).count("("))
+    return list(dict.fromkeys(op for op, _ in trees))
 
 
 def why_not_in_relax(pattern: OpPattern) -> str:

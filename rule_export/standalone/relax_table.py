@@ -25,6 +25,7 @@ from rule_export.standalone.relax_spellings import (
     spellings_of,
     why_not_in_relax,
 )
+from rule_export.standalone.relax_survey import planned_groups
 from rule_export.standalone.tables import PatternFunction, for_target, read_patterns, read_rules
 
 _MAX_VIEWS = 4
@@ -46,6 +47,7 @@ def pattern_table(
         spelled.append(_built(PLAIN_GEMM, [dpl.wildcard(), dpl.wildcard(), dpl.is_const()]))
     one_op = reduce(operator.or_, spelled)
     table = [relax.transform.FusionPattern(f"{prefix}.one_op", one_op, {}, checks.mark_one_op)]
+    table.append(relax.transform.FusionPattern(f"{prefix}.survey", dpl.wildcard(), {}, checks.note_block))
     table += [
         _entry(f"{prefix}.keep_{rule.id}", rule.pattern, partial(checks.mark_kept, rule))
         for rule in checks.decider.rules
@@ -98,6 +100,24 @@ class _Checks:
         self._is_constant: dict[Expr, bool] = {}
         self._kept: set[Expr] = set()
         self._one_op: dict[Expr, frozenset[Expr]] = {}
+        self._blocks: dict[int, Any] = {}
+        self._group_of: dict[Expr, int] = {}
+
+    def note_block(self, context: Any) -> bool:
+        """Asked about every call, it keeps each block's last: from there the whole block is in sight."""
+        self._blocks[context.var_usages.__chandle__()] = context
+        return False
+
+    def _crosses_groups(self, context: Any) -> bool:
+        """Whether the engine, with the whole block before it, would keep some of the match's ops apart."""
+        if self._blocks:
+            self._group_of = {}
+            for last in self._blocks.values():
+                bindings = Bindings(last, self._is_constant)
+                self._group_of |= planned_groups(bindings, self._one_op, self.decider, self._dims)
+            self._blocks = {}
+        ends = (context.value_to_bound_var[end] for end in context.annotated_expr.values())
+        return len({self._group_of.get(var) for var in ends}) > 1
 
     def mark_one_op(self, context: Any) -> bool:
         """So that no pattern takes the `add` of a conv's bias, say, for an Add."""
@@ -123,6 +143,8 @@ class _Checks:
         if not all(members.issuperset(self._one_op.get(var, ())) for var in members):
             return False
         if not self._kept.isdisjoint(members) or any(taken.get(var, members) != members for var in members):
+            return False
+        if self._crosses_groups(context):
             return False
         bindings = Bindings(context, self._is_constant)
         graph = self._lifted(pattern, context, bindings)

@@ -14,8 +14,11 @@ from opgraph.onnx_in import load
 from opgraph.onnx_out import to_onnx
 from opgraph.ops import OPS
 from rule_export.check import load_rules
+from rule_export.engine import plan_graph
 from rule_export.exporters import EXPORTERS
+from rule_export.relax_forming import rules_for_tvm
 from rule_export.rules import Call, OpPattern, Rule
+from rule_export.standalone.covering import excerpt, whole_pattern
 from rule_export.standalone.relax_spellings import spellings_of
 from tests.fusemine.running import ROOT
 from tests.graphs import Builder
@@ -146,7 +149,7 @@ def test_each_spelling_is_the_importers_and_gives_the_ops_attributes_back():
     table = module_of(exported("tvm", rules).text).PATTERNS
     unmatched = [
         each.name
-        for each, before, entry in zip(rules, models, table[1:], strict=True)
+        for each, before, entry in zip(rules, models, table[2:], strict=True)
         if tvm_matches(before, [entry])[0] != engine_matches(before, [each])
     ]
     assert len(rules) > 60
@@ -166,7 +169,10 @@ def test_the_zoo_gets_the_engines_groups_and_keeps_its_outputs():
         graph, is_run = load(path).graph, path.stem in ("lstm", "dlrm", "preprocessing", "gpt2")
         before, feeds = with_weights(path, drawn=is_run)
         found, fused = tvm_matches(before, table)
-        assert found == named(graph, formed.wanted[path.stem]), path.name
+        groups = plan_graph(graph, rules_for_tvm(rules), "cpu").groups
+        whole = [g for g in groups if whole_pattern(excerpt(graph, g.nodes)[0], g, formed.patterns)]
+        assert named(graph, whole) <= found, path.name
+        assert all(any(match <= group for group in named(graph, groups)) for match in found), path.name
         assert found == named(graph, [match.group for match in formed.matches[path.stem]]), path.name
         if is_run:
             assert_same_outputs(before, fused, feeds)
