@@ -30,6 +30,7 @@ def measure_rules(
     budget_s: float | None,
 ) -> dict[str, Any]:
     from fusemine.feedback.measuring import measure
+    from gpu_profiler.labels import NOISY
 
     only_cpu = target == "auto" and all(rule.target == "cpu" for rule in rules)
     target = "cpu" if only_cpu else pick_target(target, console.note)
@@ -56,6 +57,8 @@ def measure_rules(
         ["id", "rule", *_FIGURES, "verdict"],
         ([each.rule.id, each.rule.name, *_cells(each.standing), _outcome(each)] for each in found.rules),
     )
+    if any(each.standing and each.standing.noise > NOISY for each in found.rules):
+        console.note("That much noise can hide a loss. Measure again while the machine has no other work.")
     if not revoking and any(each.loses for each in found.rules):
         console.say("The file was left as it is: only the library's rules are revoked.")
     _say_revoked(workspace, found.revoked, found.version)
