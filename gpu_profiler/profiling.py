@@ -107,6 +107,7 @@ def profile(
     with TimingProcess(device) as process:
         runner = BatchRunner(device, budget, keep, process=process)
         runner.run(missing())
+        second_looks.use_spare_time()
         while second_looks.are_due and budget.left_s > 0:
             runner.run(again())
     return Counts(**tally, elapsed_s=budget.spent_s)

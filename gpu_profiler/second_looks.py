@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from gpu_profiler.labels import Label
 from opgraph.sample import Sample
 
-_FIRST_TURNS, _MOST_TURNS = 8.0, 64.0
+_SPARE_TURNS, _MOST_TURNS = 8.0, 64.0
 _EARNED_BY_NEW, _EARNED_BY_SECOND = 0.5, 2.0
 """Turns, by a label that came out calm. A second look costs one."""
 
@@ -19,7 +19,7 @@ class SecondLooks:
     def __init__(self) -> None:
         self._waiting: deque[Sample] = deque()
         self._asked: set[str] = set()
-        self._turns = _FIRST_TURNS
+        self._turns = 0.0
 
     def __contains__(self, sample: Sample) -> bool:
         return sample.key in self._asked
@@ -31,6 +31,10 @@ class SecondLooks:
     def ask(self, sample: Sample) -> None:
         self._asked.add(sample.key)
         self._waiting.append(sample)
+
+    def use_spare_time(self) -> None:
+        """No new sample is left to show that the machine is calm, so a few second looks find that out."""
+        self._turns = max(self._turns, _SPARE_TURNS)
 
     def due(self) -> Iterator[Sample]:
         while self.are_due:

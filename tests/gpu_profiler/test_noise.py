@@ -57,10 +57,19 @@ def test_second_looks_go_on_only_while_they_help(disturbance, looks):
     second_looks, taken = SecondLooks(), 0
     for elements in range(1, 101):
         second_looks.note(label(elements, disturbance=1.0))
+    assert not second_looks.are_due
+    second_looks.use_spare_time()
     for sample in second_looks.due():
         second_looks.note(label(sample=sample, disturbance=disturbance))
         taken += 1
     assert taken == looks
+
+
+def test_calm_new_labels_earn_second_looks():
+    second_looks = SecondLooks()
+    for elements, disturbance in enumerate((1.0, 0.0, 0.0), start=1):
+        second_looks.note(label(elements, disturbance=disturbance))
+    assert list(second_looks.due()) == [chain(1)]
 
 
 def test_a_gpu_is_disturbed_if_most_rounds_of_both_sides_are_slow():
