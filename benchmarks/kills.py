@@ -23,6 +23,9 @@ import psutil
 ROOT = Path(__file__).parents[1]
 MODELS = [ROOT / "data" / "zoo" / f"{name}.onnx" for name in ("preprocessing", "lstm", "dlrm")]
 ORPHAN_S = 10
+ENOUGH_LABELS = 60
+PROFILE_S, FIRST_DISCOVERY_S = 7, 14
+"""About what they take. A kill comes at a uniform moment within that."""
 
 
 class Run:
@@ -142,21 +145,20 @@ def main():
     options = parser.parse_args()
     profile = ("profile", *MODELS, "--target", "cpu", "--budget", 5)
     discover = ("discover", *MODELS, "--target", "cpu", "--budget", 3)
-    with tempfile.TemporaryDirectory() as folder:
-        workspace, spare = Path(folder, "killed"), Path(folder, "spare")
-        profile_s, discover_s = timed(spare, *profile), timed(spare, *discover)
+    with tempfile.TemporaryDirectory() as workspace:
         ordeal = Ordeal(workspace, options.seed)
         while ordeal.kills < 0.35 * options.kills:
-            ordeal.kill(profile_s, *profile)
-        timed(workspace, *profile)
+            ordeal.kill(PROFILE_S, *profile)
+        while len(label_keys(workspace)) < ENOUGH_LABELS:
+            timed(workspace, *profile[:-1], 12)
         while ordeal.kills < 0.6 * options.kills:
-            ordeal.kill(discover_s, *discover)
+            ordeal.kill(FIRST_DISCOVERY_S, *discover)
         discover_s = timed(workspace, *discover)
 
         first, second, *others = statuses(workspace)
-        decided = {first: "approved", second: "rejected"}
-        timed(workspace, "rules", "approve", first)
+        Run(workspace, "rules", "approve", first).process.communicate()  # A gate may refuse it.
         decide_s = timed(workspace, "rules", "reject", second)
+        decided = {rule: status for rule, status in statuses(workspace).items() if status != "pending"}
         while others and ordeal.kills < 0.9 * options.kills:
             if not ordeal.kill(decide_s, "rules", "reject", others[-1]):
                 decided[others.pop()] = "rejected"
