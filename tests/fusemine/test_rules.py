@@ -150,6 +150,7 @@ def test_a_rule_that_is_deleted_by_hand_stays_out(workspace):
     assert [version["kind"] for version in library.log(workspace)] == ["approve", "outside", "approve"]
 
 
+@pytest.mark.slow
 def test_a_failed_gate_says_why_in_mlflow_and_runs_again_only_when_asked(workspace, monkeypatch, capsys):
     idle = edit(workspace, SECOND, "dtype == f16")
     monkeypatch.setattr(shipped, "RULES", workspace.root.parent)
@@ -164,6 +165,7 @@ def test_a_failed_gate_says_why_in_mlflow_and_runs_again_only_when_asked(workspa
     assert (held(workspace), len(runs)) == ([], 2)
 
 
+@pytest.mark.slow
 def test_an_approval_waits_for_a_compiler(workspace, monkeypatch):
     set_tag(Store(workspace.mlflow), SECOND, "approved")
     with monkeypatch.context() as without, pytest.warns(UserWarning, match="(?s)set CC.*approval is kept"):

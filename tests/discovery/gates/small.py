@@ -7,7 +7,7 @@ from tests.fusemine.running import write_graph
 
 
 def write_model(path):
-    """A chain that pays, a SiLU, and an exponential that fusing would compute again for each row."""
+    """A chain that pays, a SiLU, and an exponential under a broadcast."""
     return write_graph(
         path,
         "(float[64,512] x, float[64,512] y, float[64,512] z, float[512] b)"

@@ -61,13 +61,21 @@ def add_gpu_labels(workspace, times_us):
     return {op: mined.sample for op, mined in samples.items()}
 
 
-def test_a_good_rule_passes_beside_one_that_recomputes_an_exponential(workspace):
-    good, bad = gate(workspace, GOOD, BAD)
+def mine_a_lookup(workspace, tmp_path):
+    """Fused into the gather, the exponential runs 32 times over, whatever the schedule."""
+    signature = "(float[4,256] table, int64[128] ids) => (float[128,256] rows)"
+    body = "raised = Exp(table)\nrows = Gather(raised, ids)"
+    record_models(workspace, [write_graph(tmp_path / "lookup.onnxtxt", signature, body)], {})
+
+
+def test_a_good_rule_passes_beside_one_that_recomputes_an_exponential(workspace, tmp_path):
+    mine_a_lookup(workspace, tmp_path)
+    good, bad = gate(workspace, GOOD, rule("bad", "pointwise -> gather"))
     assert [result.passed for result in good] == [True, True]
     assert "verified and timed on" in good[0].reason
     assert bad[0].passed is False
     assert "slower" in bad[0].reason
-    assert "Exp Mul of shape [64, 512]" in bad[0].reason
+    assert "Exp Gather of shape [128, 256]" in bad[0].reason
 
 
 def test_a_rule_that_the_library_covers_adds_nothing(workspace):
@@ -107,10 +115,22 @@ def test_of_two_rules_that_repeat_each_other_one_enters_whatever_their_order(wor
 
 
 @pytest.mark.slow
-def test_a_veto_must_stop_something_harmful(workspace):
+def test_a_veto_of_a_harmful_merge_passes(workspace, tmp_path):
+    mine_a_lookup(workspace, tmp_path)
+    veto = rule("veto", "pointwise -> gather", rewrite="keep")
+    [results] = gate(workspace, veto, library=[GOOD, rule("wide", "pointwise -> gather")])
+    assert verdicts([results]) == [(True, True)]
+    assert "1 distinct match" in results[0].reason
+
+
+def test_a_veto_must_stop_something(workspace):
     wide = rule("wide", EDGE)
+    add_gpu_labels(workspace, {"Add": 5.0, "Exp": 30.0})
     helpful, idle = rule("helpful", EDGE, "recompute >= 8", "keep"), rule("idle", "Tanh(x)", "", "keep")
-    assert verdicts(gate(workspace, helpful, idle, library=[wide])) == [(True, True), (True, False)]
+    assert verdicts(gate(workspace, *cuda(helpful, idle), library=cuda(wide))) == [
+        (True, True),
+        (True, False),
+    ]
 
 
 @pytest.mark.slow
