@@ -167,6 +167,7 @@ def test_from_the_queue_through_single_and_bulk_approval_to_export(tmp_path):
             "review", Keys.TAB, "approved"
         )
         browser.click("//button[.='Add']")
+        browser.click("//button[.='Save']")
         wait_for("approved", *in_bulk)
 
     assert run_json(tmp_path, "export", "-o", "out.rules", "--workspace", workspace.root)["rules"] == 4
