@@ -1,6 +1,7 @@
 """`--scheduler`, with a real scheduler and workers on loopback."""
 
 import json
+import resource
 import shutil
 import signal
 import socket
@@ -118,8 +119,10 @@ def test_devices_are_not_mixed_and_losing_everything_is_an_error(tmp_path, clust
         assert (store.devices(), list(device.timed)) == ({here: 6}, [usual])
 
         monkeypatch.setattr("fusemine.cluster.timing.JOIN_S", 0.5)
-        cluster.kill(process)
-        with pytest.raises(FusemineError, match=r"no worker with .* is left"):
+        resource.prlimit(process.pid, resource.RLIMIT_FSIZE, (100, 100))
+        with pytest.raises(
+            FusemineError, match=r"(?s)no worker with .* is left.*cannot write the kernel cache"
+        ):
             profile([chain(70)], device, store)
         cluster.scheduler.send_signal(signal.SIGKILL)
         with pytest.raises(FusemineError, match="the scheduler was lost"):
