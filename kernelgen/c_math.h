@@ -33,11 +33,16 @@ FM_INLINE fm_float fm_exp(fm_float x) {
     const fm_float rest = fm_exp_rest(fm_within(-104.0f, x, 89.0f), &biased);
     const fm_float near_one =
         FM_POLYNOMIAL(rest, 0.0013843647f, 0.008374161f, 0.041668f, 0.16666432f, 0.49999994f, 1.0f, 1.0f);
+#if FM_AVX512
+    const __mmask16 nonzero = _mm512_cmp_ps_mask(x, fm_all(-104.0f), _CMP_NLE_UQ);
+    return _mm512_maskz_scalef_ps(nonzero, near_one, (fm_float)biased - (FM_ROUNDER + 127));
+#else
     // 2^n goes in as two factors, to reach the denormals and the largest floats. Past the denormals
     // one factor is zero, because an underflow would cost a hundred cycles on some CPUs.
     const fm_int_bits both = biased + 127, half = both >> 1;
     const fm_int_bits second = (both - half) << 23 & (fm_int_bits)(x > -104.0f);
     return near_one * (fm_float)(half << 23) * (fm_float)second;
+#endif
 }
 
 // exp(x) is the result times `scale`, which is 0 at x = -88 and infinite at x = 89.

@@ -71,7 +71,9 @@ FM_INLINE fm_bool_stored fm_narrow_bool(fm_bool x) { return fm_narrow_u8(-x); }
 // Masked moves, for elements of four bytes. On AVX2 a masked store is slower than a copy of known size.
 #if FM_AVX512
 #define FM_MASKED_LOAD(to, from, count) (*(fm_float *)(to) = _mm512_maskz_loadu_ps((1u << (count)) - 1, from))
-#define FM_MASKED_STORE(to, from, count) _mm512_mask_storeu_ps(to, (1u << (count)) - 1, *(fm_float *)(from))
+#define FM_MASKED_STORE(to, from, count)                                                                   \
+    (__builtin_constant_p(count) && !((count) & ((count) - 1))                                             \
+         ? (void)memcpy(to, from, (count) * 4) : _mm512_mask_storeu_ps(to, (1u << (count)) - 1, *(fm_float *)(from)))
 #elif FM_AVX2
 #define FM_MASKED_LOAD(to, from, count) \
     (*(fm_float *)(to) = _mm256_maskload_ps(from, (__m256i)fm_first_lanes(count)))

@@ -20,7 +20,7 @@ _TILE_ROWS = 16
 """One cache line of each strided row."""
 _TILE_SIZE = 2048
 _LARGEST_TILE = 26624
-PIECE_SIZE = 256
+_PIECE_SIZE = 4096
 _MOST_TILES = 4
 _TILED_ACCESS_COST = 4
 """For each eight lanes, since a transpose works on squares of eight at any width."""
@@ -54,7 +54,7 @@ class Schedule:
     tiles: Mapping[Access, Var] = field(default_factory=dict)
     """Accesses that are contiguous along the last row, not their vector variable, and so are transposed."""
     in_pieces: bool = False
-    """Whole rows would not fit a tile, so each pass goes through them a piece at a time."""
+    """Each pass has tiles of its own, and goes through the rows a piece at a time."""
     batched: bool = False
     """Short rows go through each pass a block at a time, so that none waits on its own totals."""
     blocks: Mapping[Var, int] = field(default_factory=dict)
@@ -147,6 +147,11 @@ def stored_rows(kept: Mapping[Expr, Pass], lanes: int) -> dict[Expr, Access]:
     }
 
 
+def piece_length(rows_abreast: int) -> int:
+    """Of the pieces that so many rows go through a tile in: whole cache lines."""
+    return max(_PIECE_SIZE // max(rows_abreast, _TILE_ROWS) // _TILE_ROWS, 1) * _TILE_ROWS
+
+
 def common_rows(plan: Schedule, lanes: int) -> dict[Expr, Var]:
     """Costly values that are the same in every row of a task, each with the variable that it runs along."""
     if plan.columns or plan.in_pieces or not plan.rows or plan.blocks.get(row := plan.rows[-1]) == 1:
@@ -183,7 +188,7 @@ def _cost_alone(expr: Expr, var: Var, lanes: int) -> int:
 
 def _in_tasks(option: Schedule, divisible: Loops, lanes: int) -> Schedule:
     """The costlier the work that a task's rows have in common, the more rows share it."""
-    plan = replace(option, batched=option.in_pieces or _gains_from_batching(option))
+    plan = replace(option, batched=_gains_from_batching(option))
     plan = replace(plan, blocks=_blocks(plan, divisible))
     if not plan.rows or plan.tiles or (row := plan.rows[-1]) not in plan.blocks:
         return plan
@@ -198,6 +203,8 @@ def _in_tasks(option: Schedule, divisible: Loops, lanes: int) -> Schedule:
 def _gains_from_batching(option: Schedule) -> bool:
     if option.columns or not option.rows:
         return False
+    if option.in_pieces:
+        return True
     # A batch's rows of every tensor must stay in the first-level cache from one pass to the next.
     accesses = (access for one in option.passes if one.loops for access in accesses_of(one))
     tensors = {access.buffer for access in accesses if option.rows[-1] in access.vars}
@@ -229,8 +236,18 @@ def _along(stage: Stage, lanes: int) -> Schedule:
 
 
 def _across(stage: Stage, columns: Var) -> Schedule:
+    """What a pass stores along its own loop goes through a tile."""
     rows = tuple(row for row in stage.rows if row != columns)
-    return Schedule(rows, stage.passes, {one.loops: columns for one in stage.passes}, columns)
+    turned = [
+        store.access
+        for one in stage.passes
+        if len(one.loops) == 1 and min(guess(one.extent), guess(columns.extent)) >= _TRANSPOSE_SIDE
+        for store in one.stores
+        if store.access.dtype == "f32" and store.access.index.stride(*one.loops) == 1
+    ]
+    tiles = dict.fromkeys(turned[:_MOST_TILES], columns)
+    vectors = {one.loops: columns for one in stage.passes}
+    return Schedule(rows, stage.passes, vectors, columns, tiles, in_pieces=bool(tiles))
 
 
 def _tiled(rows: Loops, passes: tuple[Pass, ...], vectors: Mapping[Loops, Var], divisible: Loops) -> Schedule:
@@ -321,7 +338,7 @@ def _blocks(option: Schedule, divisible: Loops) -> dict[Var, int]:
             wishes[vector] = _TILE_SIZE // (_TRANSPOSE_SIDE if narrow else _TILE_ROWS)
     if option.batched:
         wishes[option.rows[-1]] = BATCH_ROWS
-    elif option.tiles:
+    elif option.tiles and not option.columns:
         widest = max(v.extent if isinstance(v.extent, int) else _TILE_SIZE for v in option.tiles.values())
         wishes[option.rows[-1]] = max(_TILE_SIZE // widest // _TILE_ROWS, 1) * _TILE_ROWS
     blocks = {}

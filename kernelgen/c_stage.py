@@ -13,12 +13,12 @@ from kernelgen.c_lookups import name_lookups, with_named_lookups
 from kernelgen.c_loops import Lanes, Loops, Share, Span
 from kernelgen.c_prefetch import prefetches
 from kernelgen.c_schedule import (
-    PIECE_SIZE,
     Schedule,
     accesses_of,
     common_rows,
     kept_rows,
     per_row_values,
+    piece_length,
     stored_rows,
     work_cost,
 )
@@ -171,7 +171,7 @@ class StageWriter:
             self.out.names.update(self._along(one))
         elif self.plan.columns:
             totals = self._prepare_rows(one, self.abreast)
-            with self._scalar_loops(one.loops, one.roots):
+            with self._pieces(one), self._scalar_loops(one.loops, one.roots):
                 self.loops.vector(
                     self.abreast, partial(self._across, one, totals), self._unroll(one, self.abreast)
                 )
@@ -188,17 +188,20 @@ class StageWriter:
 
     @contextmanager
     def _pieces(self, one: Pass) -> Iterator[bool]:
-        """If the pass has tiles that whole rows would not fit, loop over pieces of the rows, and say so."""
-        own = accesses_of(one) if self.plan.in_pieces else []
+        """If the pass has tiles of its own, loop over pieces of the rows, and say so."""
+        own = accesses_of(one) if self.plan.in_pieces and len(one.loops) == 1 else []
         tiles = {
-            access: var for access, var in self.plan.tiles.items() if access in own and one.loops == (var,)
+            a: v for a, v in self.plan.tiles.items() if a in own and v in (*one.loops, self.plan.columns)
         }
         if not tiles:
             yield False
             return
+        assert self.abreast
         [var], whole = one.loops, (self.loops, self.accesses)
-        self.loops = replace(self.loops, blocks={**self.loops.blocks, var: PIECE_SIZE})
-        self.accesses = Accesses(self.loops, replace(self.plan, passes=(one,), tiles=tiles))
+        length = piece_length(self.loops.most_steps(self.abreast))
+        self.loops = replace(self.loops, blocks={**self.loops.blocks, var: length})
+        rows = one.loops if self.plan.columns else self.plan.rows
+        self.accesses = Accesses(self.loops, replace(self.plan, rows=rows, passes=(one,), tiles=tiles))
         with self.loops.pieces(var), self.accesses.tiles():
             yield True
         self.loops, self.accesses = whole

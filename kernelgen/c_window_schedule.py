@@ -91,7 +91,7 @@ def window_schedule(stage: Stage, plain: Schedule, lanes: int) -> WindowSchedule
     is_irregular = any(access.guards or lookups_in(access.index) for access in taps.loads)
     is_narrow = isinstance(vector.extent, int) and vector.extent <= _ACCUMULATORS[lanes] * lanes
     is_small = isinstance(taps.extent, int) and taps.extent <= _LARGEST_SMALL_WINDOW
-    if not (is_irregular or is_narrow or is_small):
+    if not (is_irregular or ((is_narrow or is_small) and not plain.tiles)):
         return None
     stores = tuple(store for one in stage.passes if not one.loops for store in one.stores)
     for most in (max(_ACCUMULATORS[lanes] // len(sweeps(taps)[0].totals), 1), 2, 1):

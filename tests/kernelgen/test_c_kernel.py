@@ -59,6 +59,13 @@ SHAPES = {
         "Softmax", b.op("Add", swapped(b, b.input("L", 21)), b.input(21, "L")), axes=(1,)
     ),
     "shared by many rows": lambda b: b.op("Add", b.op("Sin", b.input(1, 523)), b.input(301, 523)),
+    "columns, stored as rows": lambda b: with_inner_output(
+        b, b.op("Exp", swapped(b, b.input(3, 49, 16))), lambda b, x: b.op("ReduceMean", x, axes=(2,))
+    ),
+    "many columns, stored as rows": lambda b: with_inner_output(
+        b, b.op("Erf", swapped(b, b.input(2, 19, 531))), lambda b, x: b.op("ReduceMax", x, axes=(2,))
+    ),
+    "dynamic columns, stored as rows": lambda b: b.op("Softmax", swapped(b, b.input("N", "L")), axes=(1,)),
     "kept row": lambda b: b.op("Softmax", b.op("Add", b.input(70, 197), b.input(197)), axes=(1,)),
     "dynamic kept row": lambda b: b.op("Softmax", b.op("Erf", b.input("N", "L")), axes=(1,)),
     "sum as output": lambda b: with_inner_output(b, b.op("Add", b.input(9, 77), b.input(9, 77)), layer_norm),
