@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+import operator
 import os
 import resource
 import signal
-import threading
 import weakref
-from contextlib import ExitStack
+from collections import defaultdict
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import onnx
 import onnxruntime as ort
@@ -32,7 +35,8 @@ _ADVICE = {
 """What ONNX Runtime's message holds, and the next step."""
 _MESSAGE_LENGTH = 1000
 
-_of_thread = threading.local()
+_idle: defaultdict[int, list[_Child]] = defaultdict(list)
+"""By parent, since a fork must not share them. Starting a child takes longer than optimising most models."""
 
 
 @dataclass(frozen=True)
@@ -52,12 +56,9 @@ def runtime_graph(path: Path, source: Path, level: Level, scratch: Path, room: R
 
 def try_loading(path: Path, source: Path, level: Level, room: Room, saved: Path | None = None) -> None:
     """Raises `FusemineError` unless ONNX Runtime loads `source`."""
-    # The child is kept, as starting one takes longer than optimising most models.
-    child: _Child | None = vars(_of_thread).pop("child", None)
-    if child is None or child.parent != os.getpid():
-        child = _Child()
+    child = _live_child()
     try:
-        refusal = child.call(source.absolute(), saved, level, room)
+        refusal = child.call(_save, source.absolute(), saved, level, room)
     except BaseException as error:
         child.close()
         if not isinstance(error, Crash | MemoryError):
@@ -66,7 +67,7 @@ def try_loading(path: Path, source: Path, level: Level, room: Room, saved: Path 
         if str(signal.strsignal(signal.SIGPROF)) in refusal:
             refusal = f"it had not finished after {room.cpu_s:.0f} s; the model may be damaged"
     else:
-        _of_thread.child = child
+        _idle[os.getpid()].append(child)
     if refusal:
         advice = next((f"\nNote: {step}." for sign, step in _ADVICE.items() if sign in refusal), "")
         raise FusemineError(
@@ -81,9 +82,17 @@ def is_utf8(path: Path) -> bool:
 class _Child:
     def __init__(self) -> None:
         stack = ExitStack()
-        self.parent = os.getpid()
-        self.call = stack.enter_context(started(partial(partial, _save)))
+        self.call: Callable[..., Any] = stack.enter_context(started(partial(partial, operator.call)))
         self.close = weakref.finalize(self, stack.close)
+
+
+def _live_child() -> _Child:
+    """An idle one may have been killed since, as by an interrupt that its parent outlived."""
+    with suppress(IndexError, Crash):
+        child = _idle[os.getpid()].pop()
+        child.call(os.getpid)
+        return child
+    return _Child()
 
 
 def _save(source: Path, saved: Path | None, level: Level, room: Room) -> str:

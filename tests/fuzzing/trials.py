@@ -37,6 +37,8 @@ from tests.opgraph.onnx_runs import CASES, ROOT
 HANG_S = 60
 MOST_BYTES = 1 << 30
 """No seed is over 1 MB, or needs a tenth of this."""
+_CAUGHT = re.compile("mining it (failed|ran out of memory)")
+"""The miner turns a fault into a message, so that it costs only one model. It is a fault all the same."""
 
 
 def seed_models(zoo=()):
@@ -106,6 +108,7 @@ def _attempt(path):
                 try:
                     step(path, Path(scratch))
                 except FusemineError as error:
+                    assert not _CAUGHT.search(str(error))
                     assert path.name in str(error), "the message names no file"
                     outcome = "refused" if step is steps[0] else outcome
     except Exception:
@@ -117,7 +120,9 @@ def _attempt(path):
 
 
 def _mine(path, scratch):
-    for mined in mine([path], cache_dir=scratch).merges:
+    mining = mine([path], cache_dir=scratch, jobs=0)
+    assert not [note for note in mining.notes if _CAUGHT.search(note)]
+    for mined in mining.merges:
         dict(features_of(mined.sample))
 
 
