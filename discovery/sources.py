@@ -6,6 +6,7 @@ import time
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,7 @@ import pandas as pd
 from discovery.dataset import decisions, label_table
 from discovery.labelling import label_samples
 from discovery.progress import Progress, silent
+from discovery.topics import topic_of
 from gpu_profiler.device import Device
 from gpu_profiler.labels import DeviceInfo, Label
 from gpu_profiler.parquet import import_labels
@@ -67,17 +69,20 @@ class Source:
 
 
 def stored_source(store: LabelStore, target: str, shipped_files: Sequence[Path]) -> Source:
-    """The workspace's device with the most labels for `target`, or else the best shipped one."""
-    shipped = not store.devices(target)
-    if shipped:
-        store = LabelStore()
+    """The workspace's device with the most labels for `target`, or if too few, the best shipped one."""
+    own, shipped = list(store.devices(target)), False
+    if not (own and _has_enough(store, own[0])):
+        came_with = LabelStore()
         for path in shipped_files:
-            import_labels(store, path)
+            import_labels(came_with, path)
+        if came_with.devices(target):
+            store, shipped = came_with, True
     if not (devices := store.devices(target)):
         raise FusemineError(f"there are no {target} labels to learn from. {HOW_TO_GET_LABELS}")
     info, *others = devices
+    lack = f"fewer than the {MIN_LABELS} labels that learning takes" if own else "no labels"
     whose = (
-        "The workspace has no labels, so these came with fusemine"
+        f"The workspace has {lack}, so these came with fusemine"
         if shipped
         else "These are the workspace's labels"
     )
@@ -87,3 +92,10 @@ def stored_source(store: LabelStore, target: str, shipped_files: Sequence[Path])
         for other in others
     ]
     return Source(store, info, shipped=shipped, notes=tuple(notes))
+
+
+def _has_enough(store: LabelStore, info: DeviceInfo) -> bool:
+    """Counts as `Source.table` does, without reading every label."""
+    labels = (store.label(info, key) for key in store.origins())
+    learnable = (label for label in labels if label and topic_of(label.sample).kind != "pattern")
+    return len(list(islice(learnable, MIN_LABELS))) == MIN_LABELS

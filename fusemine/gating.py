@@ -60,7 +60,11 @@ def labels_for(workspace: Workspace, target: str) -> Labelled:
             if store.devices(target):
                 raise
             return Labelled()
-        return Labelled(source.store, source.info)
+        labelled = Labelled(source.store, source.info)
+        if source.shipped:  # A kernel that was wrong here is wrong, whoever's labels stand in.
+            own = (failure for device in store.devices(target) for failure in store.failures(device))
+            labelled.failures = [*labelled.failures, *own]
+        return labelled
 
 
 def _gate(workspace: Workspace, target: str, proposal: Proposal, warn: Callable[[str], None]) -> Results:

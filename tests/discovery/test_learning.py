@@ -10,6 +10,7 @@ from discovery.dataset import label_table
 from discovery.guards import round_neighbours
 from discovery.miner import mine, structure_of
 from discovery.pipeline import discover
+from discovery.sources import stored_source
 from discovery.splits import split_table
 from featurize import features_of
 from featurize.classes import VENDORED
@@ -188,6 +189,8 @@ def test_shipped_labels_stand_in_and_devices_are_never_mixed(tmp_path):
     assert {rule.target for rule in rules_of(discovery)} == {"cuda"}
     own = discover(mining, store_of(mining, count=40, device=small), None, **options)
     assert (own.shipped_labels, own.device) == (False, small)
+    few = stored_source(store_of(mining, count=5, device=small), "cuda", options["shipped_labels"])
+    assert (few.shipped, few.info) == (True, big) and "fewer than" in few.notes[0]
 
 
 @pytest.mark.slow

@@ -10,10 +10,12 @@ from fusemine.mined_models import record_models
 from fusemine.workspace import Workspace
 from gpu_profiler.cpu_device import CpuDevice
 from gpu_profiler.labels import DeviceInfo, Failure, KernelInfo, Label, Timing
+from gpu_profiler.parquet import export_labels
 from gpu_profiler.store import LabelStore
 from opgraph.errors import FusemineError
 from rule_export.printer import format_rules
 from tests.discovery.gates.small import gate_on_a_small_model, rule
+from tests.discovery.made_up import label_of
 from tests.fusemine.running import write_graph
 
 EDGE = "pointwise -> pointwise"
@@ -209,6 +211,16 @@ def test_a_mismatch_on_the_gpu_fails_a_cuda_rule(workspace):
     [(regression, _)] = gate(workspace, *cuda(rule("adds", "Abs(Add(x, y))")))
     assert regression.passed is False
     assert "off by 3" in regression.reason
+
+
+def test_a_few_labels_leave_the_shipped_ones_in_use_and_their_mismatches_count(workspace, tmp_path):
+    samples, other = add_gpu_labels(workspace, {"Exp": 5.0}), DeviceInfo("cuda", "Shipped GPU", "gpu456")
+    with LabelStore(workspace.labels) as store, LabelStore() as came_with:
+        store.add_failure(Failure(samples["Add"], GPU, "mismatch", "off by 3", {}, ""))
+        came_with.merge([label_of(samples["Exp"], 1.5, other)], store.origins())
+        export_labels(came_with, tmp_path / "cuda.parquet")
+    labelled = gating.labels_for(workspace, "cuda")
+    assert (labelled.device, [failure.message for failure in labelled.failures]) == (other, ["off by 3"])
 
 
 def test_a_veto_may_not_shadow_a_better_rule(workspace):
