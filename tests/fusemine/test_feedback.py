@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 
 import fusemine
-from fusemine.commands import feedback, labels, rules
+from fusemine.commands import feedback, labels, library, rules
 from fusemine.commands.explain import explain
 from fusemine.feedback.reopening import turned_down
 from fusemine.mined_models import record_models
@@ -136,7 +136,7 @@ def test_a_rejected_rule_is_proposed_again_only_with_new_evidence(tmp_path):
         return fusemine.discover(ZOO / "lstm.onnx", target="cpu", budget_s=0, workspace=tmp_path).candidates
 
     best = candidates()[0]
-    rules.reject(workspace, [best.id])
+    library.reject(workspace, [best.id])
     assert best.id not in {rule.id for rule in candidates()} and statuses(workspace)[best.id] == "rejected"
     with LabelStore(workspace.labels) as store:
         for label in store.labels(DEVICE):
