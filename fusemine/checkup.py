@@ -88,7 +88,7 @@ def _installation() -> str:
     if missing := [name for name in needed if not find_spec(name)]:
         raise FusemineError(f"these Python modules are missing: {', '.join(missing)}")
     models = len(list(shipped.ZOO.glob("*.onnx")))
-    if not (models and any(shipped.RULES.glob("*.rules")) and any(shipped.LABELS.glob("*.parquet"))):
+    if not (models and any(shipped.RULES.glob("*.rules")) and shipped.label_files()):
         raise FusemineError(f"{shipped.ZOO.parent}: the zoo, the starter rules or the labels are missing")
     version = next((found.version for found in metadata.distributions(name="fusemine")), "a checkout")
     return f"{version}, on Python {platform.python_version()}, with a zoo of {count(models, 'model')}"

@@ -11,7 +11,7 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 
-from discovery.gates.results import APPROVAL, GateResult, all_passed
+from discovery.gates.results import APPROVAL, GateResult, Results, all_passed
 from discovery.review.queue import (
     APPROVED,
     REJECTED,
@@ -32,7 +32,6 @@ from rule_export.library import Library
 from rule_export.rules import Rule
 
 Warn = Callable[[str], None]
-Results = dict[str, tuple[GateResult, ...]]
 
 
 @dataclass(frozen=True)

@@ -120,7 +120,7 @@ class Prepared:
                 self.device,
                 budget_s=self.budget_s,
                 seed=seed,
-                shipped_labels=sorted(shipped.LABELS.glob("*.parquet")),
+                shipped_labels=shipped.label_files(),
                 earlier=self._earlier_rules(store),
                 turned_down=turned_down(self.workspace),
                 plans=plans,

@@ -100,7 +100,7 @@ def _entrants(
     seed: int,
     progress: Progress,
 ) -> tuple[Entrants, str, dict[str, float]]:
-    files = sorted(shipped.LABELS.glob("*.parquet"))
+    files = shipped.label_files()
     if given is None:
         own = _source(labels, info, files)
         whose = "the shipped labels" if own.shipped else "the workspace's labels"

@@ -14,7 +14,7 @@ from discovery.gates.effects import Timer
 from discovery.gates.label_timer import LabelTimer
 from discovery.gates.labelled import Labelled
 from discovery.gates.regression import Proposal, Regression
-from discovery.gates.results import REGRESSION, GateResult
+from discovery.gates.results import REGRESSION, GateResult, Results
 from discovery.sources import stored_source
 from fusemine import shipped
 from fusemine.mined_models import FILE_NAME, mined_models
@@ -28,9 +28,6 @@ from opgraph.errors import FusemineError
 from opgraph.model_files import find_models
 from rule_export.library import Library
 from rule_export.rules import Rule
-
-Results = dict[str, tuple[GateResult, ...]]
-"""By rule id."""
 
 
 def run_gates(
@@ -55,7 +52,7 @@ def labels_for(workspace: Workspace, target: str) -> Labelled:
     """Those that a discovery would learn from without measuring."""
     with LabelStore(workspace.labels if workspace.labels.exists() else None) as store:
         try:
-            source = stored_source(store, target, sorted(shipped.LABELS.glob("*.parquet")))
+            source = stored_source(store, target, shipped.label_files())
         except FusemineError:
             if store.devices(target):
                 raise

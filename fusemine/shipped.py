@@ -8,3 +8,7 @@ _DATA = _PACKAGE / "data" if (_PACKAGE / "data").is_dir() else _PACKAGE.parent /
 ZOO = _DATA / "zoo"
 LABELS = _DATA / "labels"
 RULES = _DATA / "rules"
+
+
+def label_files() -> list[Path]:
+    return sorted(LABELS.glob("*.parquet"))

@@ -104,9 +104,7 @@ def _new_evidence(old: TurnedDown, rows: pd.DataFrame, latencies: Sequence[Laten
     return f"It was rejected at {seen:.2f}x, and {len(new)} labels made since show {math.exp(mean):.2f}x."
 
 
-def _standing(
-    rows: pd.DataFrame,
-) -> Standing:
+def _standing(rows: pd.DataFrame) -> Standing:
     """Sweeps count only if no label is at a model's own shapes."""
     own = rows[rows["frequency"] > 0]
     if own.empty:

@@ -24,5 +24,9 @@ class GateResult:
         return f"{self.name} {self.word}: {self.reason}"
 
 
+Results = dict[str, tuple[GateResult, ...]]
+"""By rule id."""
+
+
 def all_passed(results: Iterable[GateResult]) -> bool:
     return all(result.passed for result in results)

@@ -5,10 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection, Iterable, Mapping
 from typing import TYPE_CHECKING
 
-from discovery.review.facts import decimal as decimal
-from discovery.review.facts import facts, headline
-from discovery.review.facts import percent as percent
-from discovery.review.facts import times as times
+from discovery.review.facts import decimal, facts, headline, percent, times
 from discovery.review.markdown import paragraphs, span
 from discovery.review.page import Page
 from discovery.review.queue import APPROVED, MAX_NOTE_CHARS, REJECTED, REVIEW_TAG, RULE_FILE

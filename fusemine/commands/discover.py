@@ -131,7 +131,8 @@ def _print_noise(counts: Counts, noisy: int) -> None:
 
 def _print_figures(found: Discovery) -> None:
     from discovery.evaluation.tables import policy_table
-    from discovery.review.notes import change_lines, decimal, percent, times
+    from discovery.review.facts import decimal, percent, times
+    from discovery.review.notes import change_lines
 
     training, regions = found.training, found.regions
     speedup = times(found.speedup)

@@ -92,7 +92,7 @@ def _as_json(comparison: Comparison | None, reach: Reach) -> dict[str, Any]:
 
 def _print(found: Evaluated) -> None:
     from discovery.evaluation.tables import reach_sentences, scopes_of
-    from discovery.review.notes import percent
+    from discovery.review.facts import percent
 
     report, mining = found.report, found.mining
     for note in (*(bad.reason for bad in mining.skipped), *mining.notes):

@@ -11,12 +11,12 @@ import typer
 
 from fusemine import console
 from fusemine.commandline import Command
+from fusemine.commands.rules import RuleId, rule_json
 from fusemine.workspace import Workspace
 from opgraph.errors import FusemineError
 
 if TYPE_CHECKING:
     from discovery.results import Candidate
-    from fusemine.rulebook import Listed
     from rule_export.history import Version
 
 Ids = Annotated[list[str], typer.Argument(metavar="ID", help="Rule ids, or their first characters.")]
@@ -33,7 +33,7 @@ def approve(workspace: Workspace, ids: Ids, reason: Reason = "") -> Iterator[lis
         console.say(f"approved {item.rule.id} {item.rule.name}")
         for result in item.gates[1:]:
             console.say(f"  {result}")
-    yield list(map(_json, items))
+    yield list(map(rule_json, items))
     if not passed:
         raise FusemineError("the approval is recorded, but no rule passed its gates")
     if held := [item.rule.id for item in items if item.status != "approved"]:
@@ -48,12 +48,12 @@ def reject(workspace: Workspace, ids: Ids, reason: Reason = "") -> list[dict[str
     items = decide(workspace, ids, "rejected", console.note, reason)
     for item in items:
         console.say(f"{item.status} {item.rule.id} {item.rule.name}")
-    return list(map(_json, items))
+    return list(map(rule_json, items))
 
 
 def edit(
     workspace: Workspace,
-    rule_id: Annotated[str, typer.Argument(metavar="ID", help="A rule's id, or its first characters.")],
+    rule_id: RuleId,
     guard: Annotated[str, typer.Option("--guard", metavar="TEXT", help="The whole new guard, or 'none'.")],
 ) -> dict[str, Any]:
     """Queue a rule with another guard. The edit has a new id, and needs its own approval."""
@@ -140,7 +140,7 @@ def _report(workspace: Workspace, candidates: Sequence[Candidate]) -> list[dict[
         else:
             console.say("  It matches no label.")
     console.say(f"Next: {console.command_line(workspace, 'rules', 'approve', *items)}")
-    return [_json(item) | {"metrics": item.metrics} for item in items.values()]
+    return [rule_json(item) | {"metrics": item.metrics} for item in items.values()]
 
 
 def _print_version(version: Version, name: str) -> None:
@@ -161,10 +161,3 @@ def _print_version(version: Version, name: str) -> None:
 def _version_json(version: Version) -> dict[str, Any]:
     fields = {key: value for key, value in asdict(version).items() if key not in ("number", "text")}
     return {"version": version.number, "name": version.name, **fields}
-
-
-def _json(item: Listed) -> dict[str, Any]:
-    from rule_export.printer import format_rule
-
-    gates = list(map(asdict, item.gates))
-    return {"id": item.rule.id, "status": item.status, "text": format_rule(item.rule), "gates": gates}

@@ -21,6 +21,8 @@ if TYPE_CHECKING:
 _SUMMARY_CHARS = 90
 _PROBLEM_KEYS = ("severity", "line", "column", "message")
 
+RuleId = Annotated[str, typer.Argument(metavar="ID", help="A rule's id, or its first characters.")]
+
 
 def list_(workspace: Workspace) -> list[dict[str, Any]]:
     """List the candidates, best first, and the library's rules."""
@@ -38,13 +40,10 @@ def list_(workspace: Workspace) -> list[dict[str, Any]]:
         console.say(
             f"{workspace.root} has no rules; `{console.command_line(workspace, 'discover')}` finds some."
         )
-    return [_json(item) for item in listed]
+    return [rule_json(item) for item in listed]
 
 
-def show(
-    workspace: Workspace,
-    rule_id: Annotated[str, typer.Argument(metavar="ID", help="A rule's id, or its first characters.")],
-) -> dict[str, Any]:
+def show(workspace: Workspace, rule_id: RuleId) -> dict[str, Any]:
     """Print a rule's page: what it does, how it measured, where it matches, and its gates."""
     from discovery.review.page import read_page
     from discovery.review.store import Store
@@ -59,7 +58,7 @@ def show(
         console.note(str(error))
     console.say(f"{item.rule.id}, {item.status}" + f"; outdated: {item.outdated}" * bool(item.outdated))
     console.say("\n".join(page_lines(item.rule, item.metrics, page, item.gates)))
-    return {**_json(item), "metrics": item.metrics, "page": page and asdict(page)}
+    return {**rule_json(item), "metrics": item.metrics, "page": page and asdict(page)}
 
 
 def check(
@@ -147,7 +146,7 @@ def print_table(listed: Sequence[Listed]) -> None:
     )
 
 
-def _json(item: Listed) -> dict[str, Any]:
+def rule_json(item: Listed) -> dict[str, Any]:
     from rule_export.printer import format_rule
 
     gates = list(map(asdict, item.gates))
