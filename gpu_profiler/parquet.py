@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+import io
 import json
-import os
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import astuple
@@ -14,6 +14,7 @@ from gpu_profiler.labels import DeviceInfo, Label, Origin
 from gpu_profiler.latencies import Latency
 from gpu_profiler.records import LABEL_COLUMNS, MALFORMED, OPTIONAL_COLUMNS, compact_json, label_of, record_of
 from gpu_profiler.store import LabelStore
+from opgraph.atomic_files import write_atomically
 from opgraph.errors import FusemineError
 
 FORMAT_VERSION = 3
@@ -49,17 +50,10 @@ def export_labels(store: LabelStore, path: Path, devices: Iterable[DeviceInfo] |
         _LATENCIES_KEY: compact_json([latency.to_json() for latency in latencies]),
     }
     table = pa.Table.from_pylist(rows, schema.with_metadata(metadata))
-    partial = path.parent / f".{path.name}.{os.getpid()}.partial"
+    content = io.BytesIO()
+    pq.write_table(table, content, compression="zstd", compression_level=15, write_page_checksum=True)
     try:
-        with partial.open("wb") as file:
-            try:
-                pq.write_table(
-                    table, file, compression="zstd", compression_level=15, write_page_checksum=True
-                )
-                file.flush()
-                partial.replace(path)
-            finally:
-                partial.unlink(missing_ok=True)
+        write_atomically(path, content.getvalue())
     except OSError as error:
         raise FusemineError(f"{path}: cannot write the labels: {error.strerror or error}") from error
     return len(rows) + len(latencies)

@@ -9,6 +9,7 @@ from functools import partial
 from pathlib import Path
 
 from featurize.registry import FEATURES
+from opgraph.atomic_files import write_atomically
 from opgraph.errors import FusemineError
 from opgraph.graph import Graph
 from opgraph.model_files import read_model
@@ -17,7 +18,6 @@ from rule_export import modules
 from rule_export.bundling import is_bundled
 from rule_export.forming import Formed, Former, form_for_onnxscript
 from rule_export.json_export import features_used, format_json
-from rule_export.library import write_atomically
 from rule_export.printer import format_rules
 from rule_export.relax_forming import form_for_tvm, rules_for_tvm
 from rule_export.rules import OpPattern, Rule

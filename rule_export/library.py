@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import fcntl
-import os
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from pathlib import Path
 
+from opgraph.atomic_files import write_atomically
 from opgraph.errors import FusemineError
 from opgraph.limits import MAX_RULE_FILE_BYTES
 from opgraph.text_files import read_text
@@ -28,6 +28,8 @@ from rule_export.history import (
 from rule_export.library_text import edited, revoked_starters
 from rule_export.printer import format_rules
 from rule_export.rules import Rule
+
+__all__ = ["Library", "write_atomically"]
 
 
 @dataclass(frozen=True)
@@ -159,26 +161,6 @@ class Library:
         write_atomically(self._pending, version.stored)
         write_atomically(self.path, text)
         return version.number
-
-
-def write_atomically(path: Path, text: str) -> None:
-    """A reader sees the old file or the new one, also after a crash. A link to the file stays a link."""
-    path = path.resolve()
-    draft = path.with_name(f".{path.name}.{os.getpid()}.draft")
-    try:
-        with draft.open("w", encoding="utf-8") as file:
-            file.write(text)
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
-    with suppress(OSError):  # Some file systems cannot sync a folder.
-        folder = os.open(path.parent, os.O_RDONLY)
-        try:
-            os.fsync(folder)
-        finally:
-            os.close(folder)
 
 
 def _latest(versions: Sequence[Version]) -> int:
