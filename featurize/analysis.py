@@ -9,10 +9,10 @@ from functools import cached_property
 from itertools import accumulate, takewhile
 
 from featurize.accesses import Access, accesses_of, looped_accesses
-from featurize.classes import VENDORED
 from featurize.loops import Loops, loops_of
 from featurize.work import Work, cost_of, work_of
 from opgraph.graph import Node
+from opgraph.kinds import VENDORED
 from opgraph.sample import Sample
 from opgraph.tensors import DTYPES, FLOATS, TensorType
 

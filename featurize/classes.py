@@ -6,12 +6,12 @@ from collections.abc import Sequence
 
 from opgraph.families import family_of
 from opgraph.graph import Graph
+from opgraph.kinds import CONTRACTIONS, VENDORED
+
+__all__ = ["CONTRACTIONS", "GROUP_CLASSES", "KINDS", "PLAIN", "VENDORED", "class_of"]
 
 PLAIN = ("pointwise", "layout", "reduce")
 """The kinds of op that are our own kernels on both sides of a merge."""
-VENDORED = ("gather", "window", "conv", "matmul")
-"""The kinds of op that the vendor runs while they are alone."""
-CONTRACTIONS = ("conv", "matmul")
 KINDS = (*PLAIN, *VENDORED)
 """Lightest first."""
 GROUP_CLASSES = (*KINDS, "attention")

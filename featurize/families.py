@@ -5,11 +5,11 @@ from __future__ import annotations
 import math
 
 from featurize.analysis import Analysis
-from featurize.classes import CONTRACTIONS, VENDORED
 from featurize.loops import Loops
 from opgraph.families import connected_parts
 from opgraph.folds import fold_of
 from opgraph.group import Group, cut
+from opgraph.kinds import CONTRACTIONS, VENDORED
 
 
 def siblings(a: Analysis) -> int:

@@ -10,6 +10,7 @@ from opgraph.dims import size_of
 from opgraph.geometry import Axis
 from opgraph.graph import Graph, Node
 from opgraph.inference import geometry_of
+from opgraph.kinds import CONTRACTIONS
 
 
 @dataclass(frozen=True)
@@ -41,7 +42,7 @@ def loops_of(group: Graph, node: Node) -> Loops:
     def size(places: set[int]) -> int:
         return math.prod(extents[place] for place in places)
 
-    if node.kind not in ("matmul", "conv"):
+    if node.kind not in CONTRACTIONS:
         return Loops(1, size(kept), 1, size(reduced), size(reduced) if node.kind == "window" else 0)
     image, weights = (
         geometry.reads[name] for name in (("a", "b") if node.kind == "matmul" else ("image", "w"))

@@ -6,12 +6,12 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from featurize.accesses import Access, accesses_of, looped_accesses
-from featurize.classes import VENDORED
 from featurize.loops import loops_of
 from featurize.work import Work, cost_of, work_of
 from opgraph.attention import attention_cores
 from opgraph.dims import size_of
 from opgraph.graph import Graph
+from opgraph.kinds import VENDORED
 
 
 class Repeats:

@@ -23,11 +23,12 @@ from gpu_profiler.device import Call, KernelFault, Side, VendorCall
 from gpu_profiler.guarded import HostMemory
 from gpu_profiler.kernel_cache import CpuKernel, KernelCache
 from gpu_profiler.labels import DeviceInfo
-from gpu_profiler.work import VENDOR_KINDS, work_of
+from gpu_profiler.work import work_of
 from opgraph.dims import size_of
 from opgraph.errors import FusemineError
 from opgraph.families import connected_parts
 from opgraph.group import Group, digest
+from opgraph.kinds import VENDORED
 from opgraph.tensors import Array
 
 _Calls = Sequence[Call[CpuKernel] | VendorCall]
@@ -51,7 +52,7 @@ class CpuDevice:
     memory_bytes = _ARENA_BYTES
 
     def has_vendor_op(self, group: Group) -> bool:
-        return len(group.working_nodes) == 1 and group.nodes[group.working_nodes[0]].kind in VENDOR_KINDS
+        return len(group.working_nodes) == 1 and group.nodes[group.working_nodes[0]].kind in VENDORED
 
     def kernel(self, group: Group) -> CpuKernel:
         return self.cache.kernel(group)

@@ -9,10 +9,11 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-from gpu_profiler.work import DOT_KINDS, terms_of
+from gpu_profiler.work import terms_of
 from opgraph.dims import size_of
 from opgraph.graph import Graph, Node
 from opgraph.inference import operand_names
+from opgraph.kinds import CONTRACTIONS
 from opgraph.lookups import index_limits
 from opgraph.reference import evaluate
 from opgraph.tensors import DTYPES, FLOATS, Array, TensorType
@@ -104,7 +105,7 @@ def _dot_scales(graph: Graph) -> dict[str, float]:
     """
     scales: dict[str, float] = {}
     for node in graph.nodes:
-        if node.kind in DOT_KINDS:
+        if node.kind in CONTRACTIONS:
             sources = (_moved_from(graph, node.inputs[at]) for at in (1, 0))
             if source := next((name for name in sources if name in graph.inputs), None):
                 scales.setdefault(source, size_of(terms_of(graph, node), {}) ** -0.5)

@@ -13,9 +13,10 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from gpu_profiler.inputs import FLOAT_LIMITS, draw_inputs, glance, normal_values
-from gpu_profiler.work import DOT_KINDS, tables_of, terms_of
+from gpu_profiler.work import tables_of, terms_of
 from opgraph.dims import size_of
 from opgraph.graph import Graph, Node
+from opgraph.kinds import CONTRACTIONS
 from opgraph.numpy_math import cast
 from opgraph.ops import OPS
 from opgraph.reference import evaluate
@@ -29,7 +30,7 @@ _CANCEL_AGAINST_ONE = {
     *("Elu", "Selu", "Celu", "HardSigmoid", "HardSwish", "LogSoftmax"),
 }
 """These may get a small result as the difference of two terms near 1, with the error of those."""
-_SUMMING_KINDS = ("reduce", "window", *DOT_KINDS)
+_SUMMING_KINDS = ("reduce", "window", *CONTRACTIONS)
 _PLAIN_TERMS = 1024
 """A float32 dot of so many terms, summed one by one, errs by less than its large results' tolerance."""
 _DISTURBED_RUNS = 16
@@ -113,7 +114,7 @@ def _floors(graph: Graph, outputs: Sequence[Array]) -> list[float]:
     """
     terms: dict[str, int] = {}
     for node in graph.nodes:
-        own = size_of(terms_of(graph, node), {}) if node.kind in DOT_KINDS else 0
+        own = size_of(terms_of(graph, node), {}) if node.kind in CONTRACTIONS else 0
         terms |= dict.fromkeys(node.outputs, max(own, 0, *(terms.get(name, 0) for name in node.inputs)))
     floors = []
     for name, output in zip(graph.outputs, outputs, strict=True):
@@ -181,7 +182,7 @@ class _Disturbance:
         if node.kind == "reduce":
             extents = self._graph.types[node.inputs[0]].extents
             relative *= 1 + math.sqrt(math.prod(extents[axis] for axis in node.attrs["axes"])) / 32
-        elif node.kind in DOT_KINDS:
+        elif node.kind in CONTRACTIONS:
             relative *= 1 + math.sqrt(size_of(terms_of(self._graph, node), {})) / 8
         # An op of several steps may cancel inside, so its error follows its usual result, and not each one.
         usual = _small(result, 0.5) if node.kind in _SUMMING_KINDS or OPS[node.op].cost > 1 else 0

@@ -5,12 +5,12 @@ from __future__ import annotations
 from opgraph.dims import Dim, product, total
 from opgraph.graph import Graph, Node
 from opgraph.inference import geometry_of
+from opgraph.kinds import CONTRACTIONS, VENDORED
 from opgraph.ops import OPS
 from opgraph.tensors import DTYPES
 
 WORK_A_CYCLE = 16
-VENDOR_KINDS = ("matmul", "conv", "window", "gather")
-DOT_KINDS = ("matmul", "conv")
+DOT_KINDS = CONTRACTIONS
 
 _WINDOW_COST = 4
 """For each element read. A multiply-add in a register tile costs 1, since it needs no load of its own."""
@@ -40,8 +40,8 @@ def terms_of(graph: Graph, node: Node) -> Dim:
 
 
 def _computed(graph: Graph, node: Node) -> Dim:
-    if node.kind in VENDOR_KINDS:
-        cost = 1 if node.kind in DOT_KINDS else _WINDOW_COST
+    if node.kind in VENDORED:
+        cost = 1 if node.kind in CONTRACTIONS else _WINDOW_COST
         return product(geometry_of(node, graph.types).loops) * cost
     looped = node.inputs[0] if node.kind == "reduce" else node.outputs[0]
     return product(graph.types[looped].shape) * OPS[node.op].cost

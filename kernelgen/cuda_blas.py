@@ -18,6 +18,7 @@ from kernelgen.indices import Index, Var
 from kernelgen.nest import Access, Expr, Nest, Pass, Stage, Store, load, operands_first
 from kernelgen.rewriting import substituted
 from opgraph.dims import size_of
+from opgraph.kinds import CONTRACTIONS
 from opgraph.tensors import FLOATS, TensorType
 
 _MOST_ELEMENTS = 1 << 30
@@ -103,7 +104,7 @@ class _Problem:
 def blas_plan(nest: Nest) -> BlasPlan | None:
     """None if the group has run-time sizes, mixed types, no matrix product, or too large a one."""
     group = nest.group
-    dtypes = {group.types[x.inputs[0]].dtype for x in group.nodes if x.kind in ("matmul", "conv")}
+    dtypes = {group.types[x.inputs[0]].dtype for x in group.nodes if x.kind in CONTRACTIONS}
     if group.symbols or len(dtypes) != 1 or not dtypes <= FLOATS:
         return None
     planner = _Planner(dtypes.pop(), group.constants)

@@ -23,6 +23,7 @@ from kernelgen.expressions import describe
 from kernelgen.lowering import lower
 from kernelgen.nest import Nest, Unsupported
 from opgraph.group import Group, digest
+from opgraph.kinds import CONTRACTIONS
 
 _GUESSED_SIZE = 64
 
@@ -87,7 +88,7 @@ def _own(nest: Nest, launcher: Launcher) -> Variant:
         else:
             stages.append(stage)
     steps = (*launcher.launches(stages, products), *launcher.launches(merges))
-    multiplies = any(node.kind in ("matmul", "conv") for node in group.nodes)
+    multiplies = any(node.kind in CONTRACTIONS for node in group.nodes)
     return Variant(steps, launcher.description, launcher.scratch_bytes, multiplies=multiplies)
 
 

@@ -23,6 +23,7 @@ from opgraph.families import connected_parts
 from opgraph.graph import Node
 from opgraph.group import Group
 from opgraph.inference import geometry_of, operand_names
+from opgraph.kinds import CONTRACTIONS
 
 _SPARE_PIECES = 40
 """How many pieces a range may be cut into, beyond one for each operand of a concat."""
@@ -34,7 +35,6 @@ _MOST_PRODUCTS = 8
 """In one epilogue, as in an LSTM cell. More come from a depth that is cut into slivers."""
 _STACK_FRAMES = 4000
 """An element is followed back through its ops by recursion, some 40 frames for an op as long as Gelu."""
-_PRODUCTS = ("matmul", "conv")
 
 
 class _Grade(IntEnum):
@@ -158,7 +158,7 @@ def _drafts(group: Group, nodes: Sequence[Node], wanted: Container[str]) -> list
     ways: list[Callable[[Elements, list[str]], list[Draft]]] = [led_by_last]
     if len(outputs) > 1:
         ways.append(partial(led_by_last, jointly=False))
-        if products := [node.outputs[0] for node in nodes if node.kind in _PRODUCTS]:
+        if products := [node.outputs[0] for node in nodes if node.kind in CONTRACTIONS]:
             ways.append(partial(led_by_results, results=products))
     pieces = _SPARE_PIECES + sum(len(node.inputs) for node in nodes if node.op == "Concat")
     reason = "its indices are too tangled"
@@ -193,7 +193,7 @@ def _check_totals(elements: Elements, nodes: Sequence[Node], drafts: list[Draft]
     for result, work in spent.items():
         node = group.nodes[group.producer[result]]
         needed = size_of(product(geometry_of(node, group.types).loops), sizes)
-        if work > needed if node.kind in _PRODUCTS else _is_excessive(work, needed):
+        if work > needed if node.kind in CONTRACTIONS else _is_excessive(work, needed):
             raise Unsupported(f"{node.op} would be computed more than once")
 
 

@@ -5,12 +5,13 @@ from __future__ import annotations
 from collections.abc import Collection, Iterator, Sequence
 from functools import cache, partial
 
-from featurize.classes import PLAIN, VENDORED
+from featurize.classes import PLAIN
 from featurize.families import is_foldable
 from featurize.repeats import Repeats
 from opgraph.families import family_of
 from opgraph.graph import Graph
 from opgraph.group import cut
+from opgraph.kinds import VENDORED
 from opgraph.legality import LIMITS, Limits, why_illegal
 from opgraph.plan import Planner
 from rule_export.judge import Judge, Parts

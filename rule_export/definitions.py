@@ -10,12 +10,13 @@ from pathlib import Path
 from typing import Any
 
 from featurize import registry
+from opgraph import kinds
 
 _FOLDER = Path(registry.__file__).parent
 
 
 def definitions_of(features: Iterable[str]) -> tuple[dict[str, str], dict[str, list[str]]]:
-    """Each feature's function, and by name the lines of all in `featurize` that those mention in turn."""
+    """Each feature's function, and by name the lines of the definitions that those mention in turn."""
     formulas = {name: text for name in features if (text := _formula(registry.FEATURES[name].function))}
     known, terms = _terms(), dict[str, str]()
     pending = list(formulas.values())
@@ -55,7 +56,7 @@ def _parsed(text: str) -> ast.Module:
 
 def _terms() -> dict[str, str]:
     terms = {}
-    for path in sorted(_FOLDER.glob("*.py")):
+    for path in [*sorted(_FOLDER.glob("*.py")), Path(kinds.__file__)]:
         if path != Path(registry.__file__):
             text = path.read_text(encoding="utf-8")
             for name, node in _named(_parsed(text).body):

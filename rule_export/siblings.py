@@ -10,9 +10,10 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
-from featurize.classes import CONTRACTIONS, PLAIN, class_of
+from featurize.classes import PLAIN, class_of
 from opgraph.dims import Shape, product, size_of
 from opgraph.graph import Graph
+from opgraph.kinds import CONTRACTIONS
 from rule_export.judge import Parts
 from rule_export.matching import tensors_read
 from rule_export.merging import Draft, nodes_of

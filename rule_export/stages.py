@@ -10,9 +10,10 @@ from dataclasses import dataclass, replace
 from enum import IntEnum
 from functools import cache, partial
 
-from featurize.classes import CONTRACTIONS, PLAIN, VENDORED
+from featurize.classes import PLAIN
 from opgraph.attention import attention_cores
 from opgraph.graph import Graph
+from opgraph.kinds import CONTRACTIONS, VENDORED
 from rule_export.judge import Judge, Offer, Parts
 from rule_export.matching import tensors_read
 from rule_export.merging import Draft, nodes_of

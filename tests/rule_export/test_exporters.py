@@ -141,7 +141,7 @@ def test_json_gives_the_formula_of_every_feature_and_examples_of_it():
     assert document["features"]["bytes_saved"]["formula"] == "lambda a: a.bytes_saved"
     assert "position" not in document["features"]["consumer_ops"]["formula"]
     assert "parts[-1]" in document["features"]["consumer_ops"]["formula"]
-    assert {"analysis.Analysis.bytes_saved", "work.work_of"} <= document["terms"].keys()
+    assert {"analysis.Analysis.bytes_saved", "work.work_of", "kinds.VENDORED"} <= document["terms"].keys()
     for example in document["examples"]:
         graph = graph_of(onnx.parser.parse_model("\n".join(example["model"])))
         parts = [[graph.producer[value] for value in part] for part in example["parts"]]
