@@ -21,8 +21,9 @@ from onnx import ModelProto, NodeProto, TensorProto, helper
 from gpu_profiler.verification import Verifier
 from opgraph.dims import size_of
 from opgraph.errors import FusemineError
+from opgraph.protos import all_nodes
 from ort_backend.differences import Outputs, apart, differing_output, largest_error, repeatable_outputs
-from ort_backend.feeds import Inputs, Sizes
+from ort_backend.feeds import Sizes
 from ort_backend.isolation import started
 from ort_backend.library import Library
 from ort_backend.preparing import Prepared
@@ -33,6 +34,8 @@ from ort_backend.weights import read_tensor
 _WATCHED_BYTES = 1 << 30
 """Each op's first node is checked on its values, and further nodes while this much holds them."""
 _MAX_EDGE_SIZES = 6
+_LOOP_LIMIT_S = 300
+"""For one run of a model with a Loop, which on made-up inputs may never end."""
 _THREADS = 2  # So that kernels are checked in parts, too.
 
 
@@ -109,24 +112,28 @@ def _trials(prepared: Prepared) -> list[_Trial]:
     session = _open(prepared.source, prepared.level)
     feeds = inputs.feeds(inputs.sizes)
     try:
-        trials = [_Trial(inputs.sizes, feeds, run(session, feeds))]
+        trials = [_Trial(inputs.sizes, feeds, run(session, feeds, _limit_s(prepared)))]
     except RuntimeRefusal as error:
         raise RuntimeRefusal(
             f"the original does not run on the inputs to compare with: {error}\n"
             "Give it valid ones with --inputs FILE.npz, or other sizes with --dim."
         ) from error
-    second = next(_runs(session, inputs, inputs.other_sizes()), None) if inputs.sizes else None
+    second = next(_runs(session, prepared, inputs.other_sizes()), None) if inputs.sizes else None
     return [*trials, second] if second else trials
 
 
-def _runs(session: Any, inputs: Inputs, candidates: Iterable[Sizes]) -> Iterator[_Trial]:
+def _runs(session: Any, prepared: Prepared, candidates: Iterable[Sizes]) -> Iterator[_Trial]:
     """The model's outputs at each of the sizes that it accepts."""
     for sizes in candidates:
-        feeds = inputs.feeds(sizes, seed=1)
+        feeds = prepared.inputs.feeds(sizes, seed=1)
         try:
-            yield _Trial(sizes, feeds, run(session, feeds))
+            yield _Trial(sizes, feeds, run(session, feeds, _limit_s(prepared)))
         except RuntimeRefusal:
             continue
+
+
+def _limit_s(prepared: Prepared) -> float | None:
+    return _LOOP_LIMIT_S if any(node.op_type == "Loop" for node in all_nodes(prepared.model)) else None
 
 
 def _results(session: Any, trials: Sequence[_Trial]) -> list[Outputs]:
@@ -173,7 +180,7 @@ def _unfit_fusions(
 
     if prepared.inputs.sizes:
         edges = list(prepared.inputs.edge_sizes())[:_MAX_EDGE_SIZES]
-        for edge in _runs(session, prepared.inputs, edges):
+        for edge in _runs(session, prepared, edges):
             check_shapes(edge.wanted)
     for trial in trials:
         seen = run(session, trial.feeds)

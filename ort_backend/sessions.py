@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import threading
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Literal
@@ -50,14 +51,22 @@ def open_session(model: Path | bytes, options: Any) -> Any:
         raise RuntimeRefusal(" ".join(str(error).split())) from error
 
 
-def run(session: Any, feeds: Feeds) -> dict[str, Any]:
+def run(session: Any, feeds: Feeds, limit_s: float | None = None) -> dict[str, Any]:
     """The outputs by name: arrays, or lists and dicts for sequences and maps."""
     quiet = ort.RunOptions()
     quiet.log_severity_level = _ONLY_FATAL_MESSAGES
+    alarm = threading.Timer(limit_s, setattr, (quiet, "terminate", True)) if limit_s else None
+    if alarm:
+        alarm.start()
     try:
         results = session.run(None, dict(feeds), quiet)
     except Exception as error:
+        if quiet.terminate:
+            raise RuntimeRefusal(f"it had not finished after {limit_s} s; a Loop may be endless") from error
         raise RuntimeRefusal(" ".join(str(error).split())) from error
+    finally:
+        if alarm:
+            alarm.cancel()
     return {output.name: result for output, result in zip(session.get_outputs(), results, strict=True)}
 
 
