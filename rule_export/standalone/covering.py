@@ -29,7 +29,7 @@ class Decider:
         self._known: dict[Hashable, tuple[PlannedGroup, ...]] = {}
 
     def plan(self, graph: Graph) -> tuple[PlannedGroup, ...]:
-        return plan_graph(graph, self.rules, self.target).groups
+        return plan_graph(graph, self.rules, self.target, explained=False).groups
 
     def plan_alone(self, graph: Graph, nodes: Collection[int]) -> list[PlannedGroup]:
         """The groups that `nodes` form if no other op may join them."""
