@@ -11,7 +11,7 @@ from pathlib import Path
 from discovery.evaluation.regions import pieces_of
 from fusemine import shipped
 from kernelgen.lowering import lowers_to_strides
-from opgraph.model_files import find_models
+from opgraph.folders import find_models
 from ort_backend.optimised import optimised_graph
 from rule_export.check import load_rules
 from rule_export.engine import fuse_all, plan_graph

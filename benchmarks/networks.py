@@ -23,7 +23,8 @@ import fusemine
 from fusemine import shipped
 from gpu_profiler.device import open_device
 from gpu_profiler.timer_lock import timer_lock
-from opgraph.model_files import find_models, read_model
+from opgraph.folders import find_models
+from opgraph.model_files import read_model
 from ort_backend.benching import Side, op_times_ms, outside_ms, seeded_feeds, with_weights
 from ort_backend.timing import Runner, Timing, time_sides
 

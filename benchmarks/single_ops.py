@@ -13,8 +13,8 @@ from gpu_profiler.device import open_device
 from gpu_profiler.measurement import Measurement
 from gpu_profiler.profiling import run_trials
 from gpu_profiler.trial import trial_of
+from opgraph.folders import find_models
 from opgraph.legality import LIMITS, why_illegal
-from opgraph.model_files import find_models
 from opgraph.onnx_in import load
 from opgraph.plan import Planner
 from opgraph.sample import sample_of

@@ -13,9 +13,10 @@ import onnxruntime as ort
 from onnx import GraphProto, ModelProto
 
 from gpu_profiler.checksums import is_intact, publish
+from opgraph.errors import ModelError
 from opgraph.external_data import data_files
 from opgraph.graph import Graph
-from opgraph.model_files import ModelError, read_model, summary
+from opgraph.model_files import read_model, summary
 from opgraph.onnx_in import import_model
 from opgraph.protos import nested_nodes, refill, subgraphs
 from ort_backend.optimiser import Room, is_utf8, runtime_graph

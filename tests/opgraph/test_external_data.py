@@ -2,7 +2,8 @@ import numpy as np
 import onnx
 import pytest
 
-from opgraph.model_files import ModelError, model_bytes, model_of
+from opgraph.errors import ModelError
+from opgraph.model_files import model_bytes, model_of
 from opgraph.onnx_in import import_model, load
 from tests.opgraph.onnx_runs import parse
 

@@ -6,7 +6,7 @@ import onnx
 import pytest
 
 from opgraph import limits
-from opgraph.model_files import ModelError
+from opgraph.errors import ModelError
 from opgraph.onnx_in import load
 from tests.opgraph.onnx_runs import ROOT, graph_of, parse
 

@@ -1,7 +1,7 @@
 import onnx
 import pytest
 
-from opgraph.model_files import ModelError
+from opgraph.errors import ModelError
 from opgraph.onnx_in import load
 from tests.opgraph.onnx_runs import parse
 
