@@ -126,8 +126,11 @@ class Prepared:
                 plans=plans,
                 progress=progress,
             )
-        reopen(self.workspace, found.reopened)
-        log_discovery(store, found, progress, library=Library(self.workspace.library).rules())
+        try:
+            reopen(self.workspace, found.reopened)
+        finally:
+            # If a team's server is lost, this still keeps the candidates in the workspace.
+            log_discovery(store, found, progress, library=Library(self.workspace.library).rules())
         return found, Discovered.of(found, store.tracking_uri, len(self.labels.noisy_keys(found.device)))
 
     def _earlier_rules(self, store: Store) -> list[Rule]:

@@ -29,6 +29,9 @@ from opgraph.model_files import find_models
 from rule_export.library import Library
 from rule_export.rules import Rule
 
+_MOST_MINED = 50
+"""Each model is planned several times, and its graph is held meanwhile."""
+
 
 def run_gates(
     workspace: Workspace,
@@ -100,9 +103,17 @@ def _timer(plans: Plans, labelled: Labelled, cache: Path, progress: ProgressLine
 
 
 def _models(workspace: Workspace, warn: Callable[[str], None]) -> list[Model]:
-    """The zoo, and the models that the workspace mined."""
+    """The zoo or what stands in for it, and the other models that the workspace mined."""
     named = workspace.regression_models
     found = {(path.resolve(), ()): None for path in find_models([shipped.ZOO] if named is None else named)}
     mined = mined_models(workspace, warn) if (workspace.root / FILE_NAME).exists() else []
+    mined = [m for m in mined if named is None or m.path.parent != shipped.ZOO.resolve()]
+    mined = [model for model in mined if model.dims or (model.path.resolve(), ()) not in found]
+    if (count := len(mined)) > _MOST_MINED:
+        mined = [mined[at * count // _MOST_MINED] for at in range(_MOST_MINED)]
+        warn(
+            f"The gates use {_MOST_MINED} of the {count:,} mined models. To check others too, "
+            f"name them as regression_models in {workspace.root / 'workspace.json'}."
+        )
     sized = [*found, *((model.path.resolve(), tuple(sorted(model.dims.items()))) for model in mined)]
     return [Model(path.stem, path, dict(dims)) for path, dims in dict.fromkeys(sized)]

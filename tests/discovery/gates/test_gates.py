@@ -8,6 +8,8 @@ from discovery.miner import mine
 from fusemine import gating, shipped
 from fusemine.mined_models import record_models
 from fusemine.workspace import Workspace
+from fusemine.mined_models import record_models
+from fusemine.workspace import Workspace
 from gpu_profiler.cpu_device import CpuDevice
 from gpu_profiler.labels import DeviceInfo, Failure, KernelInfo, Label, Timing
 from gpu_profiler.parquet import export_labels
@@ -274,3 +276,17 @@ def test_an_edited_rule_is_scored_on_the_labels_that_it_now_matches(workspace):
 def test_a_bad_guard_is_refused(guard, cause):
     with pytest.raises(FusemineError, match=cause):
         with_guard(GOOD, guard)
+
+
+def test_the_gates_take_a_share_of_many_mined_models_and_the_zoo_only_if_nothing_stands_in(tmp_path):
+    workspace, warnings = Workspace.at(tmp_path / "workspace"), []
+    own = [tmp_path / f"m{at:03}.onnx" for at in range(200)]
+    for path in own:
+        path.touch()
+    record_models(workspace, [*own, shipped.ZOO / "lstm.onnx"], {})
+    names = [model.name for model in gating._models(workspace, warnings.append)]
+    assert names.count("lstm") == 1 and "bert" in names and names[-50:] == [path.stem for path in own[::4]]
+    assert "50 of the 200 mined models" in warnings[0]
+    (workspace.root / "workspace.json").write_text('{"format": 1, "regression_models": ["../m001.onnx"]}')
+    names = [model.name for model in gating._models(workspace, warnings.append)]
+    assert names[0] == "m001" and "lstm" not in names and len(names) == 51
