@@ -23,9 +23,9 @@ from discovery.miner import Mined, Mining, structure_of
 from discovery.sweeps import BROADCAST_SWEEPS, HUGE_SWEEPS, SWEEPS, TAKEOVER_SWEEPS, Sweep, swept
 from discovery.topics import topic_of
 from featurize.classes import PLAIN
-from gpu_profiler.work import DOT_KINDS
 from opgraph.dims import product, size_of
 from opgraph.inference import geometry_of
+from opgraph.kinds import CONTRACTIONS
 from opgraph.legality import LIMITS, Limits
 from opgraph.ops import OPS
 from opgraph.sample import Sample
@@ -100,7 +100,7 @@ def elements_in(sample: Sample) -> int:
 def _products_in(sample: Sample) -> int:
     """Multiplications of its matmuls and convs."""
     group = sample.group
-    dense = (node for node in group.nodes if node.kind in DOT_KINDS)
+    dense = (node for node in group.nodes if node.kind in CONTRACTIONS)
     return sum(size_of(product(geometry_of(node, group.types).loops), {}) for node in dense)
 
 

@@ -12,11 +12,11 @@ from discovery.miner import Mining, Model
 from discovery.ordering import MAX_ELEMENTS, elements_in
 from discovery.results import RegionSpeedup
 from discovery.sources import Source
-from featurize.classes import VENDORED
 from gpu_profiler.device import RemoteDevice
 from gpu_profiler.labels import Label
 from gpu_profiler.timer_lock import timer_lock
 from opgraph.errors import FusemineError
+from opgraph.kinds import VENDORED
 from opgraph.sample import Sample, sample_of
 from rule_export.rules import Rule
 

@@ -7,9 +7,10 @@ from dataclasses import dataclass, replace
 from functools import cache
 
 from featurize import features_of
-from featurize.classes import PLAIN, VENDORED, class_of
+from featurize.classes import PLAIN, class_of
 from opgraph.group import Group
 from opgraph.inference import operand_names
+from opgraph.kinds import VENDORED
 from opgraph.ops import OPS
 from opgraph.sample import Sample, sample_of
 from rule_export.matching import Features, class_pattern_of, covers, pattern_of, rewrite_of

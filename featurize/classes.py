@@ -6,9 +6,7 @@ from collections.abc import Sequence
 
 from opgraph.families import family_of
 from opgraph.graph import Graph
-from opgraph.kinds import CONTRACTIONS, VENDORED
-
-__all__ = ["CONTRACTIONS", "GROUP_CLASSES", "KINDS", "PLAIN", "VENDORED", "class_of"]
+from opgraph.kinds import VENDORED
 
 PLAIN = ("pointwise", "layout", "reduce")
 """The kinds of op that are our own kernels on both sides of a merge."""

@@ -26,7 +26,7 @@ from fusemine.workspace import Workspace
 from gpu_profiler.device import Device, open_device
 from gpu_profiler.store import LabelStore
 from opgraph.errors import FusemineError
-from opgraph.model_files import find_models
+from opgraph.folders import find_models
 
 if TYPE_CHECKING:
     from discovery.results import Discovery

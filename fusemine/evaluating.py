@@ -25,7 +25,7 @@ from gpu_profiler.labels import DeviceInfo
 from gpu_profiler.parquet import import_labels
 from gpu_profiler.store import LabelStore
 from opgraph.errors import FusemineError
-from opgraph.model_files import find_models
+from opgraph.folders import find_models
 
 DEFAULT_BUDGET_S = 480.0
 

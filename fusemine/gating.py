@@ -25,7 +25,7 @@ from gpu_profiler.c_compiler import find_compiler, usable_cores
 from gpu_profiler.device import open_device
 from gpu_profiler.store import LabelStore
 from opgraph.errors import FusemineError
-from opgraph.model_files import find_models
+from opgraph.folders import find_models
 from rule_export.library import Library
 from rule_export.rules import Rule
 

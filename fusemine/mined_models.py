@@ -12,8 +12,9 @@ from pathlib import Path
 
 from fusemine import shipped
 from fusemine.workspace import Workspace
+from opgraph.atomic_files import write_atomically
 from opgraph.errors import FusemineError
-from opgraph.model_files import find_models
+from opgraph.folders import find_models
 
 FORMAT = 1
 FILE_NAME = "models.json"
@@ -28,8 +29,6 @@ class MinedModel:
 
 def record_models(workspace: Workspace, files: Iterable[Path], dims: Mapping[str, int]) -> None:
     """Adds model files to those on record. One that was mined at other sizes is kept at both."""
-    from rule_export.library import write_atomically  # Loads lark, which `profile` runs without.
-
     workspace.create()
     path = workspace.root / FILE_NAME
     try:

@@ -10,7 +10,6 @@ from opgraph.ops import OPS
 from opgraph.tensors import DTYPES
 
 WORK_A_CYCLE = 16
-DOT_KINDS = CONTRACTIONS
 
 _WINDOW_COST = 4
 """For each element read. A multiply-add in a register tile costs 1, since it needs no load of its own."""

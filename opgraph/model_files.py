@@ -16,22 +16,10 @@ import onnx_ir as ir
 
 from opgraph.errors import ModelError
 from opgraph.external_data import check_locations, keep_only_small
-from opgraph.folders import find_models
 from opgraph.inlining import TOO_DEEP, check_limits, inline_functions
 from opgraph.limits import MAX_BRACKET_DEPTH
 from opgraph.onnx_order import put_in_order
 from opgraph.text_files import LFS_POINTER, decoded
-
-__all__ = [
-    "ModelError",
-    "find_models",
-    "model_bytes",
-    "model_of",
-    "naming",
-    "parsed_model",
-    "read_model",
-    "summary",
-]
 
 _BINARY, _TEXT = ".onnx", ".onnxtxt"
 

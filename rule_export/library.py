@@ -29,8 +29,6 @@ from rule_export.library_text import edited, revoked_starters
 from rule_export.printer import format_rules
 from rule_export.rules import Rule
 
-__all__ = ["Library", "write_atomically"]
-
 
 @dataclass(frozen=True)
 class Library:

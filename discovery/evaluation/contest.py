@@ -14,7 +14,7 @@ from discovery.evaluation.report import Reach
 from discovery.evaluation.roofline import Roofline
 from discovery.evaluation.search import KernelTimes, is_small, next_plans
 from discovery.evaluation.timing import FIRST, FRESH, PlanTimer, Record, Request, doubt_of, ratio_of
-from featurize.classes import CONTRACTIONS
+from opgraph.kinds import CONTRACTIONS
 
 Entrant = Policy | Mapping[str, Policy]
 """One policy, or one for each architecture."""

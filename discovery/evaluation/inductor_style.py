@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator
 from itertools import combinations
 
 from discovery.evaluation.plans import Kernel, Nodes, Plan, PlanSpace, merged
-from featurize.classes import CONTRACTIONS
+from opgraph.kinds import CONTRACTIONS
 from opgraph.ops import OPS
 
 _INLINED_KINDS = frozenset({"pointwise", "layout", "gather"})

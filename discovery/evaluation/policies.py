@@ -16,9 +16,9 @@ from discovery.evaluation.tvm_style import tvm_plan
 from discovery.evaluation.xla_style import xla_plan
 from discovery.topics import class_takeover
 from featurize.analysis import Analysis
-from featurize.classes import VENDORED
 from kernelgen.lowering import lowers_to_strides
 from opgraph.group import cut
+from opgraph.kinds import VENDORED
 from opgraph.legality import LIMITS, why_illegal
 from opgraph.plan import Planner
 from opgraph.sample import Sample

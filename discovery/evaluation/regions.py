@@ -12,12 +12,12 @@ from dataclasses import dataclass
 from itertools import pairwise
 
 from discovery.miner import Model
-from featurize.classes import CONTRACTIONS
 from opgraph.attention import attention_cores
 from opgraph.dims import product, size_of
 from opgraph.families import reached_from
 from opgraph.graph import Graph
 from opgraph.group import Group, cut
+from opgraph.kinds import CONTRACTIONS
 from opgraph.layouts import ShapeError
 from opgraph.plan import Planner
 from opgraph.tensors import DTYPES

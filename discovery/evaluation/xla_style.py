@@ -10,8 +10,8 @@ from collections.abc import Callable, Iterator, Sequence
 
 from discovery.evaluation.plans import Kernel, Plan, PlanSpace, merged
 from discovery.evaluation.roofline import Roofline
-from featurize.classes import CONTRACTIONS
 from opgraph.graph import Graph, Node
+from opgraph.kinds import CONTRACTIONS
 from opgraph.ops import OPS
 
 _LAUNCH_US = 1.0

@@ -15,8 +15,8 @@ from typing import TYPE_CHECKING, Any
 from urllib.parse import quote, unquote, urlsplit
 
 from discovery.review.team import Unreachable, cause_of, is_served, named_uri, reach, without_secrets
+from opgraph.atomic_files import write_atomically
 from opgraph.errors import FusemineError
-from rule_export.library import write_atomically
 
 if TYPE_CHECKING:
     from mlflow import MlflowClient

@@ -13,11 +13,11 @@ from discovery.pipeline import discover
 from discovery.sources import stored_source
 from discovery.splits import split_table
 from featurize import features_of
-from featurize.classes import VENDORED
 from gpu_profiler.labels import DeviceInfo
 from gpu_profiler.parquet import export_labels
 from gpu_profiler.store import LabelStore
 from opgraph.errors import FusemineError
+from opgraph.kinds import VENDORED
 from opgraph.sample import Sample
 from rule_export.check import load_rules
 from rule_export.engine import plan_graph
