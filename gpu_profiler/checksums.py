@@ -7,7 +7,7 @@ from pathlib import Path
 
 
 def publish(draft: Path, entry: Path) -> None:
-    """Moves a finished file into the cache. If that is cut short, or two race, the entry may be made again."""
+    """Moves a finished file into the cache. If that is cut short, or two race, the entry is made again."""
     checksum = _checksum_file(draft)
     checksum.write_bytes(_checksum(draft))
     checksum.replace(_checksum_file(entry))

@@ -8,8 +8,6 @@ from discovery.miner import mine
 from fusemine import gating, shipped
 from fusemine.mined_models import record_models
 from fusemine.workspace import Workspace
-from fusemine.mined_models import record_models
-from fusemine.workspace import Workspace
 from gpu_profiler.cpu_device import CpuDevice
 from gpu_profiler.labels import DeviceInfo, Failure, KernelInfo, Label, Timing
 from gpu_profiler.parquet import export_labels
