@@ -1,18 +1,12 @@
-"""The child processes that read models, so that a crash or a hang costs one model.
-
-Each is a fresh interpreter: `multiprocessing` would run the caller's script again, or fork its threads.
-"""
+"""The child processes that read models, so that a crash or a hang costs one model."""
 
 from __future__ import annotations
 
 import gc
 import json
 import os
-import resource
 import signal
-import socket
 import subprocess
-import sys
 import threading
 from collections.abc import Mapping
 from contextlib import suppress
@@ -23,12 +17,12 @@ from typing import Any
 
 from discovery.mining_cache import Content, content_of, file_bytes
 from discovery.parcels import Setting, mine_file
+from opgraph.children import ONE_THREAD, parent, start_child
 from opgraph.errors import FusemineError
 
 _BASE_LIMIT_S = 300
 _LIMIT_S_PER_MB = 60
 _LONGEST_LIMIT_S = 1800
-_ENVIRONMENT = {"OPENBLAS_NUM_THREADS": "1", "OMP_NUM_THREADS": "1"}
 _RESULT, _REFUSAL = b"+", b"-"
 
 
@@ -117,20 +111,7 @@ class MiningProcesses:
 class _Process:
     def __init__(self) -> None:
         self.has_started = False
-        ours, theirs = socket.socketpair()
-        self._connection = Connection(ours.detach())
-        search_path = os.pathsep.join(map(os.path.abspath, sys.path))
-        with theirs:
-            # In a process group of its own it does not hear Ctrl-C. The parent does, and stops it.
-            self._child = subprocess.Popen(
-                [sys.executable, "-P", "-m", __name__, str(theirs.fileno())],
-                stdin=subprocess.PIPE,
-                stdout=subprocess.DEVNULL,
-                stderr=subprocess.DEVNULL,
-                pass_fds=[theirs.fileno()],
-                env={**os.environ, **_ENVIRONMENT, "PYTHONPATH": search_path},
-                process_group=0,
-            )
+        self._child, self._connection = start_child(__name__, ONE_THREAD, subprocess.DEVNULL, own_group=True)
 
     def ask(self, request: Mapping[str, Any], limit_s: int) -> bytes:
         if not self.has_started:
@@ -177,8 +158,6 @@ def _answer(request: Mapping[str, Any]) -> bytes:
 
 
 def _serve(connection: Connection) -> None:
-    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-    threading.Thread(target=_end_with_parent, daemon=True).start()
     # A model's objects live until it is mined, so collecting any sooner would only go through them in vain.
     gc.freeze()
     gc.disable()
@@ -188,11 +167,5 @@ def _serve(connection: Connection) -> None:
         gc.collect()
 
 
-def _end_with_parent() -> None:
-    """Standard input closes however the parent ends."""
-    os.read(sys.stdin.fileno(), 1)
-    os.killpg(0, signal.SIGKILL)
-
-
 if __name__ == "__main__":
-    _serve(Connection(int(sys.argv[1])))
+    _serve(parent())

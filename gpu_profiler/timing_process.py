@@ -1,19 +1,11 @@
-"""The child process that runs kernels, so that a crash or a hang costs one trial.
-
-It is a fresh interpreter and not `multiprocessing`'s, which would run the caller's script again.
-"""
+"""The child process that runs kernels, so that a crash or a hang costs one trial."""
 
 from __future__ import annotations
 
 import errno
-import os
-import resource
 import signal
-import socket
 import subprocess
-import sys
 import tempfile
-import threading
 from collections.abc import Sequence
 from contextlib import suppress
 from multiprocessing.connection import Connection
@@ -21,12 +13,12 @@ from typing import Any
 
 from gpu_profiler.device import Device, KernelFault
 from gpu_profiler.measurement import Job, Outcome, run_job
+from opgraph.children import ONE_THREAD, parent, start_child
 from opgraph.errors import FusemineError
 
 _ENVIRONMENT = {
     # An idle BLAS thread would spin beside the timer.
-    "OPENBLAS_NUM_THREADS": "1",
-    "OMP_NUM_THREADS": "1",
+    **ONE_THREAD,
     # glibc then keeps the reference's temporaries: fresh pages cost more than the arithmetic on them.
     "MALLOC_MMAP_THRESHOLD_": str(32 << 20),
     "MALLOC_TRIM_THRESHOLD_": str(256 << 20),
@@ -41,6 +33,7 @@ class TimingProcess:
     def __init__(self, device: Device[Any]) -> None:
         self._device = device
         self._process: subprocess.Popen[bytes] | None = None
+        self._connection: Connection
 
     def __enter__(self) -> TimingProcess:
         return self
@@ -85,21 +78,8 @@ class TimingProcess:
             self._log.close()
 
     def _start(self) -> None:
-        ours, theirs = socket.socketpair()
-        self._connection = Connection(ours.detach())
         self._log = tempfile.TemporaryFile()  # noqa: SIM115
-        search_path = os.pathsep.join(map(os.path.abspath, sys.path))
-        with theirs:
-            # In a process group of its own it does not hear Ctrl-C. The parent does, and stops it.
-            self._process = subprocess.Popen(
-                [sys.executable, "-P", "-m", __name__, str(theirs.fileno())],
-                stdin=subprocess.PIPE,
-                stdout=self._log,
-                stderr=self._log,
-                pass_fds=[theirs.fileno()],
-                env={**os.environ, **_ENVIRONMENT, "PYTHONPATH": search_path},
-                process_group=0,
-            )
+        self._process, self._connection = start_child(__name__, _ENVIRONMENT, self._log, own_group=True)
         try:
             self._connection.send(self._device)
             if not self._connection.poll(_START_S):
@@ -120,8 +100,6 @@ class TimingProcess:
 
 
 def _serve(connection: Connection) -> None:
-    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-    threading.Thread(target=_end_with_parent, daemon=True).start()
     device = connection.recv()
     connection.send("ready")
     while True:
@@ -137,11 +115,5 @@ def _serve(connection: Connection) -> None:
                 connection.send(FusemineError(f"{where}: {error.strerror}. Make room, and run it again."))
 
 
-def _end_with_parent() -> None:
-    """Standard input closes however the parent ends, and this thread runs even while a kernel hangs."""
-    os.read(sys.stdin.fileno(), 1)
-    os._exit(0)
-
-
 if __name__ == "__main__":
-    _serve(Connection(int(sys.argv[1])))
+    _serve(parent())

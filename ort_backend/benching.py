@@ -22,7 +22,7 @@ from ort_backend.isolation import isolated
 from ort_backend.library import op_prefix
 from ort_backend.optimised import is_loadable, loadable, optimised_structure, read_proto
 from ort_backend.room import room_to_run
-from ort_backend.sessions import Feeds, Level, RuntimeRefusal, open_session, run, session_options
+from ort_backend.sessions import Feeds, Level, RuntimeRefusal, open_session, run, run_limit_s, session_options
 from ort_backend.timing import Runner
 from ort_backend.weights import absent_files, drawn_by_use, gather_weights, save_with_weights
 
@@ -69,8 +69,9 @@ def with_weights(path: Path, folder: Path, seed: int) -> tuple[Path, bool]:
 
 def max_error(baseline: Side, other: Side) -> float:
     """Over the outputs that no random op reaches."""
-    wanted, got = (run(side.session(), side.feeds) for side in (baseline, other))
-    return largest_error(got, wanted, repeatable_outputs(read_proto(baseline.model)))
+    model = read_proto(baseline.model)
+    wanted, got = (run(side.session(), side.feeds, run_limit_s(model)) for side in (baseline, other))
+    return largest_error(got, wanted, repeatable_outputs(model))
 
 
 def op_times_ms(side: Side) -> dict[str, float]:
@@ -88,7 +89,8 @@ def node_times_us(path: Path, dims: Mapping[str, int], cache_dir: Path, threads:
         proto = read_proto(structure)
         model = loadable(structure, proto, Path(folder), drawn_by_use(proto, seed=0))
         try:
-            times_us = _profile(Side(model, None, seeded_feeds(structure, dims), threads, "none"))
+            side = Side(model, None, seeded_feeds(structure, dims), threads, "none")
+            times_us = _profile(side, run_limit_s(proto))
         except RuntimeRefusal as error:
             raise FusemineError(f"{path}: ONNX Runtime cannot run it on random inputs: {error}") from error
     return {name: time_us for (_, name), time_us in times_us.items()}
@@ -102,12 +104,12 @@ def seeded_feeds(path: Path, dims: Mapping[str, int], given_file: Path | None = 
     return inputs.feeds(inputs.sizes, seed)
 
 
-def _profile(side: Side) -> Counter[tuple[str, str]]:
+def _profile(side: Side, limit_s: float | None = None) -> Counter[tuple[str, str]]:
     """Microseconds by op type and node name, from ONNX Runtime's profiler, in the median of a few runs."""
     with tempfile.TemporaryDirectory() as folder:
         session = side.session(Path(folder))
         for _ in range(_WARM_RUNS + _PROFILED_RUNS):
-            run(session, side.feeds)
+            run(session, side.feeds, limit_s)
         events = json.loads(Path(session.end_profiling()).read_text(errors="replace"), strict=False)
     runs: list[Counter[tuple[str, str]]] = [Counter()]
     for event in events:  # Each is recorded as it ends.

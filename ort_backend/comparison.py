@@ -21,21 +21,18 @@ from onnx import ModelProto, NodeProto, TensorProto, helper
 from gpu_profiler.verification import Verifier
 from opgraph.dims import size_of
 from opgraph.errors import FusemineError
-from opgraph.protos import all_nodes
 from ort_backend.differences import Outputs, apart, differing_output, largest_error, repeatable_outputs
 from ort_backend.feeds import Sizes
 from ort_backend.isolation import started
 from ort_backend.library import Library
 from ort_backend.preparing import Prepared
 from ort_backend.rewriting import Fusion, replacing_nodes, rewritten, without_fallbacks
-from ort_backend.sessions import Feeds, Level, RuntimeRefusal, open_session, run, session_options
+from ort_backend.sessions import Feeds, Level, RuntimeRefusal, open_session, run, run_limit_s, session_options
 from ort_backend.weights import read_tensor
 
 _WATCHED_BYTES = 1 << 30
 """Each op's first node is checked on its values, and further nodes while this much holds them."""
 _MAX_EDGE_SIZES = 6
-_LOOP_LIMIT_S = 300
-"""For one run of a model with a Loop, which on made-up inputs may never end."""
 _THREADS = 2  # So that kernels are checked in parts, too.
 
 
@@ -112,7 +109,7 @@ def _trials(prepared: Prepared) -> list[_Trial]:
     session = _open(prepared.source, prepared.level)
     feeds = inputs.feeds(inputs.sizes)
     try:
-        trials = [_Trial(inputs.sizes, feeds, run(session, feeds, _limit_s(prepared)))]
+        trials = [_Trial(inputs.sizes, feeds, run(session, feeds, run_limit_s(prepared.model)))]
     except RuntimeRefusal as error:
         raise RuntimeRefusal(
             f"the original does not run on the inputs to compare with: {error}\n"
@@ -127,13 +124,9 @@ def _runs(session: Any, prepared: Prepared, candidates: Iterable[Sizes]) -> Iter
     for sizes in candidates:
         feeds = prepared.inputs.feeds(sizes, seed=1)
         try:
-            yield _Trial(sizes, feeds, run(session, feeds, _limit_s(prepared)))
+            yield _Trial(sizes, feeds, run(session, feeds, run_limit_s(prepared.model)))
         except RuntimeRefusal:
             continue
-
-
-def _limit_s(prepared: Prepared) -> float | None:
-    return _LOOP_LIMIT_S if any(node.op_type == "Loop" for node in all_nodes(prepared.model)) else None
 
 
 def _results(session: Any, trials: Sequence[_Trial]) -> list[Outputs]:

@@ -2,11 +2,7 @@
 
 from __future__ import annotations
 
-import os
 import signal
-import socket
-import subprocess
-import sys
 import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -14,6 +10,7 @@ from functools import partial
 from multiprocessing.connection import Connection
 from typing import Any, ParamSpec, TypeVar, cast
 
+from opgraph.children import parent, start_child
 from opgraph.errors import FusemineError
 
 _Arguments = ParamSpec("_Arguments")
@@ -35,20 +32,11 @@ def isolated(
 def started(make: Callable[[], Callable[_Arguments, _Result]]) -> Iterator[Callable[_Arguments, _Result]]:
     """The function that `make` gives in the child. It is made while the caller goes on with other work.
 
-    What `make` raises comes from the first call. Unlike `multiprocessing`, this does not run the caller's
-    main module again.
+    What `make` raises comes from the first call.
     """
-    ours, theirs = socket.socketpair()
-    with Connection(ours.detach()) as connection, tempfile.TemporaryFile() as log:
-        with theirs:
-            child = subprocess.Popen(
-                [sys.executable, "-P", "-m", __name__, str(theirs.fileno())],
-                stdin=subprocess.DEVNULL,
-                stdout=log,
-                stderr=log,
-                pass_fds=[theirs.fileno()],
-                env={**os.environ, "PYTHONPATH": os.pathsep.join(sys.path)},
-            )
+    with tempfile.TemporaryFile() as log:
+        # In the caller's group, so that a mining process which is killed takes it along even if it hangs.
+        child, connection = start_child(__name__, {}, log, own_group=False)
 
         def call(*args: _Arguments.args, **kwargs: _Arguments.kwargs) -> _Result:
             try:
@@ -70,7 +58,8 @@ def started(make: Callable[[], Callable[_Arguments, _Result]]) -> Iterator[Calla
             yield call
         finally:
             child.kill()
-            child.wait()
+            child.communicate()
+            connection.close()
 
 
 def _serve(connection: Connection) -> None:
@@ -90,4 +79,4 @@ def _outcome(function: Callable[[], Any]) -> Any:
 
 
 if __name__ == "__main__":
-    _serve(Connection(int(sys.argv[1])))
+    _serve(parent())

@@ -13,6 +13,7 @@ import onnx
 import onnxruntime as ort
 
 from opgraph.errors import FusemineError
+from opgraph.protos import all_nodes
 from opgraph.tensors import Array
 
 Level = Literal["none", "portable", "all"]
@@ -27,6 +28,7 @@ _LEVELS = {
     "portable": ort.GraphOptimizationLevel.ORT_ENABLE_EXTENDED,
     "all": ort.GraphOptimizationLevel.ORT_ENABLE_ALL,
 }
+_LOOP_LIMIT_S = 300
 _ONLY_FATAL_MESSAGES = 4
 
 
@@ -49,6 +51,11 @@ def open_session(model: Path | bytes, options: Any) -> Any:
         return ort.InferenceSession(model, options, providers=["CPUExecutionProvider"], enable_fallback=False)
     except Exception as error:  # its exceptions share no base class
         raise RuntimeRefusal(" ".join(str(error).split())) from error
+
+
+def run_limit_s(model: onnx.ModelProto) -> float | None:
+    """For one run of a model with a Loop, which on made-up inputs may never end."""
+    return _LOOP_LIMIT_S if any(node.op_type == "Loop" for node in all_nodes(model)) else None
 
 
 def run(session: Any, feeds: Feeds, limit_s: float | None = None) -> dict[str, Any]:

@@ -39,6 +39,7 @@ def bench(
     from gpu_profiler.device import open_device
     from opgraph.errors import FusemineError
     from ort_backend.benching import Side, max_error, seeded_feeds, with_weights
+    from ort_backend.sessions import RuntimeRefusal
 
     dims = options.parse_dims(dim)
     chosen, description = choose_rules(workspace, rules, no_starter, fuse_all)
@@ -58,9 +59,14 @@ def bench(
             Side(source, None, feeds, threads),
             Side(applied.model, applied.library, feeds, threads),
         )
+        try:
+            error_found = max_error(baseline, fused)
+        except RuntimeRefusal as error:
+            advice = "" if inputs else ". Give real inputs with --inputs"
+            raise FusemineError(f"{model}: ONNX Runtime cannot run it: {error}{advice}") from error
         device = open_device("cpu", threads, 0, Path(folder)).info.name
         result = {"rules": description, "groups": applied.groups, "device": device, "threads": threads}
-        result |= _measured(baseline, fused, seconds) | {"max_error": max_error(baseline, fused)}
+        result |= _measured(baseline, fused, seconds) | {"max_error": error_found}
     _report(result)
     return result
 
