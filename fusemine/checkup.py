@@ -131,12 +131,10 @@ def _driver() -> Check:
 
 def _cupy(has_gpu: bool) -> Check:
     try:
-        import cupy
-
         from gpu_profiler.cuda_compiler import nvrtc_version
-        from gpu_profiler.cuda_driver import gpu_properties
+        from gpu_profiler.cuda_driver import cupy_version, gpu_properties
 
-        found = f"CuPy {cupy.__version__}, NVRTC {'.'.join(map(str, nvrtc_version()))}"
+        found = f"CuPy {cupy_version()}, NVRTC {'.'.join(map(str, nvrtc_version()))}"
     except (ImportError, FusemineError) as error:
         cause = next(filter(str.strip, str(error).splitlines()), "it cannot be imported")
         if has_gpu:

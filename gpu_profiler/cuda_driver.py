@@ -56,6 +56,13 @@ class _Replay:
         self.graph.launch(self.stream)
 
 
+def cupy_version() -> str:
+    """Raises `ImportError`."""
+    import cupy
+
+    return str(cupy.__version__)
+
+
 def gpu_count() -> int:
     """At least 1, or it raises `NoGpu`."""
     try:

@@ -177,6 +177,7 @@ def test_a_pattern_is_learned_against_the_plan_and_never_from_op_by_op():
     assert all((c.speedup or 0) < 1.26 for c in patterns)
 
 
+@pytest.mark.slow
 def test_shipped_labels_stand_in_and_devices_are_never_mixed(tmp_path):
     mining = mining_of("lstm", "dlrm", "unet_block", target="cuda")
     big, small = (DeviceInfo("cuda", name, name) for name in ("Big GPU", "Small GPU"))

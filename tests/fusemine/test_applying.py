@@ -25,6 +25,7 @@ def folder(tmp_path):
     return tmp_path
 
 
+@pytest.mark.slow
 def test_the_printed_lines_load_the_kernels_from_any_folder(folder):
     (folder / "it's fast.py").touch()
     done = run(folder, "apply", "m.onnxtxt", "-o", "it's fast.onnx", "--rules", "my.rules", "--dim", "n=8")

@@ -30,6 +30,7 @@ def cluster(tmp_path):
         yield cluster
 
 
+@pytest.mark.slow
 def test_only_the_flag_needs_dask(tmp_path):
     graph = write_graph(tmp_path / "g.onnxtxt", "(float[64] x) => (float[64] y)", "t = Abs(x)\ny = Neg(t)")
     words, absent = ("profile", graph, "--target", "cpu", "--budget", 0), ("dask", "distributed")

@@ -89,6 +89,7 @@ def test_a_missing_library_is_named(tmp_path):
     assert "needs the Python module numpy" in error_of(tmp_path, "mine", without=["numpy"])
 
 
+@pytest.mark.slow
 def test_mine_skips_bad_files_and_states_default_sizes(tmp_path):
     write_graph(tmp_path / "a.onnxtxt", "(float[N, 8] x) => (float[N, 8] y)", "t = Exp(x)\ny = Neg(t)")
     (tmp_path / "bad \x1b[2J.onnx").write_text("no model")
@@ -103,6 +104,7 @@ def test_mine_skips_bad_files_and_states_default_sizes(tmp_path):
     assert "From the cache: 1 of 1 model." in again.stderr
 
 
+@pytest.mark.slow
 def test_reading_an_absent_workspace_needs_no_mlflow_and_makes_none(tmp_path):
     assert run_json(tmp_path, "rules", "list", without=["mlflow"]) == []
     assert run_json(tmp_path, "export", without=["mlflow"]) == {"rules": 0}

@@ -20,6 +20,7 @@ def test_the_public_names_are_few_and_all_there():
     assert not hasattr(fusemine, "approve")
 
 
+@pytest.mark.slow
 def test_profile_needs_few_libraries_and_its_labels_travel(tmp_path):
     graph = write_graph(tmp_path / "g.onnxtxt", "(float[64] x) => (float[64] y)", "t = Abs(x)\ny = Neg(t)")
     counts = run_json(

@@ -13,6 +13,7 @@ def model(tmp_path):
     return write_graph(tmp_path / "gate.onnxtxt", signature, "m = MatMul(x, w) a = Tanh(m) y = Mul(a, z)")
 
 
+@pytest.mark.slow
 def test_bad_input_is_named(tmp_path, model):
     assert "absent.onnx" in error_of(tmp_path, "evaluate", "absent.onnx")
     assert "no timed plans" in error_of(tmp_path, "evaluate", model, "--budget", 0, "--target", "cpu")

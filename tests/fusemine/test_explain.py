@@ -1,5 +1,7 @@
 """`explain`, from the command line."""
 
+import pytest
+
 from tests.fusemine.running import run, run_json, write_graph
 
 RULES = """
@@ -26,6 +28,7 @@ def test_explain_names_the_rule_the_guard_and_what_is_uncovered(tmp_path):
     assert [opaque["op"] for opaque in result["opaque"]] == ["Hardmax"]
 
 
+@pytest.mark.slow
 def test_explain_names_families_and_why_attention_a_batch_and_a_fold_were_refused(tmp_path):
     write_graph(tmp_path / "m.onnxtxt", SIGNATURE, BODY)
     (tmp_path / "my.rules").write_text(RULES)

@@ -22,6 +22,7 @@ def silu(tmp_path):
     return write_graph(tmp_path / "silu.onnxtxt", "(float[N, 64] x) => (float[N, 64] y)", body)
 
 
+@pytest.mark.slow
 def test_time_needs_few_libraries_and_leaves_no_workspace(tmp_path, silu):
     timed = run_json(tmp_path, "time", silu, "--target", "cpu", "--dim", "N=4", without=ABSENT_ON_GPU_HOSTS)
     assert timed["verdict"] in ("win", "tie", "loss")

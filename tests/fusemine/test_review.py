@@ -30,6 +30,7 @@ def workspace(tmp_path):
     return made
 
 
+@pytest.mark.slow
 def test_show_prints_the_page_and_keeps_names_as_text(workspace, capsys):
     shown = rules.show(workspace, RULES[0].id)
     said = capsys.readouterr().out

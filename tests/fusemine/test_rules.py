@@ -70,6 +70,7 @@ def test_nothing_is_approved_until_someone_decides(workspace):
     assert fusemine.load_rules(workspace=workspace.root) == []
 
 
+@pytest.mark.slow
 def test_approve_export_roll_back_export_gives_the_earlier_bytes(workspace):
     [first] = approve(workspace, SECOND.id[:6].upper(), reason="looks right")
     assert [(g["name"], g["passed"]) for g in first["gates"]] == [

@@ -175,6 +175,7 @@ def test_compile_errors_come_by_hash_and_a_timeout_is_raised(device):
         device.compile([replace(good, source=good.source + "// uncached")], 0)
 
 
+@pytest.mark.slow
 def test_an_illegal_access_costs_one_sample(device):
     broken = op_by_op(cases.bias_relu("f32", 5, 8))
     with LabelStore() as store:

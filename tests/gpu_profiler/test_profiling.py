@@ -75,6 +75,7 @@ def test_labels_are_made_once_and_again_only_when_stale(cpu, store):
     ]
 
 
+@pytest.mark.slow
 def test_each_fault_costs_one_sample_and_is_no_label(cache_dir, store):
     device = faulty_device(cache_dir)
     samples = [chain(n) for name, n in LENGTHS.items() if name != "hang"] + [chain(1 << 34), chain(64)]

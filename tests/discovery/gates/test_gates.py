@@ -70,6 +70,7 @@ def mine_a_lookup(workspace, tmp_path):
     record_models(workspace, [write_graph(tmp_path / "lookup.onnxtxt", signature, body)], {})
 
 
+@pytest.mark.slow
 def test_a_good_rule_passes_beside_one_that_recomputes_an_exponential(workspace, tmp_path):
     mine_a_lookup(workspace, tmp_path)
     good, bad = gate(workspace, GOOD, rule("bad", "pointwise -> gather"))
