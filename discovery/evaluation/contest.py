@@ -19,7 +19,6 @@ from opgraph.kinds import CONTRACTIONS
 Entrant = Policy | Mapping[str, Policy]
 """One policy, or one for each architecture."""
 
-_CONTENDING = 1.05
 _DENSE_STAKE = 0.1
 """The share of a matmul's or conv's time that a decision is taken to move."""
 _MEASURING_S, _MEASURING_S_AN_OP, _MEASURED_PASSES = 1.0, 0.1, 200
@@ -65,15 +64,14 @@ class Contest:
     def bests(self) -> Iterator[Request]:
         return ((record, record.leader(), FRESH) for record in map(self._record, self._timed()))
 
-    def contenders(self) -> Iterator[Request]:
-        """An entrant's plan near the best may have lost to it by noise, so it is timed afresh too."""
-        for region in self._timed():
+    def duels(self) -> Iterator[Request]:
+        """Each entrant's plan against the best. One that wins takes its place, and the next call goes on."""
+        for region in filter(self._is_judged, self._regions):
             record = self._record(region)
-            ratios = record.ratios()
-            near = _CONTENDING * ratios[record.leader()]
-            yield from (
-                (record, plan, FRESH) for plan in self._plans(region).values() if ratios[plan] <= near
-            )
+            best = record.succession()[-1]
+            yield record, best, FRESH
+            others = sorted({*self._plans(region).values()} - {best, record.space.unfused})
+            yield from ((record, plan, record.against(best)) for plan in others)
 
     def fusions(self, names: Iterable[str] | None = None) -> Iterator[Request]:
         """Each fused kernel of some entrants, or else of all, against its own ops."""
@@ -98,9 +96,10 @@ class Contest:
         outcomes = []
         for region in self._judged():
             record, plans = self._record(region), self._plans(region)
-            times = {name: _time_of(record, plan) for name, plan in plans.items()}
+            best = _time_of(record, record.best())
+            times = {name: _time_beside(record, plan, best) for name, plan in plans.items()}
             fusions = {name: [*map(_fusion_of, self._fused_kernels(region, p))] for name, p in plans.items()}
-            outcomes.append(Outcome(region, _time_of(record, record.best()), times, fusions))
+            outcomes.append(Outcome(region, best, times, fusions))
         return outcomes
 
     def reach(self) -> Reach:
@@ -110,6 +109,7 @@ class Contest:
         judged = self._judged()
         records = set(map(self._record, judged))
         small = {record for record in records if is_small(record.space)}
+        lacking = {record for record, plan, attempt in self.duels() if not record.has(plan, attempt)}
         failures = {
             f"{region.model.name}, {len(region.group.working_nodes)} ops of {region.group.family}: {reason}"
             for region in self._given
@@ -120,6 +120,7 @@ class Contest:
             judged=len(records),
             exhausted=sum(not next_plans(record, (), self._roofline) for record in small),
             searched=len(self._searched & records - small),
+            head_to_head=len(records - lacking),
             estimated_time_share=estimate_us(judged) / estimate_us(self._given) if judged else 0.0,
             failures=tuple(sorted(failures)),
         )
@@ -182,21 +183,30 @@ class Contest:
     def _timed(self) -> Iterator[Region]:
         return filter(self._is_timed, self._regions)
 
+    def _is_judged(self, region: Region) -> bool:
+        """Whether a plan has been timed afresh that was at first as quick as any entrant's."""
+        if not self._is_timed(region):
+            return False
+        record = self._record(region)
+        ratios = record.ratios()
+        return ratios[record.picked()] <= min(ratios[plan] for plan in self._plans(region).values())
+
     def _judged(self) -> list[Region]:
-        """Those whose best plan has been timed afresh, and was at first as quick as any entrant's."""
-
-        def is_settled(region: Region) -> bool:
-            record = self._record(region)
-            ratios = record.ratios()
-            return ratios[record.best()] <= min(ratios[plan] for plan in self._plans(region).values())
-
-        return list(filter(is_settled, self._timed()))
+        return list(filter(self._is_judged, self._regions))
 
 
 def _time_of(record: Record, plan: Plan) -> Time:
     timing = record.latest(plan)
     ratio, doubt = (ratio_of(timing), doubt_of(timing)) if timing else (1.0, 0.0)
     return Time((record.space.group.key, plan), ratio * record.unfused_us, doubt)
+
+
+def _time_beside(record: Record, plan: Plan, best: Time) -> Time:
+    """From its duel with the best plan, if there has been one."""
+    duel = record.timings.get((plan, best.of[1]))
+    if duel is None:
+        return _time_of(record, plan)
+    return Time((record.space.group.key, plan), ratio_of(duel) * best.us, doubt_of(duel), rival=best)
 
 
 def _fusion_of(record: Record) -> Fusion:

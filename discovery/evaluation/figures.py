@@ -30,6 +30,8 @@ class Time:
     us: float
     doubt: float
     """A standard deviation, as a share. 0 for the plan without fusion, which the others are relative to."""
+    rival: Time | None = None
+    """The time that a duel made this one relative to, and whose error it shares."""
 
 
 @dataclass(frozen=True)
@@ -118,11 +120,13 @@ class _Bootstrap:
         )
 
     def _total_us(self, times: Sequence[Time]) -> _Floats:
-        for time in times:
-            if time.of not in self._errors:
-                self._errors[time.of] = np.exp(np.r_[0, self._rng.normal(0, time.doubt, DRAWS)])
-        times_us = np.column_stack([time.us * self._errors[time.of] for time in times])
+        times_us = np.column_stack([time.us * self._error(time) for time in times])
         return np.asarray((self._weights * times_us).sum(axis=1))
+
+    def _error(self, time: Time) -> _Floats:
+        if time.of not in self._errors:
+            self._errors[time.of] = np.exp(np.r_[0, self._rng.normal(0, time.doubt, DRAWS)])
+        return self._errors[time.of] * (self._error(time.rival) if time.rival else 1)
 
 
 def _interval(draws: _Floats) -> Interval:

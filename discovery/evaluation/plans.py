@@ -42,13 +42,18 @@ class Kernel:
 
 @dataclass(frozen=True)
 class CopyingTrial(Trial):
-    """The fused side has ops in several kernels, so its steps do not follow from their nodes."""
+    """A side with ops in several kernels has no parts, since its steps do not follow from their nodes."""
 
-    steps: tuple[Step, ...] = ()
+    given_fused: tuple[Step, ...] = ()
+    given_unfused: tuple[Step, ...] = ()
 
     @cached_property
     def fused_steps(self) -> tuple[Step, ...]:
-        return self.steps
+        return self.given_fused or super().fused_steps
+
+    @cached_property
+    def unfused_steps(self) -> tuple[Step, ...]:
+        return self.given_unfused or super().unfused_steps
 
 
 def plan_of(kernels: Iterable[Iterable[int]]) -> Plan:
@@ -113,16 +118,23 @@ class PlanSpace:
         inside = self.work(kernel).evaluations
         return any(inside[at] > 1.001 * self._alone[at] for at in nodes if at in inside)
 
-    def trial(self, plan: Plan) -> Trial:
-        """The plan against one kernel for each op."""
+    def trial(self, plan: Plan, rival: Plan | None = None) -> Trial:
+        """The plan against a rival, or else against one kernel for each op."""
+        parts, steps = self._side(plan)
+        rival_parts, rival_steps = self._side(rival) if rival else (self.unfused, ())
+        if steps or rival_steps:
+            return CopyingTrial(self.group, parts, rival_parts, given_fused=steps, given_unfused=rival_steps)
+        return Trial(self.group, parts, rival_parts)
+
+    def _side(self, plan: Plan) -> tuple[tuple[Nodes, ...], tuple[Step, ...]]:
+        """Its parts or, if it copies an op, its steps."""
         kernels = self.kernels(plan)
         if sum(map(len, plan)) == len(self.unfused):
-            return Trial(self.group, tuple(kernel.nodes for kernel in kernels), self.unfused)
-        steps = tuple(
+            return tuple(kernel.nodes for kernel in kernels), ()
+        return (), tuple(
             Step(piece.group, tuple(map(self.group.storage, (*piece.inputs, *piece.outputs))))
             for piece in map(self.cut, kernels)
         )
-        return CopyingTrial(self.group, (), self.unfused, steps=steps)
 
     def _kernels(self, plan: Plan) -> tuple[Kernel, ...]:
         """In run order. There are none if they would make a cycle, or one would store nothing."""

@@ -83,6 +83,8 @@ class Reach:
     """Of those, the small ones in which every legal plan was timed."""
     searched: int = 0
     """The larger ones whose search came to its end. In the rest, the best plan is the best so far."""
+    head_to_head: int = 0
+    """Those in which every policy's plan was timed against the best plan itself."""
     estimated_time_share: float = 0.0
     """The judged regions' share of all the regions' time, by the roofline."""
     failures: tuple[str, ...] = ()

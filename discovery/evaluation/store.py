@@ -15,7 +15,10 @@ from gpu_profiler.labels import DeviceInfo, Timing
 from gpu_profiler.store_format import require_format
 from opgraph.errors import FusemineError
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+
+Attempt = int | Plan
+"""0 is the timing that picks the best plan, and 1 the fresh one. A plan is the rival of a duel."""
 
 _APPLICATION_ID = int.from_bytes(b"fmpl")
 _LOCK_WAIT_S = 60
@@ -26,10 +29,9 @@ _VALUES = "plan_rounds_us, unfused_rounds_us, subtracted_us, kernels, versions, 
 @dataclass(frozen=True)
 class Timed:
     plan: Plan
-    attempt: int
-    """0 is the timing that picks the best plan, and 1 the fresh one."""
+    attempt: Attempt
     timing: Timing
-    """Its unfused side is one kernel for each op of the region."""
+    """Its unfused side is the rival, or else one kernel for each op of the region."""
     kernels: str
     """A hash of both sides' kernels."""
     versions: str
@@ -59,8 +61,9 @@ class PlanStore:
     def add(self, device: DeviceInfo, region: str, timed: Timed) -> None:
         """`region` is the key of its group."""
         timing = timed.timing
+        attempt = timed.attempt if isinstance(timed.attempt, int) else json.dumps(timed.attempt)
         row = (
-            *(device.fingerprint, device.threads, region, json.dumps(timed.plan), timed.attempt),
+            *(device.fingerprint, device.threads, region, json.dumps(timed.plan), attempt),
             *(json.dumps(timing.fused_rounds_us), json.dumps(timing.unfused_rounds_us), timing.subtracted_us),
             *(timed.kernels, timed.versions, timed.generator),
         )
@@ -84,8 +87,8 @@ class PlanStore:
             )
             return [
                 Timed(
-                    tuple(map(tuple, json.loads(plan))),
-                    attempt,
+                    _plan(plan),
+                    attempt if isinstance(attempt, int) else _plan(attempt),
                     Timing(tuple(json.loads(own_us)), tuple(json.loads(unfused_us)), subtracted_us),
                     *tools,
                 )
@@ -100,6 +103,8 @@ class PlanStore:
                 f"PRAGMA application_id = {_APPLICATION_ID}; PRAGMA user_version = {FORMAT_VERSION}; COMMIT"
             )
         require_format(self._db, self.path, "plan store", _APPLICATION_ID, FORMAT_VERSION)
+        if self._db.execute("PRAGMA user_version").fetchone() == (1,):  # The same table, without duels.
+            self._db.execute(f"PRAGMA user_version = {FORMAT_VERSION}")
 
     @contextmanager
     def _explained(self) -> Iterator[None]:
@@ -110,3 +115,7 @@ class PlanStore:
                 f"{self.path}: the plan store cannot be used: {error}. "
                 "If it is damaged, delete it: it holds only timings that `evaluate` makes again."
             ) from error
+
+
+def _plan(text: str) -> Plan:
+    return tuple(map(tuple, json.loads(text)))

@@ -69,6 +69,8 @@ def reach_sentences(reach: Reach) -> list[str]:
         )
     if unfinished := reach.judged - reach.exhausted - reach.searched:
         sentences.append(f"In {unfinished} the best plan is the best so far, so regret may be too low.")
+    if indirect := reach.judged - reach.head_to_head:
+        sentences.append(f"In {indirect} not every plan has been timed against the best, so noise is larger.")
     if reach.failures:
         sentences.append(f"Plans that could not be timed: {'; '.join(reach.failures[:_SHOWN_FAILURES])}.")
     return sentences

@@ -1,6 +1,8 @@
 """Times whole plans, verified, each in alternating rounds with its region op by op.
 
 A plan's time is its ratio to that side. So plans that were timed hours apart can still be compared.
+Such ratios move from run to run, the more the two sides differ, so a figure rests on duels where it can:
+the plan in alternating rounds with the best one.
 """
 
 from __future__ import annotations
@@ -14,10 +16,10 @@ from functools import cache, partial
 from typing import Any
 
 from discovery.evaluation.plans import Plan, PlanSpace
-from discovery.evaluation.store import PlanStore, Timed
+from discovery.evaluation.store import Attempt, PlanStore, Timed
 from gpu_profiler.batches import LABELLING, BatchRunner, Budget, Caps
 from gpu_profiler.device import Device, KernelFault
-from gpu_profiler.labels import VENDOR_KERNEL, DeviceInfo, Timing
+from gpu_profiler.labels import TIE_MARGIN, VENDOR_KERNEL, DeviceInfo, Timing
 from gpu_profiler.measurement import Measurement, Outcome
 from gpu_profiler.staleness import generator_hash, versions_of
 from gpu_profiler.trial import Trial
@@ -30,12 +32,13 @@ _CAPS = Caps(LABELLING.host_bytes, 4 * LABELLING.work)
 """A region may hold several matmuls that are each as large as a label's."""
 _MEDIAN_ERROR = 1.86
 """The standard error of a median of normal draws, in median absolute deviations of one."""
-_REPEAT_DOUBT = 0.015
-"""What a repeat on other pages and at another time adds, which no round shows."""
+_REPEAT_DOUBT, _REPEAT_DOUBT_A_LOG = 0.02, 0.07
+"""What a repeat on other pages and at another time adds, which no round shows. Unlike sides answer
+differently to a host's other load, so it grows with the ratio's logarithm. Fitted to 290 repeats."""
 
 
 def ratio_of(timing: Timing) -> float:
-    """The plan's time over the region's op by op. Taken round by round, it cancels the machine's drift."""
+    """The plan's time over the other side's. Taken round by round, it cancels the machine's drift."""
     return math.exp(statistics.median(_log_ratios(timing)))
 
 
@@ -43,7 +46,8 @@ def doubt_of(timing: Timing) -> float:
     """The standard deviation of that ratio's logarithm, from the spread of the rounds."""
     logs, middle = _log_ratios(timing), math.log(ratio_of(timing))
     spread = statistics.median(abs(log - middle) for log in logs)
-    return math.hypot(_MEDIAN_ERROR * spread / math.sqrt(len(logs)), _REPEAT_DOUBT)
+    repeat = _REPEAT_DOUBT + _REPEAT_DOUBT_A_LOG * abs(middle)
+    return math.hypot(_MEDIAN_ERROR * spread / math.sqrt(len(logs)), repeat)
 
 
 def _log_ratios(timing: Timing) -> list[float]:
@@ -55,19 +59,21 @@ class Record:
     """What is known of the plans of one region, in whichever models it occurs."""
 
     space: PlanSpace
-    timings: dict[tuple[Plan, int], Timing] = field(default_factory=dict)
+    timings: dict[tuple[Plan, Attempt], Timing] = field(default_factory=dict)
     """By plan and attempt."""
     failures: dict[Plan, str] = field(default_factory=dict)
 
     @property
     def unfused_us(self) -> float:
-        return statistics.median(timing.unfused_us for timing in self.timings.values())
+        return statistics.median(
+            t.unfused_us for (_, attempt), t in self.timings.items() if not _rival(attempt)
+        )
 
-    def has(self, plan: Plan, attempt: int = FIRST) -> bool:
-        """The plan without fusion is the other side of every timing."""
+    def has(self, plan: Plan, attempt: Attempt = FIRST) -> bool:
+        """The plan without fusion is the other side of the others' timings."""
         return plan == self.space.unfused or (plan, attempt) in self.timings
 
-    def lacks(self, plan: Plan, attempt: int = FIRST) -> bool:
+    def lacks(self, plan: Plan, attempt: Attempt = FIRST) -> bool:
         """The plan without fusion is timed against itself only if nothing else gives the region's time."""
         return not (self.timings and self.has(plan, attempt)) and plan not in self.failures
 
@@ -87,14 +93,44 @@ class Record:
         sound = (plan for plan in ratios if plan == self.space.unfused or plan not in self.failures)
         return min(sound, key=ratios.__getitem__)
 
-    def best(self) -> Plan:
+    def picked(self) -> Plan:
         """Of those that have been timed afresh, the one whose first time was least."""
         ratios = self.ratios()
         return min((plan for plan in ratios if self.has(plan, FRESH)), key=ratios.__getitem__)
 
+    def succession(self) -> list[Plan]:
+        """The picked plan, and then each that has beaten the one before it in a duel."""
+        line = [self.picked()]
+        while True:
+            ratios = {plan: r for plan, r in self._ratios_to(line[-1]).items() if plan not in line}
+            if min(ratios.values(), default=1) >= 1 - TIE_MARGIN:
+                return line
+            line.append(min(ratios, key=ratios.__getitem__))
 
-Request = tuple[Record, Plan, int]
-"""With the attempt."""
+    def best(self) -> Plan:
+        """The last in that line to have been timed afresh."""
+        return next(plan for plan in reversed(self.succession()) if self.has(plan, FRESH))
+
+    def against(self, rival: Plan) -> Attempt:
+        """A duel with the plan without fusion is a fresh timing."""
+        return FRESH if rival == self.space.unfused else rival
+
+    def _ratios_to(self, rival: Plan) -> dict[Plan, float]:
+        ratios = {
+            plan: ratio_of(timing)
+            for (plan, attempt), timing in self.timings.items()
+            if attempt == self.against(rival) and plan not in self.failures
+        }
+        if fresh := self.timings.get((rival, FRESH)):
+            ratios[self.space.unfused] = 1 / ratio_of(fresh)
+        return ratios
+
+
+Request = tuple[Record, Plan, Attempt]
+
+
+def _rival(attempt: Attempt) -> Plan | None:
+    return None if isinstance(attempt, int) else attempt
 
 
 class PlanTimer:
@@ -113,6 +149,12 @@ class PlanTimer:
             for timed in self._store.timings(self.info, group.key):
                 if self._is_fresh(record.space, timed):
                     record.timings[timed.plan, timed.attempt] = timed.timing
+            # A first timing is what makes a plan known, so the later ones go stale with it.
+            record.timings = {
+                (plan, attempt): timing
+                for (plan, attempt), timing in record.timings.items()
+                if record.has(plan) and record.has(_rival(attempt) or plan)
+            }
         return self._records[group]
 
     def run(self, requests: Iterable[Request], budget_s: float, tick: Callable[[], None]) -> float:
@@ -129,7 +171,7 @@ class PlanTimer:
                     return
                 if request not in asked and record.lacks(plan, attempt):
                     asked.add(request)
-                    yield request, record.space.trial(plan)
+                    yield request, record.space.trial(plan, _rival(attempt))
 
         def keep(request: Request, outcome: Outcome) -> None:
             self._keep(request, outcome)
@@ -155,9 +197,11 @@ class PlanTimer:
         device = self.device
         if device is None or (timed.versions, timed.generator) == (self._versions, generator_hash()):
             return True
-        if timed.versions != self._versions or not space.allows(timed.plan, lowered=False):
+        rival = _rival(timed.attempt)
+        plans = filter(None, (timed.plan, rival))
+        if timed.versions != self._versions or not all(space.allows(plan, lowered=False) for plan in plans):
             return False
-        trial = space.trial(timed.plan)
+        trial = space.trial(timed.plan, rival)
         try:
             hashes = [
                 VENDOR_KERNEL.hash if step.is_vendors(device) else device.kernel(step.group).hash

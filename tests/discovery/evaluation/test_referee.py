@@ -108,6 +108,15 @@ def test_luck_in_picking_the_best_plan_does_not_count(runner):
     assert report.plain.overall.best_us == pytest.approx(23) and regrets(report)["rules"] == pytest.approx(0)
 
 
+def test_a_plan_that_luck_picked_loses_its_place_in_a_duel(runner):
+    slow = ((0, 1), (2,))
+    runner.luck |= {(slow, timing.FIRST): 0.4, (slow, timing.FRESH): 0.5}
+    report = judged([chains("a", "Neg Relu Abs")])
+    assert report.plain.overall.best_us == pytest.approx(13)
+    assert (regrets(report)["rules"], regrets(report)["always"]) == pytest.approx((23 / 13 - 1, 0))
+    assert report.plain_reach.head_to_head == 1
+
+
 def test_a_difference_needs_several_architectures_behind_it(runner):
     one_bad = [chains("a", "Exp Neg Abs"), *(chains(name, "Neg Relu") for name in "bcd")]
     assert judged(one_bad).plain.verdict("always") == "tie"
@@ -151,6 +160,20 @@ def test_stored_timings_are_reused_until_the_tools_change(runner, tmp_path):
         assert judged(models, store, MadeUpDevice(timer="2")).measured == first.measured
 
 
+def test_a_store_without_duels_keeps_its_timings_and_gets_them(runner, tmp_path):
+    models, path = [chains("a", "Neg Relu Abs")], tmp_path / "plans"
+    with PlanStore(path) as store:
+        first = judged(models, store)
+    with closing(sqlite3.connect(path, isolation_level=None)) as database:
+        duels = database.execute("DELETE FROM timings WHERE typeof(attempt) = 'text'").rowcount
+        database.execute("PRAGMA user_version = 1")
+    with PlanStore(path) as store:
+        before = Referee(models, store, DEVICE).judge({"rules": fuse_first_two}, 0).plain_reach
+        again = judged(models, store)
+    assert (before.judged, before.head_to_head) == (1, 0)
+    assert again.measured == duels > 0 and again.plain == first.plain
+
+
 def test_a_foreign_damaged_or_newer_store_is_refused(tmp_path):
     (tmp_path / "damaged").write_text("no database" * 100)
     with PlanStore(tmp_path / "newer"), closing(sqlite3.connect(tmp_path / "newer")) as database:
@@ -172,10 +195,11 @@ def test_a_plan_with_copies_runs_and_is_verified(tmp_path):
         [node.op for node in space.group.nodes].index(op) for op in ("Neg", "Exp", "ReduceSum", "ReduceMax")
     )
     plans = [plan_of([(neg, exp, total), (neg, peak)]), plan_of([(neg,), (neg, peak), (exp, total)])]
-    trials = list(map(space.trial, plans))
+    trials = [*map(space.trial, plans), space.trial(*plans), space.trial(space.unfused, plans[0])]
     assert all(isinstance(trial, CopyingTrial) for trial in trials)
     outcomes = run_trials(trials, open_device("cpu", 1, 0, tmp_path))
-    assert [len(outcome.fused_kernels) for outcome in outcomes] == [2, 3]
+    kernels = [(len(outcome.fused_kernels), len(outcome.unfused_kernels)) for outcome in outcomes]
+    assert kernels == [(2, 4), (3, 4), (2, 3), (4, 2)]
 
 
 @pytest.mark.slow
