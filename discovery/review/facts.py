@@ -63,8 +63,10 @@ def facts(page: Page, metrics: Mapping[str, float], quote: Quote) -> dict[str, s
         else "It matches in none of the mined models."
     )
     if page.coverage_added is not None:
+        # The metrics are rounded already, and a part that was rounded once could show as more than its whole.
+        added = metrics.get("coverage_added", page.coverage_added)
         found["Coverage"] = (
-            f"{percent(metrics.get('coverage'))} in all. It adds {percent(page.coverage_added)} "
+            f"{percent(metrics.get('coverage'))} in all. It adds {percent(added)} "
             "to the approved rules and the better candidates."
         )
         overlaps = [

@@ -19,9 +19,18 @@ gate (float[32,64] x, float[32,64] z) => (float[32,64] y) { a = Tanh(x) b = Mul(
 def test_a_rerun_goes_on_where_the_last_one_stopped(tmp_path):
     mining = mine([ZOO / "lstm.onnx"])
     device, store = open_device("cpu", 1, 0, tmp_path), LabelStore()
-    first = label(mining, device, store, 6)
-    second = label(mining, device, store, 6)
-    assert first.measured and second.measured and second.reused == first.measured
+
+    def interrupted_at(labels):
+        def progress(_stage, _done, _total, remark):
+            if len(store.labels(device.info)) == labels:
+                raise KeyboardInterrupt(remark)
+
+        with pytest.raises(KeyboardInterrupt) as interrupt:
+            label(mining, device, store, 600, progress)
+        return str(interrupt.value)
+
+    assert interrupted_at(40) == "40 measured, 0 reused, 0 failed"
+    assert interrupted_at(45) == "5 measured, 40 reused, 0 failed"
     labelled = {each.sample.key for each in store.labels(device.info)}
     assert labelled <= store.origins().keys()
     assert next(in_order(mining)).sample.key in labelled

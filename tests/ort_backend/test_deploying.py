@@ -1,5 +1,6 @@
 """An applied model, in other hands and on other machines."""
 
+import os
 import platform
 import shutil
 import subprocess
@@ -159,7 +160,9 @@ def emulate(cpu, folder, *loads):
     np.save(folder / "y.npy", session_of(convolutions()).run(None, IMAGE)[0])
     files = [folder / "x.npy", folder / "y.npy", *(file or "" for load in loads for file in load)]
     command = ["qemu-x86_64", "-cpu", cpu, sys.executable, "-c", EMULATED, *files]
-    return subprocess.run(command, capture_output=True, text=True, check=True).stdout.splitlines()
+    # A core type that was chosen for the host would make NumPy's OpenBLAS crash on an older CPU.
+    env = {name: value for name, value in os.environ.items() if name != "OPENBLAS_CORETYPE"}
+    return subprocess.run(command, capture_output=True, text=True, check=True, env=env).stdout.splitlines()
 
 
 @pytest.fixture(scope="module")
