@@ -11,6 +11,7 @@ import threading
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import asdict
+from itertools import count
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
@@ -23,6 +24,7 @@ from opgraph.errors import FusemineError
 _BASE_LIMIT_S = 300
 _LIMIT_S_PER_MB = 60
 _LONGEST_LIMIT_S = 1800
+_FULL_COLLECTION_EVERY = 64
 _RESULT, _REFUSAL = b"+", b"-"
 
 
@@ -162,9 +164,10 @@ def _serve(connection: Connection) -> None:
     gc.freeze()
     gc.disable()
     connection.send_bytes(b"")
-    while True:
+    for answered in count(1):
         connection.send_bytes(_answer(json.loads(connection.recv_bytes())))
-        gc.collect()
+        # Only this request's objects, as a rule: the older ones are mostly in caches, and many.
+        gc.collect(0 if answered % _FULL_COLLECTION_EVERY else 2)
 
 
 if __name__ == "__main__":

@@ -101,7 +101,7 @@ def _print(found: Evaluated) -> None:
         console.note(note)
     console.say(f"Rules: {found.description}.")
     if not found.held_out:
-        shares = ", ".join(f"{name} ({share:.0%} of its merges)" for name, share in found.seen.items())
+        shares = ", ".join(f"{name} ({percent(share)} of its merges)" for name, share in found.seen.items())
         console.say(
             f"They may have been trained on these models, which flatters them. Labels at hand cover {shares}."
             if shares
