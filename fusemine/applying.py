@@ -44,7 +44,8 @@ class Applied:
     nodes_after: int
     compared_at: tuple[Mapping[str, int], ...]
     """The sizes of the symbolic dimensions in each comparison with the original."""
-    max_error: float
+    max_error: float | None
+    """None if random ops reach every output."""
     notes: tuple[str, ...]
 
 

@@ -67,11 +67,12 @@ def with_weights(path: Path, folder: Path, seed: int) -> tuple[Path, bool]:
     return copy, is_drawn
 
 
-def max_error(baseline: Side, other: Side) -> float:
-    """Over the outputs that no random op reaches."""
+def max_error(baseline: Side, other: Side) -> float | None:
+    """Over the outputs that no random op reaches. None if there is no such output."""
     model = read_proto(baseline.model)
     wanted, got = (run(side.session(), side.feeds, run_limit_s(model)) for side in (baseline, other))
-    return largest_error(got, wanted, repeatable_outputs(model))
+    names = repeatable_outputs(model)
+    return largest_error(got, wanted, names) if names else None
 
 
 def op_times_ms(side: Side) -> dict[str, float]:

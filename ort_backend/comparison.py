@@ -44,7 +44,7 @@ class Mismatch(FusemineError):
 class Comparison:
     sizes: list[Sizes] = field(default_factory=list)
     """Where values were compared. A static model has one entry, which is empty."""
-    max_error: float = 0
+    max_error: float | None = 0
     notes: list[str] = field(default_factory=list)
     unfit: Mapping[int, str] = field(default_factory=dict)
     """Fusions that must be undone, by position, and why. If there are any, nothing else was compared."""
@@ -93,7 +93,7 @@ def _compare(
             f"Each kernel is right on its inputs, but the model amplifies rounding, as quantised ones do: "
             f"{name!r} differs from the original's, by at most {error:.3g}."
         )
-    return Comparison([trial.sizes for trial in trials], error, notes)
+    return Comparison([trial.sizes for trial in trials], error if names else None, notes)
 
 
 @dataclass(frozen=True)

@@ -111,4 +111,9 @@ def _report(result: dict[str, Any]) -> None:
     low, high = result["speedup_interval"]
     doubt = ", which is within the noise" if low <= 1 <= high else ""
     console.say(f"\nModel speedup: {result['speedup']:.3f}x (95% interval {low:.3f} to {high:.3f}){doubt}.")
-    console.say(f"Largest error: {result['max_error']:.2g}.")
+    error = (
+        "unknown, since every output is random"
+        if result["max_error"] is None
+        else f"{result['max_error']:.2g}"
+    )
+    console.say(f"Largest error: {error}.")
