@@ -24,7 +24,7 @@ test: c-compiler $(FOR_TESTS)
 	$(BIN)/pytest -n auto
 
 test-slow: c-compiler $(FOR_SLOW_TESTS)
-	$(BIN)/pytest -n auto -m slow
+	$(BIN)/pytest -n auto --dist worksteal -m slow
 
 lint: $(FOR_TESTS)
 	$(BIN)/ruff check .
