@@ -1,5 +1,7 @@
 """The pipeline on real kernels and real timings. Nothing here depends on how fast they are."""
 
+import time
+
 import pytest
 
 from discovery.labelling import label
@@ -20,17 +22,22 @@ def test_a_rerun_goes_on_where_the_last_one_stopped(tmp_path):
     mining = mine([ZOO / "lstm.onnx"])
     device, store = open_device("cpu", 1, 0, tmp_path), LabelStore()
 
-    def interrupted_at(labels):
+    def interrupted_after(new_labels):
+        last = len(store.labels(device.info)) + new_labels
+
         def progress(_stage, _done, _total, remark):
-            if len(store.labels(device.info)) == labels:
+            if len(store.labels(device.info)) == last:
+                time.sleep(1)  # The timer runs ahead meanwhile, and the interrupt keeps what it finishes.
                 raise KeyboardInterrupt(remark)
 
         with pytest.raises(KeyboardInterrupt) as interrupt:
             label(mining, device, store, 600, progress)
         return str(interrupt.value)
 
-    assert interrupted_at(40) == "40 measured, 0 reused, 0 failed"
-    assert interrupted_at(45) == "5 measured, 40 reused, 0 failed"
+    assert interrupted_after(40) == "40 measured, 0 reused, 0 failed"
+    kept = len(store.labels(device.info))
+    assert kept >= 40
+    assert interrupted_after(5) == f"5 measured, {kept} reused, 0 failed"
     labelled = {each.sample.key for each in store.labels(device.info)}
     assert labelled <= store.origins().keys()
     assert next(in_order(mining)).sample.key in labelled
