@@ -12,7 +12,6 @@ from statistics import geometric_mean
 
 import numpy as np
 import onnx
-from onnxruntime import OrtValue
 
 import fusemine
 from gpu_profiler.cpu_device import open_cpu
@@ -21,7 +20,7 @@ from gpu_profiler.trial import Trial
 from opgraph.families import connected_parts
 from opgraph.onnx_out import to_onnx
 from ort_backend.benching import Side
-from ort_backend.sessions import nchwc_block
+from ort_backend.sessions import nchwc_block, ort
 from ort_backend.timing import time_sides
 from tests.graphs import Builder
 
@@ -160,7 +159,7 @@ def bound_runner(side):
         binding.bind_cpu_input(name, array)
     for output in session.get_outputs():
         binding.bind_ortvalue_output(
-            output.name, OrtValue.ortvalue_from_shape_and_type(output.shape, np.float32)
+            output.name, ort.OrtValue.ortvalue_from_shape_and_type(output.shape, np.float32)
         )
     return partial(session.run_with_iobinding, binding)
 

@@ -1,0 +1,3 @@
+"""Mines samples, has them labelled, learns rules, and queues them for review."""
+
+import opgraph  # noqa: F401 (turns telemetry off)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import hashlib
 import importlib.metadata
-import tempfile
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cache
@@ -13,6 +12,7 @@ from pathlib import Path
 from discovery.extracts import extract_of, optimised_extract
 from opgraph.errors import FusemineError
 from opgraph.onnx_in import load
+from opgraph.scratch import scratch_folder
 
 _PACKAGES = ("opgraph", "featurize", "rule_export", "ort_backend")
 _MODULES = ("architectures", "extracts", "merges", "parcels")
@@ -56,11 +56,11 @@ def mine_parcel(parcel: Parcel) -> bytes:
     """What `mine_file` gives on the sender's machine. It refuses where that is not certain."""
     if parcel.version != miner_version(parcel.setting.optimised):
         raise FusemineError("this worker has another fusemine, ONNX Runtime or kind of CPU than the sender")
-    with tempfile.TemporaryDirectory(prefix="fusemine-") as scratch:
-        path = Path(scratch, "model", f"model{parcel.suffix}")
+    with scratch_folder() as scratch:
+        path = scratch / "model" / f"model{parcel.suffix}"
         path.parent.mkdir()
         path.write_bytes(parcel.content)
-        return mine_file(path, parcel.setting, Path(scratch))
+        return mine_file(path, parcel.setting, scratch)
 
 
 @cache

@@ -19,6 +19,8 @@ from fusemine.commands import (
     rules,
 )
 
+_ENDINGS = (signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
+
 
 def main() -> None:
     app = group(
@@ -47,9 +49,17 @@ def main() -> None:
         "check": rules.check,
     }
     app.add_typer(group("The queue of candidates, and the library.", rule_commands), name="rules")
-    # A kill then cleans up as Ctrl-C does.
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    for ending in _ENDINGS:
+        if signal.getsignal(ending) != signal.SIG_IGN:  # As under nohup.
+            signal.signal(ending, _interrupt)
     app()
+
+
+def _interrupt(*_: object) -> None:
+    """Cleans up as Ctrl-C does. A closing terminal signals twice, which must not cut that short."""
+    for ending in _ENDINGS:
+        signal.signal(ending, lambda *_: None)
+    raise KeyboardInterrupt
 
 
 if __name__ == "__main__":

@@ -7,7 +7,6 @@ import os
 import platform
 import shutil
 import sqlite3
-import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import closing
 from dataclasses import dataclass
@@ -18,6 +17,7 @@ from fusemine import shipped
 from fusemine.console import count
 from fusemine.workspace import Workspace
 from opgraph.errors import FusemineError
+from opgraph.scratch import scratch_folder
 
 OK, ABSENT, FAULT = "ok", "absent", "fault"
 
@@ -99,8 +99,8 @@ def _compiler() -> str:
     from gpu_profiler.c_compiler import find_compiler
 
     compiler = find_compiler()
-    with tempfile.TemporaryDirectory() as scratch:
-        if ctypes.CDLL(str(compiler.build([_PROBE], Path(scratch)))).probe(49) != 7:
+    with scratch_folder() as scratch:
+        if ctypes.CDLL(str(compiler.build([_PROBE], scratch))).probe(49) != 7:
             raise FusemineError(f"{compiler.command[0]} builds code that gives wrong results")
     return f"{compiler.version} ({compiler.command[0]}), {32 * compiler.lanes}-bit vectors"
 

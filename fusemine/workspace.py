@@ -4,18 +4,20 @@ from __future__ import annotations
 
 import json
 import os
-import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from opgraph.atomic_files import write_atomically
 from opgraph.errors import FusemineError
+from opgraph.scratch import scratch_folder
 
 FORMAT = 1
 DEFAULT = Path(".fusemine")
 VARIABLE = "FUSEMINE_WORKSPACE"
 
+_OWNER_ONLY = 0o700
 _NOT_FOR_GIT = """\
 # Measurements and caches stay on this machine. The library and its history are for git.
 /*.sqlite*
@@ -37,7 +39,7 @@ class Workspace:
     @staticmethod
     def at(folder: str | os.PathLike[str] | None = None) -> Workspace:
         """The workspace in `folder`, or else in the one that the environment or the default names."""
-        workspace = Workspace(Path(folder or os.environ.get(VARIABLE) or DEFAULT).expanduser().absolute())
+        workspace = Workspace(_expanded(folder or os.environ.get(VARIABLE) or DEFAULT).absolute())
         workspace._check_format()
         return workspace
 
@@ -70,11 +72,17 @@ class Workspace:
             return None
         if not (isinstance(paths, list) and all(isinstance(path, str) for path in paths)):
             raise FusemineError(f"{self._marker}: regression_models should be a list of files and folders")
-        return [self.root / Path(path).expanduser() for path in paths]
+        return [self.root / _expanded(path) for path in paths]
 
     @property
     def _marker(self) -> Path:
         return self.root / "workspace.json"
+
+    def require(self) -> None:
+        if not any(part.exists() for part in (self._marker, self.library, self.labels, self.mlflow)):
+            raise FusemineError(
+                f"{self.root}: no workspace is here, so nothing was written; name yours with --workspace"
+            )
 
     def create(self) -> None:
         if self._marker.exists():
@@ -83,9 +91,7 @@ class Workspace:
             self.root.mkdir(parents=True, exist_ok=True)
             if not (ignored := self.root / ".gitignore").exists():
                 ignored.write_text(_NOT_FOR_GIT)
-            draft = self._marker.with_suffix(f".{os.getpid()}")
-            draft.write_text(json.dumps({"format": FORMAT}) + "\n")
-            draft.replace(self._marker)
+            write_atomically(self._marker, json.dumps({"format": FORMAT}) + "\n")
         except OSError as error:
             raise FusemineError(
                 f"{self.root}: cannot make a workspace here: {error.strerror}; "
@@ -94,14 +100,20 @@ class Workspace:
 
     @contextmanager
     def cache(self) -> Iterator[Path]:
-        """A folder for built kernels and optimised graphs. Without a workspace, a temporary one."""
-        if self._marker.exists() and os.access(self.root, os.W_OK):
-            folder = self.root / "cache"
-            folder.mkdir(exist_ok=True)
+        """A folder for built kernels and optimised graphs. Without a workspace, a temporary one.
+
+        Those show a model's structure and constants, so the folder is for its owner alone.
+        """
+        folder = self.root / "cache"
+        with suppress(OSError):
+            if self._marker.exists():
+                folder.mkdir(_OWNER_ONLY, exist_ok=True)
+                folder.chmod(_OWNER_ONLY)
+        if self._marker.exists() and os.access(folder, os.W_OK):
             yield folder
         else:
-            with tempfile.TemporaryDirectory(prefix="fusemine-") as temporary:
-                yield Path(temporary)
+            with scratch_folder() as temporary:
+                yield temporary
 
     def refuse_as_output(self, path: Path) -> None:
         """Raises if writing `path` would destroy a part of the workspace."""
@@ -125,3 +137,10 @@ class Workspace:
                 f"{self.root}: the workspace has format {found}, and this fusemine reads up to {FORMAT}; "
                 "upgrade fusemine, or name another folder with --workspace"
             )
+
+
+def _expanded(path: str | os.PathLike[str]) -> Path:
+    try:
+        return Path(path).expanduser()
+    except RuntimeError:
+        raise FusemineError(f"{path}: there is no such user's home folder") from None

@@ -9,8 +9,6 @@ import re
 import shlex
 import shutil
 import subprocess
-import tempfile
-import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache
@@ -20,17 +18,16 @@ from gpu_profiler.checksums import is_intact, publish
 from gpu_profiler.tethered import run_all
 from opgraph.errors import FusemineError
 from opgraph.group import digest
+from opgraph.scratch import scratch_folder
 
 # Contraction would round one product differently in two passes of a kernel, and softmax then gives NaN.
 _FLAGS = ("-O2", "-std=gnu11", "-ffp-contract=off", "-fno-math-errno", "-fPIC")
 _PORTABLE = ("-march=x86-64", "-mtune=haswell", "-mavx2", "-mfma", "-mf16c")
 _IS_X86 = platform.machine() == "x86_64"
 _BASELINE = ("-march=x86-64", "-mno-sse3") if _IS_X86 else ()
-_LINK = ("-shared", "-lm", "-pthread")
+_LINK = ("-shared", "-lm", "-ldl", "-pthread")
 _LANES = {"AVX512VL": 16, "AVX2": 8}
 _CACHE_FORMAT = "c-v1"
-_SCRATCH = "building-"
-_ABANDONED_S = 24 * 3600
 _NO_ROOM = re.compile("No space left on device|Disk quota exceeded|File too large|File size limit exceeded")
 _INSTALL = "Install one (Debian, Ubuntu: `apt install build-essential`; Fedora: `dnf install gcc`)"
 
@@ -107,7 +104,11 @@ class Compiler:
 def find_compiler(portable: bool = False) -> Compiler:
     """`$CC`, or else the first of cc, gcc and clang: for this CPU, or if `portable` for any with AVX2."""
     named = os.environ.get("CC", "").strip()
-    for program, *flags in [shlex.split(named)] if named else [["cc"], ["gcc"], ["clang"]]:
+    try:
+        choices = [shlex.split(named)] if named else [["cc"], ["gcc"], ["clang"]]
+    except ValueError as error:
+        raise FusemineError(f"CC is {named!r}: {str(error).lower()}. Set it as in CC='gcc -O3'.") from None
+    for program, *flags in choices:
         if path := shutil.which(program):
             native = "-march=native" if _IS_X86 else "-mcpu=native"
             return _probed(
@@ -146,22 +147,12 @@ def _scratch(folder: Path) -> Iterator[Path]:
     """A folder beside the cache's files, so that each of them appears whole or not at all."""
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        _remove_abandoned(folder)
-        with tempfile.TemporaryDirectory(prefix=_SCRATCH, dir=folder, ignore_cleanup_errors=True) as path:
-            yield Path(path)
+        with scratch_folder(folder.parent) as path:
+            yield path
     except TimeoutError:
         raise
     except OSError as error:
         raise _unwritable(folder, error.strerror) from error
-
-
-@cache
-def _remove_abandoned(folder: Path) -> None:
-    """A run that is killed leaves its scratch folder."""
-    for scratch in folder.glob(f"{_SCRATCH}*"):
-        with contextlib.suppress(OSError):
-            if time.time() - scratch.stat().st_mtime > _ABANDONED_S:
-                shutil.rmtree(scratch)
 
 
 def _unwritable(folder: Path, cause: str | None) -> FusemineError:
@@ -181,6 +172,6 @@ def _complaints(commands: Sequence[Sequence[str]], scratch: Path, timeout_s: flo
     for done in run_all(commands, scratch, usable_cores(), timeout_s):
         said = done.stdout.decode(errors="replace")
         if done.returncode and (cause := _NO_ROOM.search(said)):
-            raise _unwritable(scratch.parent, cause[0])
+            raise _unwritable(scratch.parents[1], cause[0])
         complaints.append(f"the C compiler failed:\n{said[:2000]}" if done.returncode else "")
     return complaints

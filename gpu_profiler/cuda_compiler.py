@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ctypes
-import tempfile
 import threading
 from dataclasses import dataclass
 from functools import cache
@@ -12,6 +11,7 @@ from pathlib import Path
 from gpu_profiler.checksums import is_intact, publish
 from opgraph.errors import FusemineError
 from opgraph.group import digest
+from opgraph.scratch import scratch_folder
 
 _CACHE_VERSION = 1
 # No contraction into FMAs: a fused kernel then rounds as its parts do.
@@ -49,10 +49,10 @@ def compile_cuda(source: str, sm: int, cache_dir: Path) -> Cubin:
     if not all(is_intact(path.with_suffix(suffix)) for suffix in (".cubin", ".log")):
         products = {".cu": source.encode(), **_run_nvrtc(source, sm)}
         path.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
+        with scratch_folder(cache_dir) as scratch:
             # The cubin comes last, so that the rest is there whenever it is.
             for suffix in (".cu", ".log", ".ptx", ".cubin"):
-                draft = Path(scratch, suffix)
+                draft = scratch / suffix
                 draft.write_bytes(products[suffix])
                 publish(draft, path.with_suffix(suffix))
     return Cubin(path)

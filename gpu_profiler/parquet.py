@@ -23,17 +23,21 @@ _VERSION_KEY = b"fusemine.labels.version"
 _LATENCIES_KEY = b"fusemine.latencies"
 _PARQUET_MAGIC = b"PAR1"
 _SQLITE_MAGIC = b"SQLite format 3\0"
+_OTHER_SUFFIXES = (".csv", ".tsv", ".txt", ".json", ".xlsx", ".sqlite", ".db", ".rules", ".onnx")
 _COLUMNS = LABEL_COLUMNS | OPTIONAL_COLUMNS | {"origins": str}
 _REMEDY = "Nothing was imported. Write it again with `fusemine labels export`."
 
 Labelled = tuple[list[Label], dict[str, list[Origin]]]
 
 
-def export_labels(store: LabelStore, path: Path, devices: Iterable[DeviceInfo] | None = None) -> int:
+def export_labels(
+    store: LabelStore, path: Path, devices: Iterable[DeviceInfo] | None = None, sources: Iterable[Path] = ()
+) -> int:
     """Writes the labels of `devices`, or of all, and gives their number. Each row names its device."""
     import pyarrow as pa
     import pyarrow.parquet as pq
 
+    _refuse_other_files(path)
     origins, chosen = store.origins(), list(store.devices() if devices is None else devices)
     rows = [
         {**record_of(label), "origins": compact_json(list(map(astuple, origins.get(label.sample.key, []))))}
@@ -53,10 +57,25 @@ def export_labels(store: LabelStore, path: Path, devices: Iterable[DeviceInfo] |
     content = io.BytesIO()
     pq.write_table(table, content, compression="zstd", compression_level=15, write_page_checksum=True)
     try:
-        write_atomically(path, content.getvalue())
+        write_atomically(path, content.getvalue(), sources)
     except OSError as error:
         raise FusemineError(f"{path}: cannot write the labels: {error.strerror or error}") from error
     return len(rows) + len(latencies)
+
+
+def _refuse_other_files(path: Path) -> None:
+    """`labels export` is one word from `labels import`, which also takes CSV files and stores."""
+    advice = f"Labels are written as Parquet, so give a new name such as {path.stem}.parquet"
+    if path.suffix.lower() in _OTHER_SUFFIXES:
+        raise FusemineError(f"{path}: its name says that it is no Parquet file. {advice}")
+    if path.is_file() and path.stat().st_size:
+        try:
+            with _opened(path):
+                pass
+        except FusemineError:
+            raise FusemineError(
+                f"{path}: is not an earlier export, and was left as it is. {advice}"
+            ) from None
 
 
 def import_labels(store: LabelStore, path: Path) -> int:

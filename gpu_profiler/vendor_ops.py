@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import tempfile
 from collections.abc import Mapping
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import onnx
@@ -15,6 +13,7 @@ from onnx import ModelProto, NodeProto, numpy_helper
 from kernelgen.nest import Unsupported
 from opgraph import onnx_out
 from opgraph.group import Group
+from opgraph.scratch import scratch_folder
 from opgraph.tensors import Array
 
 _ONLY_FATAL_MESSAGES = 4
@@ -75,11 +74,11 @@ def session_of(model: ModelProto, options: Any) -> Any:
 
 
 def _as_loaded(model: ModelProto, optimise: bool) -> ModelProto:
-    with tempfile.TemporaryDirectory() as folder:
+    with scratch_folder() as folder:
         options = plain_options()
         if optimise:
             options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_ENABLE_ALL
-        options.optimized_model_filepath = str(Path(folder, "loaded.onnx"))
+        options.optimized_model_filepath = str(folder / "loaded.onnx")
         options.add_session_config_entry("session.disable_prepacking", "1")
         session_of(model, options)
         return onnx.load(options.optimized_model_filepath)

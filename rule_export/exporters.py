@@ -83,13 +83,16 @@ def require_format(format_name: str) -> None:
         raise FusemineError(f"--format {format_name}: unknown; use one of {', '.join(EXPORTERS)}")
 
 
-def export(rules: Sequence[Rule], format_name: str, path: Path, models: Models = ()) -> Exported:
+def export(
+    rules: Sequence[Rule], format_name: str, path: Path, models: Models = (), sources: Sequence[Path] = ()
+) -> Exported:
+    """The file is no more readable than the `sources` of the rules."""
     require_format(format_name)
     if path.is_dir():
         raise FusemineError(f"{path}: is a folder; give the name of a file to write")
     exported = EXPORTERS[format_name](rules, models)
     try:
-        write_atomically(path, exported.text)
+        write_atomically(path, exported.text, sources)
     except OSError as error:
         raise FusemineError(f"{path}: cannot write it: {error.strerror}; choose another path") from error
     return exported

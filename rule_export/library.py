@@ -142,9 +142,7 @@ class Library:
         """Finishes or takes back the last write, which may have been a killed process's."""
         if self._is_committed():
             self._pending.replace(self.history / read_version(self._pending).file_name)
-        drafts = [*self.history.glob(".*.draft"), *self.path.parent.glob(f".{self.path.name}.*.draft")]
-        for path in (self._pending, *drafts):
-            path.unlink(missing_ok=True)
+        self._pending.unlink(missing_ok=True)
 
     def _commit(self, text: str, who: str, why: str, run: str, kind: str) -> int:
         versions = self._stored()
@@ -153,10 +151,10 @@ class Library:
         if text == self._text():
             return _latest(versions)
         for version in outside:
-            write_atomically(self.history / version.file_name, version.stored)
+            write_atomically(self.history / version.file_name, version.stored, [self.path])
         now = _when(datetime.now(UTC).timestamp())
         version = Version(_latest(versions) + 1, text, now, who, why, run, kind).following(versions)
-        write_atomically(self._pending, version.stored)
+        write_atomically(self._pending, version.stored, [self.path])
         write_atomically(self.path, text)
         return version.number
 

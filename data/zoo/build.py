@@ -2,8 +2,11 @@
 
 import argparse
 import logging
+import os
 import warnings
 from pathlib import Path
+
+os.environ.update(ORT_DISABLE_TELEMETRY="1", HF_HUB_DISABLE_TELEMETRY="1")  # Read by the imports below.
 
 import onnx
 import stripping

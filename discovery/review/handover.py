@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import hashlib
-import tempfile
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING
 
@@ -19,6 +18,7 @@ from discovery.review.queue import (
     status_of,
 )
 from discovery.review.store import CANDIDATES, DISCOVERIES, Store
+from opgraph.scratch import scratch_folder
 
 if TYPE_CHECKING:
     from mlflow import MlflowClient
@@ -91,9 +91,11 @@ def _copy(
     from mlflow.entities import Metric, Param, RunTag
 
     copy = team.create_run(store.experiment(team, experiment), run_name=run.info.run_name)
-    with tempfile.TemporaryDirectory() as scratch:
+    with scratch_folder() as scratch:
         if store.own.repository(run).list_artifacts():
-            store.repository(copy).log_artifacts(store.own.repository(run).download_artifacts("", scratch))
+            store.repository(copy).log_artifacts(
+                store.own.repository(run).download_artifacts("", str(scratch))
+            )
     tags = {name: value for name, value in run.data.tags.items() if not name.startswith(_AGREED)}
     for old, new in {**moved, run.info.run_id: copy.info.run_id}.items():
         tags[NOTE_TAG] = tags.get(NOTE_TAG, "").replace(old, new)

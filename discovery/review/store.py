@@ -4,9 +4,7 @@ from __future__ import annotations
 
 import fcntl
 import os
-import shutil
 import sqlite3
-import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, field, replace
@@ -17,6 +15,7 @@ from urllib.parse import quote, unquote, urlsplit
 from discovery.review.team import Unreachable, cause_of, is_served, named_uri, reach, without_secrets
 from opgraph.atomic_files import write_atomically
 from opgraph.errors import FusemineError
+from opgraph.scratch import scratch_folder
 
 if TYPE_CHECKING:
     from mlflow import MlflowClient
@@ -120,13 +119,13 @@ class Store:
 
     def attach(self, run: Run, texts: Mapping[str, str]) -> None:
         """Writes artifacts, by name. Call it while a client is open."""
-        with tempfile.TemporaryDirectory() as scratch:
-            folder = _folder_of(run) or Path(scratch)
+        with scratch_folder() as scratch:
+            folder = _folder_of(run) or scratch
             folder.mkdir(parents=True, exist_ok=True)
             for name, text in texts.items():
                 write_atomically(folder / name, text)
             if not _folder_of(run):
-                self.repository(run).log_artifacts(scratch)
+                self.repository(run).log_artifacts(str(scratch))
 
     def read(self, run: Run, name: str) -> str | None:
         """An artifact's text, or None if the run has no such file. Call it while a client is open."""
@@ -135,9 +134,9 @@ class Store:
         if folder := _folder_of(run):
             return _text_of(folder / name)
         repository = self.repository(run)
-        with tempfile.TemporaryDirectory() as scratch:
+        with scratch_folder() as scratch:
             try:
-                return _text_of(Path(repository.download_artifacts(name, scratch)))
+                return _text_of(Path(repository.download_artifacts(name, str(scratch))))
             except MlflowException:
                 if any(file.path == name for file in repository.list_artifacts()):
                     raise
@@ -163,10 +162,8 @@ class Store:
         with self.locked("creating"):
             if self.exists():
                 return
-            for left in self.folder.glob("tmp*"):
-                shutil.rmtree(left, ignore_errors=True)
-            with tempfile.TemporaryDirectory(dir=self.folder) as scratch:
-                draft = Path(scratch, self.database.name)
+            with scratch_folder(self.folder) as scratch:
+                draft = scratch / self.database.name
                 MlflowClient(_sqlite_uri(draft), _sqlite_uri(draft)).search_experiments()
                 draft.replace(self.database)
 
@@ -189,8 +186,7 @@ class Store:
 
 
 def quieten_mlflow() -> None:
-    """MLflow reads these as it is imported."""
-    os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"
+    """MLflow reads this as it is imported."""
     os.environ.setdefault("MLFLOW_LOGGING_LEVEL", "ERROR")
 
 

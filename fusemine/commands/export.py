@@ -8,6 +8,7 @@ import typer
 
 from fusemine import console
 from fusemine.workspace import Workspace
+from opgraph.errors import FusemineError
 
 
 def export(
@@ -28,11 +29,9 @@ def export(
         workspace.refuse_as_output(output)
     rules = approved_rules(workspace, console.note)
     if not rules:
-        console.note(
-            f"No rule is approved; `{console.command_line(workspace, 'rules', 'list')}` shows the queue."
-        )
+        _allow_empty(workspace, output, is_module=format_name in exporters.COMPILERS)
     if output:
-        exported = exporters.export(rules, format_name, output, _models(workspace))
+        exported = exporters.export(rules, format_name, output, _models(workspace), [workspace.library])
         console.say(f"Wrote {console.count(len(rules), 'approved rule')} to {output}.")
     else:
         exported = exporters.EXPORTERS[format_name](rules, _models(workspace))
@@ -47,6 +46,18 @@ def export(
         "estimated_gain_kept": {target: formed.gain_kept for target, formed in exported.formed.items()},
         "notes": list(exported.notes),
     }
+
+
+def _allow_empty(workspace: Workspace, output: Path | None, is_module: bool) -> None:
+    """No rule may mean the wrong workspace. Only a library that was emptied on purpose empties a file."""
+    if output or is_module or not workspace.is_default:
+        workspace.require()
+    none = f"no rule is approved; `{console.command_line(workspace, 'rules', 'list')}` shows the queue"
+    if is_module or (
+        output and output.is_file() and output.stat().st_size and not workspace.library.exists()
+    ):
+        raise FusemineError(f"{workspace.root}: {none}. Nothing was written.")
+    console.note(f"{workspace.root}: {none}.")
 
 
 def _models(workspace: Workspace) -> Iterator[tuple[Path, Mapping[str, int]]]:

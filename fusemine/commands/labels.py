@@ -7,6 +7,7 @@ import typer
 
 from fusemine import console
 from fusemine.workspace import Workspace
+from opgraph.errors import FusemineError
 
 File = Annotated[Path, typer.Argument(metavar="FILE", help="A Parquet file.")]
 AnyFile = Annotated[Path, typer.Argument(metavar="FILE", help="A Parquet file, or a CSV of latencies.")]
@@ -18,12 +19,14 @@ def export(workspace: Workspace, file: File) -> dict[str, Any]:
     from gpu_profiler.store import LabelStore
 
     workspace.refuse_as_output(file)
+    workspace.require()
     with LabelStore(workspace.labels if workspace.labels.exists() else None) as store:
         if not (store.devices() or store.latencies()):
-            console.note(
-                f"{workspace.root} has no labels; `{console.command_line(workspace, 'profile')}` makes some."
+            profile = console.command_line(workspace, "profile")
+            raise FusemineError(
+                f"{workspace.root}: has no labels, so nothing was written; `{profile}` makes some"
             )
-        exported = export_labels(store, file)
+        exported = export_labels(store, file, sources=[workspace.labels])
     console.say(f"Wrote {console.count(exported, 'label')} to {file}.")
     return {"labels": exported}
 

@@ -104,6 +104,7 @@ def rollback(
     from fusemine.deciding import try_update, user
     from rule_export.library import Library
 
+    workspace.require()
     try_update(workspace, console.note)
     library = Library(workspace.library)
     before, after = library.version(), library.rollback(version, who=user(), why=reason)

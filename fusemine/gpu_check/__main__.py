@@ -4,20 +4,20 @@ from __future__ import annotations
 
 import argparse
 import sys
-import tempfile
 import time
 from collections.abc import Sequence
 from importlib.util import find_spec
 from pathlib import Path
 
 from fusemine import shipped
-from fusemine.gpu_check.findings import Finding, failure, write_report
+from fusemine.gpu_check.findings import Finding, failure, refuse_foreign_report, write_report
 from fusemine.gpu_check.isolation import Setting, Step, findings_of
 from fusemine.gpu_check.steps import STEPS
 from gpu_profiler.cuda_device import CudaDevice, open_cuda
 from gpu_profiler.parquet import export_labels
 from gpu_profiler.store import LabelStore
 from opgraph.errors import FusemineError
+from opgraph.scratch import scratch_folder
 
 _STORE_NAME = "labels.sqlite"
 
@@ -34,8 +34,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     if missing := [path for path in options.models if not path.exists()]:
         parser.error(f"{missing[0]}: no such file or folder")
     try:
-        with tempfile.TemporaryDirectory(prefix="fusemine-kernels-", ignore_cleanup_errors=True) as cache:
-            device = open_cuda(options.device, Path(cache))
+        with scratch_folder() as cache:
+            device = open_cuda(options.device, cache)
             failures = check(device, options.models, options.out, options.budget)
     except (FusemineError, OSError) as error:
         print(f"gpu-check: {error}", file=sys.stderr)
@@ -60,6 +60,7 @@ def check(
             f"{title}: {finding.subject}:", *figures, "FAILED " * finding.failed + finding.remark, flush=True
         )
 
+    refuse_foreign_report(folder)
     folder.mkdir(parents=True, exist_ok=True)
     write_report(folder, heading, findings)
     print(f"Checking {device.info} for up to {budget_s:.0f} s", flush=True)

@@ -8,6 +8,10 @@ from dataclasses import asdict, dataclass, field
 from itertools import groupby
 from pathlib import Path
 
+from opgraph.atomic_files import write_atomically
+from opgraph.errors import FusemineError
+
+_TITLE = "# fusemine gpu-check"
 REPORT_VERSION = 1
 
 
@@ -31,15 +35,13 @@ def described(error: BaseException | str) -> str:
 
 def write_report(folder: Path, heading: Mapping[str, str], findings: Sequence[tuple[str, Finding]]) -> None:
     """Writes report.md and report.json. Each finding comes with its step's title."""
-    lines = ["# fusemine gpu-check", "", *(f"- {name}: {value}" for name, value in heading.items())]
+    lines = [_TITLE, "", *(f"- {name}: {value}" for name, value in heading.items())]
     for step, own in groupby(findings, key=lambda pair: pair[0]):
         lines += ["", f"## {step}", "", *_table([finding for _, finding in own])]
     rows = [{"step": step, **asdict(finding)} for step, finding in findings]
     data = json.dumps({"version": REPORT_VERSION, **heading, "findings": rows}, indent=1)
     for name, text in (("report.md", "\n".join(lines)), ("report.json", data)):
-        draft = folder / f".{name}.partial"
-        draft.write_text(text + "\n", encoding="utf-8")
-        draft.replace(folder / name)
+        write_atomically(folder / name, text + "\n")
 
 
 def _table(findings: Sequence[Finding]) -> list[str]:
@@ -51,3 +53,10 @@ def _table(findings: Sequence[Finding]) -> list[str]:
         )
         rows.append([finding.subject, *figures, "FAILED: " * finding.failed + finding.remark])
     return ["| " + " | ".join(cell.replace("|", "\\|") for cell in row) + " |" for row in rows]
+
+
+def refuse_foreign_report(folder: Path) -> None:
+    """The user names only the folder, so a file in it is replaced only if it is an earlier report."""
+    for name, start in (("report.md", _TITLE), ("report.json", '{\n "version": ')):
+        if (path := folder / name).exists() and not path.read_bytes().startswith(start.encode()):
+            raise FusemineError(f"{path}: is not a report of gpu-check; move it, or give another --out")

@@ -23,6 +23,7 @@ from rule_export.standalone.tables import Fixed, PatternFunction, for_target, re
 
 DOMAIN = "fusemine"
 
+_FIRST_IR_WITH_DEFAULTS, _FIRST_IR_WITH_FUNCTIONS = 4, 8
 _NORMS = ("LayerNormalization", "SimplifiedLayerNormalization")
 _NORM_DEFAULTS = {name: ir.AttrInt64(name, value) for name, value in (("axis", -1), ("stash_type", 1))}
 """ONNX Runtime's own versions of these ops crash it in a function that leaves the attributes out."""
@@ -66,6 +67,15 @@ def _inline(model: ir.Model) -> None:
         for graph in _graphs(model):
             graph.sort()
         InlinePass(is_inlined)(model)
+
+
+def _allow_functions(model: ir.Model) -> None:
+    """Before IR 4 every constant is listed as an input. From then on that would let a caller replace it."""
+    if model.ir_version < _FIRST_IR_WITH_DEFAULTS:
+        for graph in (model.graph, *model.graph.subgraphs()):
+            for value in [value for value in graph.inputs if value.is_initializer()]:
+                graph.inputs.remove(value)
+    model.ir_version = max(model.ir_version, _FIRST_IR_WITH_FUNCTIONS)
 
 
 def _graphs(model: ir.Model) -> list[ir.Graph]:
@@ -112,6 +122,7 @@ class _Choice:
         if self._model and not self._open_visits:
             if self._functions:
                 self._model.graph.sort()
+                _allow_functions(self._model)
             nodes = (node for graph in _graphs(self._model) for node in graph.all_nodes())
             self.omitted = [value for node in nodes for value in node.outputs if value.name == ""]
             self._model, self._sites, self._functions = None, {}, {}
