@@ -15,11 +15,11 @@ from kernelgen.lowering import lowers_to_strides
 from opgraph.errors import FusemineError
 from opgraph.external_data import data_files
 from opgraph.graph import Graph
-from ort_backend.comparison import Mismatch, comparing
-from ort_backend.fusing import buildable, fuse
-from ort_backend.isolation import Crash
+from ort_backend.comparison import Comparer, comparing
+from ort_backend.feeds import Unchecked
+from ort_backend.fusing import Nodes, buildable, copy_unfused, fuse
 from ort_backend.optimised import read_proto
-from ort_backend.preparing import prepared_model
+from ort_backend.preparing import Prepared, prepared_model
 from ort_backend.publishing import Files, check_destination, staging
 from ort_backend.sessions import Level, RuntimeRefusal
 from rule_export import engine
@@ -43,9 +43,9 @@ class Applied:
     """After ONNX Runtime's own optimisations, unless those were skipped."""
     nodes_after: int
     compared_at: tuple[Mapping[str, int], ...]
-    """The sizes of the symbolic dimensions in each comparison with the original."""
+    """The sizes of the symbolic dimensions in each comparison with the original. None was made of a copy."""
     max_error: float | None
-    """None if random ops reach every output."""
+    """None if no output was compared."""
     notes: tuple[str, ...]
 
 
@@ -89,18 +89,25 @@ def apply_rules(
     data = data_files(original, path.parent)
     files = Files(output.absolute())
     check_destination(files, [path, *data, *filter(None, [inputs])])
+    if data:
+        files.require_free(files.data)
     compiler = find_compiler(portable)
     level: Level = "none" if raw else "portable" if portable else "all"
-    with (
-        workspace.cache() as cache_dir,
-        staging(files) as staged,
-        prepared_model(path, original, staged.data, level, dims, inputs) as prepared,
-        comparing(prepared) as compare,
-    ):
-        groups = {group.nodes: group.rewrite for group in plan_for(prepared.graph, rules).groups}
+    with workspace.cache() as cache_dir, staging(files, [path, *data]) as staged:
         try:
-            fused = fuse(prepared, groups, compare, compiler, cache_dir, staged, external=bool(data))
-        except (CompileError, Crash, Mismatch, RuntimeRefusal) as error:
+            with (
+                prepared_model(path, original, staged.data, level, dims, inputs) as prepared,
+                comparing(prepared) as comparer,
+            ):
+                prepared, groups = _planned(prepared, rules, comparer)
+                if set(groups.values()) - {"fold"}:
+                    files.require_free(files.library)
+                fused = fuse(prepared, groups, comparer, compiler, cache_dir, staged, external=bool(data))
+        except Unchecked as why:
+            copy_unfused(original, path.parent, staged, external=bool(data))
+            nodes, note = len(original.graph.node), f"The model was left as it is, because {why}"
+            return Applied(files.model, None, None, 0, nodes, nodes, (), None, (note,))
+        except (CompileError, RuntimeRefusal) as error:
             stage = (
                 "building its kernels" if isinstance(error, CompileError) else "comparing the result with it"
             )
@@ -121,6 +128,17 @@ def apply_rules(
         max_error=fused.comparison.max_error,
         notes=tuple(notes),
     )
+
+
+def _planned(
+    prepared: Prepared, rules: RulesInUse | None, comparer: Comparer
+) -> tuple[Prepared, dict[Nodes, str]]:
+    """Each group's rewrite, for sizes at which the model runs. Those are known only once it has."""
+    plan = plan_for(prepared.graph, rules)
+    if prepared.free and (sizes := comparer.sizes()) != prepared.inputs.sizes:
+        prepared = prepared.at(sizes)
+        plan = plan_for(prepared.graph, rules)
+    return prepared, {group.nodes: group.rewrite for group in plan.groups}
 
 
 def plan_for(graph: Graph, rules: RulesInUse | None) -> Plan:

@@ -3,13 +3,19 @@
 // Along one axis, with pixels d0..d3 and weights g0..g2:
 //     m0 = (d0 - d2) g0     m1 = (d1 + d2) (g0 + g1 + g2) / 2     m2 = (d2 - d1) (g0 - g1 + g2) / 2
 //     m3 = (d1 - d3) g2     y0 = m0 + m1 + m2                     y1 = m1 - m2 - m3
-// The differences would turn an infinity into a NaN, so sums that are not all finite are made again directly.
+// A pixel thus meets every tap, and the wrong products cancel only up to their rounding. The direct sum is
+// taken wherever that could show: if pixels differ widely in size, if a tap is zero or lost beside its
+// neighbours, and if a sum is not finite.
+
+// How many times the least pixel of a block its largest may be. Rounding then stays under 3e-5 of a result.
+#define FM_PIXEL_RANGE 256
 
 // A block of output pixels, and its scratch.
 typedef struct {
     int64_t images, height, width, channels;
     float *pixels;   // [4][squares][4][channels]
     float *weights;  // [4][channels][a panel's width]
+    int has_outliers;
 } fm_squares;
 
 FM_INLINE int64_t fm_square_count(const fm_squares *s) {
@@ -21,10 +27,43 @@ FM_INLINE void fm_mix_pixels(fm_float *d, int step) {
     d[0] = d0 - d2, d[step] = d1 + d2, d[2 * step] = d2 - d1, d[3 * step] = d1 - d3;
 }
 
+// A pixel's size is that of its largest channel. Those of size 0, as in the padding, do not count.
+FM_INLINE int fm_has_outliers(const fm_squares *s, const float *const *windows, int64_t y_stride, int64_t x_stride) {
+    float least = __builtin_inff(), largest = 0;
+    for (int64_t image = 0; image < s->images; image++)
+        for (int64_t y = 0; y < s->height + 2; y++)
+            for (int64_t x = 0; x < s->width + 2; x++) {
+                const float *const pixel = windows[image * s->height * s->width] + y * y_stride + x * x_stride;
+                fm_float sizes = fm_all(0.0f);
+                for (int64_t c = 0; c < s->channels; c += FM_LANES)
+                    sizes = fm_peak(fm_abs(fm_load_f32(pixel + c)), sizes);
+                FM_FOLD_LANES(sizes, fm_peak);
+                const float size = sizes[0];
+                largest = size > largest ? size : largest;
+                least = size > 0 && size < least ? size : least;
+            }
+    return largest > FM_PIXEL_RANGE * least;
+}
+
+// Whether one of nine taps, of `size` floats each, is under a unit in the last place of another.
+FM_INLINE int fm_loses_a_tap(const float *taps, int64_t size) {
+    fm_bool lost = {0};
+    for (int64_t at = 0; at < size; at += FM_LANES) {
+        fm_float least = fm_abs(fm_load_f32(taps + at)), largest = least;
+        FM_EACH(tap, 8) {
+            const fm_float other = fm_abs(fm_load_f32(taps + (tap + 1) * size + at));
+            least = fm_trough(other, least), largest = fm_peak(other, largest);
+        }
+        lost |= (fm_int)largest - (fm_int)least > 23 << 23;
+    }
+    return fm_any(lost);
+}
+
 // `windows` has the first pixel of each output's window. Pixels hold their channels side by side.
 static __attribute__((noinline, unused)) void fm_square_pixels(
-    const fm_squares *s, const float *const *windows, int64_t y_stride, int64_t x_stride
+    fm_squares *s, const float *const *windows, int64_t y_stride, int64_t x_stride
 ) {
+    if ((s->has_outliers = fm_has_outliers(s, windows, y_stride, x_stride))) return;
     const int64_t channels = s->channels, plane = fm_square_count(s) * 4 * channels;
     float *to = s->pixels;
     for (int64_t image = 0; image < s->images; image++)
@@ -130,6 +169,9 @@ FM_INLINE void fm_multiply_squares(
     const int64_t rows = s->images * s->height * s->width;
     fm_panel tap = *panel, whole = *panel;
     tap.offsets_end = tap.offsets + (panel->offsets_end - panel->offsets) / 9;
-    fm_square_sums(tiles, most, width, &tap, s, sums);
-    if (!fm_all_finite(sums, rows, width, columns)) fm_multiply(tiles, most, width, &whole, windows, rows, sums);
+    if (!s->has_outliers && !fm_loses_a_tap(panel->right, s->channels * width)) {
+        fm_square_sums(tiles, most, width, &tap, s, sums);
+        if (fm_all_finite(sums, rows, width, columns)) return;
+    }
+    fm_multiply(tiles, most, width, &whole, windows, rows, sums);
 }

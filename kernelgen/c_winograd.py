@@ -41,8 +41,8 @@ class Squares:
     def write_pixels(self, out: Writer) -> None:
         """Declare the block's `squares`, and fill in their pixels."""
         shape = ["block_steps" if at == self.blocked else str(n) for at, n in enumerate(self.shape)]
-        fields = ", ".join([*shape, str(self.channels), *self.scratch(0)])
-        out.line(f"const fm_squares squares = {{{fields}}};")
+        fields = ", ".join([*shape, str(self.channels), *self.scratch(0), "0"])
+        out.line(f"fm_squares squares = {{{fields}}};")
         out.line("fm_square_pixels(&squares, rows0, {}, {});".format(*self.strides))
 
 

@@ -157,7 +157,8 @@ class _Place:
         for value, shape, operand in zip(self.node.inputs, shapes, operand_names(self.node), strict=False):
             if value and operand == name:
                 found.append(self.elements.at(value, self._position_in(shape)))
-        return found or [constant(OPS[self.node.op].omitted[name], "float")]
+        dtype = self.elements.group.types[self.node.inputs[0]].dtype
+        return found or [constant(OPS[self.node.op].stand_in(name, dtype), "float")]
 
     def _position_in(self, shape: Shape) -> Index:
         if shape == self.shape:

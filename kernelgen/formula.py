@@ -147,7 +147,11 @@ def cast(x: Expr, dtype: str) -> Expr:
 
 def _power(x: Expr, exponent: Expr, number: float) -> Expr:
     if abs(number) == 0.5:
-        result = primitive("sqrt", x)
+        # Unlike a root, a power makes +inf of -inf, and +0 of -0.
+        is_lowest = primitive("eq", x, constant(-math.inf, "float"))
+        result = primitive(
+            "abs", primitive("sqrt", primitive("where", is_lowest, constant(math.inf, "float"), x))
+        )
     elif abs(number) in range(1, _LARGEST_UNROLLED_POWER + 1):
         result = x
         for bit in f"{int(abs(number)):b}"[1:]:

@@ -96,7 +96,7 @@ def _results(call: Call, settled: Node | None, extents: Extents) -> Any:
     operands = [
         _widened(call, at).reshape([extents.size(dim) for dim in shapes[at]])
         if at < len(arrays) and settled.inputs[at]
-        else OPS[settled.op].omitted[operand]
+        else OPS[settled.op].stand_in(operand, call.dtype())
         for at, operand in enumerate(operand_names(settled))
     ]
     return OPS[settled.op].reference(*operands, **settled.attrs)

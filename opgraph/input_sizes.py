@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping
 
 import onnx_ir as ir
 
@@ -57,9 +57,18 @@ def choose_sizes(shapes: Iterable[Shape], dims: Mapping[str, int]) -> tuple[dict
     return sizes, defaulted
 
 
-def _evaluated(name: str, sizes: Mapping[str, int]) -> int | None:
+def with_formulas(sizes: Mapping[str, int], kept: Container[str]) -> dict[str, int]:
+    """Each symbol whose name is a formula gets that formula's value, unless it is to be `kept`."""
+    return {name: (name not in kept and _evaluated(name, sizes)) or size for name, size in sizes.items()}
+
+
+def is_formula(name: str) -> bool:
     """Exporters name some extents by a formula in the others, such as `past + sequence`."""
-    if not _SUM_OF_PRODUCTS.fullmatch(name):
+    return bool(_SUM_OF_PRODUCTS.fullmatch(name))
+
+
+def _evaluated(name: str, sizes: Mapping[str, int]) -> int | None:
+    if not is_formula(name):
         return None
     terms = [term.split("*") for term in name.replace(" ", "").split("+")]
     try:

@@ -12,7 +12,7 @@ import numpy as np
 from opgraph.layouts import Ints, number
 from opgraph.numpy_math import reorder_input, reorder_output
 from opgraph.resizing import ROUNDINGS, SOURCES
-from opgraph.tensors import Array
+from opgraph.tensors import LARGEST, Array
 from opgraph.windows import slides
 
 
@@ -102,7 +102,12 @@ def max_pool(
     x: Array, kernel_shape: Ints, strides: Ints, dilations: Ints, pads: Ints, ceil_mode: int, block: int = 1
 ) -> Any:
     taps = _taps(_planes(x, block), kernel_shape, strides, dilations, pads, ceil_mode, -math.inf)
-    return _blocked(reduce(np.maximum, taps), block)
+    start = np.asarray(-math.inf if max(dilations) > 1 else -LARGEST["f32"])
+    return _blocked(reduce(np.maximum, taps, start), block)
+
+
+def finite_max(x: Array, axes: Ints) -> Any:
+    return x.max(axes, initial=-LARGEST["f32"])
 
 
 def average_pool(
@@ -125,7 +130,7 @@ def average_pool(
 
 
 def global_pool(x: Array, block: int, average: bool) -> Any:
-    return (np.mean if average else np.max)(_planes(x, block), tuple(range(2, x.ndim)))
+    return (np.mean if average else finite_max)(_planes(x, block), tuple(range(2, x.ndim)))
 
 
 def resize(x: Array, mode: str, coordinates: str, rounding: str, up: Ints, down: Ints, block: int = 1) -> Any:

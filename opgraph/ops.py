@@ -20,7 +20,7 @@ from opgraph import layouts, numpy_geometry, products, resizing, windows
 from opgraph import numpy_math as ref
 from opgraph.dims import Shape
 from opgraph.geometry import Geometry, gather
-from opgraph.tensors import ANY_DTYPE, FLOATS, NUMBERS
+from opgraph.tensors import ANY_DTYPE, FLOATS, LARGEST, NUMBERS
 
 REQUIRED = None
 """Stands for the default of an attribute that has none."""
@@ -40,7 +40,7 @@ class Op:
     attrs: Mapping[str, Any] = field(default_factory=dict)
     """Each attribute's default. Axes are never negative, and `axes` is sorted."""
     omitted: Mapping[str, float] = field(default_factory=dict)
-    """What stands for each optional operand."""
+    """What stands for each optional operand: see `stand_in`."""
     dtypes: frozenset[str] = FLOATS
     """What the operands may be. Only `condition`, `exponent` and `indices` may differ from the others."""
     gives_bool: bool = False
@@ -58,6 +58,11 @@ class Op:
         # ONNX keeps float attributes as float32, and a default must give the same key as one spelled out.
         stored = {k: float(np.float32(v)) if isinstance(v, float) else v for k, v in self.attrs.items()}
         object.__setattr__(self, "attrs", stored)
+
+    def stand_in(self, operand: str, dtype: str) -> float:
+        """For an omitted operand. A bound that is left out is the type's last finite number."""
+        value = self.omitted[operand]
+        return math.copysign(LARGEST[dtype], value) if math.isinf(value) else value
 
 
 def _pointwise(operands: str, cost: int, formula: str, reference: Callable[..., Any], **rest: Any) -> Op:
@@ -268,7 +273,7 @@ OPS: dict[str, Op] = {
     "ReduceMean": _reduction(1, "row_mean(x)", np.mean),
     "GlobalAveragePool": _reduction(1, "row_mean(x)", np.mean),
     "ReduceMax": _reduction(2, "row_max(x)", np.max),
-    "GlobalMaxPool": _reduction(2, "row_max(x)", np.max),
+    "GlobalMaxPool": _reduction(2, windows.FINITE_MAX, numpy_geometry.finite_max),
     "ReduceMin": _reduction(2, "row_min(x)", np.min),
     "ReduceProd": _reduction(1, "row_product(x)", np.prod),
     "ReduceL1": _reduction(2, "row_sum(abs(x))", lambda x, axes: np.abs(x).sum(axes)),

@@ -47,6 +47,6 @@ def _operands(graph: Graph, node: Node, values: Mapping[str, Array]) -> list[Arr
     return [
         values[node.inputs[at]].reshape([dim for dim in shapes[at] if isinstance(dim, int)])
         if at < len(node.inputs) and node.inputs[at]
-        else np.asarray(OPS[node.op].omitted[operand])
+        else np.asarray(OPS[node.op].stand_in(operand, graph.types[node.inputs[0]].dtype))
         for at, operand in enumerate(operand_names(node))
     ]

@@ -27,6 +27,7 @@ DTYPES: dict[str, np.dtype[Any]] = {
 """The element types that kernels handle. An op on any other type is opaque."""
 
 FLOATS = frozenset({"f32", "f16", "bf16"})
+LARGEST = {dtype: float(ml_dtypes.finfo(DTYPES[dtype]).max) for dtype in FLOATS}  # type: ignore[no-untyped-call]
 NUMBERS = FLOATS | {"i32", "i64"}
 ANY_DTYPE = frozenset(DTYPES)
 

@@ -12,6 +12,10 @@ from dataclasses import dataclass, replace
 from opgraph.dims import Dim, Shape, never_negative, product
 from opgraph.geometry import Affine, Axis, Geometry, along
 from opgraph.layouts import Ints, ShapeError, number, whole
+from opgraph.tensors import LARGEST
+
+FINITE_MAX = f"max(row_max(x), {-LARGEST['f32']})"
+"""ONNX Runtime starts an undilated max pool from the lowest float32, so it never gives -inf."""
 
 
 @dataclass(frozen=True)
@@ -134,7 +138,7 @@ def max_pool(
     x: Shape, kernel_shape: Ints, strides: Ints, dilations: Ints, pads: Ints, ceil_mode: int, block: int = 1
 ) -> Geometry:
     ways = slides(x[2:], kernel_shape, strides, dilations, pads, ceil_mode)
-    return replace(_pool(x, ways, block, "row_max(x)"), fill=-math.inf)
+    return replace(_pool(x, ways, block, "row_max(x)" if max(dilations) > 1 else FINITE_MAX), fill=-math.inf)
 
 
 def average_pool(
@@ -173,7 +177,7 @@ def global_pool(x: Shape, block: int, average: bool) -> Geometry:
     loops = (x[0], whole(x[1], block), block, product(x[2:]))
     shape, reads = (*x[:2], *(1,) * len(x[2:])), {"x": along(loops, 0, 1, 3, 2)}
     if not average:
-        return Geometry(shape, loops[:3], loops[3:], reads, "row_max(x)")
+        return Geometry(shape, loops[:3], loops[3:], reads, FINITE_MAX)
     if isinstance(loops[3], int):
         return Geometry(shape, loops[:3], loops[3:], reads, f"row_sum(x) / {loops[3]}")
     return Geometry(

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import json
 import re
-import tempfile
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -16,9 +15,10 @@ from opgraph.errors import FusemineError
 from opgraph.families import FAMILIES
 from opgraph.model_files import read_model
 from opgraph.onnx_in import import_model
+from opgraph.scratch import scratch_folder
 from ort_backend.differences import largest_error, repeatable_outputs
-from ort_backend.feeds import inputs_of
-from ort_backend.isolation import isolated
+from ort_backend.feeds import Unchecked, inputs_of
+from ort_backend.isolation import Crash, isolated
 from ort_backend.library import op_prefix
 from ort_backend.optimised import is_loadable, loadable, optimised_structure, read_proto
 from ort_backend.room import room_to_run
@@ -86,13 +86,13 @@ def op_times_ms(side: Side) -> dict[str, float]:
 def node_times_us(path: Path, dims: Mapping[str, int], cache_dir: Path, threads: int = 1) -> dict[str, float]:
     """The time of each node of `optimised_graph`, by name, on seeded weights and inputs."""
     structure = optimised_structure(path, cache_dir)
-    with tempfile.TemporaryDirectory() as folder:
+    with scratch_folder() as folder:
         proto = read_proto(structure)
-        model = loadable(structure, proto, Path(folder), drawn_by_use(proto, seed=0))
+        model = loadable(structure, proto, folder, drawn_by_use(proto, seed=0))
         try:
             side = Side(model, None, seeded_feeds(structure, dims), threads, "none")
-            times_us = _profile(side, run_limit_s(proto))
-        except RuntimeRefusal as error:
+            times_us = isolated(_profile, side, run_limit_s(proto))
+        except (RuntimeRefusal, Crash) as error:
             raise FusemineError(f"{path}: ONNX Runtime cannot run it on random inputs: {error}") from error
     return {name: time_us for (_, name), time_us in times_us.items()}
 
@@ -100,15 +100,18 @@ def node_times_us(path: Path, dims: Mapping[str, int], cache_dir: Path, threads:
 def seeded_feeds(path: Path, dims: Mapping[str, int], given_file: Path | None = None, seed: int = 0) -> Feeds:
     graph = import_model(read_model(path), dims, symbolic=True).graph
     proto = read_proto(path)
-    inputs = inputs_of(path, proto.graph, graph, given_file)
+    try:
+        inputs = inputs_of(proto.graph, graph, given_file)
+    except Unchecked as error:
+        raise FusemineError(f"{path}: {error}") from error
     room_to_run(path, proto, inputs.sizes)
-    return inputs.feeds(inputs.sizes, seed)
+    return inputs.feeds(inputs.sizes if given_file else {**inputs.sizes, **dims}, seed)
 
 
 def _profile(side: Side, limit_s: float | None = None) -> Counter[tuple[str, str]]:
     """Microseconds by op type and node name, from ONNX Runtime's profiler, in the median of a few runs."""
-    with tempfile.TemporaryDirectory() as folder:
-        session = side.session(Path(folder))
+    with scratch_folder() as folder:
+        session = side.session(folder)
         for _ in range(_WARM_RUNS + _PROFILED_RUNS):
             run(session, side.feeds, limit_s)
         events = json.loads(Path(session.end_profiling()).read_text(errors="replace"), strict=False)

@@ -1,43 +1,33 @@
-"""Compares an applied model with its original, before it is written.
-
-Whole outputs alone cannot judge a kernel: a model may hide its error, or, as a quantised one does,
-blow up its last bit. So each kernel is also run on the values that it really gets, against the
-ops that it replaces.
-"""
+"""Compares an applied model with its original, before it is written."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager
+import math
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
-from functools import partial
-from pathlib import Path
+from functools import cached_property, partial
 from typing import Any
 
-import numpy as np
-import onnx
-from onnx import ModelProto, NodeProto, TensorProto, helper
+from onnx import TensorProto
 
-from gpu_profiler.verification import Verifier
-from opgraph.dims import size_of
-from opgraph.errors import FusemineError
-from ort_backend.differences import Outputs, apart, differing_output, largest_error, repeatable_outputs
-from ort_backend.feeds import Sizes
-from ort_backend.isolation import started
+from opgraph.graph import Graph
+from ort_backend.attempts import Attempts, persevering
+from ort_backend.differences import Outputs, distance, largest_error, repeatable_outputs
+from ort_backend.feeds import Sizes, Unchecked
+from ort_backend.isolation import Crash
+from ort_backend.kernel_checks import unfit_fusions
 from ort_backend.library import Library
 from ort_backend.preparing import Prepared
-from ort_backend.rewriting import Fusion, replacing_nodes, rewritten, without_fallbacks
-from ort_backend.sessions import Feeds, Level, RuntimeRefusal, open_session, run, run_limit_s, session_options
-from ort_backend.weights import read_tensor
+from ort_backend.rewriting import Fusion, rewritten, without_fallbacks
+from ort_backend.sessions import Level, RuntimeRefusal, run, run_limit_s
+from ort_backend.trials import Original, checking_session
 
-_WATCHED_BYTES = 1 << 30
-"""Each op's first node is checked on its values, and further nodes while this much holds them."""
-_MAX_EDGE_SIZES = 6
-_THREADS = 2  # So that kernels are checked in parts, too.
-
-
-class Mismatch(FusemineError):
-    """The applied model is wrong. The message names no file."""
+_AS_MUCH = 1.5
+"""Two draws of the same rounding noise differ in size by up to about this."""
+_MOST_TRIES = 32
+"""In the search for the groups that change an output. Those that are not cleared by then stay unfused."""
 
 
 @dataclass(frozen=True)
@@ -47,233 +37,157 @@ class Comparison:
     max_error: float | None = 0
     notes: list[str] = field(default_factory=list)
     unfit: Mapping[int, str] = field(default_factory=dict)
-    """Fusions that must be undone, by position, and why. If there are any, nothing else was compared."""
-
-
-Compare = Callable[[Sequence[Fusion], Mapping[str, TensorProto], Library | None], Comparison]
-"""Takes the new weights too. Raises `Mismatch`, `Crash`, or `RuntimeRefusal` if a model cannot run."""
-
-
-def comparing(prepared: Prepared) -> AbstractContextManager[Compare]:
-    """Kernels may crash, so a child compares. It runs the original while the caller plans and compiles."""
-    return started(partial(_comparer, prepared))
-
-
-def _comparer(prepared: Prepared) -> Compare:
-    return partial(_compare, prepared, _trials(prepared))
-
-
-def _compare(
-    prepared: Prepared,
-    trials: Sequence[_Trial],
-    fusions: Sequence[Fusion],
-    weights: Mapping[str, TensorProto],
-    library: Library | None,
-) -> Comparison:
-    if fusions and (unfit := _unfit_fusions(prepared, fusions, weights, library, trials)):
-        return Comparison(unfit=unfit)
-    names = repeatable_outputs(prepared.model)
-    notes = []
-    if len(trials) == 1 and prepared.inputs.sizes:
-        notes.append("The model runs at no second size that was tried, so it was compared at one.")
-    if random := len(prepared.model.graph.output) - len(names):
-        notes.append(f"Random ops reach {random} of the outputs; kernels were still checked one by one.")
-    applied, unfolded = (
-        rewritten(prepared.model, prepared.graph, chosen, weights.values(), library.domain if library else "")
-        for chosen in (fusions, [fusion for fusion in fusions if fusion.op])
-    )
-    # The fallbacks are the original's own ops, so they must agree. That leaves the last bits of the
-    # kernels and folds.
-    if wrong := _first_differing(_results(_session(prepared, unfolded, "none"), trials), trials, names):
-        raise Mismatch(f"the output {wrong!r} differs from the original's even without kernels")
-    results = _results(_session(prepared, without_fallbacks(applied), prepared.level, library), trials)
-    error = max(largest_error(got, trial.wanted, names) for got, trial in zip(results, trials, strict=True))
-    if name := _first_differing(results, trials, names):
-        notes.append(
-            f"Each kernel is right on its inputs, but the model amplifies rounding, as quantised ones do: "
-            f"{name!r} differs from the original's, by at most {error:.3g}."
-        )
-    return Comparison([trial.sizes for trial in trials], error if names else None, notes)
+    """Fusions that must be undone, by position, and why. If there are any, nothing else is known."""
 
 
 @dataclass(frozen=True)
-class _Trial:
-    sizes: Sizes
-    feeds: Feeds
-    wanted: Outputs
+class Candidate:
+    """An applied model, in its parts."""
+
+    graph: Graph
+    fusions: Sequence[Fusion]
+    weights: Mapping[str, TensorProto]
+    """The new ones."""
+    library: Library | None
 
 
-def _trials(prepared: Prepared) -> list[_Trial]:
-    """The original's outputs at the first size, and at a second if it runs at one."""
-    inputs = prepared.inputs
-    session = _open(prepared.source, prepared.level)
-    feeds = inputs.feeds(inputs.sizes)
-    try:
-        trials = [_Trial(inputs.sizes, feeds, run(session, feeds, run_limit_s(prepared.model)))]
-    except RuntimeRefusal as error:
-        raise RuntimeRefusal(
-            f"the original does not run on the inputs to compare with: {error}\n"
-            "Give it valid ones with --inputs FILE.npz, or other sizes with --dim."
-        ) from error
-    second = next(_runs(session, prepared, inputs.other_sizes()), None) if inputs.sizes else None
-    return [*trials, second] if second else trials
+@dataclass(frozen=True)
+class Comparer:
+    """Both raise `Unchecked`, or `RuntimeRefusal` if the original does not run on the user's inputs."""
+
+    sizes: Callable[[], Sizes]
+    """At which the original runs."""
+    compare: Callable[[Candidate], Comparison]
 
 
-def _runs(session: Any, prepared: Prepared, candidates: Iterable[Sizes]) -> Iterator[_Trial]:
-    """The model's outputs at each of the sizes that it accepts."""
-    for sizes in candidates:
-        feeds = prepared.inputs.feeds(sizes, seed=1)
+@contextmanager
+def comparing(prepared: Prepared) -> Iterator[Comparer]:
+    """Kernels may crash, and so may ONNX Runtime, so a child compares. It starts while the caller plans."""
+    note = prepared.data.with_name(f"{prepared.data.name}.step")
+    with persevering(partial(_start, prepared), note) as child:
+
+        def call(*args: Any) -> Any:
+            try:
+                return child(*args)
+            except Crash as crash:
+                raise Unchecked(str(crash)) from crash
+
+        yield Comparer(partial(call, None), call)
+
+
+def _start(prepared: Prepared, attempts: Attempts) -> Callable[[Candidate | None], Sizes | Comparison]:
+    original = Original(prepared, attempts)
+    judge = _Judge(original)
+    return lambda candidate: judge.compare(candidate) if candidate else original.trials[0].sizes
+
+
+class _Differs(Exception):
+    """Says how the outputs differ, as the end of a sentence."""
+
+
+class _Judge:
+    def __init__(self, original: Original) -> None:
+        self._original, self._prepared, self._trials = original, original.prepared, original.trials
+        self._names = repeatable_outputs(self._prepared.model)
+
+    def compare(self, candidate: Candidate) -> Comparison:
+        fusions = candidate.fusions
         try:
-            yield _Trial(sizes, feeds, run(session, feeds, run_limit_s(prepared.model)))
+            unfit = (
+                unfit_fusions(self._original, fusions, candidate.weights, candidate.library)
+                if fusions
+                else {}
+            )
+        except RuntimeRefusal as error:
+            raise Unchecked(f"the values inside it cannot be read: {error}") from error
+        if unfit:
+            return Comparison(unfit=unfit)
+        try:
+            results = self._agreeing_results(candidate, range(len(fusions)))
+        except _Differs as differs:
+            return Comparison(unfit=self._culprits(candidate, str(differs)))
+        notes = list(self._original.notes)
+        if random := len(self._prepared.model.graph.output) - len(self._names):
+            notes.append(f"Random ops reach {random} of the outputs; kernels were still checked one by one.")
+        if noisy := [name for name in self._names if self._distance(results, name)]:
+            ours, its_own = (self._error(side, noisy[:1]) for side in (results, self._control))
+            notes.append(
+                f"The model amplifies rounding: {noisy[0]!r} is up to {ours:.3g} from the original's. With "
+                f"and without its optimisations, ONNX Runtime is up to {its_own:.3g} from itself there."
+            )
+        largest = self._error(results, self._names) if self._names else None
+        return Comparison([trial.sizes for trial in self._trials], largest, notes)
+
+    def _agreeing_results(self, candidate: Candidate, chosen: Sequence[int]) -> list[Outputs]:
+        """Those of the kernels of the `chosen` fusions. Raises `_Differs`, also for their functions."""
+        prepared, library = self._prepared, candidate.library
+        fusions = [candidate.fusions[at] for at in chosen]
+        model = rewritten(prepared, candidate.graph, fusions, candidate.weights.values(), library)
+        sides = {"": (without_fallbacks(model), library.path if library else None)}
+        if any(fusion.op for fusion in fusions):
+            sides[" without the library"] = (model, None)
+        results = []
+        for side, (loaded, path) in sides.items():
+            try:
+                with self._original.attempts.at(f"model{side} with {[fusion.nodes for fusion in fusions]}"):
+                    results.append(self._results(self._original.session_of(loaded, prepared.level, path)))
+            except RuntimeRefusal as error:
+                raise _Differs(f"the model fails{side}: {error}") from error
+            for name in self._names:
+                if (ours := self._distance(results[-1], name)) and not self._is_noise(ours, name):
+                    error_found = self._error(results[-1], [name])
+                    raise _Differs(
+                        f"the output {name!r} differs from the original's{side}, by {error_found:.3g}"
+                    )
+        return results[0]
+
+    def _is_noise(self, ours: float, name: str) -> bool:
+        return ours <= _AS_MUCH * self._distance(self._control, name) < math.inf
+
+    @cached_property
+    def _control(self) -> list[Outputs]:
+        """The original's outputs with ONNX Runtime's other kernels. They show how far rounding moves them."""
+        level: Level = "all" if self._prepared.level == "none" else "none"
+        try:
+            with self._original.attempts.at("control"):
+                return self._results(checking_session(self._prepared.source, level))
         except RuntimeRefusal:
-            continue
+            return [trial.wanted for trial in self._trials]
+
+    def _culprits(self, candidate: Candidate, fault: str) -> dict[int, str]:
+        """Halves the fusions again and again, and keeps each part with which the outputs still agree."""
+        try:
+            self._agreeing_results(candidate, [])
+        except _Differs as differs:
+            raise Unchecked(f"once ONNX Runtime has optimised it, {differs}") from None
+        every = range(len(candidate.fusions))
+        kept: list[int] = []
+        faults, parts = dict.fromkeys(every, fault), deque(_halves(every))
+        for _ in range(_MOST_TRIES):
+            if not parts:
+                break
+            part = parts.popleft()
+            if len(chosen := sorted([*kept, *part])) < len(every):
+                try:
+                    self._agreeing_results(candidate, chosen)
+                    kept = chosen
+                    continue
+                except _Differs as differs:
+                    faults |= dict.fromkeys(part, str(differs))
+            parts.extend(_halves(part))
+        return {at: f"with it, {faults[at]}" for at in every if at not in kept}
+
+    def _results(self, session: Any) -> list[Outputs]:
+        return [run(session, trial.feeds, run_limit_s(self._prepared.model)) for trial in self._trials]
+
+    def _distance(self, results: Sequence[Outputs], name: str) -> float:
+        pairs = zip(results, self._trials, strict=True)
+        return math.hypot(*(distance(got[name], trial.wanted[name]) for got, trial in pairs))
+
+    def _error(self, results: Sequence[Outputs], names: list[str]) -> float:
+        pairs = zip(results, self._trials, strict=True)
+        return max(largest_error(got, trial.wanted, names) for got, trial in pairs)
 
 
-def _results(session: Any, trials: Sequence[_Trial]) -> list[Outputs]:
-    return [run(session, trial.feeds) for trial in trials]
-
-
-def _first_differing(results: Sequence[Outputs], trials: Sequence[_Trial], names: list[str]) -> str | None:
-    found = (differing_output(got, trial.wanted, names) for got, trial in zip(results, trials, strict=True))
-    return next(filter(None, found), None)
-
-
-def _session(prepared: Prepared, model: ModelProto, level: Level, library: Library | None = None) -> Any:
-    path = prepared.data.with_name(f"{prepared.data.name}.trial")
-    onnx.save(model, path, format="protobuf")
-    return _open(path, level, library)
-
-
-def _open(model: Path | bytes, level: Level, library: Library | None = None) -> Any:
-    options = session_options(level, _THREADS, library.path if library else None)
-    # A packed copy of the weights does not pay for two runs, and nor does spinning between them.
-    options.add_session_config_entry("session.disable_prepacking", "1")
-    options.add_session_config_entry("session.intra_op.allow_spinning", "0")
-    return open_session(model, options)
-
-
-def _unfit_fusions(
-    prepared: Prepared,
-    fusions: Sequence[Fusion],
-    weights: Mapping[str, TensorProto],
-    library: Library | None,
-    trials: Sequence[_Trial],
-) -> dict[int, str]:
-    fed = {value.name for value in prepared.model.graph.input}
-    stored = {t.name: t for t in (*prepared.model.graph.initializer, *weights.values()) if t.name not in fed}
-    watched = _watched(fusions, stored.keys())
-    nodes = replacing_nodes(prepared.model, fusions, library.domain if library else "")
-    session = _session(prepared, _probe(prepared.model, fusions, watched, stored.keys()), "none")
-    unfit: dict[int, str] = {}
-
-    def check_shapes(seen: Outputs) -> None:
-        for at, fusion in enumerate(fusions):
-            if reason := _shape_fault(fusion, seen):
-                unfit.setdefault(at, reason)
-
-    if prepared.inputs.sizes:
-        edges = list(prepared.inputs.edge_sizes())[:_MAX_EDGE_SIZES]
-        for edge in _runs(session, prepared, edges):
-            check_shapes(edge.wanted)
-    for trial in trials:
-        seen = run(session, trial.feeds)
-        check_shapes(seen)
-        for at in sorted(watched - unfit.keys()):
-            fusion = fusions[at]
-            values = {
-                name: read_tensor(stored[name], prepared.data.parent)
-                if name in stored
-                else seen[_value_name(name)]
-                for name in (*fusion.cut.inputs, *fusion.inputs, *fusion.cut.outputs)
-            }
-            if reason := _value_fault(fusion, _run_alone(nodes[at], values, library), values):
-                unfit |= {other: reason for other, f in enumerate(fusions) if f.cut.group == fusion.cut.group}
-    return unfit
-
-
-def _watched(fusions: Sequence[Fusion], stored: Container[str]) -> set[int]:
-    watched, groups, total_bytes = set(), set(), 0
-    for at, fusion in enumerate(fusions):
-        group = fusion.cut.group.sized()
-        edge = (own for own in (*group.inputs, *group.outputs) if fusion.cut.values[own] not in stored)
-        total_bytes += sum(group.types[own].nbytes for own in edge)
-        if fusion.cut.group not in groups or total_bytes < _WATCHED_BYTES:
-            watched.add(at)
-            groups.add(fusion.cut.group)
-    return watched
-
-
-def _probe(
-    model: ModelProto, fusions: Sequence[Fusion], watched: set[int], stored: Container[str]
-) -> ModelProto:
-    """The unfused model, whose outputs are the shapes at each fusion's edge, and the watched values."""
-    probe = ModelProto()
-    probe.CopyFrom(model)
-    edges = [[*fusion.cut.inputs, *fusion.cut.outputs] for fusion in fusions]
-    values = dict.fromkeys(value for edge in edges for value in edge)
-    shown = dict.fromkeys(value for at in sorted(watched) for value in edges[at] if value not in stored)
-    for op, name_of, sources in (("Shape", _shape_name, values), ("Identity", _value_name, shown)):
-        probe.graph.node.extend(helper.make_node(op, [value], [name_of(value)]) for value in sources)
-        probe.graph.output.extend(onnx.ValueInfoProto(name=name_of(value)) for value in sources)
-    return probe
-
-
-def _shape_name(value: str) -> str:
-    return f"fusemine.shape_of.{value}"
-
-
-def _value_name(value: str) -> str:
-    return f"fusemine.value_of.{value}"
-
-
-def _shape_fault(fusion: Fusion, seen: Outputs) -> str:
-    """Shape inference can be wrong: it takes `x[:, :64]` to be 64 long however short `x` is."""
-    group = fusion.cut.group
-    sizes: dict[str, int] = {}
-    for own in (*group.inputs, *group.outputs):
-        inferred, actual = group.types[own].shape, seen[_shape_name(fusion.cut.values[own])].tolist()
-        if len(inferred) == len(actual):
-            bound = {str(dim): extent for dim, extent in zip(inferred, actual, strict=True)}
-            sizes = {name: bound[name] for name in group.symbols if name in bound} | sizes
-        if len(inferred) != len(actual) or [size_of(dim, sizes) for dim in inferred] != actual:
-            return f"{fusion.cut.values[own]!r} was inferred to be {group.types[own]}, but can be {actual}"
-    return ""
-
-
-def _value_fault(fusion: Fusion, results: Outputs, values: Outputs) -> str:
-    """Raises `Mismatch` if a kernel is wrong. Says so if it is right and ONNX Runtime still differs."""
-    group = fusion.cut.group
-    feeds, wanted, got = (
-        {own: source[fusion.cut.values[own]] for own in side}
-        for side, source in ((group.inputs, values), (group.outputs, values), (group.outputs, results))
-    )
-    differing = {own: apart(got[own], wanted[own]) for own in wanted}
-    if not any(mask.any() for mask in differing.values()):
-        return ""
-    place = f"the kernel for {fusion.cut.outputs[0]!r} ({', '.join(node.op for node in group.nodes)})"
-    if not all(array.size for array in feeds.values()):
-        return "on empty tensors, ONNX Runtime's results differ from the kernel's"
-    verifier = Verifier(group.with_shapes([feeds[x].shape for x in group.inputs]), feeds=feeds)
-    if fault := verifier.mismatch(list(got.values())):
-        if not fusion.op:
-            return f"the folded weights lose too many digits: {fault}"
-        raise Mismatch(f"{place} is wrong: {fault}")
-    if fault := verifier.mismatch([np.where(differing[own], wanted[own], got[own]) for own in wanted]):
-        return f"the kernel is exact where ONNX Runtime is not, so results would change: {fault}"
-    return ""
-
-
-def _run_alone(node: NodeProto, values: Outputs, library: Library | None) -> Outputs:
-    """In a model of this one node, without a fallback."""
-    inputs, outputs = (
-        [
-            helper.make_tensor_value_info(v, helper.np_dtype_to_tensor_dtype(values[v].dtype), None)
-            for v in side
-        ]
-        for side in (dict.fromkeys(node.input), node.output)
-    )
-    opsets = [helper.make_opsetid(*opset) for opset in ({node.domain: 1} | {"": 13}).items()]
-    model = helper.make_model(
-        helper.make_graph([node], "alone", inputs, outputs), opset_imports=opsets, ir_version=8
-    )
-    return run(_open(model.SerializeToString(), "none", library), {name: values[name] for name in node.input})
+def _halves(part: range) -> list[range]:
+    return [part[: len(part) // 2], part[len(part) // 2 :]] if len(part) > 1 else []

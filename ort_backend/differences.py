@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -27,22 +28,34 @@ def apart(got: Array, wanted: Array) -> Array:
     """Which elements of two arrays of one shape and type differ by more than rounding."""
     if wanted.dtype.name not in _TOLERANCE:
         return np.asarray(got != wanted)
+    with np.errstate(all="ignore"):
+        return ~np.isclose(got, wanted, *_tolerances(wanted), equal_nan=True)
+
+
+def distance(got: Any, wanted: Any) -> float:
+    """Between two values of one output: the root of the squares of the gaps that are beyond rounding.
+
+    A gap counts in tolerances, so that a mask's huge values hide nothing, and an unequal integer counts 1.
+    """
+    have, want = _arrays(got), _arrays(wanted)
+    if [(a.dtype, a.shape) for a in have] != [(a.dtype, a.shape) for a in want]:
+        return math.inf
+    total = 0.0
+    for a, b in zip(have, want, strict=True):
+        if (mask := apart(a, b)).any() and b.dtype.name in _TOLERANCE:
+            (relative, absolute), exact = _tolerances(b), b[mask].astype(np.float64)
+            with np.errstate(all="ignore"):
+                total += float(np.square((a[mask] - exact) / (absolute + relative * np.abs(exact))).sum())
+        else:
+            total += int(mask.sum())
+    return math.inf if math.isnan(total) else math.sqrt(total)
+
+
+def _tolerances(wanted: Array) -> tuple[float, float]:
     relative, absolute = _TOLERANCE[wanted.dtype.name]
     sizes = np.abs(glance(wanted).astype(np.float64))
     sizes = sizes[(sizes > 0) & (sizes < 1e4)]  # Neither a mask's huge values nor a Relu's zeros are usual.
-    usual = float(np.median(sizes)) if sizes.size else 0
-    with np.errstate(all="ignore"):
-        return ~np.isclose(got, wanted, relative, absolute + relative * usual, equal_nan=True)
-
-
-def differing_output(got: Outputs, wanted: Outputs, names: list[str]) -> str | None:
-    for name in names:
-        have, want = _arrays(got[name]), _arrays(wanted[name])
-        if [(a.dtype, a.shape) for a in have] != [(a.dtype, a.shape) for a in want]:
-            return name
-        if any(apart(a, b).any() for a, b in zip(have, want, strict=True)):
-            return name
-    return None
+    return relative, absolute + relative * (float(np.median(sizes)) if sizes.size else 0)
 
 
 def largest_error(got: Outputs, wanted: Outputs, names: list[str]) -> float:

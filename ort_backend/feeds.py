@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+import math
+from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -39,6 +41,32 @@ _KEEPS_VALUES = frozenset(
 _UNKNOWN_EXTENT = 1
 
 
+class Unchecked(FusemineError):
+    """No result could be compared with this model. The message says why, and names no file."""
+
+
+@dataclass(frozen=True, order=True)
+class Axis:
+    """A free axis of an input."""
+
+    input: str
+    at: int
+    rank: int
+    symbol: str
+
+    @property
+    def place(self) -> str:
+        """Under this name the axis has a size of its own, whatever its symbol's is."""
+        return f"{self.input}[{self.at}]"
+
+    @property
+    def is_last(self) -> bool:
+        return self.at == self.rank - 1
+
+    def size(self, sizes: Sizes) -> int:
+        return sizes.get(self.place, sizes[self.symbol])
+
+
 @dataclass(frozen=True)
 class Input:
     name: str
@@ -48,6 +76,14 @@ class Input:
     """The length of the shortest table that it indexes."""
     given: Array | None = None
 
+    def axis(self, at: int) -> Axis:
+        return Axis(self.name, at, len(self.shape), str(self.shape[at]))
+
+    def extents(self, sizes: Sizes) -> tuple[int, ...]:
+        return tuple(
+            n if isinstance(n, int) else self.axis(at).size(sizes) for at, n in enumerate(self.shape)
+        )
+
 
 @dataclass(frozen=True)
 class Inputs:
@@ -55,33 +91,39 @@ class Inputs:
     sizes: Sizes
     """The size of each symbol: as in the user's arrays, or else as decided for."""
 
+    @property
+    def are_given(self) -> bool:
+        return any(each.given is not None for each in self.inputs)
+
+    @cached_property
+    def axes(self) -> list[Axis]:
+        return [
+            each.axis(at) for each in self.inputs for at, n in enumerate(each.shape) if isinstance(n, str)
+        ]
+
+    @cached_property
+    def long_axes(self) -> list[Axis]:
+        """Those that are no batch."""
+        batches = {axis.symbol for axis in self.axes if "batch" in axis.symbol.lower()}
+        batches = batches or {axis.symbol for axis in self.axes if axis.at == 0 and axis.rank > 1}
+        return [axis for axis in self.axes if axis.symbol not in batches]
+
+    def elements(self, sizes: Sizes) -> int:
+        """Of the largest input."""
+        return max((math.prod(each.extents(sizes)) for each in self.inputs), default=0)
+
     def feeds(self, sizes: Sizes, seed: int = 0) -> Feeds:
         """The user's arrays are cut or repeated to fit `sizes`, which keeps their values valid."""
         random = np.random.default_rng(seed)
-        feeds = {}
-        for each in self.inputs:
-            shape = tuple(sizes[dim] if isinstance(dim, str) else dim for dim in each.shape)
-            feeds[each.name] = (
-                _drawn(each, shape, random) if each.given is None else _fitted(each.given, shape)
-            )
-        return feeds
-
-    def other_sizes(self) -> Iterator[Sizes]:
-        """Second sizes to try, the most telling first. A model may need multiples, or tie two symbols."""
-        odd = {name: size // 2 + 1 if size > 2 else size + 2 for name, size in self.sizes.items()}
-        for changed in (odd, {name: 2 * size for name, size in self.sizes.items()}):
-            yield changed
-            for name, size in changed.items():
-                yield {**self.sizes, name: size}
-
-    def edge_sizes(self) -> Iterator[Sizes]:
-        """Where inferred shapes go wrong: a size of 1 broadcasts, and is shorter than any slice."""
-        yield dict.fromkeys(self.sizes, 1)
-        for name, size in self.sizes.items():
-            yield {**self.sizes, name: 1 if size > 1 else 2}
+        return {
+            each.name: _drawn(each, each.extents(sizes), random)
+            if each.given is None or not each.given.size
+            else _fitted(each.given, each.extents(sizes))
+            for each in self.inputs
+        }
 
 
-def inputs_of(path: Path, model: GraphProto, graph: Graph, given_file: Path | None = None) -> Inputs:
+def inputs_of(model: GraphProto, graph: Graph, given_file: Path | None = None) -> Inputs:
     """`graph` is `model` as imported, and knows the sizes to decide for."""
     given = _read_arrays(given_file, model) if given_file else {}
     defaults = {tensor.name for tensor in model.initializer}
@@ -92,9 +134,7 @@ def inputs_of(path: Path, model: GraphProto, graph: Graph, given_file: Path | No
         if array is None and value.name in defaults:
             continue
         if value.type.tensor_type.elem_type not in DTYPE_NAMES:
-            raise FusemineError(
-                f"{path}: the input {value.name!r} is not a tensor, so fusemine cannot feed it"
-            )
+            raise Unchecked(f"its input {value.name!r} is not a tensor, so fusemine cannot feed it")
         dtype = onnx.helper.tensor_dtype_to_np_dtype(value.type.tensor_type.elem_type)
         shape = _declared_shape(value)
         if given_file:
@@ -180,8 +220,8 @@ def _drawn(each: Input, shape: tuple[int, ...], random: np.random.Generator) -> 
 
 
 def _fitted(array: Array, shape: tuple[int, ...]) -> Array:
-    if array.shape == shape or not array.size:
-        return array if array.shape == shape else np.zeros(shape, array.dtype)
+    if array.shape == shape:
+        return array
     return np.ascontiguousarray(
         array[np.ix_(*(np.arange(n) % old for n, old in zip(shape, array.shape, strict=True)))]
     )

@@ -8,6 +8,8 @@ from dataclasses import dataclass
 from functools import cache, partial
 from pathlib import Path
 
+from onnx import ModelProto
+
 from gpu_profiler.c_compiler import CompileError, Compiler
 from kernelgen.lowering import can_lower
 from kernelgen.nest import Unsupported
@@ -15,13 +17,14 @@ from opgraph.families import connected_parts
 from opgraph.folds import fold_of
 from opgraph.graph import Graph
 from opgraph.group import Group, cut
-from ort_backend.comparison import Compare, Comparison
+from ort_backend.comparison import Candidate, Comparer, Comparison
+from ort_backend.fallbacks import Originals, as_model
 from ort_backend.library import Library, build_library, failing_ops, fused_op
 from ort_backend.new_weights import NewWeights
 from ort_backend.preparing import Prepared
 from ort_backend.publishing import Files
-from ort_backend.rewriting import Fusion, rewritten
-from ort_backend.weights import save_with_weights
+from ort_backend.rewriting import Fusion, first_of_each_op, rewritten
+from ort_backend.weights import gather_weights, save_with_weights
 
 Nodes = tuple[int, ...]
 
@@ -45,7 +48,7 @@ def buildable(group: Group) -> bool:
 def fuse(
     prepared: Prepared,
     plan: Mapping[Nodes, str],
-    compare: Compare,
+    comparer: Comparer,
     compiler: Compiler,
     cache_dir: Path,
     files: Files,
@@ -53,14 +56,15 @@ def fuse(
 ) -> Fused:
     """Writes `files`, whose data file is the prepared one. That stays only if `external`, or over 2 GB.
 
-    `plan` holds each group's rewrite. Raises `Mismatch`, `Crash`, `RuntimeRefusal` or `CompileError`.
+    `plan` holds each group's rewrite. Raises `CompileError`, and what `comparer` does.
     """
     weights = NewWeights(prepared.model, prepared.data)
     fusions, unfused = _fusions(prepared.graph, plan, weights, compiler.lanes)
+    originals = Originals(prepared.model, prepared.graph, prepared.data.parent)
     while True:
-        library, unfit = _built(fusions, compiler, cache_dir)
+        library, unfit = _built(fusions, originals, compiler, cache_dir)
         if not unfit:
-            comparison = compare(fusions, weights.tensors, library)
+            comparison = comparer.compare(Candidate(prepared.graph, fusions, weights.tensors, library))
             if not (unfit := dict(comparison.unfit)):
                 break
         apart: dict[Nodes, str] = {}
@@ -75,12 +79,19 @@ def fuse(
         retried, refused = _fusions(prepared.graph, apart, weights, compiler.lanes)
         fusions = [fusion for at, fusion in enumerate(fusions) if at not in unfit] + retried
         unfused |= refused
-    domain = library.domain if library else ""
-    model = rewritten(prepared.model, prepared.graph, fusions, weights.tensors.values(), domain)
+    model = rewritten(prepared, prepared.graph, fusions, weights.tensors.values(), library)
     if library:
         shutil.copy(library.path, files.library)
     save_with_weights(model, files.model, files.data, external)
-    return Fused(len(fusions), len(model.graph.node), domain or None, unfused, comparison)
+    return Fused(
+        len(fusions), len(model.graph.node), library.domain if library else None, unfused, comparison
+    )
+
+
+def copy_unfused(original: ModelProto, folder: Path, files: Files, external: bool) -> None:
+    """Writes the model of `folder` as it is."""
+    gather_weights(original, folder, files.data)
+    save_with_weights(original, files.model, files.data, external)
 
 
 def _fusions(
@@ -109,14 +120,14 @@ def _fusions(
 
 
 def _built(
-    fusions: Sequence[Fusion], compiler: Compiler, cache_dir: Path
+    fusions: Sequence[Fusion], originals: Originals, compiler: Compiler, cache_dir: Path
 ) -> tuple[Library | None, dict[int, str]]:
     """The library, or else the fusions whose kernels keep it from being built."""
-    ops = list(dict.fromkeys(fusion.op for fusion in fusions if fusion.op))
+    ops = {op: as_model(op, originals.function(op, cut)) for op, cut in first_of_each_op(fusions).items()}
     try:
         return build_library(ops, compiler, cache_dir) if ops else None, {}
     except CompileError:
-        failing = failing_ops(ops, compiler, cache_dir)
+        failing = failing_ops(list(ops), compiler, cache_dir)
         if not failing:
             raise
         return None, {at: failing[f.op] for at, f in enumerate(fusions) if f.op and f.op in failing}

@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Sequence
+import mmap
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from gpu_profiler.c_compiler import CompileError, Compiler, inlined
 from gpu_profiler.work import WORK_A_CYCLE, work_of
 from kernelgen.c_kernel import CKernel, c_kernel, c_source
-from opgraph.dims import Dim, Shape
+from opgraph.dims import Dim, Shape, never_negative
 from opgraph.group import Group, digest
 from opgraph.onnx_types import DTYPE_CODES
-from opgraph.tensors import TensorType
+from opgraph.tensors import DTYPES, TensorType
 
 DOMAIN_PREFIX = "fusemine"
 _HERE = Path(__file__).parent
@@ -30,6 +31,7 @@ class FusedOp:
 class Library:
     path: Path
     domain: str
+    fallbacks: Mapping[FusedOp, bytes]
 
 
 def fused_op(group: Group, lanes: int) -> FusedOp:
@@ -43,14 +45,14 @@ def op_prefix(family: str) -> str:
     return f"Fused{family.title().replace('_', '')}_"
 
 
-def build_library(ops: Collection[FusedOp], compiler: Compiler, cache_dir: Path) -> Library:
-    """Raises `CompileError`."""
-    ordered = sorted(ops, key=lambda op: op.name)
+def build_library(fallbacks: Mapping[FusedOp, bytes], compiler: Compiler, cache_dir: Path) -> Library:
+    """Each op comes with the ONNX model that runs where its kernel cannot. Raises `CompileError`."""
+    ordered = sorted(fallbacks, key=lambda op: op.name)
     runtime = inlined(_HERE / "runtime.c")
-    domain = f"{DOMAIN_PREFIX}.{digest([[op.name for op in ordered], runtime])}"
+    domain = f"{DOMAIN_PREFIX}.{digest([[(op.name, fallbacks[op].hex()) for op in ordered], runtime])}"
     sources = [c_source(batch, compiler.lanes) for batch in _batches(ordered)]
-    table = _table(ordered, domain, compiler)
-    return Library(compiler.build([*sources, table], cache_dir, baseline=[runtime]), domain)
+    table = _table({op: fallbacks[op] for op in ordered}, domain, compiler)
+    return Library(compiler.build([*sources, table], cache_dir, baseline=[runtime]), domain, fallbacks)
 
 
 def failing_ops(ops: Sequence[FusedOp], compiler: Compiler, cache_dir: Path) -> dict[FusedOp, str]:
@@ -66,7 +68,10 @@ def failing_ops(ops: Sequence[FusedOp], compiler: Compiler, cache_dir: Path) -> 
 
 
 def is_kernel_library(path: Path) -> bool:
-    return path.is_file() and b"FUSEMINE_TRACE" in path.read_bytes()
+    if not path.is_file() or not path.stat().st_size:
+        return False
+    with path.open("rb") as file, mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as content:
+        return content[:4] == b"\x7fELF" and content.find(b"fusemine: %s runs as a kernel") >= 0
 
 
 def _batches(ops: Sequence[FusedOp]) -> list[list[CKernel]]:
@@ -76,11 +81,11 @@ def _batches(ops: Sequence[FusedOp]) -> list[list[CKernel]]:
     return [kernels[at::count] for at in range(count)]
 
 
-def _table(ops: Sequence[FusedOp], domain: str, compiler: Compiler) -> str:
+def _table(ops: Mapping[FusedOp, bytes], domain: str, compiler: Compiler) -> str:
     macros = " ".join(sorted(filter(str.isupper, compiler.macros)))
     return "\n".join([
         inlined(_HERE / "op_table.h"),
-        *map(_declarations, ops),
+        *(_declarations(op, fallback) for op, fallback in ops.items()),
         f'const char fusemine_domain[] = "{domain}";',
         f'const char fusemine_compiler_macros[] = " {macros} ";',
         f"const size_t fusemine_op_count = {len(ops)};",
@@ -90,17 +95,21 @@ def _table(ops: Sequence[FusedOp], domain: str, compiler: Compiler) -> str:
     ])  # fmt: skip
 
 
-def _declarations(op: FusedOp) -> str:
+def _declarations(op: FusedOp, fallback: bytes) -> str:
     group = op.group
     packed = {x: replace(group.types[x], shape=p.packed_shape) for x, p in op.kernel.packings.items()}
     taken = {**group.types, **packed}
+    names = _listed(f'"{name}"' for name in (*group.inputs, *group.outputs))
     return "\n".join([
         f"int {op.kernel.name}(void *const *, const int64_t *, int64_t, int64_t);",
         f"static int64_t measure_{op.name}(const int64_t *sizes, int64_t *extents) {{",
         *(f"    const int64_t {name} = sizes[{at}];" for at, name in enumerate(group.symbols)),
+        *(f"    if ({condition}) return -1;" for condition in _left_to_fallback(group)),
         *(f"    extents[{at}] = {dim};" for at, dim in enumerate(_output_extents(group))),
         f"    return ({work_of(group)}) / {WORK_A_CYCLE};",
         "}",
+        f"static const char *const names_{op.name}[] = {{{names}}};",
+        f"static const unsigned char fallback_{op.name}[] = {{{_listed(fallback)}}};",
         f"static const Tensor tensors_{op.name}[] = {{",
         *(_tensor(taken[x], _input_extents(group, taken[x].shape)) for x in group.inputs),
         *(_tensor(group.types[v], "NULL") for v in group.outputs),
@@ -111,11 +120,24 @@ def _declarations(op: FusedOp) -> str:
 def _row(op: FusedOp) -> str:
     group = op.group
     counts = map(len, (group.inputs, group.outputs, group.symbols, _output_extents(group)))
-    return f'    {{"{op.name}", {op.kernel.name}, measure_{op.name}, {_listed(counts)}, tensors_{op.name}}},'
+    tables = [f"{table}_{op.name}" for table in ("tensors", "names", "fallback", "sizeof fallback")]
+    return f'    {{"{op.name}", {op.kernel.name}, measure_{op.name}, {_listed([*counts, *tables])}}},'
+
+
+def _left_to_fallback(group: Group) -> list[str]:
+    """Conditions on the sizes. What a mean, a reshape or a window makes of nothing, the runtime says."""
+    conditions = [
+        f"{dim} < 0" for tensor in group.types.values() for dim in tensor.shape if not never_negative(dim)
+    ]
+    for node in (node for node in group.nodes if node.kind not in ("pointwise", "layout")):
+        shapes = (group.types[value].shape for value in (*node.inputs, *node.outputs) if value)
+        conditions += (f"{dim} == 0" for shape in shapes for dim in shape if not isinstance(dim, int))
+    return sorted(set(conditions))
 
 
 def _tensor(tensor: TensorType, extents: str) -> str:
-    return f"    {{{int(DTYPE_CODES[tensor.dtype])}, {len(tensor.shape)}, {extents}}},"
+    fields = [int(DTYPE_CODES[tensor.dtype]), DTYPES[tensor.dtype].itemsize, len(tensor.shape), extents]
+    return f"    {{{_listed(fields)}}},"
 
 
 def _input_extents(group: Group, shape: Shape) -> str:

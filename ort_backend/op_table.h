@@ -10,19 +10,25 @@
 
 typedef struct {
     int element_type; /* as ONNX numbers them */
-    size_t rank;
+    size_t element_bytes, rank;
     const int64_t *extents; /* inputs only */
 } Tensor;
 
 typedef struct {
     const char *name;
     int (*kernel)(void *const *buffers, const int64_t *sizes, int64_t part, int64_t parts);
-    /* Writes the extents of all outputs, end to end, and returns a rough count of cycles. */
+    /* Writes the extents of all outputs, end to end, and returns a rough count of cycles.
+     * That is negative at sizes that the kernel leaves to the fallback. */
     int64_t (*measure)(const int64_t *sizes, int64_t *extents);
     size_t inputs, outputs, sizes, output_extents;
     const Tensor *tensors; /* the inputs, then the outputs */
+    const char *const *names; /* of those tensors in the fallback */
+    const unsigned char *fallback; /* an ONNX model of the ops that the kernel replaces */
+    size_t fallback_bytes;
 } FusedOp;
 
 extern const char fusemine_domain[];
 extern const FusedOp fusemine_ops[];
 extern const size_t fusemine_op_count;
+
+#pragma GCC visibility pop

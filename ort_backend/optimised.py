@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import hashlib
-import tempfile
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -19,6 +18,7 @@ from opgraph.graph import Graph
 from opgraph.model_files import read_model, summary
 from opgraph.onnx_in import import_model
 from opgraph.protos import nested_nodes, refill, subgraphs
+from opgraph.scratch import scratch_folder
 from ort_backend.optimiser import Room, is_utf8, runtime_graph
 from ort_backend.protos import names_read, needed_nodes
 from ort_backend.room import check_weights, room_to_load
@@ -44,10 +44,10 @@ def optimised_structure(path: Path, cache_dir: Path) -> Path:
         return cached
     room = room_to_load(path, original)
     cached.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=cached.parent) as scratch:
-        source = loadable(path, original, Path(scratch), zeros)
-        structure = Path(scratch, "structure.onnx")
-        onnx.save(optimise(path, source, original, "all", Path(scratch), room), structure)
+    with scratch_folder(cache_dir) as scratch:
+        source = loadable(path, original, scratch, zeros)
+        structure = scratch / "structure.onnx"
+        onnx.save(optimise(path, source, original, "all", scratch, room), structure)
         publish(structure, cached)
     return cached
 

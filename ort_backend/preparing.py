@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -17,7 +16,8 @@ from opgraph.graph import Graph
 from opgraph.model_files import model_of, naming
 from opgraph.onnx_in import import_model
 from opgraph.protos import all_nodes
-from ort_backend.feeds import Inputs, inputs_of
+from opgraph.scratch import scratch_folder
+from ort_backend.feeds import Inputs, Sizes, inputs_of
 from ort_backend.optimised import loadable, optimise
 from ort_backend.optimiser import Room, runtime_graph, try_loading
 from ort_backend.protos import drop_unneeded
@@ -28,6 +28,7 @@ from ort_backend.weights import absent_files, gather_weights, zeros
 
 @dataclass(frozen=True)
 class Prepared:
+    path: Path
     source: Path
     """The original, as a file that ONNX Runtime loads."""
     level: Level
@@ -39,7 +40,19 @@ class Prepared:
     dims: Mapping[str, int]
     defaulted: Mapping[str, int]
     """The size to decide for of each of the inputs' symbols, and those that are defaults."""
+    free: tuple[str, ...]
+    """The symbols whose size the user did not give."""
     inputs: Inputs
+    room: Room
+
+    def at(self, sizes: Sizes) -> Prepared:
+        """To be decided for other sizes of its free symbols."""
+        editable = model_of(self.model, self.data.parent)
+        imported = import_model(editable, sizes, symbolic=True, nchwc_block=nchwc_block())
+        graph = _to_fuse(self.path, imported.graph, self.model, self.data, self.level, self.room)
+        return replace(
+            self, graph=graph, dims=imported.dims, defaulted={name: sizes[name] for name in self.defaulted}
+        )
 
 
 @contextmanager
@@ -55,8 +68,7 @@ def prepared_model(
             f"{path}: it is already laid out for one kind of CPU; start from the original model"
         )
     room = room_to_load(path, original) if inputs else room_to_run(path, original, dims)
-    with tempfile.TemporaryDirectory(dir=data.parent) as folder:
-        scratch = Path(folder)
+    with scratch_folder(data.parent) as scratch:
         source = loadable(path, original, scratch, zeros)
         if level == "none":
             try_loading(path, source, level, room)
@@ -68,24 +80,27 @@ def prepared_model(
         model = ir.to_proto(editable)
         drop_unneeded(model.graph)
         gather_weights(model, weights_folder, data)
-        graph = imported.graph
-        if level == "portable":
-            graph = _sparing_layouts(path, graph, model, data, room)
-        feeds = inputs_of(path, model.graph, graph, inputs)
+        graph = _to_fuse(path, imported.graph, model, data, level, room)
+        feeds = inputs_of(model.graph, graph, inputs)
         if inputs:
             room_to_run(path, original, feeds.sizes)
-        yield Prepared(source, level, model, data, graph, imported.dims, imported.defaulted, feeds)
+        free = tuple(name for name in feeds.sizes if name not in dims)
+        yield Prepared(
+            path, source, level, model, data, graph, imported.dims, imported.defaulted, free, feeds, room
+        )
 
 
-def _sparing_layouts(path: Path, graph: Graph, model: ModelProto, data: Path, room: Room) -> Graph:
-    """Makes opaque what ONNX Runtime will move into its blocked layout when it loads the model.
+def _to_fuse(path: Path, graph: Graph, model: ModelProto, data: Path, level: Level, room: Room) -> Graph:
+    """Makes opaque what ONNX Runtime will move into its blocked layout when it loads a portable model.
 
     A kernel there would force the tensors out of that layout and back, which costs more than it saves.
     """
-    with tempfile.TemporaryDirectory(dir=data.parent) as scratch:
+    if level != "portable":
+        return graph
+    with scratch_folder(data.parent) as scratch:
         trial = data.with_name(f"{data.name}.trial")
         onnx.save(model, trial, format="protobuf")
-        loaded = runtime_graph(path, trial, "all", Path(scratch), room)
+        loaded = runtime_graph(path, trial, "all", scratch, room)
     kept = {(node.op_type, name) for node in loaded.graph.node for name in node.output}
     moved = {name for node in model.graph.node for name in node.output if (node.op_type, name) not in kept}
     reason = "ONNX Runtime changes it when it loads a portable model"

@@ -2,14 +2,21 @@
 
 from __future__ import annotations
 
-import tempfile
+import os
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from opgraph.atomic_files import restrict
 from opgraph.errors import FusemineError
-from ort_backend.library import is_kernel_library
+from opgraph.external_data import data_files
+from opgraph.model_files import parsed_model
+from opgraph.scratch import scratch_folder
+from ort_backend.library import DOMAIN_PREFIX, is_kernel_library
+
+_DATA_MARK = b"\nweights written by fusemine\n"
+"""Ends a data file. A model names the bytes that it reads, and never these."""
 
 
 @dataclass(frozen=True)
@@ -26,6 +33,26 @@ class Files:
 
     def __iter__(self) -> Iterator[Path]:
         return iter((self.model, self.library, self.data))
+
+    def require_free(self, file: Path) -> None:
+        """The user names only the model, so a file beside it is replaced only if fusemine wrote it."""
+        is_ours = is_kernel_library if file == self.library else self._is_our_data
+        if file != self.model and os.path.lexists(file) and not is_ours(file):
+            raise FusemineError(
+                f"{file}: {self.model.name} needs this name, and fusemine did not write the file that has "
+                "it; choose another output, or move that file"
+            )
+
+    def _is_our_data(self, file: Path) -> bool:
+        with suppress(OSError), file.open("rb") as data:
+            data.seek(-len(_DATA_MARK), os.SEEK_END)
+            if data.read() == _DATA_MARK:
+                return True
+        with suppress(FusemineError):
+            model = parsed_model(self.model)
+            has_kernels = any(opset.domain.startswith(f"{DOMAIN_PREFIX}.") for opset in model.opset_import)
+            return has_kernels and file in data_files(model, file.parent)
+        return False
 
 
 def check_destination(files: Files, inputs: Sequence[Path]) -> None:
@@ -45,17 +72,27 @@ def check_destination(files: Files, inputs: Sequence[Path]) -> None:
 
 
 @contextmanager
-def staging(files: Files) -> Iterator[Files]:
-    """Yields where to write the files. They move into place unless the block raises."""
-    try:
-        scratch = tempfile.TemporaryDirectory(prefix=".fusemine-", dir=files.model.parent)
-    except OSError as error:
-        raise FusemineError(f"{files.model}: cannot write there: {error.strerror}") from error
-    with scratch as folder:
-        staged, earlier = (Files(Path(folder, side, files.model.name)) for side in ("new", "old"))
+def staging(files: Files, sources: Sequence[Path] = ()) -> Iterator[Files]:
+    """Yields where to write the files. They move into place unless the block raises.
+
+    None of them is then more readable than `sources`, or than the files that they replace.
+    """
+    with ExitStack() as stack:
+        try:
+            folder = stack.enter_context(scratch_folder(files.model.parent))
+        except OSError as error:
+            raise FusemineError(f"{files.model}: cannot write there: {error.strerror}") from error
+        staged, earlier = (Files(folder / side / files.model.name) for side in ("new", "old"))
         staged.model.parent.mkdir()
         earlier.model.parent.mkdir()
         yield staged
+        if staged.data.exists():
+            with staged.data.open("ab") as data:
+                data.write(_DATA_MARK)
+        for new, file in zip(staged, files, strict=True):
+            if new.exists():
+                files.require_free(file)
+                restrict(new, [*sources, files.model, file])
         _publish(staged, files, earlier)
 
 

@@ -2,30 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any
 
-import numpy as np
-from onnx import FunctionProto, ModelProto, NodeProto, TensorProto, ValueInfoProto, helper, numpy_helper
+from onnx import ModelProto, NodeProto, TensorProto, ValueInfoProto, helper
 
-from kernelgen.packing import Packing
 from opgraph.graph import Graph
 from opgraph.group import Cut
 from opgraph.onnx_types import DTYPE_CODES
 from opgraph.protos import all_nodes, refill
 from opgraph.tensors import TensorType
 from ort_backend.block_check import block_check
-from ort_backend.library import DOMAIN_PREFIX, FusedOp
+from ort_backend.fallbacks import FIRST_IR_WITH_FUNCTIONS, Originals
+from ort_backend.library import DOMAIN_PREFIX, FusedOp, Library
+from ort_backend.preparing import Prepared
 from ort_backend.protos import drop_unneeded
 from ort_backend.sessions import NCHWC_DOMAIN, nchwc_block
-
-_FIRST_IR_WITH_FUNCTIONS = 8
-_FIRST_OPSET_WITH_SLICE_INPUTS = 10
-_SPELLED_DEFAULTS = {
-    op: {"axis": -1, "stash_type": 1} for op in ("LayerNormalization", "SimplifiedLayerNormalization")
-}
-"""Inside a function, ONNX Runtime crashes on its own versions of these ops if an attribute is left out."""
 
 
 @dataclass(frozen=True)
@@ -55,17 +47,27 @@ def replacing_nodes(source: ModelProto, fusions: Sequence[Fusion], domain: str) 
     return nodes
 
 
+def first_of_each_op(fusions: Sequence[Fusion]) -> dict[FusedOp, Cut]:
+    """Equal groups share one op, whose fallback copies the first of them."""
+    return {fusion.op: fusion.cut for fusion in reversed(fusions) if fusion.op}
+
+
 def rewritten(
-    source: ModelProto, graph: Graph, fusions: Sequence[Fusion], weights: Iterable[TensorProto], domain: str
+    prepared: Prepared,
+    graph: Graph,
+    fusions: Sequence[Fusion],
+    weights: Iterable[TensorProto],
+    library: Library | None,
 ) -> ModelProto:
-    """`graph` is `source` as imported, and `weights` are the new ones."""
+    """`graph` is the model as imported, and `weights` are the new ones."""
+    source, domain = prepared.model, library.domain if library else ""
     model = ModelProto()
     model.CopyFrom(source)
     model.graph.initializer.extend(weights)
-    first_of_op = {fusion.op: fusion.cut for fusion in reversed(fusions) if fusion.op}
+    first_of_op = first_of_each_op(fusions)
     if first_of_op:
-        model.ir_version = max(model.ir_version, _FIRST_IR_WITH_FUNCTIONS)
-    originals = _Originals(source, graph)
+        model.ir_version = max(model.ir_version, FIRST_IR_WITH_FUNCTIONS)
+    originals = Originals(source, graph, prepared.data.parent)
     for op in sorted(first_of_op, key=lambda op: op.name):
         model.functions.append(originals.function(op, first_of_op[op], domain))
     typed = {value.name for value in (*model.graph.value_info, *model.graph.output)}
@@ -97,80 +99,3 @@ def _value_info(name: str, tensor: TensorType) -> ValueInfoProto:
     """Run-time extents get no names: ONNX Runtime would take equal names as leave to share a buffer."""
     shape = [dim if isinstance(dim, int) else None for dim in tensor.shape]
     return helper.make_tensor_value_info(name, DTYPE_CODES[tensor.dtype], shape)
-
-
-def _unpacking(name: str, packing: Packing, opset: int) -> list[NodeProto]:
-    """Nodes that give a packed weight back. ONNX Runtime folds them into a constant as it loads the model."""
-    nodes: list[NodeProto] = []
-
-    def constant(values: Sequence[int]) -> str:
-        tensor = numpy_helper.from_array(np.array(values, np.int64))
-        nodes.append(helper.make_node("Constant", [], [f"{name}_k{len(nodes)}"], value=tensor))
-        return str(nodes[-1].output[0])
-
-    value = name
-    for at, step in enumerate(packing.undoing):
-        starts, result = [0] * len(step.values), f"{name}_step{at}"
-        if step.op == "transpose":
-            node = helper.make_node("Transpose", [value], [result], perm=step.values)
-        elif step.op == "reshape":
-            node = helper.make_node("Reshape", [value, constant(step.values)], [result])
-        elif opset < _FIRST_OPSET_WITH_SLICE_INPUTS:
-            node = helper.make_node("Slice", [value], [result], starts=starts, ends=step.values)
-        else:
-            node = helper.make_node("Slice", [value, constant(starts), constant(step.values)], [result])
-        nodes.append(node)
-        value = result
-    return nodes or [helper.make_node("Identity", [name], [f"{name}_step0"])]
-
-
-class _Originals:
-    """Copies a group's nodes as the model spells them, so that a fallback does what the model did."""
-
-    def __init__(self, model: ModelProto, graph: Graph) -> None:
-        self._graph = graph
-        self._opsets = model.opset_import
-        self._producers = {name: node for node in model.graph.node for name in node.output}
-        self._initializers = {tensor.name: tensor for tensor in model.graph.initializer}
-
-    def function(self, op: FusedOp, cut: Cut, domain: str) -> FunctionProto:
-        """Its values are renamed, and all that the kernel does not take as an input is made inside."""
-        group = cut.group
-        own = {value: name for name, value in cut.values.items() if name not in group.literals}
-        names = {"": ""} | dict(zip(cut.inputs, group.inputs, strict=True))
-        version = max(opset.version for opset in self._opsets if opset.domain in ("", "ai.onnx"))
-        body: list[NodeProto] = []
-        for name, packing in op.kernel.packings.items():
-            body += _unpacking(name, packing, version)
-            names[cut.values[name]] = body[-1].output[0]
-        for at in cut.nodes:
-            self._copy(self._producers[self._graph.nodes[at].outputs[0]], own, names, body)
-        domains = {"", "ai.onnx", *(node.domain for node in body)}
-        opsets = sorted((o for o in self._opsets if o.domain in domains), key=lambda opset: opset.domain)
-        return helper.make_function(domain, op.name, group.inputs, group.outputs, body, opsets)
-
-    def _copy(
-        self, node: NodeProto, own: Mapping[str, str], names: dict[str, str], body: list[NodeProto]
-    ) -> None:
-        for value in node.input:
-            if value in names:
-                continue
-            if (tensor := self._constant(value)) is not None:
-                names[value] = f"k{len(names)}"
-                body.append(helper.make_node("Constant", [], [names[value]], value=tensor))
-            else:
-                self._copy(self._producers[value], own, names, body)
-        for value in node.output:
-            names.setdefault(value, own.get(value, f"k{len(names)}"))
-        inputs, outputs = ([names[value] for value in side] for side in (node.input, node.output))
-        given = {attr.name for attr in node.attribute}
-        defaults: dict[str, Any] = {
-            k: v for k, v in _SPELLED_DEFAULTS.get(node.op_type, {}).items() if k not in given
-        }
-        body.append(helper.make_node(node.op_type, inputs, outputs, domain=node.domain, **defaults))
-        body[-1].attribute.extend(node.attribute)
-
-    def _constant(self, value: str) -> TensorProto | None:
-        if value in self._graph.literals:
-            return numpy_helper.from_array(self._graph.literals[value])
-        return self._initializers.get(value)

@@ -2,6 +2,7 @@
  *
  * This file is compiled for the baseline instruction set, so that it can refuse any CPU politely.
  */
+#define _GNU_SOURCE
 #include <pthread.h>
 #include <stdarg.h>
 #include <stdatomic.h>
@@ -12,6 +13,8 @@
 #include "../gpu_profiler/ort_values.h"
 #include "cpu_features.h"
 #include "op_table.h"
+#include "fallback.h"
+#include "reloading.h"
 
 enum {
     /* Handing work to another thread costs about a tenth of this. */
@@ -36,6 +39,7 @@ typedef struct {
     const FusedOp *op;
     atomic_uint shared_calls;
     atomic_long threads; /* the most that have worked on one call */
+    Fallback fallback;
 } Instance;
 
 typedef struct {
@@ -58,28 +62,20 @@ static OrtStatus *error(int code, const char *format, ...) {
 
 /* Checks an input against the table, and notes the run-time sizes that it is the first to give. */
 static OrtStatus *take_input(const FusedOp *op, const OrtKernelContext *context, size_t input, void **buffer,
-                             int64_t *sizes) {
+                             int64_t *sizes, int *fits) {
     const Tensor *wanted = &op->tensors[input];
     int64_t room[wanted->rank + 1];
     Input given;
     TRY(read_input(context, input, room, wanted->rank, &given));
-    if (given.element_type != wanted->element_type || given.rank != wanted->rank)
-        return error(ORT_INVALID_ARGUMENT,
-                     "fusemine: input %zu has element type %d and rank %zu, but the kernel takes %d and %zu",
-                     input, given.element_type, given.rank, wanted->element_type, wanted->rank);
-    const int64_t *extents = given.extents;
     *buffer = given.data;
-    for (size_t axis = 0; axis < given.rank; axis++) {
+    *fits = given.element_type == wanted->element_type && given.rank == wanted->rank;
+    for (size_t axis = 0; *fits && axis < given.rank; axis++) {
         int64_t extent = wanted->extents[axis];
         if (extent < 0) {
             int64_t *size = &sizes[SIZE(extent)]; /* SIZE is its own inverse */
-            extent = *size = *size < 0 ? extents[axis] : *size;
+            extent = *size = *size < 0 ? given.extents[axis] : *size;
         }
-        if (extents[axis] != extent)
-            return error(ORT_INVALID_ARGUMENT,
-                         "fusemine: input %zu has extent %lld on axis %zu, but the kernel needs %lld there. "
-                         "For such shapes, run the model without its kernel library.",
-                         input, (long long)extents[axis], axis, (long long)extent);
+        *fits = given.extents[axis] == extent;
     }
     return NULL;
 }
@@ -90,11 +86,7 @@ static OrtStatus *make_outputs(const FusedOp *op, OrtKernelContext *context, con
     for (size_t output = 0; output < op->outputs; output++) {
         size_t rank = op->tensors[op->inputs + output].rank;
         int empty = 0;
-        for (size_t axis = 0; axis < rank; axis++) {
-            if (extents[axis] < 0)
-                return error(ORT_INVALID_ARGUMENT, "fusemine: the inputs are too small for output %zu", output);
-            empty |= extents[axis] == 0;
-        }
+        for (size_t axis = 0; axis < rank; axis++) empty |= extents[axis] == 0;
         TRY(make_output(context, output, extents, rank, &buffers[output]));
         *all_empty &= empty;
         extents += rank;
@@ -145,10 +137,11 @@ static OrtStatus *compute(void *kernel, OrtKernelContext *context) {
     const FusedOp *op = instance->op;
     void *buffers[op->inputs + op->outputs];
     int64_t sizes[op->sizes + 1], extents[op->output_extents + 1];
-    int all_empty;
+    int all_empty, fits = 1;
     for (size_t at = 0; at < op->sizes; at++) sizes[at] = -1;
-    for (size_t at = 0; at < op->inputs; at++) TRY(take_input(op, context, at, &buffers[at], sizes));
-    int64_t cycles = op->measure(sizes, extents);
+    for (size_t at = 0; fits && at < op->inputs; at++) TRY(take_input(op, context, at, &buffers[at], sizes, &fits));
+    int64_t cycles = fits ? op->measure(sizes, extents) : -1;
+    if (cycles < 0) return run_fallback(&instance->fallback, op, context);
     TRY(make_outputs(op, context, extents, buffers + op->inputs, &all_empty));
     pthread_t workers[MAX_PARTS];
     Job job = {op, buffers, sizes, 1, workers, 0};
@@ -162,8 +155,14 @@ static OrtStatus *create(const OrtCustomOp *self, const OrtApi *api, const OrtKe
     if (!instance) return error(ORT_FAIL, "fusemine: out of memory");
     instance->op = op_of(self);
     instance->threads = 1;
+    pthread_mutex_init(&instance->fallback.lock, NULL);
     if (getenv("FUSEMINE_TRACE")) fprintf(stderr, "fusemine: %s runs as a kernel\n", instance->op->name);
     return NULL;
+}
+
+static void destroy(void *kernel) {
+    close_fallback(&((Instance *)kernel)->fallback);
+    free(kernel);
 }
 
 static const char *name(const OrtCustomOp *self) { return op_of(self)->name; }
@@ -182,7 +181,7 @@ static const OrtCustomOp CALLBACKS = {
     .GetInputTypeCount = input_count,
     .GetOutputType = output_type,
     .GetOutputTypeCount = output_count,
-    .KernelDestroy = free,
+    .KernelDestroy = destroy,
     .GetInputCharacteristic = the_default,
     .GetOutputCharacteristic = the_default,
     .GetInputMemoryType = the_default,
@@ -210,9 +209,7 @@ static OrtStatus *make_domain(void) {
     return NULL;
 }
 
-__attribute__((visibility("default"))) OrtStatus *RegisterCustomOps(OrtSessionOptions *options,
-                                                                    const OrtApiBase *base) {
-    TRY(open_api(base));
+static OrtStatus *register_ops(OrtSessionOptions *options) {
     const char *lacking = lacking_cpu_feature();
     if (lacking)
         return error(ORT_FAIL,
@@ -230,4 +227,12 @@ __attribute__((visibility("default"))) OrtStatus *RegisterCustomOps(OrtSessionOp
     TRY(unmade);
     TRY(ort->AddCustomOpDomain(options, domain));
     return ort->AddSessionConfigEntry(options, fusemine_domain, "loaded");
+}
+
+__attribute__((visibility("default"))) OrtStatus *RegisterCustomOps(OrtSessionOptions *options,
+                                                                    const OrtApiBase *base) {
+    TRY(open_api(base));
+    int is_replaced;
+    TRY(register_successors(options, base, &is_replaced));
+    return is_replaced ? NULL : register_ops(options);
 }

@@ -36,6 +36,10 @@ class RuntimeRefusal(FusemineError):
     """ONNX Runtime could not load or run a model. The message is its own, and names no file."""
 
 
+class Endless(RuntimeRefusal):
+    """A run was stopped at its limit."""
+
+
 def session_options(level: Level = "all", threads: int = 1, library: Path | None = None) -> Any:
     options = ort.SessionOptions()
     options.graph_optimization_level = _LEVELS[level]
@@ -69,7 +73,7 @@ def run(session: Any, feeds: Feeds, limit_s: float | None = None) -> dict[str, A
         results = session.run(None, dict(feeds), quiet)
     except Exception as error:
         if quiet.terminate:
-            raise RuntimeRefusal(f"it had not finished after {limit_s} s; a Loop may be endless") from error
+            raise Endless(f"it had not finished after {limit_s} s; a Loop may be endless") from error
         raise RuntimeRefusal(" ".join(str(error).split())) from error
     finally:
         if alarm:

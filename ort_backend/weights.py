@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 import os
-import tempfile
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from itertools import islice
@@ -27,6 +26,7 @@ from opgraph.external_data import (
     size_bytes,
 )
 from opgraph.protos import all_nodes, all_tensors
+from opgraph.scratch import scratch_folder
 from opgraph.tensors import Array
 from ort_backend.embedding import write_embedded
 from ort_backend.optimiser import SMALL_TENSOR_BYTES
@@ -92,9 +92,9 @@ def save_with_weights(model: ModelProto, path: Path, data: Path, external: bool)
         data.unlink()
         return
     if data_files(model, data.parent) != [data]:
-        with tempfile.TemporaryDirectory(dir=data.parent) as scratch:
-            gather_weights(model, data.parent, Path(scratch, data.name))
-            Path(scratch, data.name).replace(data)
+        with scratch_folder(data.parent) as scratch:
+            gather_weights(model, data.parent, scratch / data.name)
+            (scratch / data.name).replace(data)
     onnx.save(model, path, format="protobuf")
 
 

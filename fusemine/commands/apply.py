@@ -73,6 +73,11 @@ def choose_rules(
 def _report(applied: Applied) -> None:
     for note in applied.notes:
         console.note(note)
+    if not applied.compared_at:
+        console.say(
+            f"Fused nothing. Wrote {applied.model}, which has the original's ops and needs no library."
+        )
+        return
     fused = console.count(applied.groups, "group")
     console.say(f"Fused {fused}: {applied.nodes_before:,} nodes became {applied.nodes_after:,}.")
     sizes = " and at ".join(map(console.format_sizes, applied.compared_at)) or "its fixed sizes"

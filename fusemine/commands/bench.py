@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import tempfile
-from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -11,6 +9,7 @@ import typer
 from fusemine import console, options
 from fusemine.commands.apply import FuseAll, InputsFile, NoStarter, Portable, Raw, RulesFile, choose_rules
 from fusemine.workspace import Workspace
+from opgraph.scratch import scratch_folder
 
 if TYPE_CHECKING:
     from ort_backend.benching import Side
@@ -43,18 +42,20 @@ def bench(
 
     dims = options.parse_dims(dim)
     chosen, description = choose_rules(workspace, rules, no_starter, fuse_all)
-    with tempfile.TemporaryDirectory(prefix="fusemine-") as folder:
-        source, is_drawn = with_weights(model, Path(folder), seed)
+    with scratch_folder() as folder:
+        source, is_drawn = with_weights(model, folder, seed)
         if is_drawn:
             console.say(f"{model} has no weights, so both sides get the same seeded ones.")
         try:
-            output = Path(folder, f"{source.stem}.fused.onnx")
+            output = folder / f"{source.stem}.fused.onnx"
             applied = apply_rules(source, output, chosen, workspace, dims, raw, portable, inputs)
         except FusemineError as error:
             raise FusemineError(str(error).replace(str(source), str(model))) from error
         for note in applied.notes:
             console.note(note)
-        feeds = seeded_feeds(source, dims, inputs, seed)
+        if not applied.compared_at:
+            raise FusemineError(f"{model}: cannot be timed, since it could not be run")
+        feeds = seeded_feeds(source, applied.compared_at[0], inputs, seed)
         baseline, fused = (
             Side(source, None, feeds, threads),
             Side(applied.model, applied.library, feeds, threads),
@@ -64,7 +65,7 @@ def bench(
         except RuntimeRefusal as error:
             advice = "" if inputs else ". Give real inputs with --inputs"
             raise FusemineError(f"{model}: ONNX Runtime cannot run it: {error}{advice}") from error
-        device = open_device("cpu", threads, 0, Path(folder)).info.name
+        device = open_device("cpu", threads, 0, folder).info.name
         result = {"rules": description, "groups": applied.groups, "device": device, "threads": threads}
         result |= _measured(baseline, fused, seconds) | {"max_error": error_found}
     _report(result)

@@ -58,7 +58,7 @@ def with_weights(path, drawn=True):
             model, path.parent, Path(folder, "weights"), drawn_by_use(model, 0) if drawn else zeros
         )
         onnx.load_external_data_for_model(model, folder)
-    inputs = inputs_of(path, model.graph, graph_of(onnx.load(path, load_external_data=False)))
+    inputs = inputs_of(model.graph, graph_of(onnx.load(path, load_external_data=False)))
     return model, inputs.feeds(inputs.sizes)
 
 
