@@ -51,8 +51,8 @@ def judge(learned: Learned, split: Split, mining: Mining) -> Judgement:
     }
     every = pd.concat([split.training, split.held_out, split.reserved])
     every_step, every_whole = decisions(every), against_plans(every, learned.topics, learned.planned)
-    merges = _hits(learned.rules, mining.merges)
-    takeovers = _hits(learned.rules, mining.takeovers)
+    merges = hits_of(learned.rules, mining.merges)
+    takeovers = hits_of(learned.rules, mining.takeovers)
     candidates = []
     for rule in learned.rules:
         kind = kind_of(rule)
@@ -82,7 +82,7 @@ def judge(learned: Learned, split: Split, mining: Mining) -> Judgement:
                 models=tuple(sorted({o.model for hit in hits[rule.id].values() for o in hit.origins})),
             )
         )
-    candidates.sort(key=lambda c: (-c.coverage * min((c.speedup or 1) - 1, 1), -c.rule.priority))
+    candidates.sort(key=lambda c: (-(c.coverage or 0) * min((c.speedup or 1) - 1, 1), -c.rule.priority))
     covered = {key: hit for hits in merges.values() for key, hit in hits.items()}
     matched = {key for rule in learned.rules for key in _matching(rule, steps["held_out"]).index}
     taken = steps["held_out"].loc[sorted(matched)]
@@ -116,7 +116,7 @@ def _op_by_op(table: pd.DataFrame) -> pd.DataFrame:
     return table[table["launches_saved"] == table["ops"] - 1]
 
 
-def _hits(rules: Sequence[Rule], samples: Sequence[Mined]) -> Mapping[str, Mapping[str, Mined]]:
+def hits_of(rules: Sequence[Rule], samples: Sequence[Mined]) -> Mapping[str, Mapping[str, Mined]]:
     """By rule id, and then by sample key, the mined samples that each rule matches."""
     by_topic: defaultdict[Topic, list[tuple[Mined, Features]]] = defaultdict(list)
     for mined in samples:

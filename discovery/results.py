@@ -56,8 +56,11 @@ class Candidate:
     worst_speedup: float | None
     peak_memory: float | None
     """The geometric mean of the fused side's peak memory over the unfused side's."""
-    coverage: float
-    """The share of the mined merges that the rule matches; for a takeover rule, of the mined ops."""
+    coverage: float | None
+    """The share of the mined merges that the rule matches; for a takeover rule, of the mined ops.
+
+    None for a person's rule, if those models are not at hand.
+    """
     op_by_op_speedup: float | None
     """For a pattern rule, over one kernel for each op. Never trained on."""
     models: tuple[str, ...]

@@ -3,28 +3,20 @@
 from __future__ import annotations
 
 import fcntl
-import getpass
 import os
-import subprocess
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 from discovery.gates.results import APPROVAL, GateResult, Results, all_passed
-from discovery.review.queue import (
-    APPROVED,
-    REJECTED,
-    REVIEW_TAG,
-    Entry,
-    read_queue,
-    record_gates,
-    set_tags,
-)
+from discovery.review.queue import APPROVED, PENDING, Entry, read_queue, record_gates, set_tags
 from discovery.review.store import Store
 from fusemine import console
+from fusemine.git import branch_of, user
+from fusemine.inbox import Inbox, opened_inbox
 from fusemine.starter import starter_rules
-from fusemine.tags import GUARD_TAG, WHO_TAG, WHY_TAG, catching_up, last_changes, replaced_by
+from fusemine.tags import EDITED_AS_TAG, GUARD_TAG, replaced_by
 from fusemine.workspace import Workspace
 from opgraph.errors import FusemineError
 from rule_export.history import REVOKE
@@ -43,25 +35,45 @@ class Decision:
     replaces: frozenset[Rule] = frozenset()
 
 
-def update_library(workspace: Workspace, warn: Warn, gates: bool = True) -> list[Entry]:
-    """Picks up new decisions and edits from MLflow, and gives the queue. Without `gates`, approvals wait."""
-    store, library = Store(workspace.mlflow), Library(workspace.library)
-    entries = read_queue(store)
-    for problem in (problem for entry in entries for problem in entry.problems):
-        warn(problem)
-    if entries and _has_news(entries, library, gates):
-        with _turn(library):
-            entries = _caught_up(store, library)
-            _queue_edits(workspace, entries, warn)
-            _take_rejections(store, library, entries)
-            approved = _approvals(entries, library) if gates else []
-            admit(workspace, [_decision(entry, entries) for entry in approved], warn)
-            entries = read_queue(store)
-    held = {rule.id for rule in library.rules()} if entries and gates else set()
-    for entry in entries if gates else ():
-        if entry.status == APPROVED and entry.id not in held and not all_passed(entry.gates):
+def update_library(
+    workspace: Workspace, warn: Warn, gates: bool = True, asked: Collection[str] = ()
+) -> list[Entry]:
+    """Picks up new decisions and edits from MLflow, and gives the queue. Without `gates`, approvals wait.
+
+    The tags of the rules whose ids are `asked` count as new decisions, even if they have not changed.
+    """
+    store = Store(workspace.mlflow)
+    if not store.exists():
+        return []
+    is_read_only = workspace.root.exists() and not os.access(workspace.root, os.W_OK)
+    if is_read_only or not workspace.root.exists():
+        entries = read_queue(store)
+        if is_read_only or all(entry.status == PENDING for entry in entries):
+            return entries
+    with _settled(workspace, asked) as inbox:
+        entries, has_work = inbox.entries, gates and bool(_approvals(inbox))
+    if has_work or any(GUARD_TAG in entry.tags for entry in entries):
+        with _turn(Library(workspace.library)):
+            _queue_edits(workspace, warn)
+            with _settled(workspace) as inbox:
+                approvals = _approvals(inbox) if gates else []
+            admit(workspace, approvals, warn)
+            with _settled(workspace) as inbox:
+                entries = inbox.entries
+    for entry in entries:
+        for problem in entry.problems:
+            warn(problem)
+        if gates and entry.status == APPROVED and entry.id not in inbox.held and not all_passed(entry.gates):
             warn(held_back(workspace, entry.id, entry.gates))
+        for branch, waiting in inbox.waiting_elsewhere(entry).items() if gates else ():
+            warn(f"Rule {entry.id} was {waiting.status} on the branch {branch}, and waits for that library.")
     return entries
+
+
+def notice_decision(workspace: Workspace, run: str) -> None:
+    """Binds a decision to the library as it is made. Its name and reason may still follow."""
+    with opened_inbox(workspace, run) as inbox:
+        inbox.notice({entry.id for entry in inbox.entries})
 
 
 def admit(workspace: Workspace, approvals: Sequence[Decision], warn: Warn) -> Results:
@@ -73,23 +85,30 @@ def admit(workspace: Workspace, approvals: Sequence[Decision], warn: Warn) -> Re
     ids = {each.rule.id for each in approvals}
     now = [each for each in approvals if ids.isdisjoint(old.id for old in each.replaces)] or approvals
     store, library = Store(workspace.mlflow), Library(workspace.library)
-    before = library.rules()
+    before, branch = library.rules(), branch_of(workspace)
     console.note(f"Running the gates on {console.count(len(now), 'approved rule')}.")
     replaces = {each.rule.id: each.replaces for each in now}
     results = run_gates(workspace, [each.rule for each in now], before, replaces, warn)
     for each in now:
         results[each.rule.id] = (GateResult(APPROVAL, True, f"by {each.who}"), *results[each.rule.id])
-    for (who, why), passed in _by_record([d for d in now if all_passed(results[d.rule.id])]).items():
-        gone = {old.id for each in passed for old in each.replaces} & {rule.id for rule in before}
-        runs = [run for each in passed for run in each.runs]
-        version = library.change(
-            add=[each.rule for each in passed], remove=gone, who=who, why=why, run=" ".join(runs)
-        )
-        instead = f", in place of {', '.join(sorted(gone))}" if gone else ""
-        console.note(f"Library version {version} adds {console.count(len(passed), 'rule')}{instead}.")
-        _forget_record(store, runs)
-    for each in (each for each in now if each.runs):
-        record_gates(store, each.runs, results[each.rule.id])
+    with _settled(workspace) as inbox:
+        if inbox.branch != branch:
+            raise FusemineError(
+                f"{workspace.root}: the branch changed while the gates ran; run this again there"
+            )
+        # Someone may have decided otherwise meanwhile.
+        waiting = {each.rule.id for each in _approvals(inbox)}
+        standing = [each for each in now if each.rule.id in waiting or not each.runs]
+        for (who, why), passed in _by_record([d for d in standing if all_passed(results[d.rule.id])]).items():
+            gone = {old.id for each in passed for old in each.replaces} & {rule.id for rule in before}
+            runs = [run for each in passed for run in each.runs]
+            version = library.change(
+                add=[each.rule for each in passed], remove=gone, who=who, why=why, run=" ".join(runs)
+            )
+            instead = f", in place of {', '.join(sorted(gone))}" if gone else ""
+            console.note(f"Library version {version} adds {console.count(len(passed), 'rule')}{instead}.")
+        for each in (each for each in standing if each.runs):
+            record_gates(store, each.runs, results[each.rule.id])
     return results | admit(workspace, [each for each in approvals if each not in now], warn)
 
 
@@ -129,20 +148,12 @@ def held_back(workspace: Workspace, rule_id: str, results: Collection[GateResult
     return "\n".join(lines)
 
 
-def user() -> str:
-    """As git knows them, or else the system."""
-    if name := os.environ.get("GIT_AUTHOR_NAME"):
-        return name
-    with suppress(OSError):
-        asked = subprocess.run(
-            ["git", "config", "user.name"], capture_output=True, text=True, errors="replace"
-        )
-        if name := asked.stdout.strip():
-            return name
-    try:
-        return getpass.getuser()
-    except (KeyError, OSError):
-        return f"user {os.getuid()}"
+@contextmanager
+def _settled(workspace: Workspace, asked: Collection[str] = ()) -> Iterator[Inbox]:
+    with opened_inbox(workspace) as inbox:
+        inbox.notice(asked)
+        inbox.settle()
+        yield inbox
 
 
 @contextmanager
@@ -158,88 +169,48 @@ def _turn(library: Library) -> Iterator[None]:
         yield
 
 
-def _has_news(entries: Sequence[Entry], library: Library, gates: bool) -> bool:
-    changes, held = last_changes(library.versions()), {rule.id for rule in library.rules()}
-    return (gates and bool(_approvals(entries, library))) or any(
-        catching_up(entry, changes.get(entry.id))
-        or GUARD_TAG in entry.tags
-        or (entry.status == REJECTED and entry.id in held)
-        or _is_withdrawn(entry)
-        for entry in entries
-    )
+def _queue_edits(workspace: Workspace, warn: Warn) -> None:
+    """An approval that was given while the page showed an edited guard is that of the edit."""
+    store = Store(workspace.mlflow)
+    for entry in read_queue(store):
+        if GUARD_TAG not in entry.tags or not entry.rule:
+            continue
+        from fusemine.proposing import edit_guard, edited_rule
+
+        try:
+            if edited_rule(entry.rule, entry.tags[GUARD_TAG]).id == entry.id:
+                set_tags(store, entry.runs, {GUARD_TAG: None})
+                continue
+            edit_id = edit_guard(workspace, entry.rule, entry.tags[GUARD_TAG]).rule.id
+        except FusemineError as error:
+            warn(f"The MLflow tag {GUARD_TAG} changed nothing, and no approval counts beside it: {error}")
+            continue
+        with _settled(workspace) as inbox:
+            original, edit = (next(e for e in inbox.entries if e.id == key) for key in (entry.id, edit_id))
+            if is_approved := _is_approved(inbox, original):
+                inbox.pass_on(original, edit)
+            set_tags(store, entry.runs, {GUARD_TAG: None, EDITED_AS_TAG: edit_id})
+        state = "takes its approval" if is_approved else "needs its own approval"
+        console.note(f"The edit of rule {entry.id} is queued as {edit_id}, and {state}.")
 
 
-def _caught_up(store: Store, library: Library) -> list[Entry]:
-    entries, changes = read_queue(store), last_changes(library.versions())
-    news = [(entry, catching_up(entry, changes.get(entry.id))) for entry in entries]
-    for entry, tags in news:
-        # The decision goes first: a run that had seen the change, yet kept its old tag, would undo it.
-        if REVIEW_TAG in tags:
-            set_tags(store, entry.runs, {REVIEW_TAG: tags[REVIEW_TAG]})
-        if tags:
-            set_tags(store, entry.runs, tags)
-        if _is_withdrawn(entry):
-            record_gates(store, entry.runs, ())
-    return read_queue(store) if any(tags for _, tags in news) else entries
+def _approvals(inbox: Inbox) -> list[Decision]:
+    return [
+        Decision(entry.rule, *inbox.record(entry), entry.runs, replaced_by(entry, inbox.entries))
+        for entry in inbox.entries
+        if entry.rule and entry.id not in inbox.held and _is_approved(inbox, entry)
+        if GUARD_TAG not in entry.tags and not entry.is_misshown
+    ]
 
 
-def _queue_edits(workspace: Workspace, entries: Sequence[Entry], warn: Warn) -> None:
-    for entry in entries:
-        if GUARD_TAG in entry.tags and entry.rule:
-            from fusemine.proposing import edit_guard
-
-            try:
-                edited = edit_guard(workspace, entry.rule, entry.tags[GUARD_TAG]).rule
-            except FusemineError as error:
-                warn(f"The MLflow tag {GUARD_TAG} changed nothing: {error}")
-            else:
-                set_tags(Store(workspace.mlflow), entry.runs, {GUARD_TAG: None})
-                console.note(
-                    f"The edit of rule {entry.id} is queued as {edited.id}, and needs its own approval."
-                )
-
-
-def _take_rejections(store: Store, library: Library, entries: Sequence[Entry]) -> None:
-    held = {rule.id for rule in library.rules()}
-    rejected = [entry for entry in entries if entry.status == REJECTED and entry.id in held]
-    for entry in rejected:
-        who, why = _record(entry)
-        version = library.change(remove={entry.id}, who=who, why=why, run=" ".join(entry.runs))
-        console.note(f"Library version {version} drops rule {entry.id}, which was rejected.")
-        _forget_record(store, entry.runs)
-
-
-def _approvals(entries: Sequence[Entry], library: Library) -> list[Entry]:
+def _is_approved(inbox: Inbox, entry: Entry) -> bool:
     """A failure stands until someone asks again, or a rule could slip in as the library changes."""
-    held = {rule.id for rule in library.rules()}
-    waiting = (entry for entry in entries if entry.status == APPROVED and entry.id not in held)
-    return [entry for entry in waiting if entry.rule and not _has_failed(entry.gates)]
+    waiting = inbox.waiting(entry)
+    return bool(waiting and waiting.status == entry.status == APPROVED and not _has_failed(entry.gates))
 
 
 def _has_failed(results: Collection[GateResult]) -> bool:
     return any(result.passed is False for result in results)
-
-
-def _is_withdrawn(entry: Entry) -> bool:
-    """Its failure is then forgotten, so that a new approval runs the gates."""
-    return entry.status != APPROVED and not all_passed(entry.gates)
-
-
-def _decision(entry: Entry, entries: Sequence[Entry]) -> Decision:
-    assert entry.rule
-    return Decision(entry.rule, *_record(entry), entry.runs, replaced_by(entry, entries))
-
-
-def _record(entry: Entry) -> tuple[str, str]:
-    """MLflow does not know who set a tag."""
-    who = entry.tags.get(WHO_TAG) or f"MLflow, picked up by {user()}"
-    return who, entry.tags.get(WHY_TAG) or f"{entry.status} in MLflow"
-
-
-def _forget_record(store: Store, runs: Sequence[str]) -> None:
-    """It is in the library's log now, and must not be taken for that of the next decision."""
-    if runs:
-        set_tags(store, runs, {WHO_TAG: None, WHY_TAG: None})
 
 
 def _by_record(decisions: Sequence[Decision]) -> dict[tuple[str, str], list[Decision]]:

@@ -107,6 +107,7 @@ class Prepared:
         from discovery import pipeline
         from discovery.evaluation.store import PlanStore
         from discovery.review.runs import log_discovery
+        from fusemine.deciding import update_library
         from fusemine.feedback.reopening import reopen, turned_down
         from fusemine.mined_models import record_models
         from rule_export.library import Library
@@ -131,6 +132,7 @@ class Prepared:
         finally:
             # If a team's server is lost, this still keeps the candidates in the workspace.
             log_discovery(store, found, progress, library=Library(self.workspace.library).rules())
+        update_library(self.workspace, lambda _: None, gates=False)  # The library may hold a new candidate.
         return found, Discovered.of(found, store.tracking_uri, len(self.labels.noisy_keys(found.device)))
 
     def _earlier_rules(self, store: Store) -> list[Rule]:

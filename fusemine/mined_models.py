@@ -35,9 +35,15 @@ def record_models(workspace: Workspace, files: Iterable[Path], dims: Mapping[str
         folder = os.open(workspace.root, os.O_RDONLY)
         try:
             fcntl.flock(folder, fcntl.LOCK_EX)
-            models = [*_recorded(path), *(MinedModel(file.resolve(), dims) for file in files)]
-            entries = sorted({json.dumps(_entry(model), sort_keys=True) for model in models})
-            document = {"format": FORMAT, "models": list(map(json.loads, entries))}
+            last = [MinedModel(file.resolve(), dims) for file in files]
+            entries = sorted(
+                {json.dumps(_entry(model), sort_keys=True) for model in (*_recorded(path), *last)}
+            )
+            document = {
+                "format": FORMAT,
+                "models": list(map(json.loads, entries)),
+                "last": list(map(_entry, last)),
+            }
             write_atomically(path, json.dumps(document, indent=2) + "\n")
         finally:
             os.close(folder)
@@ -55,13 +61,19 @@ def mined_models(workspace: Workspace, warn: Callable[[str], None] = warnings.wa
     return present or [MinedModel(path, {}) for path in find_models([shipped.ZOO])]
 
 
+def last_mined(workspace: Workspace) -> list[MinedModel]:
+    """Those of the last discovery whose files are still there. They have the same sizes."""
+    found = _recorded(workspace.root / FILE_NAME, "last")
+    return [model for model in found if model.dims == found[0].dims and model.path.is_file()]
+
+
 def _entry(model: MinedModel) -> dict[str, object]:
     """The zoo's models go by name, since its folder moves with the installation."""
     in_zoo = model.path.parent == shipped.ZOO.resolve()
     return {"path": model.path.name if in_zoo else str(model.path), "dims": dict(model.dims)}
 
 
-def _recorded(path: Path) -> list[MinedModel]:
+def _recorded(path: Path, key: str = "models") -> list[MinedModel]:
     try:
         document = json.loads(path.read_bytes())
         if document["format"] > FORMAT:
@@ -71,7 +83,7 @@ def _recorded(path: Path) -> list[MinedModel]:
             )
         return [
             MinedModel(shipped.ZOO.resolve() / entry["path"], {k: int(v) for k, v in entry["dims"].items()})
-            for entry in document["models"]
+            for entry in document.get(key, document["models"])
         ]
     except FileNotFoundError:
         return []

@@ -2,14 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 
-from discovery.gates.rescoring import scored, with_guard
+from discovery.gates.rescoring import Original, scored, with_guard
+from discovery.miner import Mining, mine
 from discovery.results import Candidate
+from discovery.review.attachments import LABELS_FILE, judging_keys
+from discovery.review.queue import read_queue
 from discovery.review.runs import queue_candidate
 from discovery.review.store import Store
 from fusemine.gating import labels_for
+from fusemine.mined_models import last_mined
 from fusemine.tags import EDITED_FROM_TAG
 from fusemine.workspace import Workspace
 from opgraph.errors import FusemineError
@@ -18,22 +23,45 @@ from rule_export.rules import Rule
 _SUFFIX = "_edited"
 
 
-def edit_guard(workspace: Workspace, rule: Rule, guard: str) -> Candidate:
-    """The edit is a candidate with an id of its own. Once it passes its gates, it replaces `rule`."""
+def edited_rule(rule: Rule, guard: str) -> Rule:
     try:
-        edited = replace(with_guard(rule, guard), name=rule.name.removesuffix(_SUFFIX) + _SUFFIX)
+        return replace(with_guard(rule, guard), name=rule.name.removesuffix(_SUFFIX) + _SUFFIX)
     except FusemineError as error:
         raise FusemineError(f"the new guard of rule {rule.id}: {error}") from error
+
+
+def edit_guard(workspace: Workspace, rule: Rule, guard: str) -> Candidate:
+    """The edit is a candidate with an id of its own. Once it passes its gates, it replaces `rule`."""
+    edited = edited_rule(rule, guard)
     if edited.id == rule.id:
         raise FusemineError(f"the new guard of rule {rule.id} is the one that it has; change a condition")
-    return propose(workspace, [edited], {EDITED_FROM_TAG: rule.id})[0]
+    return propose(workspace, [edited], _original(Store(workspace.mlflow), rule))[0]
 
 
-def propose(workspace: Workspace, rules: Sequence[Rule], tags: Mapping[str, str]) -> list[Candidate]:
-    """Scores them on the labels. One that is queued already stays as it is."""
+def propose(workspace: Workspace, rules: Sequence[Rule], original: Original | None = None) -> list[Candidate]:
+    """Scores them on the labels and the last discovery's models. One that is queued keeps its page."""
     workspace.create()
-    labelled = {target: labels_for(workspace, target) for target in {rule.target for rule in rules}}
-    candidates = [scored(rule, labelled[rule.target]) for rule in rules]
+    targets = {rule.target for rule in rules}
+    labelled = {target: labels_for(workspace, target) for target in targets}
+    mining = {target: _last_mining(workspace, target) for target in targets}
+    candidates = [scored(rule, labelled[rule.target], mining[rule.target], original) for rule in rules]
+    tags = {EDITED_FROM_TAG: original.rule.id} if original else {}
     for candidate in candidates:
         queue_candidate(Store(workspace.mlflow), candidate, labelled[candidate.rule.target].device, tags)
     return candidates
+
+
+def _original(store: Store, rule: Rule) -> Original:
+    if not (entry := next((entry for entry in read_queue(store) if entry.id == rule.id), None)):
+        return Original(rule, None, None)
+    with store.client() as client:
+        labels = store.read(client.get_run(entry.runs[0]), LABELS_FILE)
+    return Original(rule, entry.metrics.get("coverage"), judging_keys(labels) if labels else None)
+
+
+def _last_mining(workspace: Workspace, target: str) -> Mining | None:
+    if not (models := last_mined(workspace)):
+        return None
+    with workspace.cache() as cache, suppress(FusemineError):
+        return mine([model.path for model in models], models[0].dims, target=target, cache_dir=cache)
+    return None

@@ -22,7 +22,8 @@ from discovery.review.queue import (
 )
 from discovery.review.store import Store
 from fusemine.console import count
-from fusemine.deciding import Decision, Warn, admit, held_back, revoke, update_library, user
+from fusemine.deciding import Decision, Warn, admit, held_back, revoke, update_library
+from fusemine.git import user
 from fusemine.starter import starter_rules
 from fusemine.tags import WHO_TAG, WHY_TAG, last_changes
 from fusemine.workspace import Workspace
@@ -139,18 +140,17 @@ def decide(
     chosen = find_rules(list_rules(workspace, lambda _: None, gates=False), prefixes)
     store, library = Store(workspace.mlflow), Library(workspace.library)
     who, why = user(), reason or f"{status} on the command line"
+    changing = [item for item in chosen if item.status != status]
     # The tags come first: if this is cut short, the next command brings the library into line with them.
-    if runs := [run for item in chosen if item.status != status for run in item.runs]:
-        set_tags(store, runs, {WHO_TAG: who, WHY_TAG: why})
+    if runs := [run for item in changing for run in item.runs]:
         if status == APPROVED:
             record_gates(store, runs, ())
-    if all_runs := [run for item in chosen for run in item.runs]:
-        record_decision(store, all_runs, status)
+        set_tags(store, runs, {WHO_TAG: who, WHY_TAG: why})
+        record_decision(store, runs, status)
+        update_library(workspace, lambda _: None, gates=False, asked={item.rule.id for item in changing})
     results = {}
     if status == REJECTED:
-        library.change(remove={item.rule.id for item in chosen}, who=who, why=why, run=" ".join(all_runs))
-        if taken_out := [run for item in chosen if item.status == APPROVED for run in item.runs]:
-            set_tags(store, taken_out, {WHO_TAG: None, WHY_TAG: None})
+        library.change(reject={item.rule.id for item in changing if not item.runs}, who=who, why=why)
     else:
         unqueued = (item for item in chosen if not item.runs and item.status != APPROVED)
         results = admit(workspace, [Decision(item.rule, who, why) for item in unqueued], warn)

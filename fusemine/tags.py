@@ -14,8 +14,10 @@ from rule_export.rules import Rule
 
 GUARD_TAG = "guard"
 """Where a reviewer types a new guard."""
-EDITED_FROM_TAG = "edited_from"
+EDITED_FROM_TAG, EDITED_AS_TAG = "edited_from", "edited_as"
 WHO_TAG, WHY_TAG = "reviewer", "reason"
+DECIDED_TAG = "decided"
+"""The last decision on the rule, from the library's log."""
 
 _SEEN_TAG = "mlflow.fusemine.seen"
 """MLflow's pages hide the tags that start with its name."""
@@ -23,8 +25,8 @@ _MOST_SEEN = 100
 
 
 def last_changes(versions: Sequence[Version]) -> dict[str, Version]:
-    """By rule id, the last version that added or removed it."""
-    return {rule_id: version for version in versions for rule_id in (*version.added, *version.removed)}
+    """By rule id, the last version that added, removed or rejected it."""
+    return {rule_id: v for v in versions for rule_id in (*v.added, *v.removed, *v.rejected)}
 
 
 def catching_up(entry: Entry, change: Version | None) -> dict[str, str]:

@@ -146,6 +146,8 @@ def _value_fault(fusion: Fusion, results: Outputs, values: Outputs) -> str:
     if fault := verifier.mismatch(list(got.values())):
         if not fusion.op:
             return f"the folded weights lose too many digits: {fault}"
+        if verifier.mismatch(list(wanted.values())):
+            return "its results hang on the order of rounding, which is another in ONNX Runtime's ops"
         return f"the kernel agrees with neither ONNX Runtime nor a float64 reference: {fault}"
     if fault := verifier.mismatch([np.where(differing[own], wanted[own], got[own]) for own in wanted]):
         return f"the kernel is exact where ONNX Runtime is not, so results would change: {fault}"

@@ -17,7 +17,8 @@ from ort_backend.decoding import Decoder
 from ort_backend.feeds import Inputs, Sizes
 
 _USUAL = (224, 256, 64, 32, 384, 512, 96, 112, 160, 192, 48, 28, 320, 299, 227, 416, 448, 640, 16, 8, 4, 2, 1)
-_MOST_TRIES = 200
+_TINY = 16
+_MOST_TRIES = 256
 _LARGEST_SIZE, _MOST_ELEMENTS = 4096, 1 << 23
 
 
@@ -65,9 +66,11 @@ def _changes(
         for lengths in (decoder.lengths(base), (16, 16), (4, 4)):
             yield from decoder.sizes(base, *lengths)
     together = _changed_together(inputs, [name for name in free if not is_formula(name)])
-    for size in dict.fromkeys([*hints, *_USUAL]):
-        for names in together:
-            yield with_formulas({**base, **dict.fromkeys(names, size)}, base.keys() - set(free))
+    channels = {axis.symbol for axis in inputs.axes if axis.at == 1 and axis.rank > 3}
+    changes = [(names, size) for size in dict.fromkeys([*hints, *_USUAL]) for names in together]
+    # A model that runs on a tiny image shows little, so those come last.
+    for names, size in sorted(changes, key=lambda change: change[1] < _TINY and not change[0] <= channels):
+        yield with_formulas({**base, **dict.fromkeys(names, size)}, base.keys() - set(free))
 
 
 def _changed_together(inputs: Inputs, free: Collection[str]) -> list[frozenset[str]]:

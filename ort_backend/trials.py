@@ -130,8 +130,10 @@ class Original:
         odd = {name: size // 2 + 1 if size > 2 else size + 2 for name, size in first.items()}
         if self._decoder:
             yield from self._decoder.sizes(odd, *self._decoder.lengths(odd))
-        for changed in (odd, {name: 2 * size for name, size in first.items()}):
+        doubled = {name: 2 * size for name, size in first.items()}
+        for changed in (odd, doubled):
             yield with_formulas(changed, ())
+        for changed in (odd, doubled):
             for name, size in changed.items():
                 if (sizes := with_formulas({**first, name: size}, [name])) != first:
                     yield sizes

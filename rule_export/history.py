@@ -19,11 +19,14 @@ from rule_export.library_text import revoked_starters
 from rule_export.problems import RuleError
 from rule_export.rules import Rule
 
-FORMAT = 2
-"""Format 1 has no `history` line, and records neither the kind of a change nor its rules."""
+FORMAT = 3
+"""Format 1 has no `history` line, and records neither the kind of a change nor its rules.
+
+Format 2 has no `rejected`.
+"""
 APPROVE, REJECT, REVOKE, ROLLBACK, OUTSIDE = "approve", "reject", "revoke", "rollback", "outside"
 
-_WORDS, _IDS = ("when", "who", "why", "run", "kind"), ("added", "removed", "changed")
+_WORDS, _IDS = ("when", "who", "why", "run", "kind"), ("added", "removed", "changed", "rejected")
 _FIELD = re.compile(rf"# (history|version|{'|'.join((*_WORDS, *_IDS))}): (.*)\n")
 _FILE_NAME = re.compile(r"(\d+)(?:-([0-9a-f]+))?\.rules")
 
@@ -43,6 +46,8 @@ class Version:
     removed: tuple[str, ...] = ()
     changed: tuple[str, ...] = ()
     """Rules that kept their id, and got another name, priority or evidence."""
+    rejected: tuple[str, ...] = ()
+    """Candidates that were turned down without having been in the library."""
 
     @property
     def name(self) -> str:
@@ -112,9 +117,9 @@ def read_version(path: Path) -> Version:
                 f"{path}: has format {found}, and this fusemine reads up to {FORMAT}; upgrade fusemine"
             )
         when, who, why, run, kind = (str(fields.get(key, "")) for key in _WORDS)
-        added, removed, changed = (tuple(map(str, fields.get(key, ()))) for key in _IDS)
+        ids = (tuple(map(str, fields.get(key, ()))) for key in _IDS)
         datetime.fromisoformat(when)
-        return Version(int(fields["version"]), text, when, who, why, run, kind, added, removed, changed)
+        return Version(int(fields["version"]), text, when, who, why, run, kind, *ids)
     except (ValueError, LookupError, TypeError, OverflowError) as error:
         raise FusemineError(
             f"{path}: the record at its top is damaged; restore the file, or move it away"

@@ -62,6 +62,7 @@ class Library:
         *,
         add: Iterable[Rule] = (),
         remove: Collection[str] = (),
+        reject: Collection[str] = (),
         revoke_starters: Collection[str] = (),
         who: str,
         why: str,
@@ -71,14 +72,16 @@ class Library:
         """Add rules and remove ids, as one version, whose number is returned.
 
         A rule that is there already stays as it is, and a change that changes nothing makes no version.
+        Ids to `reject` are removed too, and put on record even if the library never held them.
         """
         add = list(add)
         with self._writing():
-            text = edited(self._text(), str(self.path), add, remove, revoke_starters)
-            return self._commit(text, who, why, run, kind or (APPROVE if add else REJECT))
+            text = edited(self._text(), str(self.path), add, {*remove, *reject}, revoke_starters)
+            outside = sorted(set(reject) - {rule.id for rule in self.rules()}) if reject else []
+            return self._commit(text, who, why, run, kind or (APPROVE if add else REJECT), tuple(outside))
 
     def rollback(self, name: str | None, *, who: str, why: str = "") -> int:
-        """Restores a version, by default the one before the last, as a new one. 0 is the empty library."""
+        """Restores a version as a new one. None undoes the last change, and 0 is the empty library."""
         with self._writing():
             stored = self._stored()
             versions = [*stored, *self._unstored(stored)]
@@ -144,18 +147,23 @@ class Library:
             self._pending.replace(self.history / read_version(self._pending).file_name)
         self._pending.unlink(missing_ok=True)
 
-    def _commit(self, text: str, who: str, why: str, run: str, kind: str) -> int:
+    def _commit(
+        self, text: str, who: str, why: str, run: str, kind: str, rejected: tuple[str, ...] = ()
+    ) -> int:
         versions = self._stored()
         outside = self._unstored(versions)
         versions += outside
-        if text == self._text():
+        if text == self._text() and not rejected:
             return _latest(versions)
         for version in outside:
             write_atomically(self.history / version.file_name, version.stored, [self.path])
         now = _when(datetime.now(UTC).timestamp())
-        version = Version(_latest(versions) + 1, text, now, who, why, run, kind).following(versions)
+        version = Version(_latest(versions) + 1, text, now, who, why, run, kind, rejected=rejected).following(
+            versions
+        )
         write_atomically(self._pending, version.stored, [self.path])
-        write_atomically(self.path, text)
+        if text != self._text():
+            write_atomically(self.path, text)
         return version.number
 
 
@@ -170,9 +178,9 @@ def _when(seconds: float) -> str:
 def _find(versions: Sequence[Version], name: str | None, path: Path) -> Version:
     known = [Version(0, format_rules([]), _when(0)), *versions]
     if name is None:
-        if not versions:
-            raise FusemineError(f"{path}: has no versions, so there is nothing to roll back")
-        return known[-2]
+        if not (earlier := [version for version in known if version.text != known[-1].text]):
+            raise FusemineError(f"{path}: has no versions that changed it, so there is nothing to roll back")
+        return earlier[-1]
     given = name.strip().lower().removeprefix("v")
     given = given.lstrip("0") or given[:1]
     found = {version.name: version for version in known if given in (str(version.number), version.name)}

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import math
 import statistics
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, replace
 
 from discovery.basis import Basis
 from discovery.dataset import label_table
 from discovery.gates.labelled import Labelled
-from discovery.judging import kind_of
-from discovery.miner import Mined
+from discovery.judging import hits_of, kind_of
+from discovery.miner import Mined, Mining
 from discovery.results import Candidate
 from featurize import features_of
 from featurize.registry import FEATURES
@@ -26,6 +26,7 @@ NO_GUARD = "none"
 
 _SIZE = "bytes_moved"
 _LEAST_WEIGHT = 0.05
+_SAME_SHARE = 1e-4
 
 
 def with_guard(rule: Rule, guard: str) -> Rule:
@@ -47,30 +48,39 @@ def with_guard(rule: Rule, guard: str) -> Rule:
     return replace(rule, guard=found[0].guard)
 
 
-def scored(rule: Rule, labelled: Labelled) -> Candidate:
+@dataclass(frozen=True)
+class Original:
+    """The rule that an edit is read beside. The edit's figures are counted over the same things."""
+
+    rule: Rule
+    coverage: float | None
+    judging: Collection[str] | None
+    """The keys of its labels, less those that it matches and was learned from."""
+
+
+def scored(
+    rule: Rule, labelled: Labelled, mining: Mining | None = None, original: Original | None = None
+) -> Candidate:
     """With the evidence of the labels that it matches. A veto, or a rule that matches none, has none."""
-    labels = list(labelled.matched(replace(rule, evidence=None)).values())
-    fuses = rule.rewrite != "keep"
-    rule = replace(rule, evidence=_evidence(rule, labels) if labels and fuses else None)
-    kind = kind_of(rule)
+    rule = _with_evidence(rule, labelled, original.rule if original else None)
+    matched, judged_on = labelled.matched(rule), "all the labels, since it was not learned from some of them"
+    if original and original.judging is not None:
+        matched = {key: label for key, label in matched.items() if key in original.judging}
+        judged_on = f"the labels that judged rule {original.rule.id}, and those that its guard turned away"
+    labels, fuses = list(matched.values()), rule.rewrite != "keep"
     speedups = [_speedup(label) if fuses else 1 / _speedup(label) for label in labels]
     peaks = [
         x.fused_peak_bytes / x.unfused_peak_bytes
         for x in labels
         if x.fused_peak_bytes and x.unfused_peak_bytes
     ]
-    mined = (
-        Mined(x.sample, tuple(o for o in labelled.origins.get(x.sample.key, ()) if o.own_shapes))
-        for x in labels
-    )
-    hits = {each.sample.key: each for each in mined if each.origins}
-    places = labelled.frequency(x for x in labelled.labels if x.sample.is_takeover == (kind == "takeover"))
+    hits, places = _mined_matches(rule, mining, original)
     either_side = labelled.matched(replace(rule, guard=(), evidence=None)).values()
     table = label_table(either_side, labelled.origins) if either_side else None
     return Candidate(
         rule=rule,
-        kind=kind,
-        judged_on="all the labels, since it was not learned from some of them" if labels else "no label",
+        kind=kind_of(rule),
+        judged_on=judged_on if labels else "no label",
         baseline="the kernels that it replaces",
         support=len(labels),
         precision=statistics.fmean(speedup > 1 for speedup in speedups) if labels else None,
@@ -78,11 +88,39 @@ def scored(rule: Rule, labelled: Labelled) -> Candidate:
         speedup=statistics.geometric_mean(speedups) if labels else None,
         worst_speedup=min(speedups, default=None),
         peak_memory=statistics.geometric_mean(peaks) if peaks and fuses else None,
-        coverage=labelled.frequency(labels) / max(places, 1),
+        coverage=sum(hit.frequency for hit in hits.values()) / places if places else None,
         op_by_op_speedup=None,
         models=tuple(sorted({origin.model for hit in hits.values() for origin in hit.origins})),
-        basis=None if table is None else Basis(table, frozenset(x.sample.key for x in labels), hits, places),
+        basis=None if table is None else Basis(table, frozenset(matched), hits, places),
     )
+
+
+def _with_evidence(rule: Rule, labelled: Labelled, original: Rule | None) -> Rule:
+    """A narrower guard keeps the original's ranges, or it could fire where the original abstains."""
+    matched = labelled.matched(replace(rule, evidence=None))
+    if not matched or rule.rewrite == "keep":
+        return replace(rule, evidence=None)
+    evidence = _evidence(rule, list(matched.values()))
+    if (
+        original
+        and original.evidence
+        and matched.keys() <= labelled.matched(replace(original, evidence=None)).keys()
+    ):
+        evidence = replace(evidence, ranges=original.evidence.ranges)
+    return replace(rule, evidence=evidence)
+
+
+def _mined_matches(
+    rule: Rule, mining: Mining | None, original: Original | None
+) -> tuple[Mapping[str, Mined], int]:
+    """And how often all of their kind occur, or 0 if the original's figure is of other models."""
+    mined = () if mining is None else mining.takeovers if kind_of(rule) == "takeover" else mining.merges
+    hits = hits_of([rule, original.rule] if original else [rule], mined)
+    places = sum(each.frequency for each in mined)
+    if places and original and original.coverage is not None:
+        again = sum(hit.frequency for hit in hits[original.rule.id].values()) / places
+        places *= math.isclose(again, original.coverage, abs_tol=_SAME_SHARE)
+    return hits[rule.id], places
 
 
 def _speedup(label: Label) -> float:

@@ -46,6 +46,12 @@ def page_and_files(candidate: Candidate, device: str, rivals: Rivals) -> tuple[P
     return page, files
 
 
+def judging_keys(labels_file: str) -> set[str]:
+    """From a run's `labels.csv`, the labels that its rule was not learned from, or does not match."""
+    rows = csv.DictReader(io.StringIO(labels_file))
+    return {row["sample_key"] for row in rows if (row["matched"], row["unseen"]) != ("1", "0")}
+
+
 def _kernel_file(rule: Rule, group: Group, device: str) -> dict[str, str]:
     """Empty for a rule that makes no kernel."""
     if rule.rewrite in ("fold", "keep"):

@@ -76,7 +76,12 @@ def page_of(candidate: Candidate, labels: pd.DataFrame | None, device: str, riva
         for origin in (origin for hit in basis.hits.values() for origin in hit.origins):
             models[origin.model] += origin.count
         added, overlaps = rivals.of(candidate.rule, basis)
-        page = replace(page, models=dict(models.most_common()), coverage_added=added, overlaps=overlaps)
+        page = replace(
+            page,
+            models=dict(models.most_common()),
+            coverage_added=added if basis.places else None,
+            overlaps=overlaps,
+        )
     if labels is not None and len(labels):
         page = replace(page, plot=_plot(candidate.rule, labels))
         if len(matched := labels[labels["matched"]]):

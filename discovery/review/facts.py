@@ -61,6 +61,8 @@ def facts(page: Page, metrics: Mapping[str, float], quote: Quote) -> dict[str, s
         f"{places}{len(models):,} model{'s' * (len(models) > 1)}: {_some(models, _MODELS)}."
         if models
         else "It matches in none of the mined models."
+        if "coverage" in metrics
+        else "None was at hand to match it in."
     )
     if page.coverage_added is not None:
         # The metrics are rounded already, and a part that was rounded once could show as more than its whole.

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -59,9 +60,17 @@ class Entry:
     queued_at: float = 0
     scored_at: float = 0
     """When its figures were last logged. Both are seconds since 1970."""
+    is_finished: bool = False
+    """Whether fusemine has taken it out of the queue's view."""
+    is_misshown: bool = False
+    """Whether its description shows another rule."""
+
+    @property
+    def is_mistyped(self) -> bool:
+        return self.status == PENDING and _decision(self.tags) not in ("", PENDING)
 
 
-def read_queue(store: Store) -> list[Entry]:
+def read_queue(store: Store, only_run: str = "") -> list[Entry]:
     """Best first. Without a store it is empty, and MLflow is not even imported."""
     if not store.exists():
         return []
@@ -70,7 +79,11 @@ def read_queue(store: Store) -> list[Entry]:
 
         hand_over(store)
     with store.client() as client, ThreadPoolExecutor(_DOWNLOADS_AT_ONCE) as pool:
-        queued = runs_by_id(client)
+        queued = {
+            rule_id: runs
+            for rule_id, runs in runs_by_id(client).items()
+            if not only_run or any(run.info.run_id == only_run for run in runs)
+        }
         runs = [run for runs in queued.values() for run in runs]
         found = (pool.map if store.team else map)(partial(store.read, name=RULE_FILE), runs)
         texts = {run.info.run_id: text for run, text in zip(runs, found, strict=True)}
@@ -193,6 +206,11 @@ def _entry(rule_id: str, runs: Sequence[Run], texts: Mapping[str, str | None]) -
             rule = rule or _checked_rule(run, texts[run.info.run_id], rule_id)
         except FusemineError as error:
             problems.append(f"rule {rule_id} cannot be approved: {error}")
+    if is_misshown := any(_shows_another_rule(run, rule_id) for run in runs):
+        problems.append(
+            f"rule {rule_id} cannot be approved: the rule in its description was edited, which changes "
+            "nothing that ships. Undo that, or put the new guard in the tag guard."
+        )
     tags = {name: value for run in reversed(runs) for name, value in run.data.tags.items()}
     return Entry(
         id=rule_id,
@@ -206,6 +224,8 @@ def _entry(rule_id: str, runs: Sequence[Run], texts: Mapping[str, str | None]) -
         gates=_gates(tags) if all(GATES_TAG in run.data.tags for run in runs) else (),
         queued_at=min(run.info.start_time or 0 for run in runs) / 1000,
         scored_at=max(run.info.end_time or run.info.start_time or 0 for run in runs) / 1000,
+        is_finished=all(run.info.status == "FINISHED" for run in runs),
+        is_misshown=is_misshown,
     )
 
 
@@ -217,3 +237,12 @@ def _checked_rule(run: Run, text: str | None, rule_id: str) -> Rule:
     if [rule.id for rule in rules] != [rule_id]:
         raise FusemineError(f"{name}: was changed, and no longer has that id")
     return rules[0]
+
+
+def _shows_another_rule(run: Run, rule_id: str) -> bool:
+    """A description can be edited in MLflow, and a reviewer takes the rule in it for the one that ships."""
+    shown = re.search(r"^    rule .*^    }", run.data.tags.get(NOTE_TAG, ""), re.DOTALL | re.MULTILINE)
+    try:
+        return shown is not None and [rule.id for rule in require_valid(shown[0], "")] != [rule_id]
+    except FusemineError:
+        return True

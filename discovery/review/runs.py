@@ -69,7 +69,9 @@ def queue_candidate(
     """Queues one rule outside a discovery, at the head of the queue, unless it is there already."""
     rivals = Rivals([candidate], _approved(read_queue(store)))
     with store.locked("logging"), store.client() as client:
-        if candidate.rule.id not in runs_by_id(client):
+        for run in (queued := runs_by_id(client).get(candidate.rule.id, [])):
+            retag(client, run, {name: value for name, value in tags.items() if name not in run.data.tags})
+        if not queued:
             run = client.create_run(store.experiment(client, CANDIDATES), run_name=candidate.rule.name)
             _log_candidate(store, client, run, candidate, 0, str(device or ""), rivals, "", tags)
 

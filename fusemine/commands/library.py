@@ -74,7 +74,7 @@ def propose(
 
     if not (rules := load_rules(file)):
         raise FusemineError(f"{file}: holds no rule")
-    return _report(workspace, proposing.propose(workspace, rules, {}))
+    return _report(workspace, proposing.propose(workspace, rules))
 
 
 def log(workspace: Workspace) -> list[dict[str, Any]]:
@@ -101,7 +101,8 @@ def rollback(
     reason: Reason = "",
 ) -> dict[str, Any]:
     """Restore a version of the library, as a new version."""
-    from fusemine.deciding import try_update, user
+    from fusemine.deciding import try_update
+    from fusemine.git import user
     from rule_export.library import Library
 
     workspace.require()
@@ -134,12 +135,12 @@ def _report(workspace: Workspace, candidates: Sequence[Candidate]) -> list[dict[
         console.say(f"{item.status} {item.rule.id} {item.rule.name}")
         if candidate.support:
             console.say(
-                f"  It matches {console.count(candidate.support, 'label')}: {candidate.precision:.0%} won, "
+                f"  On {console.count(candidate.support, 'label')}, {candidate.precision:.0%} won, "
                 f"{candidate.loss_share:.0%} lost. Speedup {candidate.speedup:.2f}x, "
                 f"and at worst {candidate.worst_speedup:.2f}x."
             )
         else:
-            console.say("  It matches no label.")
+            console.say("  It matches none of the labels that judge it.")
     console.say(f"Next: {console.command_line(workspace, 'rules', 'approve', *items)}")
     return [rule_json(item) | {"metrics": item.metrics} for item in items.values()]
 
@@ -151,12 +152,13 @@ def _print_version(version: Version, name: str) -> None:
         "added": " ".join(version.added),
         "removed": " ".join(version.removed),
         "changed": " ".join(version.changed),
+        "rejected": " ".join(version.rejected),
         "run": version.run,
     }
     console.say(f"version {name}, {version.when}")
     for key, value in lines.items():
         if value:
-            console.say(f"  {key:<8}{' '.join(value.split())}")
+            console.say(f"  {key:<9}{' '.join(value.split())}")
 
 
 def _version_json(version: Version) -> dict[str, Any]:

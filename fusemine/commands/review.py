@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator
+from functools import partial
 from typing import Annotated, Any
 
 import typer
@@ -24,10 +25,10 @@ def review(
 
     If MLFLOW_TRACKING_URI names a team's server, it prints the queue's address there, and serves nothing.
     """
-    from discovery.review.queue import read_queue
     from discovery.review.server import address_of, listen, serve
     from discovery.review.store import Store
     from discovery.review.team import is_served
+    from fusemine.deciding import notice_decision, update_library
 
     store = Store(workspace.mlflow)
     if is_served(store.team):
@@ -39,9 +40,9 @@ def review(
         result = _announce(workspace, address_of(listener))
         console.say("Ctrl-C stops the server.")
         yield result
-        serve(store, listener)
+        serve(store, listener, partial(notice_decision, workspace))
     # The gates may take minutes, so they are left to the next command.
-    statuses = Counter(entry.status for entry in read_queue(store))
+    statuses = Counter(entry.status for entry in update_library(workspace, lambda _: None, gates=False))
     console.say(
         f"\nStopped. {', '.join(f'{n} {status}' for status, n in sorted(statuses.items())) or 'No rules'}."
     )

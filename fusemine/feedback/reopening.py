@@ -19,7 +19,7 @@ def turned_down(workspace: Workspace) -> list[TurnedDown]:
     if not (out := [item for item in listed if item.status in (queue.REJECTED, queue.REVOKED)]):
         return []
     scored_at = {entry.id: entry.scored_at for entry in queue.read_queue(Store(workspace.mlflow))}
-    removals = {key: version for version in Library(workspace.library).versions() for key in version.removed}
+    removals = {key: v for v in Library(workspace.library).versions() for key in (*v.removed, *v.rejected)}
     found = []
     for item in out:
         removal = removals.get(item.rule.id)

@@ -1,17 +1,19 @@
+import http.client
 import json
 import re
 import signal
 import socket
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from dataclasses import replace
 from urllib.parse import urlsplit
 
 import pytest
 
 import fusemine
-from discovery.review.queue import read_queue
+from discovery.review.queue import read_queue, set_tags
 from discovery.review.runs import log_discovery
 from discovery.review.store import Store
+from fusemine import shipped
 from fusemine.commands import rules
 from fusemine.workspace import Workspace
 from tests.discovery.gates.small import gate_on_a_small_model, rule
@@ -78,6 +80,55 @@ def served(workspace, last_words):
     assert urlsplit(address).hostname == "127.0.0.1"
     with pytest.raises(ConnectionRefusedError):
         socket.create_connection(("127.0.0.1", urlsplit(address).port))
+
+
+@pytest.mark.slow
+def test_only_the_review_s_own_pages_can_call_it(workspace):
+    store = Store(workspace.mlflow)
+    [run] = read_queue(store)[0].runs
+    with served(workspace, "1 rejected") as address:
+        own = urlsplit(address).netloc
+
+        def answer(headers, path="runs/set-tag", **tag):
+            connection = http.client.HTTPConnection(own, timeout=120)
+            body = json.dumps({"run_id": run, **tag}) if tag else None
+            headers = {"Content-Type": "application/json", **headers}
+            connection.request("POST" if tag else "GET", f"/ajax-api/2.0/mlflow/{path}", body, headers)
+            with closing(connection):
+                return connection.getresponse().status
+
+        for origin in ("http://127.0.0.1:1", "http://localhost:8000", "null"):
+            assert answer({"Origin": origin}, key="review", value="approved") == 403
+            assert answer({"Origin": origin}, f"runs/get?run_id={run}") == 403
+        assert answer({"Sec-Fetch-Site": "same-site"}, key="review", value="approved") == 403
+        assert (
+            answer({"Sec-Fetch-Site": "cross-site", "Sec-Fetch-Dest": "document"}, f"runs/get?run_id={run}")
+            == 200
+        )
+        assert read_queue(store)[0].status == "pending"
+        page = {"Origin": f"http://{own}", "Sec-Fetch-Site": "same-origin"}
+        assert answer(page, key="mlflow.note.content", value="another guard") == 400
+        assert answer(page, key="review", value="rejected") == 200
+
+
+@pytest.mark.slow
+def test_the_button_approves_no_guard_but_the_one_on_the_page(workspace, tmp_path, monkeypatch):
+    from tests.discovery.review.browser import chromium
+
+    monkeypatch.setattr(shipped, "LABELS", tmp_path)
+    store = Store(workspace.mlflow)
+    with chromium(tmp_path / "profile") as browser, served(workspace, "1 approved, 3 pending") as address:
+        browser.driver.get(address)
+        browser.click(f"{row_of(RULES[0])}//a")
+        browser.find("//button[.='Approve']")
+        set_tags(store, read_queue(store)[0].runs, {"guard": "bytes_saved >= 1 MiB"})
+        rules.list_(workspace)
+        browser.click("//button[.='Approve']")
+        browser.find("//*[@id='decide']/p[starts-with(., 'Nothing was approved')]")
+        browser.find("//h2[contains(., 'chain_edited')]")
+        browser.click("//button[.='Approve']")
+        approved = browser.until(lambda: [e.rule.name for e in read_queue(store) if e.status == "approved"])
+        assert approved == ["chain_edited"]
 
 
 def row_of(each):

@@ -177,7 +177,8 @@ def test_an_approval_waits_for_a_compiler(workspace, monkeypatch):
 
 @pytest.mark.slow
 def test_an_edit_in_mlflow_needs_its_own_approval_and_then_replaces_the_rule(workspace, capsys):
-    tag(workspace, SECOND.id, review="approved", guard="dtype = f32")
+    approve(workspace, SECOND.id)
+    tag(workspace, SECOND.id, guard="dtype = f32")
     assert len(statuses(workspace)) == 3
     assert "The MLflow tag guard changed nothing" in capsys.readouterr().err
     tag(workspace, SECOND.id, guard="dtype == f32")

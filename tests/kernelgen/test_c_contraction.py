@@ -183,6 +183,20 @@ def test_winograd_gives_what_the_direct_sum_gives_beyond_the_finite(odd, cache):
     np.testing.assert_allclose(result, evaluate(group, feeds)[0], rtol=1e-5)
 
 
+@pytest.mark.parametrize(("tap", "others"), [(0, 1), (0, 0), (1e-9, 0), (1e-5, 1)])
+def test_winograd_lets_no_large_pixel_through_a_small_tap(tap, others, cache):
+    b = Builder()
+    group = b.group(b.op("Conv", b.input(1, 32, 12, 12), b.weight(40, 32, 3, 3), pads=(1, 1, 1, 1)))
+    rng = np.random.default_rng(0)
+    feeds = {x: rng.uniform(0.1, 0.2, group.types[x].extents).astype(np.float32) for x in group.inputs}
+    [image], [weights] = set(feeds) - group.constants, group.constants
+    feeds[image] *= others
+    feeds[image][:, :, 7:] = 1e6
+    feeds[weights][:, :, 2] *= tap
+    [result] = run_c_kernel(group, list(feeds.values()), cache, 1, with_lanes(8))
+    np.testing.assert_allclose(result, evaluate(group, feeds)[0], rtol=1e-5)
+
+
 @pytest.mark.parametrize("lanes", [4, 8, 16])
 def test_weights_are_packed_unless_they_are_needed_as_they_are(lanes):
     counts = {"tails": 1, "half": 1, "qkv": 3, "gate and up": 2, "equal parts": 1, "unequal parts": 1}

@@ -1,5 +1,6 @@
 """Each file in tests/cases is ONNX text, whose header may hold:
 
+# weights NAME ...     these inputs become seeded constant weights
 # feed NAME = JSON     else seeded normal values; a single number fills the tensor
 # want NAME = JSON     else what ONNX Runtime gives with optimisations off
 # shapes NAME = JSON   for a dynamic input: one shape for each run
@@ -24,6 +25,17 @@ QUICK = ("branch_captures_value",)
 
 def header(text, word):
     return {name: json.loads(value) for name, value in re.findall(rf"^# {word} (\S+) = (.*)$", text, re.M)}
+
+
+def parsed(text):
+    model, random = onnx.parser.parse_model(text), np.random.default_rng(1)
+    weights = " ".join(re.findall(r"^# weights (.*)$", text, re.M)).split()
+    for value in [value for value in model.graph.input if value.name in weights]:
+        shape = [dim.dim_value for dim in value.type.tensor_type.shape.dim]
+        array = random.standard_normal(shape, np.float32) / np.float32(np.sqrt(np.prod(shape[1:])))
+        model.graph.initializer.append(onnx.numpy_helper.from_array(array, value.name))
+        model.graph.input.remove(value)
+    return model
 
 
 def runs(model, text):
@@ -54,7 +66,7 @@ def assert_close(got, wanted):
 )
 def test_kernels_and_fallbacks_give_the_wanted_answers(case, tmp_path):
     text = case.read_text(encoding="utf-8")
-    model = onnx.parser.parse_model(text)
+    model = parsed(text)
     applied = fuse_all(saved(model, tmp_path / "case.onnx"), raw=True)
     assert applied.groups or "# must fuse" not in text
     for feeds in runs(model, text):

@@ -2,9 +2,11 @@
 
 import os
 import platform
+import re
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -62,15 +64,48 @@ def test_answers_hold_while_the_runtime_learns_whether_to_split_work(source, app
         assert np.allclose(session.run(None, feeds)[0], wanted, atol=1e-5)
 
 
-@pytest.mark.parametrize(
-    ("shape", "complaint"),
-    [((1, 40), "extent 1 on axis 0"), ((5, 39), "extent 39 on axis 1"), ((40,), "rank 1")],
-)
-def test_a_kernel_refuses_shapes_that_it_was_not_made_for(applied, shape, complaint):
-    model = onnx.load(applied.model)
-    model.graph.input[1].type.tensor_type.ClearField("shape")
-    with pytest.raises(Exception, match=complaint):
-        session_of(model, applied.library).run(None, FEEDS | {"y": normal(*shape)})
+@pytest.mark.parametrize("shape", [(1, 40), (5, 1), (40,), (3, 5, 40), (5, 39), (0, 40)])
+def test_shapes_that_a_kernel_was_not_made_for_get_the_runtime_s_answer_or_error(source, applied, shape):
+    def outcome(path, library=None):
+        model = rewriting.without_fallbacks(onnx.load(path))
+        for value in (model.graph.input[1], *model.graph.output):
+            value.type.tensor_type.ClearField("shape")
+        try:
+            return session_of(model, library).run(None, FEEDS | {"y": normal(*shape)})[0]
+        except Exception as error:
+            assert "broadcast" in str(error)
+            return np.empty(0)
+
+    np.testing.assert_allclose(
+        outcome(applied.model, applied.library), outcome(source), atol=1e-6, strict=True
+    )
+
+
+def test_a_library_that_was_replaced_is_loaded_anew(applied, blocked, tmp_path, monkeypatch):
+    def kernels_of(each, path):
+        return session_of(rewriting.without_fallbacks(onnx.load(each.model)), path)
+
+    def place(each, folder):
+        folder.mkdir(exist_ok=True)
+        Path(shutil.copy(each.library, folder / "new")).replace(folder / "fast.so")
+
+    monkeypatch.chdir(tmp_path)
+    sessions = []
+    for path in (tmp_path / "fast.so", "./fast.so"):
+        for each in (applied, blocked, applied, blocked):
+            place(each, tmp_path)
+            sessions.append(kernels_of(each, path))
+    place(applied, tmp_path / "other")
+    monkeypatch.chdir(tmp_path / "other")
+    sessions.append(kernels_of(applied, "./fast.so"))
+    for session in sessions[::2]:
+        np.testing.assert_allclose(session.run(None, FEEDS)[0].sum(1), 1, rtol=1e-5)
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="the versions are x86-64's")
+def test_a_library_needs_no_new_glibc_for_its_loader_calls(applied):
+    symbols = subprocess.run(["objdump", "-T", applied.library], capture_output=True, text=True).stdout
+    assert re.findall(r"GLIBC_([\d.]+)\)? +(?:dl\w+|stat)$", symbols, re.M) == ["2.2.5"] * 4
 
 
 def test_models_share_a_process_and_its_options_even_with_equal_kernels(source, applied, blocked, tmp_path):

@@ -134,16 +134,44 @@ def test_random_ops_nans_and_a_single_possible_size_get_through(tmp_path):
 
 
 @slow
-def test_a_model_that_amplifies_rounding_gets_through(tmp_path):
+def test_a_group_whose_last_bits_change_an_output_is_dropped_and_no_other(tmp_path):
     model = model_of(
-        """g (float[64,64] x) => (float[64,64] y) <float big = {1e9}> {
+        """g (float[64,64] x) => (float[64,64] y, float[64,64] z) <float big = {1e9}> {
             t = Tanh(x)
             m = Mul(t, big)
             y = Tan(m)
+            a = Atan(x)
+            e = Exp(a)
+            z = Neg(e)
         }"""
     )
+    path = saved(model, tmp_path / "chaos.onnx")
+    applied = fuse_all(path)
+    [note] = applied.notes
+    assert applied.groups == 1 and note.startswith(
+        "Left unfused: Tanh Mul at m: with it, the output 'y' differs"
+    )
+    assert_same_answers(path, applied, {"x": normal(64, 64)})
+
+
+@slow
+def test_a_difference_stays_where_the_runtime_differs_from_itself_as_much(tmp_path):
+    model = model_of(
+        """g (float[256,64] x, float[256,64] r) => (float[256,64] y) <float big = {1e9}> {
+            s = Sigmoid(x)
+            p = Mul(x, s)
+            n = Add(p, r)
+            l = LayerNormalization(n, gain, bias)
+            m = Mul(l, big)
+            t = Tan(m)
+            y = Atan(t)
+        }""".replace("256,64", "1,256,64"),
+        gain=normal(64),
+        bias=normal(64, seed=1),
+    )
     applied = fuse_all(saved(model, tmp_path / "chaos.onnx"))
-    assert applied.groups == 1 and any("amplifies rounding" in note for note in applied.notes)
+    [note] = applied.notes
+    assert applied.groups == 1 and "amplifies rounding" in note and "from itself" in note
 
 
 @slow
@@ -210,18 +238,17 @@ def sabotage(monkeypatch, op, statement):
 @pytest.mark.parametrize(
     ("statement", "complaint"),
     [
-        ("if (sizes[0] > 1) ((float *)buffers[2])[3] += 1e-3f", "the kernel for 'z' .* is wrong"),
+        ("if (sizes[0] > 1) ((float *)buffers[2])[3] += 1e-3f", "agrees with neither"),
         pytest.param("__builtin_trap()", "died: Illegal instruction", marks=slow),
     ],
 )
-def test_a_bad_kernel_leaves_the_folder_as_it_was(tmp_path, monkeypatch, statement, complaint):
+def test_a_bad_kernel_costs_only_its_group(tmp_path, monkeypatch, statement, complaint):
     path = saved(rows(), tmp_path / "rows.onnx")
-    (tmp_path / "fast.onnx").write_text("earlier")
     sabotage(monkeypatch, "Softmax", statement)
-    with pytest.raises(fusemine.FusemineError, match=f"rows.onnx: nothing was written.*{complaint}"):
-        fuse_all(path)
-    assert sorted(file.name for file in tmp_path.iterdir()) == ["fast.onnx", "rows.onnx"]
-    assert (tmp_path / "fast.onnx").read_text() == "earlier"
+    applied = fuse_all(path)
+    [note] = (note for note in applied.notes if note.startswith("Left unfused"))
+    assert "Softmax at z" in note and complaint in note
+    assert_same_answers(path, applied, {"x": normal(3, 40), "y": normal(3, 40, seed=1)})
 
 
 @slow

@@ -35,7 +35,8 @@ def module():
 
 def assert_unchanged(before, after, *feeds):
     onnx.checker.check_model(after, full_check=True)
-    assert (before.graph.input, before.ir_version) == (after.graph.input, after.ir_version)
+    least = 8 if after.functions else 0
+    assert (before.graph.input, max(before.ir_version, least)) == (after.graph.input, after.ir_version)
     stock, rewritten = session_of(before), session_of(after)
     assert [v.name for v in before.graph.output] == [v.name for v in after.graph.output]
     for each in feeds:
@@ -161,3 +162,16 @@ def test_the_zoo_gets_the_engines_groups_and_keeps_its_outputs():
         if path.stem in ("vit_torchscript", "bert_dynamic", "mobilenet_v2", "swin", "lstm", "dlrm", "adamw"):
             before, feeds = with_weights(path)
             assert_unchanged(before, formed.rewrite(before), feeds)
+
+
+@pytest.mark.parametrize("ir_version", [3, 7, 10])
+def test_functions_come_with_an_ir_version_that_has_them_and_constants_stay_constant(ir_version):
+    listed = ", float[8] w" * (ir_version == 3)
+    text = f"g (float[8] x{listed}) => (float[8] y) {{ a = Add(x, w) y = Tanh(a) }}"
+    before = model_of(text, '["" : 9]', ir_version, w=normal(8))
+    rules = [rule("Tanh(Add(x, w))")]
+    after = module_of(exported("onnxscript", rules).text).rewrite(before)
+    assert (len(after.functions), after.ir_version) == (1, max(ir_version, 8))
+    assert [value.name for value in after.graph.input] == ["x"]
+    onnx.checker.check_model(after, full_check=True)
+    np.testing.assert_array_equal(*(session_of(each).run(None, {"x": normal(8)}) for each in (before, after)))
