@@ -2,9 +2,11 @@
 
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
+import tomllib
 from pathlib import Path
 
 import pytest
@@ -28,6 +30,12 @@ import onnx
 model = onnx.parser.parse_model('''<ir_version: 9, opset_import: ["" : 18]>
 g (float[256, 1024] x) => (float[256, 1024] y) { t = Tanh(x)  s = Add(t, x)  y = Mul(s, t) }''')
 onnx.save(model, "small.onnx")
+"""
+ON_A_CLUSTER = """
+import distributed, fusemine
+local = {"host": "127.0.0.1", "protocol": "tcp://", "dashboard_address": None}
+with distributed.LocalCluster(n_workers=1, processes=False, **local) as one:
+    assert fusemine.discover("small.onnx", target="cpu", budget_s=20, scheduler=one.scheduler_address).samples
 """
 
 
@@ -90,3 +98,44 @@ def test_a_wheel_and_a_git_url_work_outside_the_checkout(tmp_path, version):
             use(home, environment)
     finally:
         shutil.rmtree(environment)  # A gigabyte, and pytest keeps its last three folders.
+
+
+def lowest_versions():
+    """Each declared floor, as a pin."""
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    extras = project["optional-dependencies"]
+    declared = [*project["dependencies"], *extras["cluster"], *extras["onnxscript"]]
+    return "".join("{}=={}\n".format(*re.match(r"([\w-]+).*?>=([\d.]+)", each).groups()) for each in declared)
+
+
+def test_the_lowest_declared_versions_do_the_main_job(tmp_path):
+    repository = repository_of_the_checkout(tmp_path / "repository")
+    environment, home = tmp_path / "environment", tmp_path / "home"
+    python, fusemine = environment / "bin" / "python", environment / "bin" / "fusemine"
+    home.mkdir()
+    (home / "lowest.txt").write_text(lowest_versions())
+    output_of(home, program("python3.11", "-c", "import ensurepip"), "-m", "venv", environment)
+    try:
+        wanted = f"{repository}[cluster,onnxscript]"
+        output_of(home, python, "-m", "pip", "install", "--no-compile", "-c", "lowest.txt", wanted)
+        use(home, environment)
+        for words in (["--help"], ["rules", "approve", "--help"]):
+            assert "Usage" in output_of(home, fusemine, *words)
+        shutil.rmtree(home / ".fusemine")
+        output_of(home, python, "-c", ON_A_CLUSTER)
+        (home / ".fusemine" / "workspace.json").write_text(
+            '{"format": 1, "regression_models": ["../small.onnx"]}'
+        )
+        (home / "mine.rules").write_text("rule mine for cpu { pattern pointwise -> pointwise rewrite fuse }")
+        [queued] = json.loads(output_of(home, fusemine, "rules", "propose", "mine.rules", "--json"))
+        output_of(home, fusemine, "rules", "approve", queued["id"])
+        output_of(home, fusemine, "labels", "export", "labels.parquet")
+        output_of(home, fusemine, "export", "--format", "onnxscript", "-o", "exported.py")
+        output_of(
+            home,
+            python,
+            "-c",
+            "import onnx, exported; assert exported.rewrite(onnx.load('small.onnx')).functions",
+        )
+    finally:
+        shutil.rmtree(environment)
