@@ -24,15 +24,15 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 from scipy import stats
 
-from discovery.choosing import Chooser
-from discovery.dataset import decisions
-from discovery.miner import Mined, Mining, mine
-from discovery.ordering import in_order
-from discovery.scoring import TUNING, fired, score
-from discovery.sources import Source
+from discovery.dataset.table import decisions
+from discovery.learning.sample_weights import is_dense
+from discovery.metrics.label_regret import TUNING, fired, score
+from discovery.mining.mine import Mined, Mining, mine
+from discovery.sampling.active_learning import Chooser
+from discovery.sampling.label_source import Source
+from discovery.sampling.queue import in_order
 from discovery.starter import read_source, starter_rules
-from discovery.worth import is_dense
-from fusemine import shipped
+from fusemine.workspace import shipped
 
 FOLDS = 3
 SHARES_OF_THE_POOL = {"active": (1 / 8, 1 / 4, 1 / 2), "random": (1 / 8, 1 / 4, 1 / 2, 1)}

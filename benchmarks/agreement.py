@@ -12,15 +12,15 @@ from pathlib import Path
 
 import numpy as np
 
-from discovery.miner import mine
-from discovery.scoring import fired
+from discovery.dataset.decision_kind import topic_of
+from discovery.metrics.label_regret import fired
+from discovery.mining.mine import mine
 from discovery.starter import read_source, starter_rules
-from discovery.topics import topic_of
 from featurize.table import feature_table
-from fusemine import shipped
-from fusemine.workspace import Workspace
-from rule_export.check import load_rules
-from rule_export.rules import Rule
+from fusemine.workspace import shipped
+from fusemine.workspace.workspace import Workspace
+from rule_export.language.ast import Rule
+from rule_export.lint.check import load_rules
 
 SHOWN_TOPICS = 8
 

@@ -14,9 +14,9 @@ from pathlib import Path
 
 import onnx
 
-from fusemine import shipped
-from gpu_profiler.device import open_device
-from ort_backend.benching import with_weights
+from fusemine.workspace import shipped
+from gpu_profiler.backends.registry import open_device
+from ort_backend.bench.bench import with_weights
 
 MODELS = ("swin", "gpt2", "whisper_encoder", "unet_block", "lstm", "adamw", "dlrm")
 OPSET = 18

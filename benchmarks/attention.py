@@ -14,13 +14,13 @@ import numpy as np
 import onnx
 import onnx_ir
 
-from gpu_profiler.cpu_device import open_cpu
-from gpu_profiler.profiling import time_groups
-from opgraph.group import cut
-from opgraph.onnx_in import import_model
-from opgraph.onnx_out import to_onnx
+from gpu_profiler.backends.cpu.device import open_cpu
+from gpu_profiler.profile import time_groups
+from opgraph.fusion.group import cut
+from opgraph.onnx_io.exporter import to_onnx
+from opgraph.onnx_io.importer import import_model
+from ort_backend.bench.paired_timing import time_sides
 from ort_backend.sessions import open_session, session_options
-from ort_backend.timing import time_sides
 
 FORMS = {
     "bare": "scale, softmax and the two products",

@@ -12,14 +12,14 @@ from concurrent.futures import ThreadPoolExecutor
 from itertools import groupby
 from pathlib import Path
 
-from discovery.miner import mine
-from fusemine.shipped import ZOO
-from gpu_profiler.c_compiler import usable_cores
-from gpu_profiler.cuda_compiler import CudaCompileError, compile_cuda, nvrtc_version
-from gpu_profiler.cuda_device import resources_of
-from gpu_profiler.cuda_listing import LISTED_SMS
-from kernelgen.cuda_kernel import cuda_kernel
-from kernelgen.lowering import can_lower
+from discovery.mining.mine import mine
+from fusemine.workspace.shipped import ZOO
+from gpu_profiler.backends.cuda.device import resources_of
+from gpu_profiler.backends.cuda.listing import LISTED_SMS
+from gpu_profiler.backends.cuda.nvrtc import CudaCompileError, compile_cuda, nvrtc_version
+from hostutil.cores import usable_cores
+from kernelgen.cuda.kernel import cuda_kernel
+from kernelgen.lower.group import can_lower
 
 SMALL_GROUP_OPS = 16
 

@@ -16,7 +16,7 @@ from pathlib import Path
 
 import onnx
 
-from gpu_profiler.device import open_device
+from gpu_profiler.backends.registry import open_device
 
 ZOO = Path(__file__).parents[1] / "data" / "zoo"
 LIGHT = Path(onnx.__file__).parent / "backend" / "test" / "data" / "light"

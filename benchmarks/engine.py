@@ -11,9 +11,9 @@ from pathlib import Path
 
 from benchmarks.made_models import LARGE, write_large
 from benchmarks.mining import mine
-from opgraph.onnx_in import load
-from rule_export.engine import plan_graph
-from rule_export.parser import parse_rules
+from opgraph.onnx_io.importer import load
+from rule_export.language.parser import parse_rules
+from rule_export.planner.plan_graph import plan_graph
 
 RULES = """
 rule merge for cpu { pattern any -> any  guard recompute <= 1 and bytes_saved >= 1 KiB  rewrite fuse }

@@ -9,12 +9,12 @@ from collections import Counter
 from pathlib import Path
 
 from discovery.evaluation.regions import pieces_of
-from fusemine import shipped
-from kernelgen.lowering import lowers_to_strides
-from opgraph.folders import find_models
-from ort_backend.optimised import optimised_graph
-from rule_export.check import load_rules
-from rule_export.engine import fuse_all, plan_graph
+from fusemine.workspace import shipped
+from kernelgen.lower.group import lowers_to_strides
+from opgraph.files.find_models import find_models
+from ort_backend.load.optimize_cache import optimised_graph
+from rule_export.lint.check import load_rules
+from rule_export.planner.plan_graph import fuse_all, plan_graph
 
 
 def main() -> None:

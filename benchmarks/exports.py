@@ -13,17 +13,17 @@ from collections import Counter
 from pathlib import Path
 
 from featurize import features_of
-from fusemine import shipped
-from gpu_profiler.device import open_device
-from gpu_profiler.profiling import profile
-from gpu_profiler.store import LabelStore
-from kernelgen.lowering import lowers_to_strides
-from opgraph.group import cut
-from opgraph.sample import op_by_op
-from ort_backend.fusing import buildable
-from rule_export.check import load_rules
-from rule_export.engine import plan_graph
-from rule_export.exporters import COMPILERS, read_graphs
+from fusemine.workspace import shipped
+from gpu_profiler.backends.registry import open_device
+from gpu_profiler.labels.store import LabelStore
+from gpu_profiler.profile import profile
+from kernelgen.lower.group import lowers_to_strides
+from opgraph.fusion.group import cut
+from opgraph.fusion.sample import op_by_op
+from ort_backend.fuse_model import buildable
+from rule_export.exporters.registry import COMPILERS, read_graphs
+from rule_export.lint.check import load_rules
+from rule_export.planner.plan_graph import plan_graph
 
 ENGINE = "engine"
 

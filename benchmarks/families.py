@@ -14,14 +14,14 @@ import numpy as np
 import onnx
 
 import fusemine
-from gpu_profiler.cpu_device import open_cpu
-from gpu_profiler.profiling import compare_plans, time_groups
-from gpu_profiler.trial import Trial
-from opgraph.families import connected_parts
-from opgraph.onnx_out import to_onnx
-from ort_backend.benching import Side
+from gpu_profiler.backends.cpu.device import open_cpu
+from gpu_profiler.measure.trial import Trial
+from gpu_profiler.profile import compare_plans, time_groups
+from opgraph.fusion.families import connected_parts
+from opgraph.onnx_io.exporter import to_onnx
+from ort_backend.bench.bench import Side
+from ort_backend.bench.paired_timing import time_sides
 from ort_backend.sessions import nchwc_block, ort
-from ort_backend.timing import time_sides
 from tests.graphs import Builder
 
 BLOCK = nchwc_block()

@@ -10,12 +10,12 @@ import argparse
 import statistics
 from pathlib import Path
 
-from discovery.dataset import decisions
-from discovery.review.notes import summary
-from discovery.scoring import fired
+from discovery.dataset.table import decisions
+from discovery.metrics.label_regret import fired
+from discovery.review.run_description import summary
 from discovery.starter import read_source, starter_rules
-from opgraph.families import FAMILIES
-from rule_export.check import load_rules
+from opgraph.fusion.families import FAMILIES
+from rule_export.lint.check import load_rules
 
 
 def main() -> None:

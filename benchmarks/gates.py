@@ -14,9 +14,9 @@ import tempfile
 import time
 from pathlib import Path
 
-from fusemine.starter import starter_rules
-from rule_export.parser import parse_rules
-from rule_export.printer import format_rules
+from fusemine.workspace.starter_rules import starter_rules
+from rule_export.language.parser import parse_rules
+from rule_export.language.printer import format_rules
 
 _MORE = ("Sigmoid(x)", "Tanh(x)", "Erf(x)", "Sqrt(x)", "Neg(x)", "Div(x, y)", "Relu(x)", "Mul(x, Sigmoid(x))")
 

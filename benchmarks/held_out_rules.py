@@ -8,7 +8,7 @@ import time
 from pathlib import Path
 
 from discovery.starter import read_source, starter_rules
-from rule_export.exporters import export
+from rule_export.exporters.registry import export
 
 
 def main() -> None:

@@ -12,10 +12,10 @@ from pathlib import Path
 
 import numpy as np
 
-from discovery.dataset import decisions
-from discovery.scoring import TUNING, fired, score
+from discovery.dataset.table import decisions
+from discovery.learning.sample_weights import PORTABLE, is_dense
+from discovery.metrics.label_regret import TUNING, fired, score
 from discovery.starter import learn_starter, read_source
-from discovery.worth import PORTABLE, is_dense
 
 
 def main() -> None:

@@ -9,13 +9,13 @@ from functools import partial
 from pathlib import Path
 from statistics import geometric_mean
 
-from gpu_profiler.device import open_device
-from gpu_profiler.profiling import time_groups
+from gpu_profiler.backends.registry import open_device
+from gpu_profiler.profile import time_groups
+from opgraph.fusion.group import cut
 from opgraph.graph import Graph, Node
-from opgraph.group import cut
-from opgraph.inference import result_types
-from opgraph.ops import OPS
-from opgraph.tensors import TensorType
+from opgraph.ops.table import OPS
+from opgraph.ops.tensors import TensorType
+from opgraph.type_inference import result_types
 from ort_backend.sessions import nchwc_block
 
 # Rows, depth and columns, from the zoo.

@@ -14,12 +14,12 @@ import numpy as np
 import onnx
 
 import fusemine
-from gpu_profiler.device import open_device
-from gpu_profiler.timer_lock import timer_lock
-from ort_backend.benching import Side
-from ort_backend.rewriting import without_fallbacks
+from gpu_profiler.backends.registry import open_device
+from gpu_profiler.measure.timer_lock import timer_lock
+from ort_backend.bench.bench import Side
+from ort_backend.bench.paired_timing import time_sides
+from ort_backend.emit.replace_groups import without_fallbacks
 from ort_backend.sessions import Feeds, run
-from ort_backend.timing import time_sides
 
 REPOSITORY = "Xenova/all-MiniLM-L6-v2"
 SIZES = ((1, 7), (1, 128), (8, 61))

@@ -14,7 +14,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from benchmarks.made_models import write_varied
-from gpu_profiler.c_compiler import usable_cores
+from hostutil.cores import usable_cores
 
 
 def resident_mb(pid):

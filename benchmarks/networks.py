@@ -20,13 +20,13 @@ from statistics import geometric_mean
 import onnx
 
 import fusemine
-from fusemine import shipped
-from gpu_profiler.device import open_device
-from gpu_profiler.timer_lock import timer_lock
-from opgraph.folders import find_models
-from opgraph.model_files import read_model
-from ort_backend.benching import Side, op_times_ms, outside_ms, seeded_feeds, with_weights
-from ort_backend.timing import Runner, Timing, time_sides
+from fusemine.workspace import shipped
+from gpu_profiler.backends.registry import open_device
+from gpu_profiler.measure.timer_lock import timer_lock
+from opgraph.files.find_models import find_models
+from opgraph.files.read_model import read_model
+from ort_backend.bench.bench import Side, op_times_ms, outside_ms, seeded_feeds, with_weights
+from ort_backend.bench.paired_timing import Runner, Timing, time_sides
 
 sys.modules["openvino_telemetry"] = None  # OpenVINO then takes its stub, which sends nothing.
 

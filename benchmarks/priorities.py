@@ -9,18 +9,18 @@ merges that compete, so most weights share most plans, and each distinct plan is
 import argparse
 from pathlib import Path
 
-from discovery.dataset import decisions
-from discovery.distillation import ranked
-from discovery.evaluation.policies import rules_policy
-from discovery.evaluation.referee import Referee
-from discovery.evaluation.store import PlanStore
-from discovery.miner import mine
-from discovery.scopes import Matcher
-from discovery.scoring import TUNING
+from discovery.dataset.table import decisions
+from discovery.evaluation.evaluator import Referee
+from discovery.evaluation.policies.registry import rules_policy
+from discovery.evaluation.timing_store import PlanStore
+from discovery.learning.distill import ranked
+from discovery.learning.match_table import Matcher
+from discovery.metrics.label_regret import TUNING
+from discovery.mining.mine import mine
 from discovery.starter import read_source, starter_rules
-from fusemine import shipped
-from fusemine.workspace import Workspace
-from gpu_profiler.device import open_device
+from fusemine.workspace import shipped
+from fusemine.workspace.workspace import Workspace
+from gpu_profiler.backends.registry import open_device
 
 GRID = ((60, 20, 20), (30, 20, 50), (20, 60, 20), (10, 10, 80), (0, 0, 100))
 

@@ -10,15 +10,15 @@ import argparse
 import random
 from pathlib import Path
 
-from discovery.miner import mine
-from discovery.ordering import MAX_ELEMENTS, elements_in
-from fusemine import shipped
-from fusemine.workspace import Workspace
-from gpu_profiler.device import open_device
-from gpu_profiler.parquet import export_labels
-from gpu_profiler.profiling import profile
-from gpu_profiler.store import LabelStore
-from kernelgen.lowering import lowers_to_strides
+from discovery.mining.mine import mine
+from discovery.sampling.queue import MAX_ELEMENTS, elements_in
+from fusemine.workspace import shipped
+from fusemine.workspace.workspace import Workspace
+from gpu_profiler.backends.registry import open_device
+from gpu_profiler.labels.parquet import export_labels
+from gpu_profiler.labels.store import LabelStore
+from gpu_profiler.profile import profile
+from kernelgen.lower.group import lowers_to_strides
 
 
 def main() -> None:

@@ -12,12 +12,12 @@ from collections import Counter
 from itertools import islice
 from pathlib import Path
 
-from discovery.miner import mine
-from discovery.ordering import in_order
-from gpu_profiler.device import TARGETS, open_device
-from gpu_profiler.parquet import read_labels
-from gpu_profiler.profiling import profile
-from gpu_profiler.store import LabelStore
+from discovery.mining.mine import mine
+from discovery.sampling.queue import in_order
+from gpu_profiler.backends.registry import TARGETS, open_device
+from gpu_profiler.labels.parquet import read_labels
+from gpu_profiler.labels.store import LabelStore
+from gpu_profiler.profile import profile
 
 ZOO = Path(__file__).parents[1] / "data" / "zoo"
 DEFAULT_RUN = 2000

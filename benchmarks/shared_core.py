@@ -13,7 +13,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from gpu_profiler.c_compiler import find_compiler
+from gpu_profiler.backends.cpu.compiler import find_compiler
 
 SHARED = 1.2
 SOURCE = r"""

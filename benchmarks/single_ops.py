@@ -9,15 +9,15 @@ from collections import defaultdict
 from pathlib import Path
 from statistics import geometric_mean
 
-from gpu_profiler.device import open_device
-from gpu_profiler.measurement import Measurement
-from gpu_profiler.profiling import run_trials
-from gpu_profiler.trial import trial_of
-from opgraph.folders import find_models
-from opgraph.legality import LIMITS, why_illegal
-from opgraph.onnx_in import load
-from opgraph.plan import Planner
-from opgraph.sample import sample_of
+from gpu_profiler.backends.registry import open_device
+from gpu_profiler.measure.measure import Measurement
+from gpu_profiler.measure.trial import trial_of
+from gpu_profiler.profile import run_trials
+from opgraph.files.find_models import find_models
+from opgraph.fusion.legality import LIMITS, why_illegal
+from opgraph.fusion.partition import Planner
+from opgraph.fusion.sample import sample_of
+from opgraph.onnx_io.importer import load
 
 ZOO = Path(__file__).parents[1] / "data" / "zoo"
 MIN_ELEMENTS = 1 << 16

@@ -16,17 +16,17 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from discovery.classifier import train, training_report
-from discovery.dataset import decisions
-from discovery.distillation import Distiller
-from discovery.learning import learn_steps
-from discovery.scoring import fired
-from discovery.splits import split_table
+from discovery.dataset.split import split_table
+from discovery.dataset.table import decisions
+from discovery.learning.classifier import train, training_report
+from discovery.learning.distill import Distiller
+from discovery.learning.learn_rules import learn_steps
+from discovery.learning.sample_weights import USUAL
+from discovery.metrics.label_regret import fired
 from discovery.starter import read_source
-from discovery.worth import USUAL
-from featurize.registry import FEATURES
-from fusemine import shipped
-from gpu_profiler.labels import TIE_MARGIN
+from featurize.features import FEATURES
+from fusemine.workspace import shipped
+from gpu_profiler.labels.label import TIE_MARGIN
 
 VARIANTS = 10
 """Made-up architectures for each real one."""

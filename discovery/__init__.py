@@ -1,3 +1,3 @@
 """Mines samples, has them labelled, learns rules, and queues them for review."""
 
-import opgraph  # noqa: F401 (turns telemetry off)
+import hostutil  # noqa: F401 (turns telemetry off)

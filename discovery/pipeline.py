@@ -9,31 +9,31 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
-from discovery.changes import with_changes
-from discovery.classifier import train, training_report
-from discovery.dataset import decisions
-from discovery.distillation import Distiller
-from discovery.evaluation.comparing import compare
+from discovery.dataset.split import Split, split_table
+from discovery.dataset.table import decisions
+from discovery.evaluation.held_out import compare
 from discovery.evaluation.report import Report
-from discovery.evaluation.store import PlanStore
-from discovery.feedback.production import with_production
-from discovery.feedback.retiming import in_turns, weightiest
-from discovery.feedback.turned_down import TurnedDown, hear
-from discovery.judging import judge
-from discovery.labelling import label, label_samples, to_measure
-from discovery.learning import learn_rules, learn_steps
-from discovery.miner import Mining
-from discovery.progress import Progress, silent
-from discovery.regions import region_speedup
-from discovery.results import Candidate, Discovery, RegionSpeedup
-from discovery.sources import HOW_TO_GET_LABELS, Source, stored_source
-from discovery.splits import Split, split_table
-from discovery.thresholds import around_thresholds
-from discovery.worth import USUAL
-from gpu_profiler.device import Device
-from gpu_profiler.profiling import Counts
-from gpu_profiler.store import LabelStore
-from rule_export.rules import Rule
+from discovery.evaluation.timing_store import PlanStore
+from discovery.feedback.production_labels import with_production
+from discovery.feedback.rejected_rules import TurnedDown, hear
+from discovery.feedback.retime import in_turns, weightiest
+from discovery.learning.classifier import train, training_report
+from discovery.learning.distill import Distiller
+from discovery.learning.learn_rules import learn_rules, learn_steps
+from discovery.learning.sample_weights import USUAL
+from discovery.metrics.candidate_metrics import judge
+from discovery.metrics.diff_rules import with_changes
+from discovery.metrics.region_speedup import region_speedup
+from discovery.metrics.results import Candidate, Discovery, RegionSpeedup
+from discovery.mining.mine import Mining
+from discovery.sampling.label_budget import label, label_samples, to_measure
+from discovery.sampling.label_source import HOW_TO_GET_LABELS, Source, stored_source
+from discovery.sampling.near_thresholds import around_thresholds
+from gpu_profiler.labels.store import LabelStore
+from gpu_profiler.measure.device import Device
+from gpu_profiler.profile import Counts
+from hostutil.progress import Progress, silent
+from rule_export.language.ast import Rule
 
 _CHOSEN_SHARE, _THRESHOLD_SHARE = 0.84, 0.05
 """Of the budget. The rest goes to the patterns' baselines, the held-out regions and the comparison."""

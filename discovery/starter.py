@@ -11,18 +11,18 @@ from pathlib import Path
 
 import pandas as pd
 
-from discovery.classifier import Classifier, train
-from discovery.dataset import decisions
-from discovery.distillation import Distiller
-from discovery.learning import learn_steps
-from discovery.sources import MIN_LABELS, Source
-from discovery.worth import PORTABLE, Standard
-from gpu_profiler.labels import DeviceInfo
-from gpu_profiler.parquet import import_labels
-from gpu_profiler.store import LabelStore
-from opgraph.errors import FusemineError
-from rule_export.exporters import export
-from rule_export.rules import Rule
+from discovery.dataset.table import decisions
+from discovery.learning.classifier import Classifier, train
+from discovery.learning.distill import Distiller
+from discovery.learning.learn_rules import learn_steps
+from discovery.learning.sample_weights import PORTABLE, Standard
+from discovery.sampling.label_source import MIN_LABELS, Source
+from gpu_profiler.labels.label import DeviceInfo
+from gpu_profiler.labels.parquet import import_labels
+from gpu_profiler.labels.store import LabelStore
+from hostutil.errors import FusemineError
+from rule_export.exporters.registry import export
+from rule_export.language.ast import Rule
 
 
 class Pool(Source):

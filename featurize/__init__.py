@@ -1,5 +1,5 @@
 """The named features of a sample, which the classifier and the guards share."""
 
-from featurize.registry import features_of
+from featurize.features import features_of
 
 __all__ = ["features_of"]

@@ -8,13 +8,13 @@ from collections.abc import Mapping
 from functools import cached_property
 from itertools import accumulate, takewhile
 
-from featurize.accesses import Access, accesses_of, looped_accesses
-from featurize.loops import Loops, loops_of
-from featurize.work import Work, cost_of, work_of
+from featurize.loop_sizes import Loops, loops_of
+from featurize.op_counts import Work, cost_of, work_of
+from featurize.strides import Access, accesses_of, looped_accesses
+from opgraph.fusion.sample import Sample
 from opgraph.graph import Node
-from opgraph.kinds import VENDORED
-from opgraph.sample import Sample
-from opgraph.tensors import DTYPES, FLOATS, TensorType
+from opgraph.ops.kinds import VENDORED
+from opgraph.ops.tensors import DTYPES, FLOATS, TensorType
 
 _CACHE_LINE_BYTES = 64
 _CUDA_LOAD_BYTES = 16

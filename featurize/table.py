@@ -6,8 +6,8 @@ from collections.abc import Iterable
 
 import pandas as pd
 
-from featurize.registry import FEATURES, features_of
-from opgraph.sample import Sample
+from featurize.features import FEATURES, features_of
+from opgraph.fusion.sample import Sample
 
 
 def feature_table(samples: Iterable[Sample]) -> pd.DataFrame:

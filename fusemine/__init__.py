@@ -3,24 +3,24 @@
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from opgraph.errors import FusemineError
+from hostutil.errors import FusemineError
 
 if TYPE_CHECKING:
-    from fusemine.applying import Applied, apply
-    from fusemine.discovering import Discovered, discover
-    from fusemine.rulebook import load_rules
-    from rule_export.rules import Rule
+    from fusemine.api.apply import Applied, apply
+    from fusemine.api.discover import Discovered, discover
+    from fusemine.approval.rules_in_use import load_rules
+    from rule_export.language.ast import Rule
 
 __all__ = ["Applied", "Discovered", "FusemineError", "Rule", "apply", "discover", "load_rules"]
 
 # Each is imported at its first use, so that the command line starts quickly.
 _HOMES = {
-    "Applied": "fusemine.applying",
-    "Discovered": "fusemine.discovering",
-    "Rule": "rule_export.rules",
-    "apply": "fusemine.applying",
-    "discover": "fusemine.discovering",
-    "load_rules": "fusemine.rulebook",
+    "Applied": "fusemine.api.apply",
+    "Discovered": "fusemine.api.discover",
+    "Rule": "rule_export.language.ast",
+    "apply": "fusemine.api.apply",
+    "discover": "fusemine.api.discover",
+    "load_rules": "fusemine.approval.rules_in_use",
 }
 
 if not TYPE_CHECKING:  # A type checker would take any misspelled name for an attribute.

@@ -2,8 +2,7 @@
 
 import signal
 
-from fusemine.commandline import Command, group
-from fusemine.commands import (
+from fusemine.cli import (
     apply,
     bench,
     discover,
@@ -18,6 +17,7 @@ from fusemine.commands import (
     review,
     rules,
 )
+from fusemine.cli.app import Command, group
 
 _ENDINGS = (signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
 

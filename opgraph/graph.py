@@ -8,8 +8,8 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
-from opgraph.ops import OPS
-from opgraph.tensors import Array, TensorType
+from opgraph.ops.table import OPS
+from opgraph.ops.tensors import Array, TensorType
 
 
 @dataclass(frozen=True)

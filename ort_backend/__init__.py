@@ -1,3 +1,3 @@
 """A plan becomes a model and a kernel library for ONNX Runtime."""
 
-import opgraph  # noqa: F401 (turns telemetry off)
+import hostutil  # noqa: F401 (turns telemetry off)

@@ -12,9 +12,9 @@ import numpy as np
 import onnx
 import onnxruntime as ort
 
-from opgraph.errors import FusemineError
-from opgraph.protos import all_nodes
-from opgraph.tensors import Array
+from hostutil.errors import FusemineError
+from opgraph.files.protos import all_nodes
+from opgraph.ops.tensors import Array
 
 Level = Literal["none", "portable", "all"]
 """How far ONNX Runtime optimises. `portable` stops before the layouts that depend on the CPU."""

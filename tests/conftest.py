@@ -1,6 +1,6 @@
 import os
 
-import opgraph  # noqa: F401 (turns telemetry off before any test imports ONNX Runtime)
+import hostutil  # noqa: F401 (turns telemetry off before any test imports ONNX Runtime)
 
 # No test may reach the MLflow server of a developer's team.
 os.environ.pop("MLFLOW_TRACKING_URI", None)

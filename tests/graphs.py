@@ -2,12 +2,12 @@
 
 import numpy as np
 
-from opgraph.dims import symbol, symbols_in
+from opgraph.fusion.group import cut
 from opgraph.graph import Graph, Node
-from opgraph.group import cut
-from opgraph.inference import result_types
-from opgraph.ops import OPS
-from opgraph.tensors import DTYPES, TensorType
+from opgraph.ops.dims import symbol, symbols_in
+from opgraph.ops.table import OPS
+from opgraph.ops.tensors import DTYPES, TensorType
+from opgraph.type_inference import result_types
 
 
 class Builder:

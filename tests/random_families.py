@@ -7,15 +7,15 @@ import math
 import random
 from fractions import Fraction
 
-from opgraph.dims import size_of
-from opgraph.families import family_of
-from opgraph.group import cut
-from opgraph.layouts import ShapeError
-from opgraph.legality import LIMITS, why_illegal
-from opgraph.ops import activation_parameters
-from opgraph.plan import Planner
-from opgraph.resizing import ROUNDINGS, SOURCES
-from opgraph.windows import slides
+from opgraph.fusion.families import family_of
+from opgraph.fusion.group import cut
+from opgraph.fusion.legality import LIMITS, why_illegal
+from opgraph.fusion.partition import Planner
+from opgraph.ops.conv_pool import slides
+from opgraph.ops.dims import size_of
+from opgraph.ops.layout import ShapeError
+from opgraph.ops.resize import ROUNDINGS, SOURCES
+from opgraph.ops.table import activation_parameters
 from tests.random_graphs import LARGE, SIZES, Grower
 
 FAMILIES = ("horizontal", "matmul_epilogue", "batched_matmul", "conv", "window", "gather", "attention")

@@ -9,14 +9,14 @@ import random
 
 import numpy as np
 
-from opgraph.dims import product, size_of
-from opgraph.group import cut
-from opgraph.layouts import ShapeError
-from opgraph.legality import LIMITS, why_illegal
-from opgraph.lookups import index_limits
-from opgraph.ops import OPS
-from opgraph.plan import Planner
-from opgraph.tensors import DTYPES, FLOATS
+from opgraph.fusion.group import cut
+from opgraph.fusion.legality import LIMITS, why_illegal
+from opgraph.fusion.partition import Planner
+from opgraph.gather_bounds import index_limits
+from opgraph.ops.dims import product, size_of
+from opgraph.ops.layout import ShapeError
+from opgraph.ops.table import OPS
+from opgraph.ops.tensors import DTYPES, FLOATS
 from tests.graphs import Builder
 
 MAX_OPS = 20

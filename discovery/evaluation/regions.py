@@ -11,16 +11,16 @@ from contextlib import suppress
 from dataclasses import dataclass
 from itertools import pairwise
 
-from discovery.miner import Model
-from opgraph.attention import attention_cores
-from opgraph.dims import product, size_of
-from opgraph.families import reached_from
+from discovery.mining.mine import Model
+from opgraph.fusion.families import reached_from
+from opgraph.fusion.find_attention import attention_cores
+from opgraph.fusion.group import Group, cut
+from opgraph.fusion.partition import Planner
 from opgraph.graph import Graph
-from opgraph.group import Group, cut
-from opgraph.kinds import CONTRACTIONS
-from opgraph.layouts import ShapeError
-from opgraph.plan import Planner
-from opgraph.tensors import DTYPES
+from opgraph.ops.dims import product, size_of
+from opgraph.ops.kinds import CONTRACTIONS
+from opgraph.ops.layout import ShapeError
+from opgraph.ops.tensors import DTYPES
 
 MAX_OPS = 128
 """Twice what a kernel holds. It bounds the time that planning takes."""

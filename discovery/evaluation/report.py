@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from discovery.evaluation.roofline import Roofline
-from gpu_profiler.labels import DeviceInfo
+from discovery.evaluation.policies.roofline import Roofline
+from gpu_profiler.labels.label import DeviceInfo
 
 
 @dataclass(frozen=True)

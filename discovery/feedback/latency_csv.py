@@ -11,9 +11,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from opgraph.errors import FusemineError
+from hostutil.errors import FusemineError
+from hostutil.text_files import read_text
 from opgraph.limits import MAX_TABLE_FILE_BYTES
-from opgraph.text_files import read_text
 
 _SEPARATORS = ",;\t|"
 _LINES_FOR_A_TITLE = 100

@@ -8,14 +8,14 @@ from __future__ import annotations
 import statistics
 from collections.abc import Collection, Mapping, Sequence
 
-from discovery.gates.changes import Place, Plans, Setting
-from discovery.gates.effects import Timer
 from discovery.gates.harm import loss_of
-from discovery.gates.labelled import Labelled
+from discovery.gates.matched_labels import Labelled
+from discovery.gates.plan_diff import Place, Plans, Setting
 from discovery.gates.regression import Proposal
-from discovery.gates.results import COVERAGE, GateResult
-from gpu_profiler.labels import Label
-from rule_export.rules import OpPattern, Rule
+from discovery.gates.result import COVERAGE, GateResult
+from discovery.gates.timer import Timer
+from gpu_profiler.labels.label import Label
+from rule_export.language.ast import OpPattern, Rule
 
 _LABELS_TO_TELL = 3
 _LOSING_SPEEDUP = 0.9

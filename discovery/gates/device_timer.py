@@ -8,19 +8,19 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from discovery.evaluation.store import PlanStore, Timed
-from discovery.gates.changes import Change, Model, Side
-from discovery.gates.effects import Effect
-from discovery.progress import Progress, silent
-from gpu_profiler.batches import LABELLING, BatchRunner, Budget, Caps
-from gpu_profiler.device import Device, KernelFault
-from gpu_profiler.labels import TIE_MARGIN, Timing
-from gpu_profiler.measurement import Measurement, Outcome, Refusal
-from gpu_profiler.staleness import generator_hash, versions_of
-from gpu_profiler.timer_lock import timer_lock
-from gpu_profiler.trial import Step, Trial
-from opgraph.errors import FusemineError
-from opgraph.group import digest
+from discovery.evaluation.timing_store import PlanStore, Timed
+from discovery.gates.plan_diff import Change, Model, Side
+from discovery.gates.timer import Effect
+from gpu_profiler.labels.label import TIE_MARGIN, Timing
+from gpu_profiler.measure.batches import LABELLING, BatchRunner, Budget, Caps
+from gpu_profiler.measure.device import Device, KernelFault
+from gpu_profiler.measure.measure import Measurement, Outcome, Refusal
+from gpu_profiler.measure.staleness import generator_hash, versions_of
+from gpu_profiler.measure.timer_lock import timer_lock
+from gpu_profiler.measure.trial import Step, Trial
+from hostutil.errors import FusemineError
+from hostutil.progress import Progress, silent
+from opgraph.fusion.group import digest
 
 ATTEMPTS = 3
 """Each is in a process of its own, since a repeat moves a time by more than one timing's rounds show."""
@@ -66,7 +66,7 @@ class DeviceTimer:
         return {change: self._effect(change) for change in changes}
 
     def model_us(self, model: Model) -> float:
-        from ort_backend.benching import node_times_us  # Loads ONNX Runtime.
+        from ort_backend.bench.bench import node_times_us  # Loads ONNX Runtime.
 
         if model not in self._model_us:
             try:

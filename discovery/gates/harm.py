@@ -7,9 +7,9 @@ from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
-from discovery.gates.changes import Change, Model, Place
-from discovery.gates.effects import Effect, Timer
-from rule_export.rules import Rule
+from discovery.gates.plan_diff import Change, Model, Place
+from discovery.gates.timer import Effect, Timer
+from rule_export.language.ast import Rule
 
 MODEL_NOISE = 0.02
 """Two timings of a whole model differ by about this share."""

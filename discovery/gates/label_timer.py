@@ -6,15 +6,15 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping
 from functools import cache
 
-from discovery.gates.changes import Change, Model, Plans
-from discovery.gates.effects import Effect
-from discovery.gates.labelled import Labelled
-from gpu_profiler.labels import Label
-from gpu_profiler.trial import Parts
+from discovery.gates.matched_labels import Labelled
+from discovery.gates.plan_diff import Change, Model, Plans
+from discovery.gates.timer import Effect
+from gpu_profiler.labels.label import Label
+from gpu_profiler.measure.trial import Parts
+from opgraph.fusion.group import Group, cut
+from opgraph.fusion.sample import Sample
 from opgraph.graph import Graph
-from opgraph.group import Group, cut
-from opgraph.sample import Sample
-from rule_export.engine import fuse_all
+from rule_export.planner.plan_graph import fuse_all
 
 
 class LabelTimer:

@@ -10,12 +10,12 @@ from collections import Counter
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
-from discovery.gates.changes import Change, Place, Plans, Setting
-from discovery.gates.effects import Timer
 from discovery.gates.harm import Effects, Harm, harm_of, loss_of, ops_of, wrong_results
-from discovery.gates.labelled import Labelled
-from discovery.gates.results import REGRESSION, GateResult
-from rule_export.rules import Rule
+from discovery.gates.matched_labels import Labelled
+from discovery.gates.plan_diff import Change, Place, Plans, Setting
+from discovery.gates.result import REGRESSION, GateResult
+from discovery.gates.timer import Timer
+from rule_export.language.ast import Rule
 
 _LABELLED_MATCHES = 16
 

@@ -8,20 +8,20 @@ import re
 
 import pandas as pd
 
-from discovery.results import Candidate
-from discovery.review.drawing import pattern_svg
-from discovery.review.evidence import Rivals, case_of, labels_of, page_of, typical_match
-from discovery.review.markdown import visible
-from discovery.review.notes import PATTERN_FILE, PLOT_FILE
-from discovery.review.page import PAGE_FILE, Page
+from discovery.metrics.results import Candidate
+from discovery.review.page.build import Rivals, case_of, labels_of, page_of, typical_match
+from discovery.review.page.markdown import visible
+from discovery.review.page.model import PAGE_FILE, Page
+from discovery.review.page.pattern_figure import pattern_svg
+from discovery.review.page.speedup_plot import plot_svg
 from discovery.review.queue import RULE_FILE
-from discovery.review.scatter import plot_svg
-from kernelgen.c_kernel import c_kernel, c_source
-from kernelgen.cuda_kernel import cuda_kernel
-from kernelgen.nest import Unsupported
-from opgraph.group import Group
-from rule_export.printer import format_rules
-from rule_export.rules import Rule
+from discovery.review.run_description import PATTERN_FILE, PLOT_FILE
+from kernelgen.cpu.kernel import c_kernel, c_source
+from kernelgen.cuda.kernel import cuda_kernel
+from kernelgen.ir.loop_nest import Unsupported
+from opgraph.fusion.group import Group
+from rule_export.language.ast import Rule
+from rule_export.language.printer import format_rules
 
 LABELS_FILE = "labels.csv"
 KERNEL_FILES = {"cpu": "kernel.c.txt", "cuda": "kernel.cu.txt"}

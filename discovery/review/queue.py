@@ -4,42 +4,44 @@ from __future__ import annotations
 
 import json
 import re
-from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, dataclass, field
 from functools import partial
 from typing import TYPE_CHECKING
 
-from discovery.gates.results import GateResult, all_passed
-from discovery.review.markdown import paragraphs, shortened, span, visible
-from discovery.review.store import CANDIDATES, Store
-from opgraph.errors import FusemineError
-from rule_export.check import require_valid
-from rule_export.rules import Rule
+from discovery.gates.result import GateResult
+from discovery.review.mlflow_store import Store
+from discovery.review.page.markdown import shortened, visible
+from discovery.review.run_tags import (
+    APPROVED,
+    GATES_TAG,
+    GATES_WAITING,
+    NEW_EVIDENCE_TAG,
+    NOTE_TAG,
+    OUTDATED_TAG,
+    PENDING,
+    REJECTED,
+    RESULTS_TAG,
+    REVIEW_TAG,
+    REVOKED,
+    decision_in,
+    gates_in,
+    retag,
+    runs_by_id,
+    status_of,
+)
+from discovery.review.team_sync import hand_over
+from hostutil.errors import FusemineError
+from rule_export.language.ast import Rule
+from rule_export.lint.check import require_valid
 
 if TYPE_CHECKING:
-    from mlflow import MlflowClient
     from mlflow.entities import Run
 
-PENDING, APPROVED, REJECTED, REVOKED = "pending", "approved", "rejected", "revoked"
-REVIEW_TAG = "review"
-ID_PARAM = "rule_id"
-"""A param, because MLflow lets tags and run names be edited."""
-OUTDATED_TAG = "outdated"
-"""Says why a later discovery no longer proposes the rule."""
-NEW_EVIDENCE_TAG = "new_evidence"
-"""Says why a rule that was turned down is back."""
-GATES_TAG = "gates"
-GATES_WAITING = "after approval"
-NOTE_TAG = "mlflow.note.content"
 RULE_FILE = "rule.txt"
 """An artifact, because MLflow cuts long params and tags short."""
-MAX_NOTE_CHARS = 8000
-"""What MLflow keeps of a tag."""
 
-_RESULTS_TAG = "mlflow.fusemine.gates"
-"""MLflow's pages hide the tags that start with its name."""
 _REASON_CHARS = 600
 _DOWNLOADS_AT_ONCE = 8
 
@@ -67,7 +69,7 @@ class Entry:
 
     @property
     def is_mistyped(self) -> bool:
-        return self.status == PENDING and _decision(self.tags) not in ("", PENDING)
+        return self.status == PENDING and decision_in(self.tags) not in ("", PENDING)
 
 
 def read_queue(store: Store, only_run: str = "") -> list[Entry]:
@@ -75,8 +77,6 @@ def read_queue(store: Store, only_run: str = "") -> list[Entry]:
     if not store.exists():
         return []
     if store.team:
-        from discovery.review.handover import hand_over
-
         hand_over(store)
     with store.client() as client, ThreadPoolExecutor(_DOWNLOADS_AT_ONCE) as pool:
         queued = {
@@ -105,7 +105,7 @@ def record_gates(store: Store, runs: Iterable[str], results: Sequence[GateResult
     kept = [{**asdict(r), "reason": shortened(visible(r.reason), _REASON_CHARS)} for r in results]
     tags = {
         GATES_TAG: (held or "passed") if results else GATES_WAITING,
-        _RESULTS_TAG: json.dumps(kept, ensure_ascii=False) if results else None,
+        RESULTS_TAG: json.dumps(kept, ensure_ascii=False) if results else None,
     }
     set_tags(store, runs, tags)
 
@@ -117,87 +117,10 @@ def set_tags(store: Store, runs: Iterable[str], tags: Mapping[str, str | None]) 
             retag(client, client.get_run(run), tags)
 
 
-def retag(client: MlflowClient, run: Run, changes: Mapping[str, str | None]) -> None:
-    """Changes tags, and brings the top of the run's page and its place in the queue into line with them."""
-    from mlflow.entities import RunTag
-
-    old = run.data.tags
-    new = {name: value for name, value in {**old, **changes}.items() if value is not None}
-    new[NOTE_TAG] = note_with_alerts(new)
-    changed = [RunTag(name, value[:MAX_NOTE_CHARS]) for name, value in new.items() if old.get(name) != value]
-    if changed:
-        client.log_batch(run.info.run_id, tags=changed)
-    for name in old.keys() - new.keys():
-        client.delete_tag(run.info.run_id, name)
-    if run.info.status != run_status(new):
-        client.update_run(run.info.run_id, run_status(new))
-
-
-def run_status(tags: Mapping[str, str]) -> str:
-    """The queue shows the runs that are not finished. No filter on a tag could spare a mistyped one."""
-    if _decision(tags) not in (APPROVED, REJECTED, REVOKED):
-        return "SCHEDULED"
-    return "FAILED" if _decision(tags) == APPROVED and not all_passed(_gates(tags)) else "FINISHED"
-
-
-def note_with_alerts(tags: Mapping[str, str]) -> str:
-    """The note, under a quote for each thing that has happened to the rule since it was written."""
-    body = tags.get(NOTE_TAG, "")
-    while body.startswith("> **"):
-        body = body.partition("\n\n")[2]
-    alerts = [
-        *((f"The {g.name} gate: {g.word}.", g.reason) for g in _gates(tags) if not g.passed),
-        ("Outdated:", tags.get(OUTDATED_TAG)),
-        ("New evidence:", tags.get(NEW_EVIDENCE_TAG)),
-    ]
-    quotes = "\n".join(f"> **{what}** {span(why)}" for what, why in alerts if why)
-    return paragraphs(quotes, body)[:MAX_NOTE_CHARS]
-
-
-def runs_by_id(client: MlflowClient) -> dict[str, list[Run]]:
-    found = defaultdict(list)
-    for run in runs_of(client, CANDIDATES):
-        if ID_PARAM in run.data.params:
-            found[run.data.params[ID_PARAM]].append(run)
-    return dict(found)
-
-
-def runs_of(client: MlflowClient, name: str, only: str = "") -> Iterator[Run]:
-    """Those of an experiment, by rank. `only` is a filter in MLflow's language."""
-    experiment = client.get_experiment_by_name(name)
-    token = None
-    while experiment and experiment.lifecycle_stage == "active":
-        page = client.search_runs(
-            [experiment.experiment_id], only, order_by=["metrics.rank"], page_token=token
-        )
-        yield from page
-        if not (token := page.token):
-            return
-
-
-def status_of(runs: Sequence[Run]) -> str:
-    """Where runs disagree, the rejection stands."""
-    decisions = {_decision(run.data.tags) for run in runs}
-    return next((status for status in (REJECTED, APPROVED, REVOKED) if status in decisions), PENDING)
-
-
-def _decision(tags: Mapping[str, str]) -> str:
-    return str(tags.get(REVIEW_TAG, "")).strip().lower()
-
-
-def _gates(tags: Mapping[str, str]) -> tuple[GateResult, ...]:
-    """Deleting the visible tag clears them, so that the gates run again."""
-    try:
-        found = json.loads(tags[_RESULTS_TAG]) if tags.get(GATES_TAG, GATES_WAITING) != GATES_WAITING else ()
-        return tuple(GateResult(str(g["name"]), g["passed"], str(g["reason"])) for g in found)
-    except (LookupError, TypeError, ValueError):
-        return ()
-
-
 def _entry(rule_id: str, runs: Sequence[Run], texts: Mapping[str, str | None]) -> Entry:
     rule, problems = None, []
     for run in runs:
-        if _decision(run.data.tags) not in ("", PENDING, APPROVED, REJECTED, REVOKED):
+        if decision_in(run.data.tags) not in ("", PENDING, APPROVED, REJECTED, REVOKED):
             problems.append(
                 f"rule {rule_id}: its MLflow tag {REVIEW_TAG} is {run.data.tags[REVIEW_TAG]!r}, "
                 f"which decides nothing; set it to {APPROVED} or {REJECTED}"
@@ -221,7 +144,7 @@ def _entry(rule_id: str, runs: Sequence[Run], texts: Mapping[str, str | None]) -
         problems=tuple(problems),
         outdated=tags.get(OUTDATED_TAG, ""),
         tags=tags,
-        gates=_gates(tags) if all(GATES_TAG in run.data.tags for run in runs) else (),
+        gates=gates_in(tags) if all(GATES_TAG in run.data.tags for run in runs) else (),
         queued_at=min(run.info.start_time or 0 for run in runs) / 1000,
         scored_at=max(run.info.end_time or run.info.start_time or 0 for run in runs) / 1000,
         is_finished=all(run.info.status == "FINISHED" for run in runs),

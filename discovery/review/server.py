@@ -10,9 +10,9 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from discovery.review.queue import ID_PARAM, NOTE_TAG, REVIEW_TAG
-from discovery.review.store import Store, quieten_mlflow
-from opgraph.errors import FusemineError
+from discovery.review.mlflow_store import Store, quieten_mlflow
+from discovery.review.run_tags import ID_PARAM, NOTE_TAG, REVIEW_TAG
+from hostutil.errors import FusemineError
 
 _HOST = "127.0.0.1"
 _USUAL_PORTS = range(5000, 5020)

@@ -9,12 +9,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
-from discovery.parcels import Parcel, mine_parcel
-from fusemine.cluster import on_worker
-from fusemine.cluster.crew import Crew
+from discovery.mining.mine_file import Parcel, mine_parcel
+from fusemine.cluster import worker_tasks
 from fusemine.cluster.scheduler import Worker, WorkerFault, WorkerLost, pause
-from fusemine.console import count
-from opgraph.errors import FusemineError
+from fusemine.cluster.workers import Crew
+from fusemine.terminal.console import count
+from hostutil.errors import FusemineError
 
 _MODEL_S = 600.0
 _SHOWN_REASONS = 3
@@ -22,7 +22,7 @@ _SHOWN_REASONS = 3
 
 @contextmanager
 def spread(crew: Crew | None) -> Iterator[dict[str, Any]]:
-    """The arguments that make `discovery.miner.mine` use the workers, if there is a cluster."""
+    """The arguments that make `discovery.mining.mine.mine` use the workers, if there is a cluster."""
     if crew is None:
         yield {}
         return
@@ -59,7 +59,7 @@ class _Miners:
             raise
 
     def _mine_on(self, worker: Worker, parcel: Parcel) -> bytes:
-        task = self._crew.scheduler.start(worker, on_worker.mine, mine_parcel, parcel)
+        task = self._crew.scheduler.start(worker, worker_tasks.mine, mine_parcel, parcel)
         deadline = time.monotonic() + _MODEL_S
         while not (task.is_over or self.stopped):
             if time.monotonic() > deadline:

@@ -12,8 +12,8 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
-from fusemine.cluster import on_worker
-from opgraph.errors import FusemineError
+from fusemine.cluster import worker_tasks
+from hostutil.errors import FusemineError
 
 _ANSWER_S = 10.0
 """To connect, and to part."""
@@ -69,7 +69,7 @@ class Scheduler:
                 pickle.dumps(_Call(function, arguments)),
                 key=f"fusemine.{function.__name__}-{uuid.uuid4().hex}",
                 workers=[worker.address],
-                resources={on_worker.RESOURCE: devices} if devices else None,
+                resources={worker_tasks.RESOURCE: devices} if devices else None,
             )
         except Exception as error:  # Dask raises a plain Exception once the connection has closed.
             raise FusemineError(f"--scheduler {self.address}: the scheduler was lost ({error})") from error
@@ -141,7 +141,7 @@ class _Call:
     arguments: tuple[Any, ...]
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return on_worker.pickled_result, (self.function, self.arguments)
+        return worker_tasks.pickled_result, (self.function, self.arguments)
 
 
 @contextmanager

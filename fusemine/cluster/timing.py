@@ -9,18 +9,18 @@ from dataclasses import dataclass
 from itertools import islice
 from typing import Any, Generic
 
-from fusemine.cluster import on_worker
-from fusemine.cluster.crew import JOIN_S, Crew
-from fusemine.cluster.on_worker import Offer
+from fusemine.cluster import worker_tasks
 from fusemine.cluster.scheduler import Task, Worker, WorkerFault, WorkerLost, pause
-from fusemine.console import count
-from gpu_profiler.batches import Budget, Caps, Tag
-from gpu_profiler.device import Arena, Device
-from gpu_profiler.labels import DeviceInfo
-from gpu_profiler.measurement import Outcome
-from gpu_profiler.trial import Trial
-from opgraph.errors import FusemineError
-from opgraph.group import Group
+from fusemine.cluster.worker_tasks import Offer
+from fusemine.cluster.workers import JOIN_S, Crew
+from fusemine.terminal.console import count
+from gpu_profiler.labels.label import DeviceInfo
+from gpu_profiler.measure.batches import Budget, Caps, Tag
+from gpu_profiler.measure.device import Arena, Device
+from gpu_profiler.measure.measure import Outcome
+from gpu_profiler.measure.trial import Trial
+from hostutil.errors import FusemineError
+from opgraph.fusion.group import Group
 
 _BATCH_S = 3.0
 """What a batch should take, and so what a lost worker or a killed run costs on each device."""
@@ -164,7 +164,7 @@ class _Dispatch(Generic[Tag]):
         batch = [self._waiting.popleft() for _ in range(min(self._size, len(self._waiting)))]
         task = self._crew.scheduler.start(
             worker,
-            on_worker.time_batch,
+            worker_tasks.time_batch,
             offers[worker].devices[self._device.info.target],
             [trial for _, trial in batch],
             self._budget.left_s,

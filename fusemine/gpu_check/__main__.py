@@ -9,15 +9,15 @@ from collections.abc import Sequence
 from importlib.util import find_spec
 from pathlib import Path
 
-from fusemine import shipped
 from fusemine.gpu_check.findings import Finding, failure, refuse_foreign_report, write_report
 from fusemine.gpu_check.isolation import Setting, Step, findings_of
 from fusemine.gpu_check.steps import STEPS
-from gpu_profiler.cuda_device import CudaDevice, open_cuda
-from gpu_profiler.parquet import export_labels
-from gpu_profiler.store import LabelStore
-from opgraph.errors import FusemineError
-from opgraph.scratch import scratch_folder
+from fusemine.workspace import shipped
+from gpu_profiler.backends.cuda.device import CudaDevice, open_cuda
+from gpu_profiler.labels.parquet import export_labels
+from gpu_profiler.labels.store import LabelStore
+from hostutil.errors import FusemineError
+from hostutil.scratch import scratch_folder
 
 _STORE_NAME = "labels.sqlite"
 

@@ -6,8 +6,8 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from opgraph.group import Group
-from opgraph.ops import OPS
+from opgraph.fusion.group import Group
+from opgraph.ops.table import OPS
 
 _WIDTH = 4096
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from fusemine.gpu_check.cases import NodeRow, chain, node
-from opgraph.group import Group
-from opgraph.sample import Sample, op_by_op
+from opgraph.fusion.group import Group
+from opgraph.fusion.sample import Sample, op_by_op
 
 
 def matmul(dtype: str, left: Sequence[int], right: Sequence[int]) -> Group:

@@ -8,8 +8,8 @@ from dataclasses import asdict, dataclass, field
 from itertools import groupby
 from pathlib import Path
 
-from opgraph.atomic_files import write_atomically
-from opgraph.errors import FusemineError
+from hostutil.atomic_files import write_atomically
+from hostutil.errors import FusemineError
 
 _TITLE = "# fusemine gpu-check"
 REPORT_VERSION = 1

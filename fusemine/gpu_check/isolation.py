@@ -11,7 +11,7 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 
 from fusemine.gpu_check.findings import Finding, failure
-from gpu_profiler.cuda_device import CudaDevice
+from gpu_profiler.backends.cuda.device import CudaDevice
 
 
 @dataclass(frozen=True)

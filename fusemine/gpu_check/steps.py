@@ -9,28 +9,28 @@ from importlib.util import find_spec
 
 import numpy as np
 
-from fusemine.gpu_check import cases, family_cases, rivals
+from fusemine.gpu_check import baselines, cases, family_cases
 from fusemine.gpu_check.findings import Finding, described, failure
 from fusemine.gpu_check.isolation import Setting, Step
-from fusemine.progress import ProgressLine
-from gpu_profiler.cuda_device import CudaDevice, IndexFault
-from gpu_profiler.cuda_sides import GraphSide
-from gpu_profiler.device import Call, KernelFault
-from gpu_profiler.guarded import GuardedBuffers
-from gpu_profiler.inputs import glance
-from gpu_profiler.measurement import Measurement, Refusal
-from gpu_profiler.profiling import measure, run_trials
-from gpu_profiler.rounds import time_sides
-from gpu_profiler.store import LabelStore
-from gpu_profiler.timer_lock import timer_lock
-from gpu_profiler.trial import trial_of
-from gpu_profiler.verification import Verifier
-from kernelgen.cuda_steps import Variant
-from kernelgen.nest import Unsupported
-from opgraph.group import Group
-from opgraph.lookups import index_limits
-from opgraph.sample import op_by_op
-from opgraph.tensors import DTYPES, Array
+from fusemine.terminal.progress import ProgressLine
+from gpu_profiler.backends.cuda.device import CudaDevice, IndexFault
+from gpu_profiler.backends.cuda.event_timing import GraphSide
+from gpu_profiler.labels.store import LabelStore
+from gpu_profiler.measure.device import Call, KernelFault
+from gpu_profiler.measure.guarded_buffers import GuardedBuffers
+from gpu_profiler.measure.measure import Measurement, Refusal
+from gpu_profiler.measure.paired_timing import time_sides
+from gpu_profiler.measure.random_inputs import glance
+from gpu_profiler.measure.timer_lock import timer_lock
+from gpu_profiler.measure.trial import trial_of
+from gpu_profiler.measure.verify import Verifier
+from gpu_profiler.profile import measure, run_trials
+from kernelgen.cuda.launch_types import Variant
+from kernelgen.ir.loop_nest import Unsupported
+from opgraph.fusion.group import Group
+from opgraph.fusion.sample import op_by_op
+from opgraph.gather_bounds import index_limits
+from opgraph.ops.tensors import DTYPES, Array
 
 _ROUNDS = 9
 _LAUNCHES = 200
@@ -130,20 +130,20 @@ def each_family(setting: Setting) -> Iterator[Finding]:
 
 
 def against_cupy(setting: Setting) -> Iterator[Finding]:
-    return _contests(setting.device, {"CuPy's ops": rivals.cupy_ops, "cupy.fuse": rivals.cupy_fuse})
+    return _contests(setting.device, {"CuPy's ops": baselines.cupy_ops, "cupy.fuse": baselines.cupy_fuse})
 
 
 def against_torch(setting: Setting) -> Iterator[Finding]:
     if find_spec("torch"):
-        yield from _contests(setting.device, {"torch.compile": rivals.torch_compile})
+        yield from _contests(setting.device, {"torch.compile": baselines.torch_compile})
     else:
         yield Finding("torch.compile", remark="skipped: PyTorch is not installed")
 
 
 def label_models(setting: Setting) -> Iterator[Finding]:
     # Only this step needs ONNX.
-    from discovery.labelling import label
-    from discovery.miner import mine
+    from discovery.mining.mine import mine
+    from discovery.sampling.label_budget import label
 
     with ProgressLine() as progress, LabelStore(setting.store_path) as store:
         mining = mine(setting.models, target="cuda", progress=progress)
@@ -168,7 +168,7 @@ def _copy_gb_per_s(device: CudaDevice) -> float:
     return 2 * nbytes / copy_us / 1000
 
 
-def _contests(device: CudaDevice, field: Mapping[str, rivals.Rival]) -> Iterator[Finding]:
+def _contests(device: CudaDevice, field: Mapping[str, baselines.Rival]) -> Iterator[Finding]:
     with timer_lock(device.lock_name):
         copy_gb_per_s = _copy_gb_per_s(device)
         for name, contest in cases.contests(device.properties.l2_bytes).items():
@@ -182,7 +182,7 @@ def _contest(
     device: CudaDevice,
     name: str,
     contest: cases.Contest,
-    field: Mapping[str, rivals.Rival],
+    field: Mapping[str, baselines.Rival],
     copy_gb_per_s: float,
 ) -> Iterator[Finding]:
     group, placed = contest.group, _Placed(device, contest.group)

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from opgraph.group import digest
+from opgraph.fusion.group import digest
 
 ORDERS = ("forward", "backward", "shuffled")
 

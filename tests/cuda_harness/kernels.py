@@ -2,11 +2,11 @@
 
 import numpy as np
 
-from gpu_profiler.verification import Verifier
-from kernelgen.cuda_kernel import cuda_kernel
-from kernelgen.cuda_steps import FAULT, Gemm
-from opgraph.dims import size_of
-from opgraph.tensors import DTYPES
+from gpu_profiler.measure.verify import Verifier
+from kernelgen.cuda.kernel import cuda_kernel
+from kernelgen.cuda.launch_types import FAULT, Gemm
+from opgraph.ops.dims import size_of
+from opgraph.ops.tensors import DTYPES
 from tests.cuda_harness.blas import blas_matrices, blas_multiply
 from tests.cuda_harness.grid import ORDERS, Grid, KernelFault, device_buffer
 

@@ -4,11 +4,11 @@ from functools import cache
 from itertools import islice
 from pathlib import Path
 
-from discovery.miner import mine
-from discovery.ordering import in_order
+from discovery.mining.mine import mine
+from discovery.sampling.queue import in_order
 from featurize import features_of
-from gpu_profiler.labels import DeviceInfo, KernelInfo, Label
-from gpu_profiler.store import LabelStore
+from gpu_profiler.labels.label import DeviceInfo, KernelInfo, Label
+from gpu_profiler.labels.store import LabelStore
 
 ZOO = Path(__file__).parents[2] / "data" / "zoo"
 DEVICE = DeviceInfo("cpu", "Made-up CPU", "made-up")

@@ -4,12 +4,12 @@ import time
 
 import pytest
 
-from discovery.labelling import label
-from discovery.miner import mine
-from discovery.ordering import in_order
+from discovery.mining.mine import mine
 from discovery.pipeline import discover
-from gpu_profiler.device import open_device
-from gpu_profiler.store import LabelStore
+from discovery.sampling.label_budget import label
+from discovery.sampling.queue import in_order
+from gpu_profiler.backends.registry import open_device
+from gpu_profiler.labels.store import LabelStore
 from tests.discovery.made_up import ZOO
 
 pytestmark = pytest.mark.slow

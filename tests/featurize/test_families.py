@@ -1,7 +1,7 @@
 import pytest
 
 from featurize import features_of
-from opgraph.sample import sample_of
+from opgraph.fusion.sample import sample_of
 from tests.featurize.test_features import assert_features, features
 from tests.graphs import Builder
 from tests.rule_export.cases import conv_norm

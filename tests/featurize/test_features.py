@@ -4,10 +4,10 @@ import sys
 import pytest
 
 from featurize import features_of
-from featurize.registry import FEATURES
+from featurize.features import FEATURES
 from featurize.table import feature_table
-from opgraph.group import cut
-from opgraph.sample import op_by_op, sample_of
+from opgraph.fusion.group import cut
+from opgraph.fusion.sample import op_by_op, sample_of
 from tests.graphs import Builder
 
 
@@ -163,6 +163,6 @@ def test_the_table_has_every_feature_and_every_choice():
 
 
 def test_the_engine_loads_neither_pandas_nor_lark():
-    code = "import sys, rule_export.engine, rule_export.library; "
+    code = "import sys, rule_export.planner.plan_graph, rule_export.library.library; "
     code += "sys.exit('pandas' in sys.modules or 'lark' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0

@@ -7,10 +7,10 @@ import numpy as np
 import onnx
 from google.protobuf.descriptor import FieldDescriptor
 
-from featurize.registry import FEATURES
-from opgraph.ops import OPS
-from opgraph.shape_rules import SHAPE_RULES
-from rule_export.rules import CLASSES, PLACEHOLDERS, REWRITES
+from featurize.features import FEATURES
+from opgraph.onnx_io.shape_rules import SHAPE_RULES
+from opgraph.ops.table import OPS
+from rule_export.language.ast import CLASSES, PLACEHOLDERS, REWRITES
 
 INTEGERS = (
     0,

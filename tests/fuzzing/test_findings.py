@@ -5,8 +5,8 @@ import tracemalloc
 import onnx
 import pytest
 
-from opgraph.errors import FusemineError
-from opgraph.onnx_in import load
+from hostutil.errors import FusemineError
+from opgraph.onnx_io.importer import load
 from tests.ort_backend.applied import fuse_all, model_of, saved
 
 BRANCHING = """g (bool c, float x) => (float y) {
@@ -34,7 +34,7 @@ def test_a_reference_to_an_attribute_outside_any_function_is_refused(tmp_path):
 
 @pytest.mark.parametrize("raw", [False, True])
 def test_a_model_that_onnx_runtime_would_load_for_ever_is_refused(tmp_path, monkeypatch, raw):
-    monkeypatch.setattr("ort_backend.room._BASE_CPU_S", 0.3)
+    monkeypatch.setattr("ort_backend.load.resource_limits._BASE_CPU_S", 0.3)
     model = model_of("g (float x) => (float y) { y = Identity(x) }")
     model.graph.node[0].CopyFrom(onnx.helper.make_node("Einsum", ["x"], ["y"], equation=b"\xfe"))
     with pytest.raises(FusemineError, match=r"m\.onnx: ONNX Runtime .* cannot load it"):

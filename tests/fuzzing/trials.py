@@ -13,24 +13,24 @@ from pathlib import Path
 
 import onnx
 
-from discovery.miner import mine
-from featurize.registry import features_of
-from fusemine import shipped
-from fusemine.applying import plan_for
-from fusemine.rulebook import RulesInUse
-from kernelgen.nest import Unsupported
-from opgraph.errors import FusemineError
-from opgraph.group import cut
-from opgraph.model_files import read_model
-from opgraph.onnx_in import import_model, load
-from ort_backend.isolation import Crash, started
-from ort_backend.library import fused_op
-from ort_backend.optimised import read_proto
-from ort_backend.preparing import prepared_model
-from rule_export.check import check_file, load_rules
-from rule_export.parser import parse_rules
-from rule_export.printer import format_rules
-from rule_export.problems import RuleError
+from discovery.mining.mine import mine
+from featurize.features import features_of
+from fusemine.api.plan import plan_for
+from fusemine.approval.rules_in_use import RulesInUse
+from fusemine.workspace import shipped
+from hostutil.errors import FusemineError
+from hostutil.worker import Crash, started
+from kernelgen.ir.loop_nest import Unsupported
+from opgraph.files.read_model import read_model
+from opgraph.fusion.group import cut
+from opgraph.onnx_io.importer import import_model, load
+from ort_backend.emit.custom_op_library import fused_op
+from ort_backend.load.load_model import prepared_model
+from ort_backend.load.optimize import read_proto
+from rule_export.language.diagnostics import RuleError
+from rule_export.language.parser import parse_rules
+from rule_export.language.printer import format_rules
+from rule_export.lint.check import check_file, load_rules
 from tests.fuzzing.damage import damaged_bytes, damaged_structure, damaged_words
 from tests.opgraph.onnx_runs import CASES, ROOT
 

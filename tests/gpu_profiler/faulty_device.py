@@ -2,11 +2,11 @@
 
 from dataclasses import dataclass
 
-from gpu_profiler.cpu_device import CpuDevice, open_cpu
-from gpu_profiler.kernel_cache import CpuKernel
-from kernelgen.c_kernel import CKernel
-from kernelgen.nest import Unsupported
-from opgraph.group import digest
+from gpu_profiler.backends.cpu.device import CpuDevice, open_cpu
+from gpu_profiler.backends.cpu.kernel_cache import CpuKernel
+from kernelgen.cpu.kernel import CKernel
+from kernelgen.ir.loop_nest import Unsupported
+from opgraph.fusion.group import digest
 
 ABS = "for (int i = 0; i < n; i++) y[i] = x[i] < 0 ? -x[i] : x[i];"
 FAULTS = {

@@ -2,8 +2,8 @@
 
 from dataclasses import replace
 
-from gpu_profiler.labels import DeviceInfo, KernelInfo, Label
-from opgraph.sample import op_by_op
+from gpu_profiler.labels.label import DeviceInfo, KernelInfo, Label
+from opgraph.fusion.sample import op_by_op
 from tests.graphs import Builder
 
 DEVICE = DeviceInfo("cpu", "Test CPU'; DROP TABLE labels; --", "abc123", 1)

@@ -9,10 +9,10 @@ import sys
 
 import pytest
 
-from gpu_profiler.c_compiler import find_compiler
-from gpu_profiler.device import open_device
-from gpu_profiler.profiling import profile
-from gpu_profiler.store import LabelStore
+from gpu_profiler.backends.cpu.compiler import find_compiler
+from gpu_profiler.backends.registry import open_device
+from gpu_profiler.labels.store import LabelStore
+from gpu_profiler.profile import profile
 from tests.fusemine.running import ROOT
 from tests.gpu_profiler.labelled import chain
 
@@ -56,11 +56,11 @@ def test_a_damaged_kernel_cache_costs_no_sample(tmp_path, damage, files):
 
 LIMITED = """
 import pathlib, resource, sys
-from gpu_profiler.device import open_device
-from gpu_profiler.profiling import profile
-from gpu_profiler.store import LabelStore
-from gpu_profiler.trial import trial_of
-from opgraph.errors import FusemineError
+from gpu_profiler.measure.device import open_device
+from gpu_profiler.profile import profile
+from gpu_profiler.labels.store import LabelStore
+from gpu_profiler.measure.trial import trial_of
+from hostutil.errors import FusemineError
 from tests.gpu_profiler.labelled import chain
 
 device, store = open_device("cpu", 1, 0, pathlib.Path(sys.argv[1])), LabelStore()
@@ -88,7 +88,7 @@ def test_no_room_to_compile_is_no_fault_of_a_sample(tmp_path, file_bytes, built)
 
 COMPILING = """
 import pathlib, sys
-from gpu_profiler.tethered import run_all
+from hostutil.run_commands import run_all
 run_all([["sh", "-c", "sleep 600 & echo $! > pid; wait"]], pathlib.Path(sys.argv[1]), 1, None)
 """
 

@@ -8,9 +8,9 @@ import warnings
 
 import numpy as np
 
-from gpu_profiler.kernel_cache import KernelCache
-from opgraph.dims import size_of
-from opgraph.tensors import DTYPES
+from gpu_profiler.backends.cpu.kernel_cache import KernelCache
+from opgraph.ops.dims import size_of
+from opgraph.ops.tensors import DTYPES
 
 _libc = ctypes.CDLL(None)
 

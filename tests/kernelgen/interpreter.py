@@ -6,11 +6,11 @@ fails an assertion.
 
 import numpy as np
 
-from kernelgen.indices import Lookup, Var
-from kernelgen.nest import TOTALS
-from opgraph import numpy_math
-from opgraph.dims import size_of
-from opgraph.tensors import DTYPES
+from kernelgen.ir.indices import Lookup, Var
+from kernelgen.ir.loop_nest import TOTALS
+from opgraph.ops import numpy_pointwise
+from opgraph.ops.dims import size_of
+from opgraph.ops.tensors import DTYPES
 
 _KINDS = {"float": np.float64, "int": np.int32, "long": np.int64, "bool": np.bool_}
 # fmt: off
@@ -19,7 +19,7 @@ _PRIMITIVES = {
     "abs": np.abs, "min": np.minimum, "max": np.maximum, "peak": np.fmax, "fma": lambda a, b, c: a * b + c,
     "sqrt": np.sqrt, "floor": np.floor, "ceil": np.ceil, "rint": np.rint, "pow": np.power,
     "exp": np.exp, "exp_negative": np.exp, "log": np.log, "log1p": np.log1p, "sin": np.sin, "cos": np.cos,
-    "erf": numpy_math.erf, "tanh": np.tanh, "sigmoid": numpy_math.sigmoid,
+    "erf": numpy_pointwise.erf, "tanh": np.tanh, "sigmoid": numpy_pointwise.sigmoid,
     "lt": np.less, "le": np.less_equal, "eq": np.equal, "ne": np.not_equal,
     "and": np.logical_and, "or": np.logical_or, "not": np.logical_not, "where": np.where,
 }

@@ -2,9 +2,9 @@
 
 import random
 
-from opgraph.dims import product
-from opgraph.layouts import ShapeError
-from opgraph.resizing import ROUNDINGS, SOURCES
+from opgraph.ops.dims import product
+from opgraph.ops.layout import ShapeError
+from opgraph.ops.resize import ROUNDINGS, SOURCES
 from tests.graphs import Builder
 
 KINDS = ("matmul", "siblings", "conv", "pool", "resize", "gather")

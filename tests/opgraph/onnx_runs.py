@@ -7,10 +7,10 @@ import numpy as np
 import onnx
 import onnxruntime as ort
 
-from opgraph.dims import size_of, symbols_in
-from opgraph.model_files import model_of
-from opgraph.onnx_in import import_model
-from opgraph.onnx_types import DTYPE_CODES
+from opgraph.files.read_model import model_of
+from opgraph.onnx_io.importer import import_model
+from opgraph.ops.dims import size_of, symbols_in
+from opgraph.ops.onnx_dtypes import DTYPE_CODES
 
 ROOT = Path(__file__).parents[2]
 ZOO = sorted((ROOT / "data" / "zoo").glob("*.onnx"))

@@ -2,7 +2,7 @@ import numpy as np
 import onnx
 import pytest
 
-from opgraph.onnx_out import to_onnx
+from opgraph.onnx_io.exporter import to_onnx
 from ort_backend.sessions import nchwc_block
 from tests.ort_backend.applied import fuse_all, kernels_only, saved, session_of
 from tests.random_families import random_family_graph

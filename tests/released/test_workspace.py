@@ -9,13 +9,13 @@ from pathlib import Path
 import pytest
 
 import fusemine
-from discovery.evaluation.store import PlanStore
+from discovery.evaluation.timing_store import PlanStore
+from discovery.review.mlflow_store import Store
 from discovery.review.queue import read_queue, set_tags
-from discovery.review.store import Store
-from fusemine.commands import export, labels, library, rules
-from fusemine.workspace import Workspace
-from gpu_profiler.parquet import read_labels, read_latencies
-from gpu_profiler.store import LabelStore
+from fusemine.cli import export, labels, library, rules
+from fusemine.workspace.workspace import Workspace
+from gpu_profiler.labels.parquet import read_labels, read_latencies
+from gpu_profiler.labels.store import LabelStore
 
 APPROVED, REJECTED, PENDING = "84900522eb25", "95f1235b26e1", "cd8da6bceab5"
 

@@ -1,6 +1,6 @@
 """Rules and graphs for the tests of rule_export."""
 
-from rule_export.parser import parse_rules
+from rule_export.language.parser import parse_rules
 from tests.graphs import Builder
 
 EXAMPLE = """\

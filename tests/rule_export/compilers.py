@@ -11,11 +11,11 @@ from pathlib import Path
 import onnx
 import onnx_ir as ir
 
-from opgraph.onnx_in import import_model
-from ort_backend.feeds import inputs_of
-from ort_backend.weights import drawn_by_use, gather_weights, zeros
-from rule_export.engine import plan_graph
-from rule_export.exporters import EXPORTERS
+from opgraph.onnx_io.importer import import_model
+from ort_backend.load.sample_inputs import inputs_of
+from ort_backend.load.weights import drawn_by_use, gather_weights, zeros
+from rule_export.exporters.registry import EXPORTERS
+from rule_export.planner.plan_graph import plan_graph
 
 
 def module_of(text):

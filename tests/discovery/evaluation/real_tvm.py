@@ -5,7 +5,7 @@ from tvm import relax
 from tvm.relax.frontend.onnx import from_onnx
 
 from opgraph.graph import Graph
-from opgraph.onnx_out import to_onnx
+from opgraph.onnx_io.exporter import to_onnx
 
 
 def fuse_ops_groups(graph):

@@ -2,10 +2,10 @@
 
 import pytest
 
+from discovery.evaluation.policies.tvm import tvm_groups
 from discovery.evaluation.regions import regions_in
-from discovery.evaluation.tvm_style import tvm_groups
-from discovery.miner import Model, structure_of
-from opgraph.onnx_in import load
+from discovery.mining.mine import Model, structure_of
+from opgraph.onnx_io.importer import load
 from tests.discovery.made_up import ZOO
 
 pytestmark = pytest.mark.slow

@@ -2,16 +2,16 @@
 
 import pytest
 
-from discovery.evaluation.plans import PlanSpace, plan_of
-from discovery.evaluation.policies import classifier_policy, hand_written, rules_policy
+from discovery.evaluation.best_plan import all_plans
+from discovery.evaluation.policies.plan_space import PlanSpace, plan_of
+from discovery.evaluation.policies.registry import classifier_policy, hand_written, rules_policy
+from discovery.evaluation.policies.roofline import Roofline
 from discovery.evaluation.regions import regions_in
-from discovery.evaluation.roofline import Roofline
-from discovery.evaluation.search import all_plans
-from fusemine import shipped
-from kernelgen.lowering import lowers_to_strides
-from rule_export.check import load_rules
-from rule_export.engine import fuse_all, plan_graph
-from rule_export.rules import Call, OpPattern, Rule
+from fusemine.workspace import shipped
+from kernelgen.lower.group import lowers_to_strides
+from rule_export.language.ast import Call, OpPattern, Rule
+from rule_export.lint.check import load_rules
+from rule_export.planner.plan_graph import fuse_all, plan_graph
 from tests.discovery.made_up import mining_of
 from tests.graphs import Builder
 

@@ -1,9 +1,9 @@
 import pytest
 
 from discovery.evaluation.regions import pieces_of, regions_in
-from discovery.miner import Model
-from opgraph.onnx_in import load
-from opgraph.plan import Planner
+from discovery.mining.mine import Model
+from opgraph.fusion.partition import Planner
+from opgraph.onnx_io.importer import load
 from tests.discovery.made_up import ZOO
 from tests.graphs import Builder
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 
 from discovery.feedback.latency_csv import Row, read_sheet
-from opgraph.errors import FusemineError
+from hostutil.errors import FusemineError
 
 HEADER = "rule,device,fused_us,unfused_us,noise_pct\n"
 CLEAN = HEADER + "abc1,local,1250.5,900,2.5\nabc2,local,12.3,20,\n"

@@ -2,7 +2,7 @@
 
 import json
 
-from rule_export.parser import parse_rules
+from rule_export.language.parser import parse_rules
 from tests.fusemine.running import write_graph
 
 

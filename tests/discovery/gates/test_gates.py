@@ -3,17 +3,18 @@ from dataclasses import dataclass, replace
 import pytest
 
 from discovery.gates.device_timer import effect_of
-from discovery.gates.rescoring import scored, with_guard
-from discovery.miner import mine
-from fusemine import gating, shipped
-from fusemine.mined_models import record_models
-from fusemine.workspace import Workspace
-from gpu_profiler.cpu_device import CpuDevice
-from gpu_profiler.labels import DeviceInfo, Failure, KernelInfo, Label, Timing
-from gpu_profiler.parquet import export_labels
-from gpu_profiler.store import LabelStore
-from opgraph.errors import FusemineError
-from rule_export.printer import format_rules
+from discovery.gates.score_rule import scored, with_guard
+from discovery.mining.mine import mine
+from fusemine.approval import run_gates
+from fusemine.workspace import shipped
+from fusemine.workspace.mined_models import record_models
+from fusemine.workspace.workspace import Workspace
+from gpu_profiler.backends.cpu.device import CpuDevice
+from gpu_profiler.labels.label import DeviceInfo, Failure, KernelInfo, Label, Timing
+from gpu_profiler.labels.parquet import export_labels
+from gpu_profiler.labels.store import LabelStore
+from hostutil.errors import FusemineError
+from rule_export.language.printer import format_rules
 from tests.discovery.gates.small import gate_on_a_small_model, rule
 from tests.discovery.made_up import label_of
 from tests.fusemine.running import write_graph
@@ -42,7 +43,7 @@ def workspace(tmp_path, cache, monkeypatch):
 
 def gate(workspace, *rules, library=(), replaces=None):
     """For each rule, its regression result and its coverage result."""
-    results = gating.run_gates(workspace, rules, library, replaces or {}, pytest.fail)
+    results = run_gates.run_gates(workspace, rules, library, replaces or {}, pytest.fail)
     return [results[each.id] for each in rules]
 
 
@@ -101,9 +102,9 @@ class _Miscompiling(CpuDevice):
 
 @pytest.mark.slow
 def test_wrong_results_fail_the_rule_that_meets_them(workspace, monkeypatch):
-    device = gating.open_device("cpu", 1, 0, workspace.root / "cache")
+    device = run_gates.open_device("cpu", 1, 0, workspace.root / "cache")
     faulty = _Miscompiling(device.info, {**device.versions, "compiler": "faulty"}, device.cache)
-    monkeypatch.setattr(gating, "open_device", lambda *_: faulty)
+    monkeypatch.setattr(run_gates, "open_device", lambda *_: faulty)
     (regression, _), other = gate(workspace, GOOD, rule("silu", "Mul(x, Sigmoid(x))"))
     assert regression.passed is False
     assert "wrong results on Add Abs of shape [64, 512] in small" in regression.reason
@@ -220,7 +221,7 @@ def test_a_few_labels_leave_the_shipped_ones_in_use_and_their_mismatches_count(w
         store.add_failure(Failure(samples["Add"], GPU, "mismatch", "off by 3", {}, ""))
         came_with.merge([label_of(samples["Exp"], 1.5, other)], store.origins())
         export_labels(came_with, tmp_path / "cuda.parquet")
-    labelled = gating.labels_for(workspace, "cuda")
+    labelled = run_gates.labels_for(workspace, "cuda")
     assert (labelled.device, [failure.message for failure in labelled.failures]) == (other, ["off by 3"])
 
 
@@ -250,7 +251,7 @@ def test_a_wider_rule_that_only_adds_losses_shadows_the_better_one(workspace):
 
 def test_an_edited_rule_is_scored_on_the_labels_that_it_now_matches(workspace):
     add_gpu_labels(workspace, {"Add": 5.0, "Exp": 20.0})
-    labelled, [good] = gating.labels_for(workspace, "cuda"), cuda(GOOD)
+    labelled, [good] = run_gates.labels_for(workspace, "cuda"), cuda(GOOD)
     before = scored(good, labelled)
     after = scored(with_guard(before.rule, "None"), labelled)
     assert (before.support, before.precision, before.speedup, before.rule.evidence.gain_us) == (1, 1, 2, 5)
@@ -283,9 +284,9 @@ def test_the_gates_take_a_share_of_many_mined_models_and_the_zoo_only_if_nothing
     for path in own:
         path.touch()
     record_models(workspace, [*own, shipped.ZOO / "lstm.onnx"], {})
-    names = [model.name for model in gating._models(workspace, warnings.append)]
+    names = [model.name for model in run_gates._models(workspace, warnings.append)]
     assert names.count("lstm") == 1 and "bert" in names and names[-50:] == [path.stem for path in own[::4]]
     assert "50 of the 200 mined models" in warnings[0]
     (workspace.root / "workspace.json").write_text('{"format": 1, "regression_models": ["../m001.onnx"]}')
-    names = [model.name for model in gating._models(workspace, warnings.append)]
+    names = [model.name for model in run_gates._models(workspace, warnings.append)]
     assert names[0] == "m001" and "lstm" not in names and len(names) == 51

@@ -7,19 +7,20 @@ from dataclasses import replace
 from functools import cache
 from pathlib import Path
 
-from discovery.basis import Basis
-from discovery.dataset import label_table
-from discovery.miner import Mined, mine
-from discovery.results import Candidate, Discovery, Training
-from discovery.review.queue import runs_by_id
-from discovery.review.runs import log_discovery
-from discovery.review.store import Store
-from gpu_profiler.labels import DeviceInfo, KernelInfo, Label, Origin
-from gpu_profiler.profiling import Counts
-from opgraph.group import cut
-from opgraph.sample import op_by_op
-from rule_export.matching import matches
-from rule_export.parser import parse_rules
+from discovery.dataset.table import label_table
+from discovery.learning.training import Training
+from discovery.metrics.basis import Basis
+from discovery.metrics.results import Candidate, Discovery
+from discovery.mining.mine import Mined, mine
+from discovery.review.log_runs import log_discovery
+from discovery.review.mlflow_store import Store
+from discovery.review.run_tags import runs_by_id
+from gpu_profiler.labels.label import DeviceInfo, KernelInfo, Label, Origin
+from gpu_profiler.profile import Counts
+from opgraph.fusion.group import cut
+from opgraph.fusion.sample import op_by_op
+from rule_export.language.parser import parse_rules
+from rule_export.match.rule_match import matches
 from tests.graphs import Builder
 
 RULES = parse_rules("""

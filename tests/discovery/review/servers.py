@@ -8,8 +8,8 @@ import sys
 import time
 from contextlib import contextmanager, suppress
 
-from discovery.review.store import Store
-from discovery.review.team import Unreachable
+from discovery.review.mlflow_store import Store
+from discovery.review.team_server import Unreachable
 
 
 def free_port():

@@ -7,20 +7,20 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from discovery.review.drawing import pattern_lines, pattern_svg
-from discovery.review.evidence import Rivals, labels_of, page_of
-from discovery.review.markdown import span
-from discovery.review.page import Case, Plot, Point, read_page
+from discovery.review.page.build import Rivals, labels_of, page_of
+from discovery.review.page.markdown import span
+from discovery.review.page.model import Case, Plot, Point, read_page
+from discovery.review.page.pattern_figure import pattern_lines, pattern_svg
+from discovery.review.page.sentence import sentence
+from discovery.review.page.speedup_plot import plot_lines, plot_svg
+from discovery.review.page.terminal import page_lines
 from discovery.review.queue import read_queue
-from discovery.review.scatter import plot_lines, plot_svg
-from discovery.review.sentence import sentence
-from discovery.review.terminal import page_lines
-from featurize.registry import FEATURES
-from fusemine import shipped
-from opgraph.errors import FusemineError
-from rule_export.check import load_rules
-from rule_export.parser import parse_rules
-from rule_export.rules import COMPARISONS, Condition
+from featurize.features import FEATURES
+from fusemine.workspace import shipped
+from hostutil.errors import FusemineError
+from rule_export.language.ast import COMPARISONS, Condition
+from rule_export.language.parser import parse_rules
+from rule_export.lint.check import load_rules
 from tests.discovery.review.made_up import HOSTILE, RULES, discovery, filled_store
 
 CHAIN, SILU, _ = RULES

@@ -3,21 +3,14 @@ from dataclasses import replace
 
 import pytest
 
-from discovery.gates.results import GateResult
-from discovery.review.queue import (
-    read_queue,
-    record_decision,
-    record_gates,
-    reopen,
-    runs_by_id,
-    runs_of,
-    set_tags,
-)
-from discovery.review.runs import log_discovery, queue_candidate
-from discovery.review.store import CANDIDATES, DISCOVERIES, Store
-from discovery.review.view import WAITING, queue_path
-from opgraph.errors import FusemineError
-from rule_export.printer import format_rules
+from discovery.gates.result import GateResult
+from discovery.review.log_runs import log_discovery, queue_candidate
+from discovery.review.mlflow_store import CANDIDATES, DISCOVERIES, Store
+from discovery.review.queue import read_queue, record_decision, record_gates, reopen, set_tags
+from discovery.review.run_tags import runs_by_id, runs_of
+from discovery.review.saved_view import WAITING, queue_path
+from hostutil.errors import FusemineError
+from rule_export.language.printer import format_rules
 from tests.discovery.review.made_up import HOSTILE, RULES, discovery, filled_store, set_tag
 
 

@@ -6,12 +6,12 @@ from dataclasses import replace
 
 import pytest
 
-from discovery.review import team
-from discovery.review.page import read_page
+from discovery.review import team_server as team
+from discovery.review.log_runs import log_discovery
+from discovery.review.mlflow_store import Store
+from discovery.review.page.model import read_page
 from discovery.review.queue import read_queue, record_decision
-from discovery.review.runs import log_discovery
-from discovery.review.store import Store
-from opgraph.errors import FusemineError
+from hostutil.errors import FusemineError
 from tests.discovery.review.made_up import RULES, discovery, filled_store, set_tag
 from tests.discovery.review.servers import free_port, team_server
 from tests.fusemine.running import error_of, run_json

@@ -1,0 +1,1 @@
+"""Labels as a table to learn from."""

@@ -1,0 +1,74 @@
+"""Labels as one pandas table: the features of each sample, what was measured, and where it came from."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+
+import pandas as pd
+
+from discovery.dataset.decision_kind import TOPIC_FEATURES, rival_takeovers, topic_of
+from discovery.mining.mine import structure_of
+from featurize.table import feature_table
+from gpu_profiler.labels.label import TIE_MARGIN, Label, Origin
+
+_LONG_US, _NOISY_TIE = 50, 0.1
+"""A long sample gets few rounds, so a real gain often ties. Many such ratios together still show it."""
+
+
+def label_table(labels: Iterable[Label], origins: Mapping[str, Sequence[Origin]]) -> pd.DataFrame:
+    """A row for each label, by sample key. One without origins could be on neither side of a split."""
+    known = sorted((label for label in labels if origins.get(label.sample.key)), key=lambda x: x.sample.key)
+    found = [origins[label.sample.key] for label in known]
+    takeovers = {label.sample.key: label for label in known if label.sample.is_takeover}
+    rivals = [_winning_rivals(label, takeovers) for label in known]
+    features = feature_table(label.sample for label in known)
+    told = features[list(TOPIC_FEATURES)].to_dict("records")
+    topics = [topic_of(label.sample, own) for label, own in zip(known, told, strict=True)]
+    shared = {topic: topic for topic in topics}
+    table = features.assign(
+        label=known,
+        sample=[label.sample for label in known],
+        device=[str(label.device) for label in known],
+        group_key=[label.sample.group.key for label in known],
+        structure=[structure_of(label.sample.group) for label in known],
+        topic=[shared[topic] for topic in topics],
+        verdict=[label.verdict for label in known],
+        # A tie's ratio is noise, and on a tiny sample it can be any number.
+        speedup=[1.0 if label.verdict == "tie" else label.speedup for label in known],
+        saved_us=[0.0 if label.verdict == "tie" else label.unfused_us - label.fused_us for label in known],
+        unfused_us=[label.unfused_us for label in known],
+        gain=list(map(_gain, known, rivals)),
+        rivals=list(map(len, rivals)),
+        fused_peak_bytes=[label.fused_peak_bytes or 0 for label in known],
+        unfused_peak_bytes=[label.unfused_peak_bytes or 0 for label in known],
+        without_tensor_cores=[label.fused_kernel.resources.get("tensor_cores") == 0 for label in known],
+        origins=found,
+        architectures=[frozenset(origin.architecture for origin in each) - {""} for each in found],
+        frequency=[sum(origin.count for origin in each if origin.own_shapes) for each in found],
+    )
+    return table.set_axis([label.sample.key for label in known])
+
+
+def _winning_rivals(label: Label, takeovers: Mapping[str, Label]) -> list[Label]:
+    rivals = (takeovers.get(sample.key) for sample in rival_takeovers(label.sample))
+    return [rival for rival in rivals if rival and rival.verdict == "win"]
+
+
+def _gain(label: Label, rivals: Sequence[Label]) -> float:
+    """The share of time that fusing saves, over the best that the parts could do apart."""
+    apart_us = label.unfused_us - sum(rival.unfused_us - rival.fused_us for rival in rivals)
+    if label.verdict == "tie" and apart_us == label.unfused_us:
+        bound = _NOISY_TIE if label.unfused_us >= _LONG_US else TIE_MARGIN
+        return min(max(1 - 1 / label.speedup, -bound), bound)
+    # A difference of two labels can come out near nothing by noise alone.
+    return 1 - label.fused_us / max(apart_us, label.fused_us / 2)
+
+
+def decisions(table: pd.DataFrame) -> pd.DataFrame:
+    """The merges and takeovers. The other rows are whole patterns op by op, which are never trained on."""
+    return table.loc[[topic.kind != "pattern" for topic in table["topic"]]]
+
+
+def typical_row(rows: pd.DataFrame, feature: str) -> pd.Series:
+    """The row with the median value of the feature."""
+    return rows.sort_values(feature, kind="stable").iloc[len(rows) // 2]

@@ -1,0 +1,1 @@
+"""The hand-written policies that rules are compared with."""

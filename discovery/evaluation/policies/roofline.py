@@ -1,0 +1,59 @@
+"""A device's three roofline constants, and the probes that they are read from."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from itertools import pairwise
+
+from featurize import features_of
+from featurize.op_counts import Work
+from gpu_profiler.labels.label import Timing
+from opgraph.fusion.group import Group, cut
+from opgraph.fusion.sample import op_by_op
+from opgraph.graph import Graph, Node
+from opgraph.ops.tensors import TensorType
+
+_STREAMED_ELEMENTS = {"cpu": 1 << 20, "cuda": 1 << 24}
+"""Too many for a core's own caches, or a GPU's L2."""
+_COMPUTED_ELEMENTS = {"cpu": 1 << 12, "cuda": 1 << 20}
+
+
+@dataclass(frozen=True)
+class Roofline:
+    launch_us: float
+    flops_per_us: float
+    """Flops as the op table counts them."""
+    bytes_per_us: float
+
+    def compute_and_memory_us(self, work: Work) -> tuple[float, float]:
+        return work.flops / self.flops_per_us, work.bytes_moved / self.bytes_per_us
+
+    def time_us(self, work: Work) -> float:
+        return self.launch_us + max(self.compute_and_memory_us(work))
+
+
+def probes(target: str) -> dict[str, Group]:
+    """Each is bound by one constant when it runs op by op."""
+    return {
+        "launch": _chain("Neg", 8, 16),
+        "compute": _chain("Tanh", 8, _COMPUTED_ELEMENTS[target]),
+        "memory": _chain("Neg", 2, _STREAMED_ELEMENTS[target]),
+    }
+
+
+def roofline_of(groups: Mapping[str, Group], timings: Mapping[str, Timing]) -> Roofline:
+    """From the probes and their timings, both by name."""
+    streamed = sum(2 * groups["memory"].types[node.outputs[0]].nbytes for node in groups["memory"].nodes)
+    return Roofline(
+        launch_us=timings["launch"].unfused_us / len(groups["launch"].nodes),
+        flops_per_us=float(features_of(op_by_op(groups["compute"]))["flops"]) / timings["compute"].unfused_us,
+        bytes_per_us=streamed / timings["memory"].unfused_us,
+    )
+
+
+def _chain(op: str, length: int, elements: int) -> Group:
+    values = [f"t{at}" for at in range(length + 1)]
+    nodes = tuple(Node(op, (a,), (b,)) for a, b in pairwise(values))
+    types = dict.fromkeys(values, TensorType("f32", (elements,)))
+    return cut(Graph(nodes, (values[0],), (values[-1],), types), range(length)).group

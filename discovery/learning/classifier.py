@@ -1,0 +1,142 @@
+"""XGBoost learns the chance that a fusion wins, and is scored on labels that it never saw."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import xgboost
+from numpy.typing import NDArray
+from sklearn.calibration import calibration_curve
+from sklearn.linear_model import LogisticRegression
+from sklearn.metrics import roc_auc_score
+from sklearn.model_selection import GroupKFold
+
+from discovery.dataset.split import Split
+from discovery.dataset.table import decisions
+from discovery.learning.sample_weights import USUAL, worth_of
+from discovery.learning.training import Training
+from discovery.sampling.gaussian_process import Floats
+from featurize.features import FEATURES, features_of
+from opgraph.fusion.sample import Sample
+
+ROUNDS = 150
+TIE_WEIGHT = 0.1
+PARAMETERS: Mapping[str, str | int | float] = {
+    "objective": "binary:logistic",
+    "eval_metric": "logloss",
+    "max_depth": 5,
+    "eta": 0.08,
+    "subsample": 0.8,
+    "colsample_bytree": 0.8,
+    # Low, because a few dozen labels with light ties must still be able to split.
+    "min_child_weight": 0.3,
+    # One thread adds in one order, so a seed gives the same trees on any machine.
+    "nthread": 1,
+}
+_WITHOUT_MARGIN = replace(USUAL, vendor_margin=0)
+_HEAVIEST = 5
+_CALIBRATION_BINS, _CALIBRATION_FOLDS = 10, 3
+_COLUMNS = [(name, choice) for name, feature in FEATURES.items() for choice in feature.choices or ("",)]
+"""A category becomes a flag for each choice."""
+
+
+@dataclass(frozen=True)
+class Classifier:
+    """Its mistakes are weighted by the time that they cost, so its margin says whether fusing is worth it."""
+
+    booster: xgboost.Booster
+    losses: Mapping[str, tuple[float, ...]]
+    """The loss curve of each table that was watched."""
+
+    def worth(self, sample: Sample) -> float:
+        """Above 0 if it would fuse the sample, and larger the surer it is."""
+        features = features_of(sample)
+        row = [features[name] == choice if choice else features[name] for name, choice in _COLUMNS]
+        return float(self.booster.inplace_predict(np.array([row], np.float32), predict_type="margin")[0])
+
+    def margins(self, table: pd.DataFrame) -> Floats:
+        return np.asarray(self.booster.inplace_predict(_values(table), predict_type="margin"), float)
+
+    def would_fuse(self, table: pd.DataFrame) -> NDArray[np.bool_]:
+        return self.margins(table) > 0
+
+    @cached_property
+    def importance(self) -> dict[str, float]:
+        """Each feature's share of the gain, largest first. Empty if there was nothing to tell apart."""
+        by_column: Mapping[str, Any] = self.booster.get_score(importance_type="total_gain")
+        gains: Counter[str] = Counter()
+        for column, gain in by_column.items():
+            gains[column.partition("=")[0]] += gain
+        return {name: gain / gains.total() for name, gain in gains.most_common()}
+
+
+def train(table: pd.DataFrame, seed: int, **watched: pd.DataFrame) -> Classifier:
+    """The watched tables only draw loss curves: nothing stops early on them."""
+    history: dict[str, Any] = {}
+    booster = xgboost.train(
+        {**PARAMETERS, "seed": seed % 2**31, "base_score": 0.5},
+        _matrix(table),
+        ROUNDS,
+        evals=[(_matrix(rows), name) for name, rows in watched.items() if len(rows)],
+        evals_result=history,
+        verbose_eval=False,
+    )
+    return Classifier(booster, {name: tuple(curves["logloss"]) for name, curves in history.items()})
+
+
+def training_report(classifier: Classifier, split: Split, seed: int) -> Training:
+    """AUC and calibration count every held-out label alike, with a tie as no win."""
+    held_out = decisions(split.held_out)
+    won = held_out["verdict"] == "win"
+    auc, calibration = None, []
+    if won.nunique() == 2:
+        chance = calibrated(decisions(split.training), seed)(classifier.margins(held_out))
+        auc = float(roc_auc_score(won, classifier.margins(held_out)))
+        observed, predicted = calibration_curve(won, chance, n_bins=_CALIBRATION_BINS)
+        calibration = list(zip(predicted.tolist(), observed.tolist(), strict=True))
+    return Training(
+        parameters={**PARAMETERS, "rounds": ROUNDS, "tie_weight": TIE_WEIGHT},
+        split=split.by,
+        held_out=split.architectures,
+        training_labels=len(split.training),
+        held_out_labels=len(split.held_out),
+        training_loss=classifier.losses.get("training", ()),
+        held_out_loss=classifier.losses.get("held_out", ()),
+        auc=auc,
+        calibration=tuple(calibration),
+        importance=classifier.importance,
+    )
+
+
+def calibrated(training: pd.DataFrame, seed: int) -> Callable[[Floats], Floats]:
+    """Turns margins into chances of a win, by Platt's method on structures that a classifier never saw."""
+    won, folds = training["verdict"] == "win", min(_CALIBRATION_FOLDS, training["structure"].nunique())
+    if folds < 2 or won.nunique() < 2:
+        return lambda margins: 1 / (1 + np.exp(-margins))
+    unseen = np.zeros(len(training))
+    for fitted, left_out in GroupKFold(folds).split(training, groups=training["structure"]):
+        unseen[left_out] = train(training.iloc[fitted], seed).margins(training.iloc[left_out])
+    platt = LogisticRegression().fit(unseen[:, None], won)
+    return lambda margins: platt.predict_proba(margins[:, None])[:, 1]
+
+
+def _values(table: pd.DataFrame) -> NDArray[np.float32]:
+    columns = [table[name] == choice if choice else table[name] for name, choice in _COLUMNS]
+    return np.column_stack(columns).astype(np.float32)
+
+
+def _matrix(table: pd.DataFrame) -> xgboost.DMatrix:
+    cost = np.abs(worth_of(table, _WITHOUT_MARGIN))
+    decided = (table["verdict"] != "tie").to_numpy()
+    usual = cost[decided].mean() if decided.any() else 1
+    weights = np.where(decided, (cost / (usual or 1)).clip(TIE_WEIGHT, _HEAVIEST), TIE_WEIGHT)
+    names = [f"{name}={choice}" if choice else name for name, choice in _COLUMNS]
+    return xgboost.DMatrix(
+        _values(table), table["verdict"] == "win", weight=weights, feature_names=names, nthread=1
+    )

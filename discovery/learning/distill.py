@@ -1,0 +1,107 @@
+"""The picked guards become rules, with a name, their evidence and a priority."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+import pandas as pd
+
+from discovery.dataset.table import typical_row
+from discovery.learning.classifier import Classifier
+from discovery.learning.match_table import Guard, Matcher
+from discovery.learning.monotone_bounds import sizes_for
+from discovery.learning.rule_names import name_for
+from discovery.learning.sample_weights import Standard, is_dense, worth_of
+from discovery.learning.select_rules import Selection
+from featurize.features import FEATURES
+from gpu_profiler.labels.label import DeviceInfo
+from rule_export.language.ast import Evidence, Range, Rule
+from rule_export.language.priority import WEIGHTS, Weights, priority
+
+_SIZE = "bytes_moved"
+_LEAST_WEIGHT = 0.05
+_NO_TENSOR_CORES = "The fused side ran without Tensor Cores, while cuBLAS was free to use them."
+
+
+@dataclass(frozen=True)
+class Distiller:
+    """All that rules are learned with."""
+
+    classifier: Classifier
+    device: DeviceInfo
+    standard: Standard
+    earlier: Sequence[Rule] = ()
+    """Rules to keep as they are, for as long as the labels support them."""
+
+
+def distil(table: pd.DataFrame, distiller: Distiller, most: int, places: int) -> list[Rule]:
+    """A rule's frequency is a share of `places`: how many in the models the training labels stand for."""
+    if table.empty:
+        return []
+    classifier, standard = distiller.classifier, distiller.standard
+    worth = worth_of(table, standard)
+    selection = Selection(
+        Matcher(table), worth, classifier.would_fuse(table), classifier.importance, standard
+    )
+    rules: list[Rule] = []
+    for pick in sorted(selection.pick(most, distiller.earlier), key=lambda pick: pick.scope is not None):
+        learned = tuple(c for c in pick.rule.guard if pick.scope and c not in pick.scope.given)
+        taken = {rule.name for rule in (*rules, *(distiller.earlier if pick.scope else ()))}
+        name = name_for(pick.rule.name, tuple(c for c in learned if c.feature != "foldable"), taken)
+        rules.append(_with_evidence(replace(pick.rule, name=name), table.iloc[pick.rows], places, distiller))
+    return rules
+
+
+def _with_evidence(rule: Rule, rows: pd.DataFrame, places: int, distiller: Distiller) -> Rule:
+    scale = _scale_of(rows)
+    typical = typical_row(rows, scale)
+    rate_us = max((rows["gain"] * rows["unfused_us"] / rows[scale].clip(1)).median(), 0)
+    evidence = Evidence(
+        device=" and ".join(sorted(set(rows["device"]))),
+        labels=len(rows),
+        gain_us=float(f"{rate_us * typical[scale]:.2g}"),
+        scales_with=scale,
+        measured_at=float(typical[scale]),
+        ranges=_ranges(rule.guard, rows, distiller.classifier.importance),
+        note=_NO_TENSOR_CORES if rows["without_tensor_cores"].any() else "",
+        unfused_peak_bytes=int(typical["unfused_peak_bytes"]),
+        fused_peak_bytes=int(typical["fused_peak_bytes"]),
+    )
+    return ranked(replace(rule, target=distiller.device.target, evidence=evidence), rows, places)
+
+
+def _scale_of(rows: pd.DataFrame) -> str:
+    """What the saving grows with. Merges that compete go by it, so a scalar joins a large group last."""
+    if (rows["family"] == "horizontal").all():
+        return "launches_saved"
+    streams = not is_dense(rows).any() and (rows["edge_bytes"] > 0).all()
+    return "bytes_saved" if streams and typical_row(rows, "bytes_saved")["bytes_saved"] else _SIZE
+
+
+def ranked(rule: Rule, rows: pd.DataFrame, places: int, weights: Weights = WEIGHTS) -> Rule:
+    """With the priority that its labels, `rows`, give it."""
+    frequency, speedup = rows["frequency"].sum() / max(places, 1), np.exp(np.log(rows["speedup"]).mean())
+    return replace(rule, priority=priority(rule.pattern, rule.guard, frequency, speedup, weights))
+
+
+def _ranges(guard: Guard, rows: pd.DataFrame, importance: Mapping[str, float]) -> tuple[Range, ...]:
+    """Of the size, the guard's features, and the extents that its family's kernels are shaped by.
+
+    A merge rule whose guard does not bound recomputing must abstain where that goes far beyond its labels.
+    """
+    names = {_SIZE, *sizes_for(set(rows["topic"])), *(condition.feature for condition in guard)}
+    if (rows["edge_bytes"] > 0).any() and not any(name.startswith("recompute") for name in names):
+        names.add("recompute")
+    return tuple(
+        Range(
+            name,
+            math.floor(100 * rows[name].min()) / 100,
+            math.ceil(100 * rows[name].max()) / 100,
+            max(round(importance.get(name, 0), 2), _LEAST_WEIGHT),
+        )
+        for name, feature in FEATURES.items()
+        if name in names and not feature.choices
+    )

@@ -1,0 +1,50 @@
+"""Scores decisions on stored labels, one merge or takeover at a time. `evaluate` times whole plans."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import numpy as np
+import pandas as pd
+
+from discovery.learning.match_table import Mask, Matcher
+from rule_export.language.ast import Condition, Rule
+from rule_export.match.rule_match import abstains
+
+TUNING = frozenset({"bert", "llama", "swin", "mobilenet", "unet", "dlrm", "lstm"})
+"""The zoo's architectures whose scores may have a say in the learning's constants."""
+
+
+@dataclass(frozen=True)
+class Score:
+    """Every sample counts as often as it occurs at the models' own shapes. A tie costs nothing."""
+
+    regret: float
+    """The time of the sides that were chosen over that of the faster sides, less 1."""
+    harmful: float
+    win_coverage: float
+
+
+def fired(rules: Iterable[Rule], table: pd.DataFrame) -> Mask:
+    """For each row, whether some rule would fuse it."""
+    matcher, fused = Matcher(table), np.zeros(len(table), bool)
+    for rule in rules:
+        rows = matcher.rows_of(rule)
+        ranges = rule.evidence.ranges if rule.evidence else ()
+        bounds = [Condition(r.feature, *end) for r in ranges for end in ((">=", r.low), ("<=", r.high))]
+        fused[matcher.where(bounds, rows)] = True
+        for at in rows[~fused[rows]]:
+            fused[at] = not abstains(rule, {r.feature: matcher.column(r.feature)[at] for r in ranges})
+    return fused
+
+
+def score(table: pd.DataFrame, fused: Mask) -> Score:
+    frequency = table["frequency"].to_numpy(float)
+    saved_us, unfused_us = (frequency * table[name].to_numpy() for name in ("saved_us", "unfused_us"))
+    best_us, got_us = saved_us.clip(0).sum(), saved_us[fused].sum()
+    return Score(
+        regret=(best_us - got_us) / max(unfused_us.sum() - best_us, 1e-9),
+        harmful=frequency[fused & (saved_us < 0)].sum() / max(frequency[fused].sum(), 1),
+        win_coverage=got_us / best_us if best_us else 1,
+    )

@@ -1,0 +1,109 @@
+"""What a discovery found, as plain values. A figure that was not measured is None."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+from discovery.learning.training import Training
+from discovery.metrics.basis import Basis
+from discovery.mining.mine import Mining
+from gpu_profiler.labels.label import DeviceInfo
+from gpu_profiler.profile import Counts
+from rule_export.language.ast import Rule
+
+if TYPE_CHECKING:
+    from discovery.evaluation.report import Report
+
+
+@dataclass(frozen=True)
+class Candidate:
+    rule: Rule
+    kind: str
+    """`merge`, `pattern` or `takeover`."""
+    judged_on: str
+    """In words, the unseen labels that `support` to `peak_memory` come from."""
+    baseline: str
+    """In words, what `speedup` is measured against."""
+    support: int
+    """How many of those labels the rule matches."""
+    precision: float | None
+    """The share of them that won."""
+    loss_share: float | None
+    speedup: float | None
+    """Their geometric mean."""
+    worst_speedup: float | None
+    peak_memory: float | None
+    """The geometric mean of the fused side's peak memory over the unfused side's."""
+    coverage: float | None
+    """The share of the mined merges that the rule matches; for a takeover rule, of the mined ops.
+
+    None for a person's rule, if those models are not at hand.
+    """
+    op_by_op_speedup: float | None
+    """For a pattern rule, over one kernel for each op. Never trained on."""
+    models: tuple[str, ...]
+    """The mined models that it matches in."""
+    change: str = "new"
+    """Against earlier discoveries: `new`, `changed` or `kept`."""
+    replaces: tuple[Rule, ...] = ()
+    """The earlier rules that a changed one takes the place of."""
+    basis: Basis | None = field(default=None, compare=False, repr=False)
+    """The labels and matches behind the figures."""
+
+
+@dataclass(frozen=True)
+class RegionSpeedup:
+    speedup: float
+    """Op-by-op time over time under the rules, weighted by how often each region occurs."""
+    models: tuple[str, ...]
+    held_out: bool
+    """False if every mined model was trained on, so that the regions had to come from those."""
+    regions: int
+    measured_regions: int
+    """Only these count in `speedup`."""
+    time_share: float | None
+    """The measured regions' share of those models' time, by ONNX Runtime's profiler."""
+
+
+@dataclass(frozen=True)
+class Discovery:
+    target: str
+    device: DeviceInfo
+    """The one device that every label describes."""
+    shipped_labels: bool
+    """Whether the labels came with fusemine, and not from the workspace."""
+    seed: int
+    budget_s: float
+    mining: Mining
+    counts: Counts
+    """What this run measured, reused and failed on."""
+    wins: int
+    ties: int
+    losses: int
+    training: Training
+    candidates: tuple[Candidate, ...]
+    """Best first."""
+    coverage: float
+    """The share of the mined legal merges, at the models' own shapes, that some rule matches."""
+    precision: float | None
+    """The share of wins among the unseen labels that some rule matches."""
+    loss_share: float | None
+    regions: RegionSpeedup | None
+    notes: tuple[str, ...]
+    """Sentences that the user should read beside the figures."""
+    unsupported: tuple[Rule, ...] = ()
+    """Earlier rules that lose more than they win on these labels."""
+    comparison: Report | None = None
+    """Against other policies, on the held-out models."""
+    reopened: Mapping[str, str] = field(default_factory=dict)
+    """By id, the new evidence for each candidate that had been rejected or revoked."""
+
+    @property
+    def samples(self) -> int:
+        return self.wins + self.ties + self.losses
+
+    @property
+    def speedup(self) -> float | None:
+        return self.regions.speedup if self.regions else None

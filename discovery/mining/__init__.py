@@ -1,0 +1,1 @@
+"""Mines samples from models."""

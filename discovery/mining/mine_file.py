@@ -1,0 +1,79 @@
+"""Mining one graph: from its file, or on another machine from its bytes."""
+
+from __future__ import annotations
+
+import hashlib
+import importlib.metadata
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+
+from discovery.mining.graph_samples import extract_of, optimised_extract
+from hostutil.errors import FusemineError
+from hostutil.scratch import scratch_folder
+from opgraph.onnx_io.importer import load
+
+_PACKAGES = ("opgraph", "featurize", "rule_export", "ort_backend", "discovery/mining")
+_LIBRARIES = ("onnx", "onnx-ir", "numpy")
+
+
+@dataclass(frozen=True)
+class Setting:
+    """With a model's content, all that its extract depends on."""
+
+    dims: Mapping[str, int]
+    target: str
+    optimised: bool
+    """Whether the graph to mine is the one that ONNX Runtime makes of the model."""
+
+
+@dataclass(frozen=True)
+class Parcel:
+    suffix: str
+    content: bytes
+    setting: Setting
+    version: str
+    """The sender's `miner_version`."""
+
+
+Remote = Callable[[Parcel], bytes]
+"""Runs `mine_parcel` on another machine, and waits for it. Several threads call it at once."""
+
+
+def mine_file(path: Path, setting: Setting, cache_dir: Path | None) -> bytes:
+    """The model's extract. Raises `FusemineError`. Optimising needs a `cache_dir`."""
+    if not setting.optimised:
+        return extract_of(load(path, setting.dims), setting.target).to_bytes()
+    from ort_backend.load.optimize_cache import optimised_graph
+
+    assert cache_dir
+    return optimised_extract(optimised_graph(path, setting.dims, cache_dir), setting.target).to_bytes()
+
+
+def mine_parcel(parcel: Parcel) -> bytes:
+    """What `mine_file` gives on the sender's machine. It refuses where that is not certain."""
+    if parcel.version != miner_version(parcel.setting.optimised):
+        raise FusemineError("this worker has another fusemine, ONNX Runtime or kind of CPU than the sender")
+    with scratch_folder() as scratch:
+        path = scratch / "model" / f"model{parcel.suffix}"
+        path.parent.mkdir()
+        path.write_bytes(parcel.content)
+        return mine_file(path, parcel.setting, scratch)
+
+
+@cache
+def miner_version(optimised: bool) -> str:
+    """A hash of the code that mines, so that no change to it can leave a stale entry in a cache."""
+    if optimised:
+        import onnxruntime
+
+        from ort_backend.sessions import nchwc_block
+
+        return f"{miner_version(False)}-{onnxruntime.__version__}-{nchwc_block()}"
+    root = Path(__file__).parents[2]
+    sources = (file for package in _PACKAGES for file in sorted((root / package).rglob("*.py")))
+    version = hashlib.sha256(" ".join(map(importlib.metadata.version, _LIBRARIES)).encode())
+    for source in sources:
+        version.update(source.read_bytes())
+    return version.hexdigest()[:16]

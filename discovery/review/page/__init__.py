@@ -1,0 +1,1 @@
+"""A candidate's page: its facts, words and plots."""

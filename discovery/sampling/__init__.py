@@ -1,0 +1,1 @@
+"""Chooses which samples to measure."""

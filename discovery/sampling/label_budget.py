@@ -1,0 +1,77 @@
+"""Spends a budget on labels, and stores with each where its sample was mined."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from functools import partial
+from itertools import chain
+from typing import Any
+
+from discovery.dataset.decision_kind import rival_takeovers
+from discovery.mining.mine import Mined, Mining
+from discovery.sampling.active_learning import Chooser
+from discovery.sampling.queue import at_other_shapes, in_order
+from discovery.sampling.synthetic_cases import ORIGIN
+from gpu_profiler.labels.store import LabelStore
+from gpu_profiler.measure.device import Device
+from gpu_profiler.profile import Counts, profile
+from hostutil.progress import Progress, silent
+from kernelgen.lower.group import lowers_to_strides
+from opgraph.fusion.sample import Sample
+
+DEFAULT_BUDGET_S = 410.0
+
+
+def label(
+    mining: Mining,
+    device: Device[Any],
+    store: LabelStore,
+    budget_s: float,
+    progress: Progress = silent,
+    seed: int = 0,
+) -> Counts:
+    """Measures the mined samples and their sweeps, the most useful first. A rerun goes on from there.
+
+    The profiler asks for samples only between its batches, so choosing never runs beside a CPU timer.
+    """
+    stored = store.labels(device.info)
+    origins, models = store.origins(), {ORIGIN.model, *(model.name for model in mining.models)}
+    # The profiler passes over those of these that are fresh, and measures the stale ones again.
+    earlier = [
+        each.sample for each in stored if any(o.model in models for o in origins.get(each.sample.key, ()))
+    ]
+    chosen = Chooser(partial(store.label, device.info), stored).choose(in_order(mining, seed))
+    samples = chain(earlier, to_measure(chosen, mining, store))
+    return label_samples("labelling", samples, device, store, budget_s, progress)
+
+
+def to_measure(chosen: Iterable[Mined], mining: Mining, store: LabelStore) -> Iterator[Sample]:
+    """Origins go in first, so that no interrupt can leave a label without them."""
+    mined_takeovers = {mined.sample.key: mined for mined in mining.takeovers}
+    for mined in chosen:
+        if not lowers_to_strides(mined.sample.group):
+            continue
+        rivals = [
+            mined_takeovers.get(sample.key) or replace(at_other_shapes(mined), sample=sample)
+            for sample in (rival_takeovers(mined.sample) if mined_takeovers else ())
+        ]
+        for each in (mined, *rivals):
+            store.add_origins({each.sample.key: each.origins})
+            yield each.sample
+
+
+def label_samples(
+    stage: str,
+    samples: Iterable[Sample],
+    device: Device[Any],
+    store: LabelStore,
+    budget_s: float,
+    progress: Progress,
+) -> Counts:
+    def report(counts: Counts) -> None:
+        remark = f"{counts.measured:,} measured, {counts.reused:,} reused, {counts.failures:,} failed"
+        progress(stage, min(counts.elapsed_s, budget_s), budget_s, remark)
+
+    report(Counts())
+    return profile(samples, device, store, budget_s, report)

@@ -1,0 +1,234 @@
+"""The order in which samples are offered for labelling. Every prefix of it is a useful training set.
+
+Time is shared out between kinds of sample, and within a kind between classes of group. Within a class
+the architectures take turns, and each offers its frequent and costly samples first, one for each
+structure before a second of any. No label has a say: the order follows from the models and the seed.
+"""
+
+from __future__ import annotations
+
+import heapq
+import math
+import random
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from dataclasses import replace
+from itertools import zip_longest
+
+from discovery.dataset.decision_kind import topic_of
+from discovery.mining.enumerate_merges import MAX_OPS
+from discovery.mining.mine import Mined, Mining, structure_of
+from discovery.sampling.epilogues import with_epilogues
+from discovery.sampling.family_sweeps import FAMILY_SWEEPS, sweeps_key
+from discovery.sampling.shape_sweeps import (
+    BROADCAST_SWEEPS,
+    HUGE_SWEEPS,
+    SWEEPS,
+    TAKEOVER_SWEEPS,
+    Sweep,
+    swept,
+)
+from discovery.sampling.synthetic_cases import hard_cases
+from featurize.group_class import PLAIN
+from opgraph.fusion.legality import LIMITS, Limits
+from opgraph.fusion.sample import Sample
+from opgraph.ops.dims import product, size_of
+from opgraph.ops.kinds import CONTRACTIONS
+from opgraph.ops.table import OPS
+from opgraph.type_inference import geometry_of
+
+LEADING_PATTERNS = 12
+PATTERN_OPS = range(3, 17)
+"""Two ops are a merge, and a reviewer cannot read a pattern of many more than a dozen."""
+MAX_ELEMENTS = 2**26
+"""Over all of a group's values, which verifying holds as float64. A larger sample is only swept."""
+DENSE_OP_STAKE = 2.5
+"""A matmul, conv or attention itself moves more of a model's time than any one merge around it."""
+_LEAST_FAMILY_SHARE = 0.06
+_NOT_APPLIED_WORTH = 0.2
+_SEED_DOUBLINGS = 3
+"""How far the seed may move a sample's worth."""
+
+# What a label costs, roughly. These only order the samples.
+_LABEL_S, _TAKEOVER_S, _OP_S, _ELEMENT_S = 0.07, 0.08, 0.003, 22e-9
+_DENSE_LABEL_S, _PRODUCT_S = 0.22, 0.8e-9
+
+Stream = Iterator[Mined]
+
+
+def in_order(mining: Mining, seed: int = 0, mined_only: bool = False) -> Stream:
+    """Each mined sample once, and unless `mined_only` each sweep and hard case, made as it is asked for."""
+    limits = LIMITS[mining.target]
+    merges, other_merges = _classes_by_family(mining.merges, seed)
+    takeovers, other_takeovers = _classes_by_family(mining.takeovers, seed)
+    others = list(zip(_stakes(other_merges + other_takeovers), other_merges + other_takeovers, strict=True))
+    costly_producers = [[m for m in members if _has_costly_producer(m.sample)] for members in merges]
+    last_merges = _last_merges(mining)
+    own = [
+        (22, _shared_out(map(iter, merges))),
+        (5, _shared_out(map(iter, takeovers))),
+        (5, iter(_by_worth(mining.patterns, seed))),
+        (2, _shared_out(map(iter, last_merges))),
+        (30, _weighted_merge((stake, iter(members)) for stake, members in others)),
+    ]
+    made = [
+        (14, _shared_out(_sweeps(members, SWEEPS, limits) for members in merges)),
+        (3, _shared_out(_sweeps(members, BROADCAST_SWEEPS, limits) for members in costly_producers)),
+        (4, _shared_out(_sweeps(members, TAKEOVER_SWEEPS, limits) for members in takeovers)),
+        (6, hard_cases(mining)),
+        (2, with_epilogues(mining.takeovers)),
+        (2, _shared_out(_sweeps(members, SWEEPS, limits) for members in last_merges)),
+        (2, _shared_out(_sweeps(members, HUGE_SWEEPS, limits) for members in merges + takeovers)),
+        (16, _weighted_merge((stake, _family_sweeps(members, limits)) for stake, members in others)),
+    ]
+    mined_by_key = {m.sample.key: m for m in (*mining.patterns, *mining.merges, *mining.takeovers)}
+    given = set()
+    for mined in _weighted_merge(own if mined_only else own + made):
+        if mined.sample.key not in given:
+            given.add(mined.sample.key)
+            yield mined_by_key.get(mined.sample.key, mined)
+
+
+def at_other_shapes(mined: Mined) -> Mined:
+    return replace(mined, origins=tuple(replace(origin, own_shapes=False) for origin in mined.origins))
+
+
+def leading_patterns(mining: Mining) -> list[list[Mined]]:
+    """For each of the structures that matter most, its pattern samples."""
+    sized = (mined for mined in mining.patterns if len(mined.sample.parts) in PATTERN_OPS)
+    structures = _grouped(_by_worth(sized), lambda mined: structure_of(mined.sample.group))
+    return sorted(structures, key=lambda members: -sum(map(_worth, members)))[:LEADING_PATTERNS]
+
+
+def elements_in(sample: Sample) -> int:
+    return sum(tensor.elements for tensor in sample.group.types.values())
+
+
+def _products_in(sample: Sample) -> int:
+    """Multiplications of its matmuls and convs."""
+    group = sample.group
+    dense = (node for node in group.nodes if node.kind in CONTRACTIONS)
+    return sum(size_of(product(geometry_of(node, group.types).loops), {}) for node in dense)
+
+
+def cost_s(mined: Mined) -> float:
+    """About how long its label takes."""
+    streaming_s = (
+        _LABEL_S
+        + _TAKEOVER_S * mined.sample.is_takeover
+        + _OP_S * min(len(mined.sample.group.nodes), MAX_OPS)
+        + _ELEMENT_S * elements_in(mined.sample)
+    )
+    products = _products_in(mined.sample)
+    return streaming_s + (_DENSE_LABEL_S + _PRODUCT_S * products if products else 0)
+
+
+def _stakes(classes: Sequence[Sequence[Mined]]) -> list[float]:
+    """A class's share grows slowly with the models' time in it, and a rare family gets a share too."""
+    shares = [
+        float(sum(_places(mined) * cost_s(mined) for mined in members) ** 0.4)
+        * (DENSE_OP_STAKE if topic_of(members[0].sample).is_dense_op_itself else 1)
+        for members in classes
+    ]
+    families = [members[0].sample.group.family for members in classes]
+    totals: defaultdict[str, float] = defaultdict(float)
+    for family, share in zip(families, shares, strict=True):
+        totals[family] += share
+    least = _LEAST_FAMILY_SHARE * sum(shares)
+    return [share * max(1, least / totals[family]) for family, share in zip(families, shares, strict=True)]
+
+
+def _places(mined: Mined) -> float:
+    return mined.frequency * (1 if mined.applied else _NOT_APPLIED_WORTH)
+
+
+def _worth(mined: Mined) -> float:
+    """Grows with frequency and size, until a sample is so large that it costs more than it tells."""
+    return _places(mined) * math.sqrt(elements_in(mined.sample)) / cost_s(mined)
+
+
+def _by_worth(samples: Iterable[Mined], seed: int = 0) -> list[Mined]:
+    def shaken(mined: Mined) -> float:
+        luck = random.Random(f"{seed} {mined.sample.key}").random()
+        return float(_worth(mined) * 2 ** (_SEED_DOUBLINGS * luck))
+
+    return sorted(samples, key=lambda mined: (-shaken(mined), mined.sample.key))
+
+
+def _classes_by_family(samples: Sequence[Mined], seed: int) -> tuple[list[list[Mined]], list[list[Mined]]]:
+    """The classes of pointwise, reduce and layout groups, and those of the other families."""
+    classes = _classes(
+        _by_worth(samples, seed), lambda mined: (topic_of(mined.sample), mined.sample.group.family in PLAIN)
+    )
+    plain = [members for members in classes if members[0].sample.group.family in PLAIN]
+    return plain, [members for members in classes if members[0].sample.group.family not in PLAIN]
+
+
+def _has_costly_producer(sample: Sample) -> bool:
+    """Models seldom broadcast such a producer, and that is where fusing loses most."""
+    return any(OPS[sample.group.nodes[at].op].cost >= OPS["Div"].cost for at in sample.parts[0])
+
+
+def _last_merges(mining: Mining) -> list[list[Mined]]:
+    """For each leading pattern, the merges that complete it."""
+    by_group = {
+        members[0].sample.group: members for members in _grouped(mining.merges, lambda m: m.sample.group)
+    }
+    return [
+        [merge for pattern in patterns for merge in by_group[pattern.sample.group]]
+        for patterns in leading_patterns(mining)
+    ]
+
+
+def _classes(samples: Iterable[Mined], class_of: Callable[[Mined], Hashable]) -> list[list[Mined]]:
+    return [
+        _in_turns(
+            _in_turns(_grouped(own, lambda mined: structure_of(mined.sample.group)))
+            for own in _grouped(members, lambda mined: mined.origins[0].architecture)
+        )
+        for members in _grouped(samples, class_of)
+    ]
+
+
+def _grouped(samples: Iterable[Mined], key: Callable[[Mined], Hashable]) -> list[list[Mined]]:
+    groups: defaultdict[Hashable, list[Mined]] = defaultdict(list)
+    for mined in samples:
+        groups[key(mined)].append(mined)
+    return list(groups.values())
+
+
+def _in_turns(lists: Iterable[list[Mined]]) -> list[Mined]:
+    return [mined for turn in zip_longest(*lists) for mined in turn if mined]
+
+
+def _sweeps(samples: Sequence[Mined], sweeps: Sequence[Sweep], limits: Limits) -> Stream:
+    """Every sample under every sweep, with both changing at each step."""
+    # Streams start at different sweeps, or a short budget would meet only the first few.
+    start = int(samples[0].sample.key, 16) if samples else 0
+    for lap in range(start, start + len(sweeps)):
+        for at, mined in enumerate(samples):
+            if sample := swept(mined.sample, sweeps[(at + lap) % len(sweeps)], limits):
+                yield replace(at_other_shapes(mined), sample=sample)
+
+
+def _family_sweeps(samples: Sequence[Mined], limits: Limits) -> Stream:
+    families = _grouped(samples, lambda mined: sweeps_key(mined.sample))
+    return _shared_out(_sweeps(own, FAMILY_SWEEPS[sweeps_key(own[0].sample)], limits) for own in families)
+
+
+def _shared_out(streams: Iterable[Stream]) -> Stream:
+    return _weighted_merge((1, stream) for stream in streams)
+
+
+def _weighted_merge(shares: Iterable[tuple[float, Stream]]) -> Stream:
+    """Interleaves streams so that, at any point, each has had about its share of the time."""
+
+    def stamped(share: float, stream: Stream) -> Iterator[tuple[float, Mined]]:
+        spent_s = 0.0
+        for mined in stream:
+            if elements_in(mined.sample) <= MAX_ELEMENTS:
+                spent_s += cost_s(mined)
+                yield spent_s / share, mined
+
+    merged = heapq.merge(*(stamped(*pair) for pair in shares), key=lambda stamp: stamp[0])
+    return (mined for _, mined in merged)

@@ -1,0 +1,1 @@
+"""The steps that the commands and the Python API run in a workspace."""

@@ -1,0 +1,1 @@
+"""How a reviewer's decisions reach the library."""

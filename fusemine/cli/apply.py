@@ -1,0 +1,105 @@
+"""`apply`, and the choice of rules that it shares with `explain` and `bench`."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from fusemine.api.dims import parse_dims
+from fusemine.cli import options
+from fusemine.terminal import console
+from fusemine.workspace.workspace import Workspace
+from hostutil.errors import FusemineError
+
+if TYPE_CHECKING:
+    from fusemine.api.apply import Applied
+    from fusemine.approval.rules_in_use import RulesInUse
+
+RulesFile = Annotated[
+    Path | None, typer.Option("--rules", metavar="FILE", help="Use this file's rules alone.")
+]
+NoStarter = Annotated[bool, typer.Option("--no-starter", help="Leave out the shipped starter rules.")]
+FuseAll = Annotated[bool, typer.Option("--fuse-all", help="Use no rules, and fuse whatever is legal.")]
+Raw = Annotated[bool, typer.Option("--raw", help="Skip ONNX Runtime's own optimisations beforehand.")]
+Portable = Annotated[
+    bool, typer.Option("--portable", help="For any machine with AVX2, and not just this one.")
+]
+InputsFile = Annotated[
+    Path | None, typer.Option("--inputs", metavar="FILE.npz", help="Run on these inputs, not on random ones.")
+]
+
+
+def apply(
+    workspace: Workspace,
+    model: options.Model,
+    output: Annotated[Path, typer.Option("-o", "--output", metavar="OUT.onnx", help="Where to write.")],
+    rules: RulesFile = None,
+    no_starter: NoStarter = False,
+    fuse_all: FuseAll = False,
+    raw: Raw = False,
+    portable: Portable = False,
+    dim: options.Dims = None,
+    inputs: InputsFile = None,
+) -> dict[str, Any]:
+    """Fuse a model for ONNX Runtime: writes OUT.onnx, and its kernel library OUT.so."""
+    from dataclasses import asdict
+
+    from fusemine.api.apply import apply_rules
+
+    dims = parse_dims(dim)
+    chosen, description = choose_rules(workspace, rules, no_starter, fuse_all)
+    applied = apply_rules(model, output, chosen, workspace, dims, raw, portable, inputs)
+    _report(applied)
+    return asdict(applied) | {"rules": description}
+
+
+def choose_rules(
+    workspace: Workspace, file: Path | None, no_starter: bool, fuse_all: bool
+) -> tuple[RulesInUse | None, str]:
+    """Says which rules are used, and gives them with those words. None stands for fusing all."""
+    from fusemine.api.plan import TARGET
+    from fusemine.approval.rules_in_use import rules_in_use
+
+    if fuse_all and file:
+        raise FusemineError("--fuse-all takes no rules; give either it or --rules")
+    chosen = None if fuse_all else rules_in_use(workspace, file, not no_starter, console.note)
+    description = chosen.description if chosen else "none, as --fuse-all fuses whatever is legal"
+    if chosen and (others := sum(rule.target != TARGET for rule in (*chosen.rules, *chosen.starter))):
+        description += f"; {others} not for the {TARGET}, and so unused"
+    console.say(f"Rules: {description}.")
+    return chosen, description
+
+
+def _report(applied: Applied) -> None:
+    for note in applied.notes:
+        console.note(note)
+    if not applied.compared_at:
+        console.say(
+            f"Fused nothing. Wrote {applied.model}, which has the original's ops and needs no library."
+        )
+        return
+    fused = console.count(applied.groups, "group")
+    console.say(f"Fused {fused}: {applied.nodes_before:,} nodes became {applied.nodes_after:,}.")
+    sizes = " and at ".join(map(console.format_sizes, applied.compared_at)) or "its fixed sizes"
+    console.say(
+        f"Ran it at {sizes}, but every output is random, so none was compared with the original's."
+        if applied.max_error is None
+        else f"Compared with the original at {sizes}: the largest error is {applied.max_error:.2g}."
+    )
+    if not applied.library:
+        console.say(f"Wrote {applied.model}, which needs no kernel library. `fusemine explain` says why.")
+        return
+    if (module := applied.library.with_suffix(".py")).exists():
+        console.note(
+            f"Python will import {applied.library} in place of {module}. Rename or move one of them."
+        )
+    console.say(
+        f"Wrote {applied.model} and {applied.library.name}. Load them with:\n\n"
+        "import onnxruntime\n"
+        "options = onnxruntime.SessionOptions()\n"
+        f"options.register_custom_ops_library({str(applied.library)!r})\n"
+        f"session = onnxruntime.InferenceSession({str(applied.model)!r}, options)\n\n"
+        "Without the library the model runs unfused. Set FUSEMINE_TRACE=1 to see each kernel as it loads."
+    )

@@ -1,0 +1,38 @@
+"""The arguments and options that several commands share."""
+
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+
+class TargetChoice(StrEnum):
+    auto = "auto"
+    cpu = "cpu"
+    cuda = "cuda"
+
+
+Model = Annotated[Path, typer.Argument(metavar="MODEL", help="An .onnx or .onnxtxt file.")]
+Models = Annotated[
+    list[Path] | None,
+    typer.Argument(metavar="MODELS", help=".onnx or .onnxtxt files, or folders. None means the zoo."),
+]
+Dims = Annotated[
+    list[str] | None,
+    typer.Option("--dim", metavar="NAME=N", help="The size of a symbolic dimension. May be repeated."),
+]
+Target = Annotated[
+    TargetChoice, typer.Option("--target", case_sensitive=False, help="auto picks cuda if a driver answers.")
+]
+Threads = Annotated[int, typer.Option("--threads", metavar="N", min=1, max=1024, help="CPU threads.")]
+Device = Annotated[int, typer.Option("--device", metavar="N", min=0, help="Which GPU.")]
+Seed = Annotated[int, typer.Option("--seed", metavar="N", min=0, max=2**32 - 1, help="Seeds random choices.")]
+Budget = Annotated[
+    float | None,
+    typer.Option("--budget", metavar="SECONDS", min=0, help="Time for labelling. By default, a few minutes."),
+]
+Scheduler = Annotated[
+    str | None,
+    typer.Option("--scheduler", metavar="ADDRESS", help="Use the workers of this Dask scheduler."),
+]

@@ -1,1 +1,0 @@
-"""One function for each command. They import the stages late, so that `--help` stays quick."""

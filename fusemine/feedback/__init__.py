@@ -1,1 +1,0 @@
-"""Feedback in a workspace: timing the library again, latencies from production, and revoking."""

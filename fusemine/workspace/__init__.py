@@ -1,0 +1,1 @@
+"""A user's workspace, and the data that comes with fusemine."""

@@ -1,0 +1,1 @@
+"""What each target builds and measures with."""

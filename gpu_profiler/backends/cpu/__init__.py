@@ -1,0 +1,1 @@
+"""Our C kernels, against ONNX Runtime's."""

@@ -1,0 +1,1 @@
+"""Our CUDA kernels, against cuBLAS, through CuPy."""

@@ -1,0 +1,1 @@
+"""Labels, and the formats that store them."""

@@ -1,0 +1,1 @@
+"""Verifies and times both sides of a sample, on any device."""

@@ -1,0 +1,205 @@
+"""Compares what a kernel gave with the float64 reference.
+
+A plain tolerance settles most groups. Where it fails, the reference is run again with every value
+disturbed by about its rounding error, and each element is allowed as much as that moves it. So
+cancellation or a step such as Floor excuses the elements that it touches, and no others.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from gpu_profiler.measure.flop_estimate import tables_of, terms_of
+from gpu_profiler.measure.random_inputs import FLOAT_LIMITS, draw_inputs, glance, normal_values
+from opgraph.graph import Graph, Node
+from opgraph.numpy_interpreter import evaluate
+from opgraph.ops.dims import size_of
+from opgraph.ops.kinds import CONTRACTIONS
+from opgraph.ops.numpy_pointwise import cast
+from opgraph.ops.table import OPS
+from opgraph.ops.tensors import DTYPES, FLOATS, Array
+
+_TOLERANCE = {"f32": 1e-5, "f16": 1e-3, "bf16": 8e-3}
+"""Relative to an element plus the output's small elements. For the half types it is one ulp."""
+_FLOAT32_DISTURBANCE = 4 * 2.0**-23
+_CANCEL_AGAINST_ONE = {
+    *("Gelu", "BiasGelu", "FastGelu", "QuickGelu", "Swish", "Sigmoid"),
+    *("Elu", "Selu", "Celu", "HardSigmoid", "HardSwish", "LogSoftmax"),
+}
+"""These may get a small result as the difference of two terms near 1, with the error of those."""
+_SUMMING_KINDS = ("reduce", "window", *CONTRACTIONS)
+_PLAIN_TERMS = 1024
+"""A float32 dot of so many terms, summed one by one, errs by less than its large results' tolerance."""
+_DISTURBED_RUNS = 16
+_REACH = 1.5
+"""An element may be this many times as far off as a disturbed run moved it."""
+_CHUNK = 1 << 15
+"""Elements compared at a time, so that the temporaries stay in cache."""
+
+
+class Verifier:
+    """`Verifier(group).mismatch(outputs)`, for outputs computed from `feeds`. The graph is static."""
+
+    def __init__(self, graph: Graph, seed: int = 0, feeds: Mapping[str, Array] | None = None) -> None:
+        """Inputs are drawn from `seed`, unless `feeds` gives them."""
+        self.graph = graph
+        self.feeds, expected = draw_inputs(graph, seed) if feeds is None else (feeds, evaluate(graph, feeds))
+        self._expected = [array.reshape(-1) for array in expected]
+        self._floors = _floors(graph, self._expected)
+        self._seed = seed
+        self._runs = 0
+        self._slack: list[Array | None] = [None] * len(expected)
+
+    @property
+    def inputs(self) -> list[Array]:
+        return [self.feeds[name] for name in self.graph.inputs]
+
+    def mismatch(self, outputs: Sequence[Array]) -> str:
+        """What is wrong with `outputs`, or "" if nothing is."""
+        for at, (name, output) in enumerate(zip(self.graph.outputs, outputs, strict=True)):
+            tensor, got, expected = self.graph.types[name], output.reshape(-1), self._expected[at]
+            if got.size != tensor.elements or got.dtype != DTYPES[tensor.dtype]:
+                return f"output {at} should be {tensor}, and is {output.dtype}{list(output.shape)}"
+            # As bytes, a poisoned bool is neither false nor true.
+            got = got.view(np.uint8) if tensor.dtype == "bool" else got
+            with np.errstate(all="ignore"):
+                wrong = self._unexcused(
+                    at, got, _beyond_tolerance(got, expected, tensor.dtype, self._floors[at])
+                )
+            if wrong.size:
+                index = [int(i) for i in np.unravel_index(wrong[0], tensor.extents)]
+                return (
+                    f"{wrong.size} of {got.size} elements of output {at} are wrong: "
+                    f"at {index} it is {got[wrong[0]]}, and should be {expected[wrong[0]]}"
+                )
+        return ""
+
+    def _unexcused(self, at: int, got: Array, wrong: Array) -> Array:
+        expected, dtype = self._expected[at], self.graph.types[self.graph.outputs[at]].dtype
+        while wrong.size:
+            if (slack := self._slack[at]) is not None:
+                error = np.abs(got[wrong].astype(np.float64) - expected[wrong])
+                plain = _tolerance(expected[wrong], dtype, self._floors[at])
+                moved = slack[wrong]
+                # Beside a pole, an element that rounding moves by half its size may be anything at all.
+                unbounded = np.isinf(moved) | (moved > np.maximum(np.abs(expected[wrong]) / 2, 1))
+                wrong = wrong[~(unbounded | ((moved > 0) & (error <= _REACH * moved + plain)))]
+            if not wrong.size or self._runs == _DISTURBED_RUNS:
+                break
+            self._widen()
+        return wrong
+
+    def _widen(self) -> None:
+        disturbance = _Disturbance(self.graph, self._seed, self._runs)
+        feeds = {name: disturbance.feed(name, array) for name, array in self.feeds.items()}
+        outputs = evaluate(self.graph, feeds, disturbance.result)
+        for at, (output, expected) in enumerate(zip(outputs, self._expected, strict=True)):
+            output = output.reshape(-1)
+            moved = np.abs(output.astype(np.float64, copy=False) - expected)
+            if (odd := np.flatnonzero(~np.isfinite(moved))).size:
+                moved[odd] = np.where(_same(output[odd], expected[odd]), 0, np.inf)
+            before = self._slack[at]
+            self._slack[at] = moved if before is None else np.maximum(before, moved, out=moved)
+        self._runs += 1
+
+
+def _floors(graph: Graph, outputs: Sequence[Array]) -> list[float]:
+    """For each output, the size that an element near zero is held to: as a rule, that of its small ones.
+
+    A dot's rounding error follows its partial sums, however small it comes out, and grows with the root
+    of its terms. A dropped term moves it by its usual size over that root, which is far more.
+    """
+    terms: dict[str, int] = {}
+    for node in graph.nodes:
+        own = size_of(terms_of(graph, node), {}) if node.kind in CONTRACTIONS else 0
+        terms |= dict.fromkeys(node.outputs, max(own, 0, *(terms.get(name, 0) for name in node.inputs)))
+    floors = []
+    for name, output in zip(graph.outputs, outputs, strict=True):
+        count = terms.get(name, 0)
+        growth = math.sqrt(count / _PLAIN_TERMS) if graph.types[name].dtype == "f32" else 0
+        floors.append(_small(output, 0.9) * max(growth, 0.5) if count else _small(output))
+    return floors
+
+
+def _beyond_tolerance(got: Array, expected: Array, dtype: str, small: float) -> Array:
+    """The positions at which the plain tolerance fails."""
+    if dtype not in FLOATS:
+        return np.flatnonzero(got != expected)
+    found = []
+    for start in range(0, got.size, _CHUNK):
+        have, want = got[start : start + _CHUNK].astype(np.float64), expected[start : start + _CHUNK]
+        # Strictly less, so that an infinite tolerance does not cover an infinite error.
+        close = np.abs(have - want) < _tolerance(want, dtype, small)
+        if not close.all():
+            rounded = want.astype(np.float32).astype(got.dtype).astype(np.float64)
+            found.append(start + np.flatnonzero(~close & ~_same(have, rounded)))
+    return np.concatenate(found) if found else np.empty(0, np.intp)
+
+
+def _tolerance(expected: Array, dtype: str, small: float) -> Array:
+    if dtype not in FLOATS:
+        return np.zeros(expected.shape)
+    return np.abs(expected) * _TOLERANCE[dtype] + (small * _TOLERANCE[dtype] + _underflow(dtype))
+
+
+def _underflow(dtype: str) -> float:
+    """The absolute error near zero: float32 may flush its denormals, and float16 has few digits there."""
+    return max(float(np.finfo(np.float32).tiny), float(FLOAT_LIMITS[dtype].smallest_subnormal))
+
+
+def _same(a: Array, b: Array) -> Array:
+    return np.asarray((a == b) | ((a != a) & (b != b)))
+
+
+def _small(array: Array, quantile: float = 0.25) -> float:
+    """The size of the array's smaller elements. Neither a mask's huge values nor zeros sway it."""
+    sizes = np.abs(glance(array).astype(np.float64))
+    sizes = np.sort(sizes[(sizes > 0) & (sizes < 1e4)])
+    return float(sizes[int(sizes.size * quantile)]) if sizes.size else 0.0
+
+
+class _Disturbance:
+    """One disturbed run. Runs come in pairs of opposite sign, so that one of them crosses a step nearby."""
+
+    def __init__(self, graph: Graph, seed: int, run: int) -> None:
+        self._graph, self._pair, self._tables = graph, run // 2, tables_of(graph)
+        self._rng = np.random.default_rng([seed, self._pair])
+        self._scale = (-1) ** run * min(3, 1 + self._pair / 2)
+
+    def feed(self, name: str, array: Array) -> Array:
+        """Inputs are exact, but a kernel may sum them in any order."""
+        if self._graph.types[name].dtype not in FLOATS or name in self._tables:
+            return array
+        return self._moved(array.astype(np.float64), _FLOAT32_DISTURBANCE, 0)
+
+    def result(self, node: Node, result: Array) -> Array:
+        if node.kind in ("layout", "view"):
+            return result
+        dtype, relative = self._graph.types[node.outputs[0]].dtype, _FLOAT32_DISTURBANCE
+        if node.kind == "reduce":
+            extents = self._graph.types[node.inputs[0]].extents
+            relative *= 1 + math.sqrt(math.prod(extents[axis] for axis in node.attrs["axes"])) / 32
+        elif node.kind in CONTRACTIONS:
+            relative *= 1 + math.sqrt(size_of(terms_of(self._graph, node), {})) / 8
+        # An op of several steps may cancel inside, so its error follows its usual result, and not each one.
+        usual = _small(result, 0.5) if node.kind in _SUMMING_KINDS or OPS[node.op].cost > 1 else 0
+        absolute = relative * max(usual, 0.5 * (node.op in _CANCEL_AGAINST_ONE))
+        if dtype != "f32":
+            # Real rounding has a bias that noise lacks, but only values that a side stores are rounded.
+            if self._pair == 0 or self._rng.random() < 0.3:
+                return np.asarray(cast(self._moved(result, relative, absolute), dtype))
+            relative, absolute = relative + float(FLOAT_LIMITS[dtype].eps) / 2, absolute + _underflow(dtype)
+        # A mask's lowest finite value must stay finite, and a value beyond it may overflow.
+        largest = float(FLOAT_LIMITS[dtype].max)
+        moved = np.clip(self._moved(result, relative, absolute), -largest, largest)
+        return np.where(np.abs(result) > largest, result * np.inf, moved)
+
+    def _moved(self, array: Array, relative: float, absolute: float) -> Array:
+        """Zeros and infinities stay as they are."""
+        noise = np.clip(normal_values(array.shape, self._rng), -1, 1) * self._scale
+        return np.asarray(
+            array + noise * (np.minimum(np.abs(array), 1e300) * relative + absolute * (array != 0))
+        )

@@ -1,0 +1,1 @@
+"""Pointwise, layout and reduction loops."""

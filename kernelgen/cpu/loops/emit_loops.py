@@ -1,0 +1,189 @@
+"""The loops of a scheduled stage, as C: tasks, scalar loops and vector loops."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+
+from kernelgen.ir.indices import Index, Lookup, Var
+from kernelgen.ir.loop_nest import Access, Expr
+from kernelgen.ir.render import Writer, render_dim
+from opgraph.ops.dims import Dim
+
+Span = tuple[str, str]
+
+
+@dataclass(frozen=True)
+class Lanes:
+    """What the lanes hold in the code being written. With no variable, they are all alike."""
+
+    var: Var | None = None
+    count: str = ""
+    """How many are in use, or "" for all."""
+
+
+@dataclass(frozen=True)
+class Share:
+    """A stage's place among the others of its kernel."""
+
+    turn: int = 0
+    """Stages too small to divide go to the parts in turn."""
+    slots: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
+    """If equal stages run as copies of this one: the buffers that differ, with their places in `buffers`."""
+
+    @property
+    def copies(self) -> int:
+        return max(map(len, self.slots.values()), default=1)
+
+    def is_common(self, expr: Expr) -> bool:
+        """Whether it is the same in every copy, given that its operands are."""
+        return self.slots.keys().isdisjoint(_buffers(expr.detail))
+
+
+@dataclass(frozen=True)
+class Loops:
+    out: Writer
+    blocks: Mapping[Var, int]
+    lanes: int
+    share: Share = Share()
+
+    @contextmanager
+    def tasks(self, prepare: Callable[[Callable[[Expr], bool]], None] | None = None) -> Iterator[None]:
+        """Loop over this call's share of the tasks, and find each one's block of every shared variable.
+
+        `prepare` writes what all the tasks need. It is given a test for what all the copies have in common.
+        """
+        counts, share = [_ceil_div(var.extent, steps) for var, steps in self.blocks.items()], self.share
+        part = f"((part + {share.turn}) % parts)" if share.turn else "part"
+        self.out.line(f"const int64_t tasks = {' * '.join([f'(int64_t){share.copies}', *counts])};")
+        self.out.line(f"const int64_t first = tasks * {part} / parts, end = tasks * ({part} + 1) / parts;")
+        with ExitStack() as stack:
+            if prepare:
+                stack.enter_context(self.out.block("if (first < end)"))
+                prepare(share.is_common)
+            stack.enter_context(self.out.block("for (int64_t task = first; task < end; task++)"))
+            self._choose_copy(" / ".join(["task", *counts]))
+            for at, (var, steps) in enumerate(self.blocks.items()):
+                number = " / ".join(["task", *counts[at + 1 :]]) + (
+                    f" % {counts[at]}" if at or share.slots else ""
+                )
+                if steps == 1:
+                    self.out.line(f"const int64_t {var.name} = {number};")
+                    continue
+                start, stop = self.span(var)
+                end = f"{start} + {steps}"
+                if not isinstance(var.extent, int) or var.extent % steps:
+                    end = f"fm_least({end}, {var.extent})"
+                self.out.line(f"const int64_t {start} = {number} * {steps}, {stop} = {end};")
+            yield
+
+    def _choose_copy(self, copy: str) -> None:
+        for name, slots in self.share.slots.items():
+            self.out.line(f"static const int32_t {name}_slots[] = {{{', '.join(map(str, slots))}}};")
+            self.out.line(f"__typeof__({name}) {name} = buffers[{name}_slots[{copy}]];")
+
+    def span(self, var: Var) -> Span:
+        if var not in self.blocks:
+            return "0", render_dim(var.extent)
+        return (
+            (var.name, f"({var.name} + 1)")
+            if self.blocks[var] == 1
+            else (f"{var.name}_start", f"{var.name}_stop")
+        )
+
+    def length(self, var: Var) -> str:
+        return "{1} - {0}".format(*self.span(var)).removesuffix(" - 0")
+
+    def steps_taken(self, var: Var) -> str:
+        return f"({var.name} - {self.span(var)[0]})" if var in self.blocks else var.name
+
+    def most_steps(self, var: Var) -> int:
+        steps = self.blocks.get(var, var.extent)
+        assert isinstance(steps, int), "a schedule bounds every loop that it gives scratch to"
+        return steps
+
+    @contextmanager
+    def scalar(self, var: Var) -> Iterator[None]:
+        start, stop = self.span(var)
+        head = f"for (int64_t {var.name} = {start}; {var.name} < {stop}; {var.name}++)"
+        with self.out.block("" if self.blocks.get(var) == 1 else head):
+            yield
+
+    @contextmanager
+    def pieces(self, var: Var) -> Iterator[None]:
+        """Each block of `var` in turn, within one task."""
+        (start, stop), steps, extent = self.span(var), self.blocks[var], render_dim(var.extent)
+        with self.out.block(f"for (int64_t {start} = 0; {start} < {extent}; {start} += {steps})"):
+            self.out.line(f"const int64_t {stop} = fm_least({start} + {steps}, {extent});")
+            yield
+
+    @contextmanager
+    def strips(self, var: Var, span: int) -> Iterator[None]:
+        """`var` at the start of each strip. The last backs up, unless only run time knows where it ends."""
+        (start, stop), name, extent = self.span(var), var.name, var.extent
+        if self.blocks.get(var) == 1:
+            yield
+            return
+        backs_up = isinstance(extent, int) and extent % span
+        counter = f"{name}_strip" if backs_up else name
+        with self.out.block(f"for (int64_t {counter} = {start}; {counter} < {stop}; {counter} += {span})"):
+            if backs_up:
+                self.out.line(f"const int64_t {name} = fm_least({counter}, {extent - span});")
+            yield
+
+    def vector(
+        self, var: Var, body: Callable[[Lanes], None], unroll: int = 1, span: Span | None = None
+    ) -> None:
+        """Whole vectors, and then what is left. Every span starts at a whole number of vectors."""
+        (start, stop), name = span or self.span(var), var.name
+        left = var.extent % self.lanes if isinstance(var.extent, int) else None
+        if left is not None and start == "0":
+            whole_stop, count = str(var.extent - left), str(left)
+        else:
+            count = f"{stop} % {self.lanes}"
+            whole_stop = stop if left == 0 else f"{stop} - {count}"
+        if whole_stop != "0":
+            with self._strides(name, start, whole_stop, unroll):
+                body(Lanes(var))
+        if left != 0:
+            with self.out.block("" if count == str(left) else f"if ({count})"):
+                self.out.line(f"const int64_t {name} = {whole_stop}, left = {left or count};")
+                body(Lanes(var, "left"))
+
+    def overlapping(self, var: Var, body: Callable[[Lanes], None], unroll: int) -> None:
+        """For a body that may run twice on an element: the last vector backs up, and so needs no mask."""
+        extent = var.extent
+        if (
+            var in self.blocks
+            or not isinstance(extent, int)
+            or extent < self.lanes
+            or extent % self.lanes == 0
+        ):
+            self.vector(var, body, unroll)
+            return
+        with self._strides("step", "0", str(extent), unroll):
+            self.out.line(f"const int64_t {var.name} = fm_least(step, {extent - self.lanes});")
+            body(Lanes(var))
+
+    @contextmanager
+    def _strides(self, name: str, start: str, stop: str, unroll: int) -> Iterator[None]:
+        if unroll > 1:
+            self.out.line(f"#pragma GCC unroll {unroll}")
+        with self.out.block(f"for (int64_t {name} = {start}; {name} < {stop}; {name} += {self.lanes})"):
+            yield
+
+
+def _buffers(detail: object) -> Iterator[str]:
+    if isinstance(detail, Access | Lookup):
+        yield detail.buffer
+        yield from _buffers(detail.index)
+    elif isinstance(detail, Index):
+        for atom, _ in detail.terms:
+            yield from _buffers(atom if isinstance(atom, Var | Lookup) else atom.index)
+
+
+def _ceil_div(extent: Dim, steps: int) -> str:
+    if isinstance(extent, int):
+        return str(-(-extent // steps))
+    return f"({extent})" if steps == 1 else f"(({extent} + {steps - 1}) / {steps})"

@@ -1,0 +1,1 @@
+"""Matmuls and dense convolutions, on one register tile."""

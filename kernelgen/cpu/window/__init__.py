@@ -1,0 +1,1 @@
+"""Pools, resizes and depthwise convolutions."""

@@ -1,0 +1,1 @@
+"""Schedules a loop nest as CUDA."""

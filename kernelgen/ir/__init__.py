@@ -1,0 +1,1 @@
+"""The loop nest that every target schedules, and its expressions."""

@@ -1,0 +1,1 @@
+"""Lowers a group to a loop nest."""

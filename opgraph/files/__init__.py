@@ -1,0 +1,1 @@
+"""Reads model files, within limits, as sorted and inlined ONNX."""

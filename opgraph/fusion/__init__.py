@@ -1,0 +1,1 @@
+"""Groups of ops: their families, legality, keys, and the samples made of them."""

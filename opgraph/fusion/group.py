@@ -1,0 +1,249 @@
+"""Groups: the ops of one kernel, as a graph of their own with canonical names, order and key."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from opgraph.fusion.canonical_order import canonical_order
+from opgraph.fusion.families import family_of
+from opgraph.graph import Graph, Node
+from opgraph.ops.dims import Dim, size_of, symbol, symbols_in
+from opgraph.ops.table import OPS
+from opgraph.ops.tensors import DTYPES, Array, TensorType
+from opgraph.type_inference import result_types
+
+
+@dataclass(frozen=True, eq=False)
+class Group(Graph):
+    """Made by `cut`. Inputs are x0.., literals c0.., results v0.. and run-time sizes n0...
+
+    Each symbolic extent of an input is one bare symbol, and every other shape follows from the
+    inputs'. So a kernel that has checked its inputs' shapes needs to trust nothing else.
+
+    `constants` holds only the inputs whose contents a kernel could use ahead of time: those that a
+    matmul reads, or all that are constant if there is a convolution to fold them into.
+    """
+
+    @cached_property
+    def key(self) -> str:
+        return digest(self.to_json())
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Group) and self.key == other.key
+
+    def __hash__(self) -> int:
+        return hash(self.key)
+
+    @cached_property
+    def family(self) -> str:
+        return family_of(self, self.working_nodes)
+
+    @cached_property
+    def symbols(self) -> list[str]:
+        return symbols_in(dim for name in self.inputs for dim in self.types[name].shape)
+
+    def with_shapes(self, shapes: Sequence[Sequence[Dim]], nodes: Sequence[Node] | None = None) -> Group:
+        """The same ops in the same order, on other input shapes. Raises `ShapeError` if they do not fit."""
+        inputs = {
+            x: TensorType(self.types[x].dtype, tuple(s)) for x, s in zip(self.inputs, shapes, strict=True)
+        }
+        return _assemble(nodes or self.nodes, inputs, self.outputs, self.literals, {}, self.constants)
+
+    def sized(self, sizes: Mapping[str, int] | None = None) -> Group:
+        """This group with static shapes: by default, those that it is to be decided for."""
+        if all(self.types[name].is_static for name in self.inputs):
+            return self
+        known = sizes or self.sizes
+        return self.with_shapes([[size_of(dim, known) for dim in self.types[x].shape] for x in self.inputs])
+
+    def to_json(self) -> dict[str, Any]:
+        """All that a kernel depends on. Stored labels hold this, so old forms must stay readable."""
+        constants = {"constants": [x for x in self.inputs if x in self.constants]} if self.constants else {}
+        return constants | {
+            "inputs": [
+                [self.types[x].dtype, [d if isinstance(d, int) else str(d) for d in self.types[x].shape]]
+                for x in self.inputs
+            ],
+            "literals": [[self.types[c].dtype, v.ndim, v.tobytes().hex()] for c, v in self.literals.items()],
+            "nodes": [[n.op, n.inputs, n.outputs, dict(n.attrs)] for n in self.nodes],
+            "outputs": self.outputs,
+        }
+
+    @staticmethod
+    def from_json(data: Mapping[str, Any]) -> Group:
+        """Raises `ValueError`, `LookupError` or `TypeError` for anything but a well-formed group."""
+        inputs = {
+            f"x{at}": TensorType(dtype, tuple(map(_read_dim, shape)))
+            for at, (dtype, shape) in enumerate(data["inputs"])
+        }
+        literals = {
+            f"c{at}": np.frombuffer(bytes.fromhex(bits), DTYPES[dtype]).reshape((1,) * rank)
+            for at, (dtype, rank, bits) in enumerate(data["literals"])
+        }
+        nodes = [
+            Node(
+                op,
+                tuple(ins),
+                tuple(outs),
+                {k: tuple(v) if isinstance(v, list) else v for k, v in attrs.items()},
+            )
+            for op, ins, outs, attrs in data["nodes"]
+        ]
+        results = [name for node in nodes for name in node.outputs]
+        if results != [f"v{at}" for at in range(len(results))] or not set(data["outputs"]) <= set(results):
+            raise ValueError("its values are not named v0, v1, ...")
+        if any(node.attrs.keys() != OPS[node.op].attrs.keys() for node in nodes):
+            raise ValueError("a node's attributes are not those of its op")
+        constants = frozenset(data.get("constants", ()))
+        if not constants <= inputs.keys():
+            raise ValueError("its constants are not among its inputs")
+        return _assemble(nodes, inputs, tuple(data["outputs"]), literals, {}, constants)
+
+
+@dataclass(frozen=True)
+class Cut:
+    """A group, and where it lies in the graph that it came from."""
+
+    group: Group
+    nodes: tuple[int, ...]
+    """The graph's node for each of the group's."""
+    values: Mapping[str, str]
+    """The graph's name for each of the group's values."""
+
+    @property
+    def inputs(self) -> list[str]:
+        return [self.values[name] for name in self.group.inputs]
+
+    @property
+    def outputs(self) -> list[str]:
+        return [self.values[name] for name in self.group.outputs]
+
+
+def digest(data: Any) -> str:
+    return hashlib.sha256(_as_json(data).encode()).hexdigest()[:24]
+
+
+def cut(graph: Graph, members: Iterable[int]) -> Cut:
+    """The group of the fusable nodes `members`. Raises `ShapeError` if its shapes cannot be resolved.
+
+    The views between members join them, as copies: a view is never a group's output, so one that
+    is also read outside stays in the graph, where it costs nothing.
+    """
+    working = {at for at in members if graph.nodes[at].kind != "view"}
+    order = canonical_order(graph, working | linking_views(graph, working))
+    names = {"": ""}
+    inputs: dict[str, TensorType] = {}
+    literals: dict[str, Array] = {}
+    baked: dict[tuple[TensorType, bytes], str] = {}
+    symbols: dict[tuple[str, Dim], Dim] = {}
+    scopes = _symbol_scopes(graph, order) if graph.sizes else {}
+    nodes, outputs, results = [], [], 0
+    for at in order:
+        node = graph.nodes[at]
+        for value in node.inputs:
+            if value in names:
+                continue
+            tensor = graph.types[value]
+            if value in graph.literals:
+                names[value] = baked.setdefault((tensor, graph.literals[value].tobytes()), f"c{len(baked)}")
+                literals[names[value]] = graph.literals[value]
+            else:
+                scope = scopes.get(value, "")
+                shape = (
+                    d if isinstance(d, int) else symbols.setdefault((scope, d), symbol(f"n{len(symbols)}"))
+                    for d in tensor.shape
+                )
+                names[value] = f"x{len(inputs)}"
+                inputs[names[value]] = tensor if graph.is_static else TensorType(tensor.dtype, tuple(shape))
+        for value in node.outputs:
+            names[value], results = f"v{results}", results + 1
+            if at in working and (
+                value in graph.stored_outputs or not graph.readers.get(value, set()) <= working
+            ):
+                outputs.append(names[value])
+        own_name = names.__getitem__
+        operands, made = tuple(map(own_name, node.inputs)), tuple(map(own_name, node.outputs))
+        nodes.append(Node(node.op, operands, made, node.attrs))
+    sizes = {str(own): size_of(dim, graph.sizes) for (_, dim), own in symbols.items()}
+    constants = frozenset(names[value] for value in _usable_constants(graph, working))
+    values = {own: value for value, own in names.items() if own}
+    # Run-time sizes were renamed, so what follows from them must be worked out again.
+    known = {own: graph.types[value] for own, value in values.items()} if graph.is_static else None
+    group = _assemble(nodes, inputs, tuple(outputs), literals, sizes, constants, known)
+    return Cut(group, tuple(order), values)
+
+
+def _symbol_scopes(graph: Graph, nodes: Iterable[int]) -> dict[str, str]:
+    """For each value of run-time size, one that stands for all those that the ops tie it to.
+
+    Independent parts may name their sizes alike and still be fed different ones.
+    """
+    tied: dict[str, list[str]] = {}
+    for node in (graph.nodes[at] for at in nodes):
+        values = [v for v in (*node.inputs, *node.outputs) if v and not graph.types[v].is_static]
+        joined = list({other: None for value in values for other in tied.get(value, [value])})
+        tied.update(dict.fromkeys(joined, joined))
+    return {value: joined[0] for value, joined in tied.items()}
+
+
+def _usable_constants(graph: Graph, working: set[int]) -> frozenset[str]:
+    if not graph.constants:
+        return graph.constants
+    nodes = [graph.nodes[at] for at in working]
+    if all(node.kind != "conv" for node in nodes):
+        nodes = [node for node in nodes if node.kind == "matmul"]
+    return frozenset(value for node in nodes for value in node.inputs if value in graph.constants)
+
+
+def linking_views(graph: Graph, working: set[int]) -> set[int]:
+    """The views through which one of the nodes `working` reads another."""
+    views = set()
+    for at in working:
+        if not graph.predecessors[at].isdisjoint(working):
+            for value in graph.nodes[at].inputs:
+                source = graph.storage(value)
+                while value != source and graph.producer.get(source) in working:
+                    views.add(graph.producer[value])
+                    value = graph.nodes[graph.producer[value]].inputs[0]
+    return views
+
+
+def _assemble(
+    nodes: Sequence[Node],
+    inputs: Mapping[str, TensorType],
+    outputs: tuple[str, ...],
+    literals: Mapping[str, Array],
+    sizes: Mapping[str, int],
+    constants: frozenset[str],
+    known: Mapping[str, TensorType] | None = None,
+) -> Group:
+    """The types of the results are inferred, unless they are `known`."""
+    types = dict(inputs) | {c: TensorType(_DTYPE_NAMES[v.dtype], v.shape) for c, v in literals.items()}
+    settled = []
+    for node in nodes:
+        results = [known[name] for name in node.outputs] if known else result_types(node, types)
+        types.update(zip(node.outputs, results, strict=True))
+        # 0 and -1 let one shape be spelled in several ways, and a key needs one.
+        spelled_out = "shape" in node.attrs and results[0].is_static
+        settled.append(replace(node, attrs={"shape": results[0].shape}) if spelled_out else node)
+    return Group(tuple(settled), tuple(inputs), outputs, types, literals, sizes, constants)
+
+
+def _read_dim(dim: Any) -> Dim:
+    if type(dim) is int and dim > 0:
+        return dim
+    if isinstance(dim, str) and re.fullmatch("n[0-9]+", dim):
+        return symbol(dim)
+    raise ValueError(f"{dim!r} is not an extent")
+
+
+_as_json = json.JSONEncoder(sort_keys=True).encode
+_DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}

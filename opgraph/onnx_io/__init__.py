@@ -1,0 +1,1 @@
+"""ONNX to `Graph` and back: normalised ops, folded constants and symbolic shapes."""

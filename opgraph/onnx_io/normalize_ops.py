@@ -1,0 +1,340 @@
+"""Gives an ONNX node the one meaning of its row in the op table, whatever its opset or domain."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from opgraph.graph import Node
+from opgraph.onnx_io import normalize_conv_matmul
+from opgraph.onnx_io.node_view import MALFORMED, MICROSOFT, NCHWC, Call, Opaque
+from opgraph.onnx_io.slice_pad import TO_THE_END, clamped, pad_widths, slice_bounds
+from opgraph.ops.onnx_dtypes import DTYPE_NAMES
+from opgraph.ops.table import OPS
+from opgraph.ops.tensors import DTYPES, FLOATS, Array
+
+DOMAINS = {
+    "QuickGelu": MICROSOFT,
+    "BiasGelu": MICROSOFT,
+    "FastGelu": MICROSOFT,
+    "SkipLayerNormalization": MICROSOFT,
+    "SkipSimplifiedLayerNormalization": MICROSOFT,
+    "ReorderInput": NCHWC,
+    "ReorderOutput": NCHWC,
+    "FusedMatMul": MICROSOFT,
+    "FusedGemm": MICROSOFT,
+    "FusedConv": MICROSOFT,
+    **{row: NCHWC for row in OPS if row.startswith("Nchwc")},
+}
+"""The rows of the op table that are not in the default domain."""
+
+SUM_OUTPUT = 3
+"""Where the skip normalisations give the sum that they normalise."""
+
+
+@dataclass(frozen=True)
+class Settled:
+    node: Node
+    literals: dict[str, Array] = field(default_factory=dict)
+    """Operands that were attributes in the file, and so are none of its values."""
+
+
+_Reader = Callable[[Call, str], Settled]
+
+
+@dataclass(frozen=True)
+class _Form:
+    row: str
+    read: _Reader
+    known_attrs: frozenset[str]
+
+
+def op_type(row: str) -> str:
+    """The row's name in its domain."""
+    return row.removeprefix("Nchwc")
+
+
+def settle(call: Call) -> Settled:
+    """Raises `Opaque`. Whether the operands' types suit a kernel is for `result_types` to say."""
+    form = _FORMS.get(call.op)
+    if form is None:
+        raise Opaque("unknown op")
+    if any(name not in call.types for name in call.inputs if name):
+        raise Opaque("unknown shape")
+    if unknown := call.attrs.keys() - form.known_attrs:
+        raise Opaque(f"unknown attribute {min(map(repr, unknown))}")
+    try:
+        return form.read(call, form.row)
+    except Opaque:
+        raise
+    except MALFORMED:
+        raise Opaque("unknown attribute value or operand") from None
+
+
+def _node(call: Call, row: str, operands: int | None = None, **attrs: Any) -> Settled:
+    """The row's float attributes come from the call; the caller gives the others."""
+    floats = {
+        name: float(np.float32(call.attrs.get(name, default) + 0.0))
+        for name, default in OPS[row].attrs.items()
+        if isinstance(default, float)
+    }
+    kept = range(len(call.outputs)) if row == "Split" else [0]
+    if "skip" in OPS[row].operands and any(call.used[SUM_OUTPUT:]):
+        kept = [0, SUM_OUTPUT]
+    if any(used for at, used in enumerate(call.used) if at not in kept):
+        raise Opaque("its extra outputs are read")
+    outputs = tuple(call.outputs[at] for at in kept)
+    if not all(outputs):
+        raise Opaque("a result is omitted")
+    return Settled(Node(row, call.inputs[:operands], outputs, floats | attrs))
+
+
+def _numbers(dims: tuple[Any, ...], least: int | None = None) -> tuple[int, ...]:
+    if not all(isinstance(dim, int) for dim in dims):
+        raise Opaque("run-time parameter")
+    if least is not None and any(dim < least for dim in dims):
+        raise Opaque(f"unknown attribute value: {list(dims)}")
+    return dims
+
+
+def _extent(call: Call, axis: int) -> int:
+    extent = call.shape()[axis]
+    if not isinstance(extent, int):
+        raise Opaque("it cuts an axis whose size is known only at run time")
+    return extent
+
+
+def _gelu(call: Call, row: str) -> Settled:
+    return _node(call, row, approximate=call.require("approximate", "none", "tanh"))
+
+
+def _clip(call: Call, row: str) -> Settled:
+    node = _node(call, row).node
+    if not call.attrs:
+        return Settled(node)
+    if call.dtype() not in FLOATS:
+        raise Opaque(f"unknown type {call.dtype()}")
+    # The NUL keeps these names apart from the model's own.
+    names = {side: f"{node.outputs[0]}\0{side}" for side in call.attrs}
+    with np.errstate(over="ignore"):
+        literals = {names[side]: np.asarray(v + 0.0, DTYPES[call.dtype()]) for side, v in call.attrs.items()}
+    inputs = (call.inputs[0], names.get("min", ""), *([names["max"]] if "max" in names else []))
+    return Settled(Node(row, inputs, node.outputs), literals)
+
+
+def _cast(call: Call, row: str) -> Settled:
+    return _node(call, row, 1, to=call.dtype(1) if call.op == "CastLike" else DTYPE_NAMES[call.attrs["to"]])
+
+
+def _dropout(call: Call, row: str) -> Settled:
+    if call.has(2) and call.content(2).any():
+        raise Opaque("it is random")
+    return _node(call, row, 1)
+
+
+def _batch_norm(call: Call, row: str) -> Settled:
+    call.require("spatial", 1)
+    if call.require("training_mode", 0) or any(call.outputs[1:]):
+        raise Opaque("it is in training mode")
+    return _node(call, row)
+
+
+def _reduction(call: Call, row: str) -> Settled:
+    axes = call.axes(call.ints("axes", 1))
+    if not axes and not call.require("noop_with_empty_axes", 0, 1):
+        axes = tuple(range(call.rank))
+    if axes:
+        return _node(call, row, 1, axes=tuple(sorted(axes)), keepdims=call.require("keepdims", 1, 0))
+    if row not in ("ReduceSum", "ReduceMean", "ReduceMax", "ReduceMin", "ReduceProd"):
+        raise Opaque("runtimes disagree on what it does with no axes")
+    return _node(call, "Identity", 1)
+
+
+def _axes_from(call: Call, axis: int) -> tuple[int, ...]:
+    return tuple(range(call.axis(axis), call.rank))
+
+
+def _softmax(call: Call, row: str) -> Settled:
+    if call.opset < 13:
+        return _node(call, row, axes=_axes_from(call, call.attrs.get("axis", 1)))
+    return _node(call, row, axes=(call.axis(call.attrs.get("axis", -1)),))
+
+
+def _norm(call: Call, row: str) -> Settled:
+    call.require("stash_type", 1)
+    return _node(call, row, axes=_axes_from(call, call.attrs.get("axis", -1)))
+
+
+def _instance_norm(call: Call, row: str) -> Settled:
+    return _node(call, row, axes=_axes_from(call, 2))
+
+
+def _global_pool(call: Call, row: str) -> Settled:
+    return _node(call, row, axes=_axes_from(call, 2), keepdims=1)
+
+
+def _transpose(call: Call, row: str) -> Settled:
+    return _node(call, row, perm=_numbers(tuple(call.attrs.get("perm", range(call.rank)[::-1]))))
+
+
+def _slice(call: Call, row: str) -> Settled:
+    cuts = []
+    for axis, bounds in slice_bounds(call).items():
+        start, end, step = _numbers(bounds)
+        if isinstance(call.shape()[axis], int) or (start, step) != (0, 1) or end < TO_THE_END:
+            kept = clamped(start, end, step, _extent(call, axis))
+            cuts.append((axis, kept.start, kept.stop, kept.step))
+    if not cuts:
+        return _node(call, "Identity", 1)
+    axes, starts, ends, steps = zip(*cuts, strict=True)
+    return _node(call, row, 1, axes=axes, starts=starts, ends=ends, steps=steps)
+
+
+def _split(call: Call, row: str) -> Settled:
+    axis, count = call.axis(call.attrs.get("axis", 0)), len(call.outputs)
+    call.require("num_outputs", count)
+    extent = _extent(call, axis)
+    share = -(-extent // count)
+    sizes = call.ints("split", 1) or (*[share] * (count - 1), extent - share * (count - 1))
+    return _node(call, row, 1, axis=axis, sizes=_numbers(sizes, 0))
+
+
+def _gather(call: Call, row: str) -> Settled:
+    axis, known = call.axis(call.attrs.get("axis", 0)), call.contents.get(call.inputs[1])
+    if known is None or known.dtype == object:
+        return _node(call, row, axis=axis)
+    if not call.shape(1):
+        return _node(call, "GatherAt", 1, axis=axis, index=range(_extent(call, axis))[known.item()])
+    extent = call.shape()[axis]
+    if isinstance(extent, int) and ((known < -extent) | (known >= extent)).any():
+        raise Opaque("a constant index is out of range")
+    return _node(call, row, axis=axis)
+
+
+def _with(read: Callable[[Call, str], dict[str, Any]], operands: int | None = None) -> _Reader:
+    """For a row of which only the attributes need reading."""
+    return lambda call, row: _node(call, row, operands, **read(call, row))
+
+
+def _pad(call: Call, row: str) -> Settled:
+    call.require("mode", "constant")
+    value = call.content(2).item() if call.has(2) else call.attrs.get("value", 0)
+    if call.dtype() in FLOATS:
+        value = float(np.asarray(value, DTYPES[call.dtype()]))
+    return _node(
+        call, row, 1, pads=_numbers(pad_widths(call)), value=value if call.dtype() in FLOATS else int(value)
+    )
+
+
+def _reorder(call: Call, row: str) -> Settled:
+    block = normalize_conv_matmul.block(call, row)
+    call.require("channels", call.shape()[1])
+    return _node(call, row, **block, channels_last=call.require("channels_last", 0, 1))
+
+
+def _reshape(call: Call, row: str) -> Settled:
+    shape = _numbers(tuple(call.content(1).tolist()), -1)
+    if call.require("allowzero", 0, 1) and 0 in shape:
+        raise Opaque("a tensor is empty")
+    if shape.count(-1) > 1:
+        raise Opaque(f"unknown attribute value: {list(shape)}")
+    return _node(call, row, 1, shape=shape)
+
+
+def _expand(call: Call, row: str) -> Settled:
+    return _node(call, row, 1, shape=_numbers(tuple(call.content(1).tolist()), 0))
+
+
+def _tile(call: Call, row: str) -> Settled:
+    return _node(call, row, 1, repeats=_numbers(call.ints("", 1), 0))
+
+
+def _concat(call: Call, row: str) -> Settled:
+    return _node(call, row, axis=call.axis(call.attrs["axis"]))
+
+
+def _flatten(call: Call, row: str) -> Settled:
+    axis = call.attrs.get("axis", 1)
+    return _node(call, row, axis=call.rank if axis == call.rank else call.axis(axis))
+
+
+def _squeeze(call: Call, row: str) -> Settled:
+    axes = call.axes(call.ints("axes", 1)) or [axis for axis in range(call.rank) if _extent(call, axis) == 1]
+    return _node(call, row, 1, axes=tuple(sorted(axes)))
+
+
+def _unsqueeze(call: Call, row: str) -> Settled:
+    axes = call.ints("axes", 1)
+    return _node(call, row, 1, axes=tuple(sorted(call.axes(axes, call.rank + len(axes)))))
+
+
+def _form(row: str, read: _Reader, attrs: str = "") -> _Form:
+    floats = (name for name, default in OPS[row].attrs.items() if isinstance(default, float))
+    return _Form(row, read, frozenset([*attrs.split(), *floats]))
+
+
+_SLIDING = "kernel_shape strides dilations pads auto_pad"
+_CONV = (_with(normalize_conv_matmul.conv), f"{_SLIDING} group activation activation_params")
+_POOL = (_with(normalize_conv_matmul.pool), f"{_SLIDING} ceil_mode count_include_pad storage_order")
+_UPSAMPLE = (_with(normalize_conv_matmul.resize, 1), "mode scales coordinate_transformation_mode")
+
+_READERS: dict[str, tuple[_Reader, str]] = {
+    **{row: (_reduction, "axes keepdims noop_with_empty_axes") for row in OPS if row.startswith("Reduce")},
+    "Gelu": (_gelu, "approximate"),
+    "Clip": (_clip, "min max"),
+    "Cast": (_cast, "to saturate round_mode"),
+    "BatchNormalization": (_batch_norm, "momentum spatial training_mode"),
+    "GlobalAveragePool": (_global_pool, ""),
+    "GlobalMaxPool": (_global_pool, ""),
+    "Softmax": (_softmax, "axis"),
+    "LogSoftmax": (_softmax, "axis"),
+    "InstanceNormalization": (_instance_norm, ""),
+    "LayerNormalization": (_norm, "axis stash_type"),
+    "RMSNormalization": (_norm, "axis stash_type"),
+    "SimplifiedLayerNormalization": (_norm, "axis stash_type"),
+    "SkipLayerNormalization": (_norm, ""),
+    "SkipSimplifiedLayerNormalization": (_norm, ""),
+    "Transpose": (_transpose, "perm"),
+    "Slice": (_slice, "axes starts ends"),
+    "Split": (_split, "axis split num_outputs"),
+    "Expand": (_expand, ""),
+    "Tile": (_tile, ""),
+    "ReorderInput": (_reorder, "channels_last"),
+    "ReorderOutput": (_reorder, "channels_last channels"),
+    "Concat": (_concat, "axis"),
+    "Pad": (_pad, "mode pads value"),
+    "FusedMatMul": (_with(normalize_conv_matmul.product), "transA transB transBatchA transBatchB"),
+    "Gemm": (_with(normalize_conv_matmul.product), "transA transB"),
+    "FusedGemm": (_with(normalize_conv_matmul.product), "transA transB activation activation_gamma"),
+    "Conv": (_with(normalize_conv_matmul.conv), f"{_SLIDING} group"),
+    **dict.fromkeys(("FusedConv", "NchwcConv"), _CONV),
+    **dict.fromkeys(("MaxPool", "AveragePool", "NchwcMaxPool", "NchwcAveragePool"), _POOL),
+    **dict.fromkeys(
+        ("NchwcGlobalMaxPool", "NchwcGlobalAveragePool"), (_with(normalize_conv_matmul.block), "")
+    ),
+    "Resize": (
+        _with(normalize_conv_matmul.resize, 1),
+        "mode coordinate_transformation_mode nearest_mode axes antialias keep_aspect_ratio_policy "
+        "cubic_coeff_a exclude_outside extrapolation_value",
+    ),
+    "NchwcUpsample": _UPSAMPLE,
+    "Gather": (_gather, "axis"),
+    "Reshape": (_reshape, "allowzero"),
+    "Flatten": (_flatten, "axis"),
+    "Squeeze": (_squeeze, "axes"),
+    "Unsqueeze": (_unsqueeze, "axes"),
+}
+"""The rows that ONNX spells otherwise: how to read each, and the attributes that the reader knows."""
+
+_FORMS = {
+    f"{DOMAINS[row]}:{op_type(row)}" if row in DOMAINS else row: _form(row, *_READERS.get(row, (_node, "")))
+    for row in OPS.keys() - {"GatherAt"}
+} | {
+    f"{MICROSOFT}:Gelu": _form("Gelu", _gelu),
+    "Upsample": _form("Resize", *_UPSAMPLE),
+    "CastLike": _form("Cast", _cast, "saturate round_mode"),
+    "Dropout": _form("Identity", _dropout, "ratio seed"),
+}

@@ -1,0 +1,113 @@
+"""Symbols for the extents that are no polynomial in a model's own: quotients, minima, broadcasts."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+
+from opgraph.onnx_io.slice_pad import TO_THE_END, clamped
+from opgraph.ops.dims import (
+    Dim,
+    Shape,
+    exact_quotient,
+    never_negative,
+    product,
+    size_of,
+    symbol,
+    terms_of,
+    total,
+)
+from opgraph.ops.layout import ShapeError
+
+DEFAULT_SIZE = 128
+
+
+class Extents:
+    """A symbol is named for its expression, so that equal expressions get one symbol."""
+
+    def __init__(self, sizes: Mapping[str, int], implied: Mapping[str, Dim]) -> None:
+        self.sizes = dict(sizes)
+        self.implied = dict(implied)
+        """What a symbol must equal if the model is to run at all."""
+        self._unclamped: dict[Dim, Dim] = {}
+        self._broadcast_from: dict[Dim, set[Dim]] = {}
+
+    def size(self, dim: Dim) -> int:
+        return size_of(dim, self.sizes)
+
+    def named(self, name: str, size: int = DEFAULT_SIZE) -> Dim:
+        if name in self.implied:
+            return self.implied[name]
+        self.sizes.setdefault(name, size)
+        return symbol(name)
+
+    def unknown(self, value: str, axis: int, size: int = DEFAULT_SIZE) -> Dim:
+        """An extent that is known to equal no other."""
+        return self.named(f"{value}[{axis}]", size)
+
+    def floor_quotient(self, dividend: Dim, divisor: Dim) -> Dim:
+        if (exact := exact_quotient(dividend, divisor)) is not None:
+            return exact
+        whole: Dim = 0
+        if isinstance(divisor, int):
+            whole = total(product(map(symbol, names)) * (n // divisor) for names, n in terms_of(dividend))
+            dividend -= whole * divisor
+            if isinstance(dividend, int):
+                return whole
+        return whole + self.named(f"({dividend}) // ({divisor})", self.size(dividend) // self.size(divisor))
+
+    def minimum(self, a: Dim, b: Dim) -> Dim:
+        """Of two extents, so neither is negative."""
+        if a == 0 or never_negative(b - a):
+            return a
+        if b == 0 or never_negative(a - b):
+            return b
+        return self.named(f"min({', '.join(sorted(map(str, (a, b))))})", min(self.size(a), self.size(b)))
+
+    def sliced(self, extent: Dim, start: Dim, end: Dim, step: int) -> Dim:
+        """How many of `extent` elements a Slice keeps."""
+        if isinstance(extent, int) and isinstance(start, int) and isinstance(end, int):
+            return len(clamped(start, end, step, extent))
+        if step < 0:
+            if start != -1 or not isinstance(end, int) or end > -TO_THE_END:
+                raise ShapeError("only a whole axis is followed backwards")
+            return self.floor_quotient(extent - step - 1, -step)
+        first, last = self._position(start, extent), self._position(end, extent)
+        length = last - first
+        if first != 0 and last != extent and not never_negative(length):
+            length = self.named(f"max({length}, 0)", max(self.size(length), 0))
+        if isinstance(extent, int) and extent - self.size(first) > 1 and length == symbol(str(length)):
+            self._unclamped[length] = end - start
+        return self.floor_quotient(length + step - 1, step)
+
+    def _position(self, bound: Dim, extent: Dim) -> Dim:
+        if isinstance(bound, int) and abs(bound) >= TO_THE_END:
+            return extent if bound > 0 else 0
+        if bound == extent or never_negative(bound):
+            return self.minimum(bound, extent)
+        if never_negative(-bound):
+            return extent - self.minimum(-bound, extent)
+        raise ShapeError("a bound may count from either end")
+
+    def broadcast(self, shapes: Sequence[Shape]) -> Shape:
+        """The result's shape, also where only the run shows which operand is stretched."""
+        backs = range(max(map(len, shapes)), 0, -1)
+        return tuple(self._common({s[-back] for s in shapes if len(s) >= back} - {1}) for back in backs)
+
+    def _common(self, dims: set[Dim]) -> Dim:
+        numbers = [dim for dim in dims if isinstance(dim, int)]
+        if len(numbers) > 1:
+            raise ShapeError(f"extents {numbers} do not broadcast")
+        if numbers or len(dims) < 2:
+            return numbers[0] if numbers else next(iter(dims), 1)
+        # `table[:n]` meets `n`, as position embeddings do: the model runs only while the table lasts.
+        for dim in [dim for dim in dims if self._unclamped.get(dim) in dims - {dim}]:
+            self.implied[str(dim)] = self._unclamped[dim]
+            dims = dims - {dim}
+        sources = {source for dim in dims for source in self._broadcast_from.get(dim, {dim})}
+        if len(sources) == 1:
+            return sources.pop()
+        common = self.named(
+            f"broadcast({', '.join(sorted(map(str, sources)))})", max(map(self.size, sources))
+        )
+        self._broadcast_from[common] = sources
+        return common

@@ -1,0 +1,185 @@
+"""The geometry of convolutions and pools.
+
+With a `block`, an image has ONNX Runtime's NCHWc layout: declared as [N, C, H, W], and stored as
+[N, C / block, H, W, block]. An omitted operand's shape is None.
+"""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, replace
+
+from opgraph.ops.dims import Dim, Shape, never_negative, product
+from opgraph.ops.geometry import Affine, Axis, Geometry, along
+from opgraph.ops.layout import Ints, ShapeError, number, whole
+from opgraph.ops.tensors import LARGEST
+
+FINITE_MAX = f"max(row_max(x), {-LARGEST['f32']})"
+"""ONNX Runtime starts an undilated max pool from the lowest float32, so it never gives -inf."""
+
+
+@dataclass(frozen=True)
+class Slide:
+    """A window's way along one axis of an image."""
+
+    extent: Dim
+    taps: int
+    stride: int
+    dilation: int
+    before: int
+    after: int
+    count: Dim
+    """How many places it stops at."""
+
+    @property
+    def span(self) -> int:
+        return (self.taps - 1) * self.dilation + 1
+
+    @property
+    def overrun(self) -> int:
+        """How far the last window reaches beyond the image."""
+        return number((self.count - 1) * self.stride + self.span - self.before - self.extent)
+
+    def axis(self, place_loop: int, tap_loop: int) -> Axis:
+        at = Affine(((place_loop, self.stride), (tap_loop, self.dilation)), -self.before)
+        return Axis(self.extent, at, "pad" if self.before or self.overrun > 0 else "never")
+
+
+def slides(
+    image: Shape, kernel: Shape, strides: Ints, dilations: Ints, pads: Ints, ceil_mode: int = 0
+) -> list[Slide]:
+    rank = len(image)
+    if not rank or not rank == len(kernel) == len(strides) == len(dilations) == len(pads) / 2:
+        raise ShapeError(f"its window does not fit an image of {rank} axes")
+    if min(*map(number, kernel), *strides, *dilations) < 1 or min(pads) < 0:
+        raise ShapeError("a window, stride, dilation or pad is out of range")
+    found = []
+    for extent, taps, stride, dilation, before, after in zip(
+        image, map(number, kernel), strides, dilations, pads[:rank], pads[rank:], strict=True
+    ):
+        last_start = extent + before + after - (taps - 1) * dilation - 1
+        if isinstance(last_start, int):
+            if last_start < 0:
+                raise ShapeError("its window is larger than its image")
+            if ceil_mode:
+                last_start = min(last_start + stride - 1, number(extent) + before - 1)
+            count: Dim = last_start // stride + 1
+        elif stride == 1 and never_negative(last_start + 1):
+            count = last_start + 1
+        else:
+            raise ShapeError("it shrinks an axis whose size is known only at run time")
+        found.append(Slide(extent, taps, stride, dilation, before, after, count))
+    return found
+
+
+def conv(
+    image: Shape,
+    w: Shape,
+    bias: Shape | None,
+    residual: Shape | None = None,
+    *,
+    group: int,
+    strides: Ints,
+    dilations: Ints,
+    pads: Ints,
+    block: int = 1,
+) -> Geometry:
+    """The loops are batch, group, filter block, pixel and filter lane; then channel block, tap and lane.
+
+    A blocked convolution has three forms. Dense: its filter is stored as [M / block, C / block,
+    *taps, channel lane, filter lane]. Depthwise: each lane reads its own channel. With fewer channels
+    than a block, its image is not blocked. The filter of those two is [M / block, C, *taps, lane].
+    """
+    ways = slides(image[2:], w[2:], strides, dilations, pads)
+    filters, depth = number(w[0]), number(w[1])
+    if group < 1 or image[1] != depth * group:
+        raise ShapeError(f"{image[1]} channels are not {group} groups of {depth}")
+    shape = (image[0], filters, *(way.count for way in ways))
+    if bias not in (None, (filters,)) or residual not in (None, shape):
+        raise ShapeError("its bias or its residual does not fit its result")
+    depthwise = block > 1 and depth == 1 and filters == group
+    groups = whole(group, block) if depthwise else group
+    lanes = block if depth >= block else 1
+    kept = (image[0], groups, whole(filters, groups * block), *shape[2:], block)
+    loops = (*kept, whole(depth, lanes), *w[2:], lanes)
+    filter_lane, channel, channel_lane = len(kept) - 1, len(kept), len(loops) - 1
+    reads = {
+        "image": (
+            *along(loops, 0, 1, channel),
+            *(way.axis(3 + at, channel + 1 + at) for at, way in enumerate(ways)),
+            *along(loops, filter_lane if depthwise else channel_lane),
+        ),
+        "w": along(loops, 1, 2, *range(channel, len(loops)), filter_lane),
+    }
+    if bias is not None:
+        reads["bias"] = along(loops, 1, 2, filter_lane)
+    if residual is not None:
+        reads["residual"] = along(loops, *range(len(kept)))
+    return Geometry(shape, kept, loops[channel:], reads, " + ".join(["dot(image, w)", *list(reads)[2:]]))
+
+
+def _pool(x: Shape, ways: list[Slide], block: int, formula: str) -> Geometry:
+    """The loops are batch, channel block, pixel and lane; then tap."""
+    if any(max(way.before, way.after) >= way.taps or not _meets_image(way) for way in ways):
+        raise ShapeError("a window may hold nothing but padding")
+    counts = tuple(way.count for way in ways)
+    kept = (x[0], whole(x[1], block), *counts, block)
+    pixels = (way.axis(2 + at, len(kept) + at) for at, way in enumerate(ways))
+    reads = {"x": (*along(kept, 0, 1), *pixels, *along(kept, len(kept) - 1))}
+    return Geometry((*x[:2], *counts), kept, tuple(way.taps for way in ways), reads, formula)
+
+
+def _meets_image(way: Slide) -> bool:
+    """A dilated window that starts in the padding could step over the whole image."""
+    return way.dilation == 1 or not way.before or never_negative(way.extent - way.dilation)
+
+
+def max_pool(
+    x: Shape, kernel_shape: Ints, strides: Ints, dilations: Ints, pads: Ints, ceil_mode: int, block: int = 1
+) -> Geometry:
+    ways = slides(x[2:], kernel_shape, strides, dilations, pads, ceil_mode)
+    return replace(_pool(x, ways, block, "row_max(x)" if max(dilations) > 1 else FINITE_MAX), fill=-math.inf)
+
+
+def average_pool(
+    x: Shape,
+    kernel_shape: Ints,
+    strides: Ints,
+    dilations: Ints,
+    pads: Ints,
+    ceil_mode: int,
+    count_include_pad: int,
+    block: int = 1,
+) -> Geometry:
+    """It divides by the taps that fall on the image, or on the image and its declared padding."""
+    ways = slides(x[2:], kernel_shape, strides, dilations, pads, ceil_mode)
+    counters: dict[str, Affine] = {}
+    counts = []
+    for at, way in enumerate(ways):
+        beyond = {}
+        if way.before and not count_include_pad:
+            beyond[f"before{at}"] = Affine(((2 + at, -way.stride),), way.before)
+        if way.overrun > (counted := way.after * count_include_pad):
+            beyond[f"after{at}"] = Affine(
+                ((2 + at, way.stride),), way.span - way.before - way.extent - counted
+            )
+        missed = (name if way.dilation == 1 else f"ceil({name} / {way.dilation})" for name in beyond)
+        counts.append(" - ".join([str(way.taps), *(f"max({taps}, 0)" for taps in missed)]))
+        counters |= beyond
+    count = " * ".join(f"({count})" for count in counts) if counters else str(math.prod(kernel_shape))
+    return replace(_pool(x, ways, block, f"row_sum(x) / ({count})"), counters=counters)
+
+
+def global_pool(x: Shape, block: int, average: bool) -> Geometry:
+    """The loops are batch, channel block and lane; then pixel."""
+    if len(x) < 3:
+        raise ShapeError("it has no image")
+    loops = (x[0], whole(x[1], block), block, product(x[2:]))
+    shape, reads = (*x[:2], *(1,) * len(x[2:])), {"x": along(loops, 0, 1, 3, 2)}
+    if not average:
+        return Geometry(shape, loops[:3], loops[3:], reads, FINITE_MAX)
+    if isinstance(loops[3], int):
+        return Geometry(shape, loops[:3], loops[3:], reads, f"row_sum(x) / {loops[3]}")
+    return Geometry(
+        shape, loops[:3], loops[3:], reads, "row_sum(x) / pixels", {}, {"pixels": Affine((), loops[3])}
+    )

@@ -1,0 +1,1 @@
+"""Compares a fused model with its original."""

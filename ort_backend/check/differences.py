@@ -1,0 +1,99 @@
+"""How far apart two runs of a model are."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from onnx import ModelProto, NodeProto
+
+from gpu_profiler.measure.random_inputs import glance
+from opgraph.files.protos import nested_nodes
+from opgraph.ops.tensors import Array
+from ort_backend.load.protos import names_read
+
+_TOLERANCE = {"float16": (4e-3, 1e-4), "float32": (1e-4, 1e-6), "float64": (1e-4, 1e-6)}
+"""Relative to an element plus its tensor's usual size, and absolute. Other types must be equal."""
+
+_RANDOM_OPS = frozenset(
+    {"RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike", "Bernoulli", "Multinomial"}
+)
+
+Outputs = Mapping[str, Any]
+
+
+def apart(got: Array, wanted: Array) -> Array:
+    """Which elements of two arrays of one shape and type differ by more than rounding."""
+    if wanted.dtype.name not in _TOLERANCE:
+        return np.asarray(got != wanted)
+    with np.errstate(all="ignore"):
+        return ~np.isclose(got, wanted, *_tolerances(wanted), equal_nan=True)
+
+
+def distance(got: Any, wanted: Any) -> float:
+    """Between two values of one output: the root of the squares of the gaps that are beyond rounding.
+
+    A gap counts in tolerances, so that a mask's huge values hide nothing, and an unequal integer counts 1.
+    """
+    have, want = _arrays(got), _arrays(wanted)
+    if [(a.dtype, a.shape) for a in have] != [(a.dtype, a.shape) for a in want]:
+        return math.inf
+    total = 0.0
+    for a, b in zip(have, want, strict=True):
+        if (mask := apart(a, b)).any() and b.dtype.name in _TOLERANCE:
+            (relative, absolute), exact = _tolerances(b), b[mask].astype(np.float64)
+            with np.errstate(all="ignore"):
+                total += float(np.square((a[mask] - exact) / (absolute + relative * np.abs(exact))).sum())
+        else:
+            total += int(mask.sum())
+    return math.inf if math.isnan(total) else math.sqrt(total)
+
+
+def _tolerances(wanted: Array) -> tuple[float, float]:
+    relative, absolute = _TOLERANCE[wanted.dtype.name]
+    sizes = np.abs(glance(wanted).astype(np.float64))
+    sizes = sizes[(sizes > 0) & (sizes < 1e4)]  # Neither a mask's huge values nor a Relu's zeros are usual.
+    return relative, absolute + relative * (float(np.median(sizes)) if sizes.size else 0)
+
+
+def largest_error(got: Outputs, wanted: Outputs, names: list[str]) -> float:
+    """Absolute. Infinite if shapes differ, or if only one side is NaN."""
+    largest = 0.0
+    for name in names:
+        have, want = _arrays(got[name]), _arrays(wanted[name])
+        if [a.shape for a in have] != [a.shape for a in want]:
+            return np.inf
+        for a, b in zip(have, want, strict=True):
+            unequal = (a != b) & ((a == a) | (b == b))
+            if unequal.any():
+                gaps = np.abs(a[unequal].astype(float) - b[unequal]) if a.dtype.kind in "fiub" else np.inf
+                largest = max(largest, float(np.max(np.where(np.isnan(gaps), np.inf, gaps))))
+    return largest
+
+
+def repeatable_outputs(model: ModelProto) -> list[str]:
+    """The outputs that no random op reaches, in a sorted model."""
+    random: set[str] = set()
+    bodies = [inner for function in model.functions for inner in function.node]
+    local_domains = {function.domain for function in model.functions}
+    for node in model.graph.node:
+        inside = nested_nodes([node, *bodies] if node.domain in local_domains else [node])
+        if any(map(_is_random, inside)) or random.intersection(names_read(node)):
+            random.update(node.output)
+    return [value.name for value in model.graph.output if value.name not in random]
+
+
+def _is_random(node: NodeProto) -> bool:
+    may_train = node.op_type == "Dropout" and any(node.input[2:])
+    return may_train or node.op_type in _RANDOM_OPS
+
+
+def _arrays(result: Any) -> list[Array]:
+    """An output is a tensor, a sequence, a map or an absent optional."""
+    if isinstance(result, dict):
+        return [np.asarray(list(result)), np.asarray(list(result.values()))]
+    if isinstance(result, list):
+        return [array for item in result for array in _arrays(item)]
+    return [] if result is None else [np.asarray(result)]

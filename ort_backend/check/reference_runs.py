@@ -1,0 +1,147 @@
+"""The runs of the original model that a result is compared with."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import onnx
+from onnx import ModelProto
+
+from opgraph.onnx_io.input_sizes import with_formulas
+from ort_backend.check.crash_recovery import Attempts
+from ort_backend.check.differences import Outputs
+from ort_backend.check.kv_cache import decoder_of
+from ort_backend.check.size_search import Failure, search_sizes
+from ort_backend.load.load_model import Prepared
+from ort_backend.load.sample_inputs import Sizes, Unchecked
+from ort_backend.sessions import (
+    Endless,
+    Feeds,
+    Level,
+    RuntimeRefusal,
+    open_session,
+    run,
+    run_limit_s,
+    session_options,
+)
+
+_THREADS = 2  # So that kernels are checked in parts, too.
+_LEAST_PAST = 5
+
+
+@dataclass(frozen=True)
+class Trial:
+    sizes: Sizes
+    feeds: Feeds
+    wanted: Outputs
+
+
+class Original:
+    """Raises `Unchecked` if it runs on no made-up inputs, and `RuntimeRefusal` if not on the user's."""
+
+    def __init__(self, prepared: Prepared, attempts: Attempts) -> None:
+        self.prepared, self.attempts = prepared, attempts
+        self.notes: list[str] = []
+        self._decoder = decoder_of(prepared.model.graph, prepared.inputs)
+        self._limit_s = run_limit_s(prepared.model)
+        session = checking_session(prepared.source, prepared.level)
+        self.trials = [self._first(session)]
+        if sizes := self.trials[0].sizes:
+            self._add(session, self._second_sizes(sizes), "The model runs at no second size that was tried.")
+        if decoder := self._decoder:
+            step, past = decoder.lengths(sizes)
+            missed = "The model seems to have a cache, but runs at no decode step that was tried."
+            self._add(session, decoder.sizes(sizes, 1, max(past, _LEAST_PAST)), missed)
+            self._add(session, decoder.sizes(sizes, max(step // 2 + 1, 2), 0), "")
+
+    def session_of(self, model: ModelProto, level: Level, library: Path | None = None) -> Any:
+        """For a model whose weights lie where the prepared one's do."""
+        path = self.prepared.data.with_name(f"{self.prepared.data.name}.trial")
+        onnx.save(model, path, format="protobuf")
+        return checking_session(path, level, library)
+
+    def runs(self, session: Any, candidates: Iterable[Sizes]) -> Iterator[Trial]:
+        """The outputs of the unfused model in `session`, at each of the sizes that it accepts."""
+        for sizes in candidates:
+            try:
+                yield self._run(session, sizes, seed=1)
+            except RuntimeRefusal:
+                continue
+
+    def _run(self, session: Any, sizes: Sizes, seed: int = 0) -> Trial:
+        feeds = self.prepared.inputs.feeds(sizes, seed)
+        with self.attempts.at(f"original at {sorted(sizes.items())}"):
+            return Trial(sizes, feeds, run(session, feeds, self._limit_s))
+
+    def _add(self, session: Any, candidates: Iterable[Sizes], if_none: str) -> None:
+        distinct = {tuple(sorted(sizes.items())): sizes for sizes in candidates}.values()
+        trial = next(self.runs(session, distinct), None)
+        if trial and all(trial.sizes != other.sizes for other in self.trials):
+            self.trials.append(trial)
+        elif if_none and not trial:
+            self.notes.append(if_none)
+
+    def _first(self, session: Any) -> Trial:
+        inputs = self.prepared.inputs
+        try:
+            return self._run(session, inputs.sizes)
+        except RuntimeRefusal as error:
+            if inputs.are_given:
+                raise RuntimeRefusal(f"the original does not run on those inputs: {error}") from error
+            sizes = None if isinstance(error, Endless) else self._search()
+            if trial := next(self.runs(session, [sizes] if sizes else []), None):
+                return trial
+            raise Unchecked(
+                f"it does not run on made-up inputs: {error}\n"
+                "Give it real ones with --inputs FILE.npz, or its sizes with --dim."
+            ) from error
+
+    def _search(self) -> Sizes | None:
+        prepared = self.prepared
+        if not prepared.free:
+            return None
+        numbered = ModelProto()
+        numbered.CopyFrom(prepared.model)
+        for at, node in enumerate(numbered.graph.node):
+            node.name = f"node {at}"
+        session = self.session_of(numbered, "none")
+
+        def failure_at(sizes: Sizes) -> Failure | None:
+            try:
+                self._run(session, sizes)
+            except Endless:
+                raise
+            except RuntimeRefusal as error:
+                named = re.search(r"Name:'node (\d+)'", str(error))
+                return Failure(int(named[1]), str(error)[named.end() :]) if named else Failure(-1, "")
+            return None
+
+        try:
+            return search_sizes(prepared.model, prepared.inputs, prepared.free, self._decoder, failure_at)
+        except Endless:
+            return None
+
+    def _second_sizes(self, first: Sizes) -> Iterator[Sizes]:
+        """The most telling first. A model may need multiples, or tie two symbols."""
+        odd = {name: size // 2 + 1 if size > 2 else size + 2 for name, size in first.items()}
+        if self._decoder:
+            yield from self._decoder.sizes(odd, *self._decoder.lengths(odd))
+        doubled = {name: 2 * size for name, size in first.items()}
+        for changed in (odd, doubled):
+            yield with_formulas(changed, ())
+        for changed in (odd, doubled):
+            for name, size in changed.items():
+                if (sizes := with_formulas({**first, name: size}, [name])) != first:
+                    yield sizes
+
+
+def checking_session(model: Path | bytes, level: Level, library: Path | None = None) -> Any:
+    options = session_options(level, _THREADS, library)
+    # A packed copy of the weights does not pay for a few runs, and nor does spinning between them.
+    options.add_session_config_entry("session.disable_prepacking", "1")
+    options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+    return open_session(model, options)

@@ -1,0 +1,1 @@
+"""Writes the fused model and its kernel library."""

@@ -1,0 +1,56 @@
+"""The weights that applying makes, packed for a kernel or folded. They are written one at a time."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from itertools import count
+from pathlib import Path
+
+import numpy as np
+from onnx import ModelProto, TensorProto
+
+from kernelgen.ir.packing import Packing
+from opgraph.files.protos import all_nodes, all_tensors
+from opgraph.fusion.conv_fold import Fold
+from opgraph.ops.tensors import Array
+from ort_backend.load.protos import names_read
+from ort_backend.load.weights import appended, read_tensor
+
+
+class NewWeights:
+    """The originals stay as they are, so whatever else reads one stays right."""
+
+    def __init__(self, model: ModelProto, data: Path) -> None:
+        """`data` holds the model's weights. The new ones go in a file beside it."""
+        self.tensors: dict[str, TensorProto] = {}
+        self._path = data.with_name(f"{data.name}.new")
+        self._originals = {tensor.name: tensor for tensor in model.graph.initializer}
+        self._packed: dict[tuple[str, Packing], str] = {}
+        self._taken = {name for node in all_nodes(model) for name in (*names_read(node), *node.output)}
+        self._taken.update(value.name for value in (*model.graph.input, *all_tensors(model)))
+
+    def packed(self, name: str, packing: Packing) -> str:
+        """The name of the packed weight. Kernels that pack a weight alike share it."""
+        if (name, packing) not in self._packed:
+            self._packed[name, packing] = self._add(f"{name}.packed", packing.pack(self._read(name)))
+        return self._packed[name, packing]
+
+    def folded(self, fold: Fold, values: Mapping[str, str]) -> tuple[str, str] | None:
+        """The names of the new weights and bias, or None unless they are finite.
+
+        `values` holds the model's name for each of the group's.
+        """
+        w, bias = fold.weights({own: self._read(values[own]) for own in fold.group.constants})
+        if not (np.isfinite(w).all() and np.isfinite(bias).all()):
+            return None
+        stem = values[fold.group.outputs[0]]
+        return self._add(f"{stem}.weight", w), self._add(f"{stem}.bias", bias)
+
+    def _read(self, name: str) -> Array:
+        return read_tensor(self._originals[name], self._path.parent)
+
+    def _add(self, hint: str, array: Array) -> str:
+        name = next(name for at in count() if (name := f"{hint}{at or ''}") not in self._taken)
+        self._taken.add(name)
+        self.tensors[name] = appended(array, name, self._path)
+        return name

@@ -1,0 +1,101 @@
+"""Replaces groups by single nodes. A kernel's has a local function, for when the library is not loaded."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+from onnx import ModelProto, NodeProto, TensorProto, ValueInfoProto, helper
+
+from opgraph.files.protos import all_nodes, refill
+from opgraph.fusion.group import Cut
+from opgraph.graph import Graph
+from opgraph.ops.onnx_dtypes import DTYPE_CODES
+from opgraph.ops.tensors import TensorType
+from ort_backend.emit.custom_op_library import DOMAIN_PREFIX, FusedOp, Library
+from ort_backend.emit.fallbacks import FIRST_IR_WITH_FUNCTIONS, Originals
+from ort_backend.emit.nchwc_check import block_check
+from ort_backend.load.load_model import Prepared
+from ort_backend.load.protos import drop_unneeded
+from ort_backend.sessions import NCHWC_DOMAIN, nchwc_block
+
+
+@dataclass(frozen=True)
+class Fusion:
+    """A group, and the one node that takes its place."""
+
+    nodes: tuple[int, ...]
+    """As the plan names the group."""
+    cut: Cut
+    op: FusedOp | None
+    """None for a fold, whose node is the runtime's own convolution."""
+    inputs: tuple[str, ...]
+    """Of the node, which reads new weights in place of the group's."""
+
+
+def replacing_nodes(source: ModelProto, fusions: Sequence[Fusion], domain: str) -> list[NodeProto]:
+    producers = {name: node for node in source.graph.node for name in node.output}
+    nodes = []
+    for fusion in fusions:
+        cut = fusion.cut
+        if fusion.op:
+            nodes.append(helper.make_node(fusion.op.name, fusion.inputs, cut.outputs, domain=domain))
+        else:
+            conv = producers[cut.values[cut.group.nodes[0].outputs[0]]]
+            nodes.append(helper.make_node("Conv", fusion.inputs, cut.outputs, conv.name))
+            nodes[-1].attribute.extend(a for a in conv.attribute if not a.name.startswith("activation"))
+    return nodes
+
+
+def first_of_each_op(fusions: Sequence[Fusion]) -> dict[FusedOp, Cut]:
+    """Equal groups share one op, whose fallback copies the first of them."""
+    return {fusion.op: fusion.cut for fusion in reversed(fusions) if fusion.op}
+
+
+def rewritten(
+    prepared: Prepared,
+    graph: Graph,
+    fusions: Sequence[Fusion],
+    weights: Iterable[TensorProto],
+    library: Library | None,
+) -> ModelProto:
+    """`graph` is the model as imported, and `weights` are the new ones."""
+    source, domain = prepared.model, library.domain if library else ""
+    model = ModelProto()
+    model.CopyFrom(source)
+    model.graph.initializer.extend(weights)
+    first_of_op = first_of_each_op(fusions)
+    if first_of_op:
+        model.ir_version = max(model.ir_version, FIRST_IR_WITH_FUNCTIONS)
+    originals = Originals(source, graph, prepared.data.parent)
+    for op in sorted(first_of_op, key=lambda op: op.name):
+        model.functions.append(originals.function(op, first_of_op[op], domain))
+    typed = {value.name for value in (*model.graph.value_info, *model.graph.output)}
+    names = {node.name for node in model.graph.node}
+    for at, node in enumerate(replacing_nodes(source, fusions, domain)):
+        if node.domain and (name := f"{domain}.{at}") not in names:
+            node.name = name
+        model.graph.node.append(node)
+        model.graph.value_info.extend(_value_info(v, graph.types[v]) for v in node.output if v not in typed)
+    # The fused nodes come later, so they win over the nodes that they replace. Views still read stay.
+    drop_unneeded(model.graph)
+    if any(node.domain == NCHWC_DOMAIN for node in all_nodes(model)) and (block := nchwc_block()):
+        model.graph.node.extend(block_check(block))
+    used = {"", "ai.onnx", *(node.domain for node in all_nodes(model))}
+    versions = {opset.domain: opset.version for opset in model.opset_import} | ({domain: 1} if domain else {})
+    refill(model.opset_import, (helper.make_opsetid(d, versions[d]) for d in sorted(used & versions.keys())))
+    return model
+
+
+def without_fallbacks(model: ModelProto) -> ModelProto:
+    """A copy that loads only with its library, so that only a kernel can answer."""
+    bare = ModelProto()
+    bare.CopyFrom(model)
+    refill(bare.functions, (f for f in model.functions if not f.domain.startswith(DOMAIN_PREFIX)))
+    return bare
+
+
+def _value_info(name: str, tensor: TensorType) -> ValueInfoProto:
+    """Run-time extents get no names: ONNX Runtime would take equal names as leave to share a buffer."""
+    shape = [dim if isinstance(dim, int) else None for dim in tensor.shape]
+    return helper.make_tensor_value_info(name, DTYPE_CODES[tensor.dtype], shape)

@@ -1,0 +1,1 @@
+"""Loads a model, and has ONNX Runtime optimise it."""

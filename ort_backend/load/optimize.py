@@ -1,0 +1,104 @@
+"""A model as ONNX Runtime's own optimisations leave it."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+import onnx
+import onnx_ir as ir
+from onnx import GraphProto, ModelProto
+
+from hostutil.errors import ModelError
+from opgraph.files.protos import nested_nodes, refill, subgraphs
+from opgraph.files.read_model import read_model, summary
+from ort_backend.load.ort_optimizer import Room, is_utf8, runtime_graph
+from ort_backend.load.protos import names_read, needed_nodes
+from ort_backend.load.resource_limits import check_weights
+from ort_backend.load.weights import StandIn, absent_files, gather_weights
+from ort_backend.sessions import Level
+
+_FIRST_IR_WITH_DEFAULTS = 4
+
+
+def read_proto(path: Path) -> ModelProto:
+    """A model file of either form, sorted and inlined, without its external data.
+
+    Each of its tensors is whole, or absent and small enough to stand in for.
+    """
+    read = read_model(path)
+    try:
+        model = ir.to_proto(read)
+    except ir.serde.SerdeError as error:
+        raise ModelError(f"{path}: its graph is malformed: {summary(error)}") from None
+    check_weights(path, model)
+    if model.ir_version < _FIRST_IR_WITH_DEFAULTS:
+        # Until then constants had to be listed as inputs, and could not be fed.
+        constants = {tensor.name for tensor in model.graph.initializer}
+        refill(model.graph.input, (value for value in model.graph.input if value.name not in constants))
+        model.ir_version = _FIRST_IR_WITH_DEFAULTS
+    return model
+
+
+def is_loadable(path: Path, model: ModelProto) -> bool:
+    return (
+        is_utf8(path.absolute())
+        and path.suffix.lower() not in (".onnxtxt", ".ort")
+        and not absent_files(model, path.parent)
+    )
+
+
+def loadable(path: Path, model: ModelProto, scratch: Path, stand_in: StandIn) -> Path:
+    """A file that ONNX Runtime can load: `path` itself, unless it is text or lacks its weights."""
+    if is_loadable(path, model):
+        return path
+    copy = ModelProto()
+    copy.CopyFrom(model)
+    gather_weights(copy, path.parent, scratch / "source.data", stand_in)
+    onnx.save(copy, scratch / "source.onnx")
+    return scratch / "source.onnx"
+
+
+def optimise(
+    path: Path, source: Path, original: ModelProto, level: Level, scratch: Path, room: Room
+) -> ModelProto:
+    """The optimised model, with the interface of `original` and its weights in a file in `scratch`."""
+    model = runtime_graph(path, source, level, scratch, room)
+    _restore_interface(model, original)
+    _settle(model.graph, original.graph)
+    return model
+
+
+def _restore_interface(model: ModelProto, original: ModelProto) -> None:
+    """Optimising rewrites declared dimensions, and before IR 4 it lists new constants as inputs."""
+    model.ir_version = original.ir_version
+    refill(model.graph.input, original.graph.input)
+    refill(model.graph.output, original.graph.output)
+    refill(model.metadata_props, original.metadata_props)
+
+
+def _settle(graph: GraphProto, original: GraphProto) -> None:
+    """Fix the order of the nodes and the names that ONNX Runtime made up: both vary from run to run."""
+    refill(graph.node, needed_nodes(graph.node, (value.name for value in graph.output)))
+    known = {value.name for value in (*original.input, *original.initializer)}
+    known |= {name for node in nested_nodes(original.node) for name in (node.name, *node.output)}
+    known |= {name for node in graph.node if subgraphs(node) for name in names_read(node)}
+    known.discard("")
+    names = {"": ""}
+
+    def settled(name: str, hint: str, at: int) -> str:
+        fresh = f"{hint}.{at}"
+        while name not in known and fresh in known:
+            fresh += "_"
+        return name if name in known else fresh
+
+    for at, node in enumerate(graph.node):
+        node.name = settled(node.name, node.op_type, at)
+        for side, hint in ((node.input, "constant"), (node.output, node.op_type.lower())):
+            side[:] = [names.setdefault(name, settled(name, hint, len(names))) for name in side]
+        refill(node.attribute, sorted(node.attribute, key=lambda attr: attr.name))
+    for field in (graph.initializer, graph.value_info):
+        for value in field:
+            value.name = names.get(value.name, value.name)
+        refill(field, sorted(field, key=lambda value: value.name))
+    used = {*names.values(), *known}
+    refill(graph.value_info, (value for value in graph.value_info if value.name in used))

@@ -1,0 +1,55 @@
+"""Keeps each model's optimised graph, less its weights, for mining."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Mapping
+from pathlib import Path
+
+import onnx
+import onnxruntime as ort
+from onnx import ModelProto
+
+from hostutil.file_cache import is_intact, publish
+from hostutil.scratch import scratch_folder
+from opgraph.files.external_data import data_files
+from opgraph.files.read_model import read_model
+from opgraph.graph import Graph
+from opgraph.onnx_io.importer import import_model
+from ort_backend.load.optimize import loadable, optimise, read_proto
+from ort_backend.load.resource_limits import room_to_load
+from ort_backend.load.weights import zeros
+from ort_backend.sessions import nchwc_block
+
+_CACHE_VERSION = 1
+
+
+def optimised_graph(path: Path, dims: Mapping[str, int], cache_dir: Path) -> Graph:
+    """The static graph that is left to fuse. Raises `FusemineError` if ONNX Runtime refuses the model."""
+    return import_model(
+        read_model(optimised_structure(path, cache_dir)), dims, nchwc_block=nchwc_block()
+    ).graph
+
+
+def optimised_structure(path: Path, cache_dir: Path) -> Path:
+    """A file with the optimised model less its weights, cached by the content of the model's files."""
+    original = read_proto(path)
+    cached = cache_dir / f"optimised-{_CACHE_VERSION}" / f"{_content_key(path, original)}.onnx"
+    if is_intact(cached):
+        return cached
+    room = room_to_load(path, original)
+    cached.parent.mkdir(parents=True, exist_ok=True)
+    with scratch_folder(cache_dir) as scratch:
+        source = loadable(path, original, scratch, zeros)
+        structure = scratch / "structure.onnx"
+        onnx.save(optimise(path, source, original, "all", scratch, room), structure)
+        publish(structure, cached)
+    return cached
+
+
+def _content_key(path: Path, model: ModelProto) -> str:
+    key = hashlib.sha256(f"{ort.__version__} {nchwc_block()}".encode())
+    for file in filter(Path.is_file, [path, *data_files(model, path.parent)]):
+        with file.open("rb") as content:
+            key.update(hashlib.file_digest(content, "sha256").digest())
+    return key.hexdigest()[:32]

@@ -1,0 +1,227 @@
+"""Inputs to run a whole model on: the user's, or seeded ones that are valid for their use."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+from onnx import GraphProto, ValueInfoProto
+
+from hostutil.errors import FusemineError
+from opgraph.graph import Graph
+from opgraph.onnx_io.input_sizes import declared_shape
+from opgraph.ops.dims import size_of
+from opgraph.ops.onnx_dtypes import DTYPE_NAMES
+from opgraph.ops.tensors import Array
+from ort_backend.sessions import Feeds
+
+Sizes = Mapping[str, int]
+
+_KEEPS_VALUES = frozenset(
+    {
+        "Identity",
+        "Cast",
+        "Reshape",
+        "Flatten",
+        "Squeeze",
+        "Unsqueeze",
+        "Transpose",
+        "Slice",
+        "Split",
+        "Expand",
+    }
+)
+_UNKNOWN_EXTENT = 1
+
+
+class Unchecked(FusemineError):
+    """No result could be compared with this model. The message says why, and names no file."""
+
+
+@dataclass(frozen=True, order=True)
+class Axis:
+    """A free axis of an input."""
+
+    input: str
+    at: int
+    rank: int
+    symbol: str
+
+    @property
+    def place(self) -> str:
+        """Under this name the axis has a size of its own, whatever its symbol's is."""
+        return f"{self.input}[{self.at}]"
+
+    @property
+    def is_last(self) -> bool:
+        return self.at == self.rank - 1
+
+    def size(self, sizes: Sizes) -> int:
+        return sizes.get(self.place, sizes[self.symbol])
+
+
+@dataclass(frozen=True)
+class Input:
+    name: str
+    dtype: np.dtype[Any]
+    shape: tuple[int | str, ...]
+    rows: int | None
+    """The length of the shortest table that it indexes."""
+    given: Array | None = None
+
+    def axis(self, at: int) -> Axis:
+        return Axis(self.name, at, len(self.shape), str(self.shape[at]))
+
+    def extents(self, sizes: Sizes) -> tuple[int, ...]:
+        return tuple(
+            n if isinstance(n, int) else self.axis(at).size(sizes) for at, n in enumerate(self.shape)
+        )
+
+
+@dataclass(frozen=True)
+class Inputs:
+    inputs: tuple[Input, ...]
+    sizes: Sizes
+    """The size of each symbol: as in the user's arrays, or else as decided for."""
+
+    @property
+    def are_given(self) -> bool:
+        return any(each.given is not None for each in self.inputs)
+
+    @cached_property
+    def axes(self) -> list[Axis]:
+        return [
+            each.axis(at) for each in self.inputs for at, n in enumerate(each.shape) if isinstance(n, str)
+        ]
+
+    @cached_property
+    def long_axes(self) -> list[Axis]:
+        """Those that are no batch."""
+        batches = {axis.symbol for axis in self.axes if "batch" in axis.symbol.lower()}
+        batches = batches or {axis.symbol for axis in self.axes if axis.at == 0 and axis.rank > 1}
+        return [axis for axis in self.axes if axis.symbol not in batches]
+
+    def elements(self, sizes: Sizes) -> int:
+        """Of the largest input."""
+        return max((math.prod(each.extents(sizes)) for each in self.inputs), default=0)
+
+    def feeds(self, sizes: Sizes, seed: int = 0) -> Feeds:
+        """The user's arrays are cut or repeated to fit `sizes`, which keeps their values valid."""
+        random = np.random.default_rng(seed)
+        return {
+            each.name: _drawn(each, each.extents(sizes), random)
+            if each.given is None or not each.given.size
+            else _fitted(each.given, each.extents(sizes))
+            for each in self.inputs
+        }
+
+
+def inputs_of(model: GraphProto, graph: Graph, given_file: Path | None = None) -> Inputs:
+    """`graph` is `model` as imported, and knows the sizes to decide for."""
+    given = _read_arrays(given_file, model) if given_file else {}
+    defaults = {tensor.name for tensor in model.initializer}
+    inputs: list[Input] = []
+    sizes: dict[str, int] = {}
+    for value in model.input:
+        array = given.get(value.name)
+        if array is None and value.name in defaults:
+            continue
+        if value.type.tensor_type.elem_type not in DTYPE_NAMES:
+            raise Unchecked(f"its input {value.name!r} is not a tensor, so fusemine cannot feed it")
+        dtype = onnx.helper.tensor_dtype_to_np_dtype(value.type.tensor_type.elem_type)
+        shape = _declared_shape(value)
+        if given_file:
+            array = _checked(given_file, value, dtype, array)
+            shape = shape if value.type.tensor_type.HasField("shape") else array.shape
+        extents = _decided_extents(graph, value.name, len(shape)) if array is None else array.shape
+        for axis, (dim, extent) in enumerate(zip(shape, extents, strict=True)):
+            if isinstance(dim, str) and sizes.setdefault(dim, extent) != extent:
+                # One name does not bind two extents to be equal, and here they differ.
+                shape = (*shape[:axis], f"{value.name}[{axis}]", *shape[axis + 1 :])
+                sizes[f"{value.name}[{axis}]"] = extent
+        inputs.append(Input(value.name, dtype, shape, _table_rows(model, graph, value.name), array))
+    return Inputs(tuple(inputs), sizes)
+
+
+def _declared_shape(value: ValueInfoProto) -> tuple[int | str, ...]:
+    shape = declared_shape(ir.serde.deserialize_value_info_proto(value, None)) or ()
+    return tuple(dim if isinstance(dim, int) else str(dim) for dim in shape)
+
+
+def _decided_extents(graph: Graph, name: str, rank: int) -> tuple[int, ...]:
+    if name not in graph.types:
+        return (_UNKNOWN_EXTENT,) * rank
+    return tuple(size_of(dim, graph.sizes) for dim in graph.types[name].shape)
+
+
+def _read_arrays(path: Path, model: GraphProto) -> dict[str, Array]:
+    advice = "write it with numpy.savez(file, name=array, ...), with one plain array for each input"
+    try:
+        with path.open("rb") as file, np.lib.npyio.NpzFile(file, allow_pickle=False) as archive:
+            arrays = {name: np.asarray(array) for name, array in archive.items()}
+    except OSError:
+        raise
+    except Exception as error:  # A damaged archive fails in zipfile, zlib or NumPy, under many types.
+        raise FusemineError(f"{path}: not a usable .npz file ({error}); {advice}") from error
+    names = [value.name for value in model.input]
+    if strangers := sorted(arrays.keys() - names):
+        raise FusemineError(f"{path}: the model has no input {strangers[0]!r}; its inputs are {names}")
+    return arrays
+
+
+def _checked(path: Path, value: ValueInfoProto, dtype: np.dtype[Any], array: Array | None) -> Array:
+    if array is None:
+        raise FusemineError(f"{path}: it has no array for the input {value.name!r}; add one")
+    shape = _declared_shape(value)
+    fits = not value.type.tensor_type.HasField("shape") or (
+        len(shape) == array.ndim
+        and all(isinstance(dim, str) or dim == extent for dim, extent in zip(shape, array.shape, strict=True))
+    )
+    if not fits or not np.can_cast(array.dtype, dtype, "same_kind"):
+        raise FusemineError(
+            f"{path}: {value.name!r} is {array.dtype}{list(array.shape)}, "
+            f"but the model takes {dtype}{list(shape)}"
+        )
+    return array.astype(dtype)
+
+
+def _table_rows(model: GraphProto, graph: Graph, name: str) -> int | None:
+    indices, lengths = {name}, []
+    for node in model.node:
+        if node.op_type in (*_KEEPS_VALUES, "Gather") and indices.intersection(node.input[:1]):
+            indices.update(node.output)
+        elif node.op_type == "Gather" and node.input[1] in indices and node.input[0] in graph.types:
+            axis = next((attr.i for attr in node.attribute if attr.name == "axis"), 0)
+            lengths.append(size_of(graph.types[node.input[0]].shape[axis], graph.sizes))
+    return min(lengths, default=None)
+
+
+def _drawn(each: Input, shape: tuple[int, ...], random: np.random.Generator) -> Array:
+    """Of integers whose use is unknown, 1 is the safest: as a mask, a length, an index or a divisor."""
+    values: Any
+    if each.rows:
+        values = random.integers(each.rows, size=shape)
+    elif each.dtype.kind == "O":
+        values = np.full(shape, "text")
+    elif "mask" in each.name.lower() or (each.dtype.kind in "iu" and each.dtype.itemsize > 1):
+        values = np.ones(shape)
+    elif each.dtype.kind in "iub":
+        values = random.integers(2 if each.dtype.kind == "b" else 256, size=shape)
+    else:
+        values = random.standard_normal(shape, np.float32)
+    return np.asarray(values).astype(each.dtype)
+
+
+def _fitted(array: Array, shape: tuple[int, ...]) -> Array:
+    if array.shape == shape:
+        return array
+    return np.ascontiguousarray(
+        array[np.ix_(*(np.arange(n) % old for n, old in zip(shape, array.shape, strict=True)))]
+    )

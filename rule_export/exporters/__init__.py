@@ -1,0 +1,1 @@
+"""Writes rules for other compilers."""

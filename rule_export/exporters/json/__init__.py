@@ -1,0 +1,1 @@
+"""Rules as data, with the definitions of their features."""

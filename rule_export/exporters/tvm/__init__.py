@@ -1,0 +1,1 @@
+"""A pattern table for TVM's Relax."""

@@ -1,0 +1,1 @@
+"""The rule language: its syntax tree, parser and printer."""

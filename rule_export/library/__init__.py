@@ -1,0 +1,1 @@
+"""The approved rules, as a versioned text file."""

@@ -1,0 +1,1 @@
+"""Reads a rule file, and reports its errors and overlaps."""

@@ -1,0 +1,1 @@
+"""Where a rule's pattern and guard hold."""

@@ -1,0 +1,148 @@
+"""A plan in the making, and the loop that runs merge rules on it to a fixpoint."""
+
+from __future__ import annotations
+
+import heapq
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+
+from opgraph.fusion.group import Group, cut
+from opgraph.fusion.legality import Limits, why_illegal, why_too_wide
+from opgraph.fusion.partition import Planner
+from rule_export.planner.plan import Nodes, PlannedGroup, Refusal
+from rule_export.planner.rule_policy import Judge, Offer, Parts
+
+_MAX_EAGER_PAIRS = 16
+"""A group with more neighbours is not judged against them all again after each merge."""
+
+
+class Draft:
+    """Groups that only grow, each with the offers that formed it."""
+
+    def __init__(
+        self, judge: Judge, limits: Limits, buildable: Callable[[Group], bool], suspects: Collection[int]
+    ) -> None:
+        """`buildable` is asked at each merge that touches one of the nodes `suspects`."""
+        self.judge = judge
+        self.planner = Planner(judge.graph)
+        self._limits = limits
+        self._buildable = buildable
+        self._suspects = suspects
+        self._taken: dict[Nodes, list[Offer]] = {}
+        self._judged: set[Parts] = set()
+        self.refusals: list[Refusal] = []
+        """Of what no edge between the final groups would show: attention, folds and siblings."""
+
+    def why_not(self, nodes: Collection[int], rewrite: str = "fuse") -> str:
+        """Why the groups that hold `nodes` cannot become one, or "" if they can."""
+        if reason := why_illegal(self.planner, nodes, self._limits):
+            return reason
+        whole = self.planner.nodes_with(nodes)
+        in_doubt = rewrite != "fold" and any(at in self._suspects for at in whole)
+        if in_doubt and not self._buildable(cut(self.judge.graph, whole).group):
+            return "no kernel can be generated for it"
+        return ""
+
+    def take(self, offer: Offer) -> Nodes:
+        """Merge the groups that hold the offer's nodes. The caller has asked `why_not`."""
+        nodes = nodes_of(offer.parts)
+        earlier = [taken for group in self.planner.groups(nodes) for taken in self._taken.pop(group, [])]
+        merged = self.planner.merge(nodes)
+        self._taken[merged] = [*earlier, offer]
+        return merged
+
+    def propose(self, parts: Parts) -> Refusal | None:
+        """Merge whole groups if they may be and the rules want it, or else say why not."""
+        verdict = self.judge.merge(parts)
+        if reason := self.why_not(nodes_of(parts)):
+            return Refusal(parts, "legality", reason, verdict.rule)
+        if isinstance(verdict, Refusal):
+            return verdict
+        self.take(verdict)
+        return None
+
+    def offers_in(self, group: Nodes) -> list[Offer]:
+        return self._taken.get(group, [])
+
+    def planned_groups(self) -> tuple[PlannedGroup, ...]:
+        return tuple(
+            PlannedGroup(
+                group,
+                tuple({offer.rule.id: offer.rule for offer in offers}.values()),
+                sum(offer.gain_us for offer in offers),
+                _rewrite_after(offers),
+            )
+            for group in self.planner.groups()
+            if (offers := self.offers_in(group))
+        )
+
+    def pairs_around(self, group: Nodes) -> list[Parts]:
+        """The group with each fusable producer and consumer, in run order."""
+        nodes = self.judge.graph.nodes
+        if nodes[group[0]].opaque:
+            return []
+        before = [(other, group) for other in self.planner.producers(group[0]) if not nodes[other[0]].opaque]
+        return [*before, *self._pairs_from(group)]
+
+    def pairs(self) -> Iterator[Parts]:
+        """Each fusable producer and consumer, once."""
+        nodes = self.judge.graph.nodes
+        groups = (group for group in self.planner.groups() if not nodes[group[0]].opaque)
+        return (pair for group in groups for pair in self._pairs_from(group))
+
+    def merge_to_fixpoint(self, is_due: Callable[[Parts], bool] = lambda parts: True) -> None:
+        """Ends, since a pair of groups is judged once and each merge leaves one group fewer."""
+        queue = self._offers(self.pairs(), is_due)
+        while queue:
+            heapq.heapify(queue)
+            changed = []
+            while queue:
+                offer = self._refreshed(heapq.heappop(queue), queue, is_due)
+                if offer is None or self.why_not(nodes_of(offer.parts), offer.rule.rewrite):
+                    continue
+                merged = self.take(offer)
+                if self.planner.degree(merged[0]) > _MAX_EAGER_PAIRS:
+                    changed.append(merged[0])
+                    continue
+                for new in self._offers(self.pairs_around(merged), is_due):
+                    heapq.heappush(queue, new)
+            around = (pair for group in self.planner.groups(changed) for pair in self.pairs_around(group))
+            queue = self._offers(around, is_due)
+
+    def _pairs_from(self, group: Nodes) -> list[Parts]:
+        nodes = self.judge.graph.nodes
+        return [(group, other) for other in self.planner.consumers(group[0]) if not nodes[other[0]].opaque]
+
+    def _refreshed(self, offer: Offer, queue: list[Offer], is_due: Callable[[Parts], bool]) -> Offer | None:
+        """The offer for its groups as they now are. If that has lost precedence, it queues again."""
+        parts = tuple(self.planner.groups(part[0] for part in offer.parts))
+        if sorted(parts) == sorted(offer.parts):
+            return offer
+        for new in self._offers([parts] if len(parts) == 2 else [], is_due):
+            if new.precedence <= offer.precedence:
+                return new
+            heapq.heappush(queue, new)
+        return None
+
+    def _offers(self, pairs: Iterable[Parts], is_due: Callable[[Parts], bool]) -> list[Offer]:
+        offers = []
+        for parts in pairs:
+            if parts not in self._judged and self._could_fit(parts) and is_due(parts):
+                self._judged.add(parts)
+                offers.append(self.judge.merge(parts))
+        return [offer for offer in offers if isinstance(offer, Offer)]
+
+    def _could_fit(self, parts: Parts) -> bool:
+        """Legality would refuse the others too, but only after their features had been worked out."""
+        nodes = parts[0] + parts[1]
+        return len(nodes) <= self._limits.max_ops and not why_too_wide(self.judge.graph, nodes, self._limits)
+
+
+def _rewrite_after(offers: Sequence[Offer]) -> str:
+    """A fold that goes on to take other ops is a kernel like any other."""
+    if offers[-1].rule.rewrite == "fold":
+        return "fold"
+    return "batch" if any(offer.rule.rewrite == "batch" for offer in offers) else "fuse"
+
+
+def nodes_of(parts: Parts) -> Nodes:
+    return tuple(sorted(at for part in parts for at in part))

@@ -1,0 +1,237 @@
+"""The learning logic, on made-up times whose law is known."""
+
+from dataclasses import replace
+from functools import cache
+
+import pytest
+
+from discovery import starter
+from discovery.dataset.split import split_table
+from discovery.dataset.table import label_table
+from discovery.learning.surrogate_tree import round_neighbours
+from discovery.metrics import region_speedup
+from discovery.mining.mine import mine, structure_of
+from discovery.pipeline import discover
+from discovery.sampling.label_source import stored_source
+from featurize import features_of
+from gpu_profiler.labels.label import DeviceInfo
+from gpu_profiler.labels.parquet import export_labels
+from gpu_profiler.labels.store import LabelStore
+from hostutil.errors import FusemineError
+from opgraph.fusion.sample import Sample
+from opgraph.ops.kinds import VENDORED
+from rule_export.language.parser import parse_rules
+from rule_export.language.printer import format_guard, format_rules
+from rule_export.lint.check import load_rules
+from rule_export.match.rule_match import matches
+from rule_export.planner.plan_graph import plan_graph
+from tests.discovery.made_up import DEVICE, ZOO, label_of, mining_of, recomputing_loses, small_zoo, store_of
+
+
+@cache
+def zoo_store():
+    return store_of(small_zoo())
+
+
+@cache
+def found():
+    return discover(small_zoo(), zoo_store(), None, budget_s=0)
+
+
+def learn(mining, speedup_of, count=120, **options):
+    return discover(mining, store_of(mining, speedup_of, count), None, budget_s=0, **options)
+
+
+def rules_of(discovery, kind=None):
+    return [c.rule for c in discovery.candidates if kind in (None, c.kind)]
+
+
+def test_the_law_behind_the_labels_is_recovered():
+    assert found().training.auc > 0.95
+    assert next(iter(found().training.importance)).startswith("recompute")
+    assert found().training.held_out_loss[-1] < found().training.held_out_loss[0]
+    guards = {rule.name: format_guard(rule.guard) for rule in rules_of(found(), "merge")}
+    assert guards["pointwise_into_pointwise"] == "recompute <= 1"
+    assert guards["merge_with_layout"] == "family == layout and recompute <= 1"
+    assert found().precision > 0.95 and found().coverage > 0.85
+
+
+def test_rules_are_short_and_read_back(tmp_path):
+    rules = rules_of(found())
+    assert {c.kind for c in found().candidates} == {"merge", "pattern"}
+    assert len(rules) <= 40
+    assert len({rule.name for rule in rules}) == len({rule.id for rule in rules}) == len(rules)
+    assert all(len(rule.guard) <= 4 and rule.evidence.labels and rule.evidence.ranges for rule in rules)
+    (tmp_path / "found.rules").write_text(format_rules(rules))
+    assert load_rules(tmp_path / "found.rules") == rules
+
+
+@pytest.mark.slow
+def test_a_seed_gives_one_result():
+    assert discover(small_zoo(), zoo_store(), None, budget_s=0) == found()
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_no_held_out_architecture_reaches_training(seed):
+    table = label_table(zoo_store().labels(DEVICE), zoo_store().origins())
+    split = split_table(table, seed)
+    assert split.by == "architecture" and len(split.held_out)
+    assert sorted([*split.training.index, *split.held_out.index, *split.reserved.index]) == list(table.index)
+    assert all(names.isdisjoint(split.architectures) for names in split.training["architectures"])
+    assert set(split.reserved["group_key"]).isdisjoint(split.training["group_key"])
+
+
+@pytest.mark.slow
+def test_unseen_labels_judge_the_rules_and_never_shape_them():
+    table = label_table(zoo_store().labels(DEVICE), zoo_store().origins())
+    seen = set(split_table(table, 0).training.index)
+    spoiled = learn(small_zoo(), lambda s: recomputing_loses(s) if s.key in seen else 0.25, count=500)
+    assert set(rules_of(spoiled)) == set(rules_of(found()))
+    judged = [c for c in spoiled.candidates if c.support]
+    assert judged and all(c.precision == 0 and c.speedup == pytest.approx(0.25) for c in judged)
+    assert spoiled.training.auc is None
+
+
+@pytest.mark.slow
+def test_a_threshold_is_round_and_has_its_unit():
+    discovery = learn(small_zoo(), lambda s: 1.4 if features_of(s)["bytes_saved"] >= 65536 else 0.8, 400)
+    assert "bytes_saved >= 64 KiB" in {format_guard([c]) for rule in rules_of(discovery) for c in rule.guard}
+
+
+@pytest.mark.parametrize(
+    ("feature", "value", "marks"),
+    [
+        ("bytes_saved", 5000, [4096, 8192]),
+        ("recompute", 1, [1]),
+        ("recompute", 37.5, [20, 50]),
+        ("saved_share", 0.33, [0.3, 0.35]),
+        ("ops", 3, [3]),
+        ("ops", 7, [4, 8]),
+        ("recompute_cost", 0, [0]),
+    ],
+)
+def test_round_neighbours(feature, value, marks):
+    assert round_neighbours(feature, value) == marks
+
+
+@pytest.mark.slow
+def test_rules_cover_ties_but_ties_alone_make_none():
+    mining = mining_of("lstm", "dlrm", "unet_block")
+    small_ones_tie = learn(mining, lambda s: 1.5 if features_of(s)["elements"] > 2048 else 1.0)
+    plain = [
+        rule for rule in rules_of(small_ones_tie) if rule.name.startswith(("pointwise_into_p", "merge_"))
+    ]
+    assert small_ones_tie.ties and plain and {c.feature for rule in plain for c in rule.guard} <= {"family"}
+    assert small_ones_tie.candidates
+    all_tie = learn(mining, lambda s: 1.0)
+    assert not all_tie.candidates and any("--budget" in note for note in all_tie.notes)
+
+
+def test_one_architecture_is_split_by_structure_and_all_wins_give_rules():
+    discovery = learn(mining_of("lstm"), lambda s: 1.5)
+    assert (discovery.training.split, discovery.training.auc) == ("structure", None)
+    assert discovery.training.held_out_labels and rules_of(discovery, "merge")
+    assert any("split by structure" in note for note in discovery.notes)
+
+
+def test_architectures_that_share_one_structure_still_give_a_rule(tmp_path):
+    for name in "abc":
+        (tmp_path / f"{name}.onnxtxt").write_text(
+            f'<ir_version: 8, opset_import: ["" : 17], metadata_props: ["fusemine.architecture" : "{name}"]>'
+            "g (float[64,64] x, float[64,64] z) => (float[64,64] y) { e = Exp(x) y = Mul(e, z) }"
+        )
+    discovery = learn(mine([tmp_path]), lambda s: 1.5)
+    assert (discovery.training.split, discovery.training.held_out_labels) == ("structure", 0)
+    [candidate] = discovery.candidates
+    assert candidate.support and "unseen shapes" in candidate.judged_on
+
+
+@pytest.mark.slow
+def test_a_bound_on_recomputing_is_shared_although_other_merges_lose():
+    def speedup_of(sample):
+        return 0.5 if sample.group.family == "reduce" else recomputing_loses(sample)
+
+    rules = rules_of(learn(small_zoo(), speedup_of, count=500), "merge")
+    streaming = [rule for rule in rules if rule.name.startswith(("pointwise_into_p", "merge_", "gather_"))]
+    assert len(streaming) > 1 and all("recompute" in format_guard(rule.guard) for rule in streaming)
+
+
+def test_too_few_labels_say_how_to_get_more():
+    with pytest.raises(FusemineError, match=r"too few labels.*Made-up CPU.*--budget"):
+        learn(mining_of("lstm"), recomputing_loses, count=5)
+    with pytest.raises(FusemineError, match="no cpu labels"):
+        discover(mining_of("lstm"), LabelStore(), None, budget_s=0)
+
+
+@pytest.mark.slow
+def test_a_pattern_is_learned_against_the_plan_and_never_from_op_by_op():
+    mining = small_zoo()
+    store = store_of(mining, lambda s: 9.0 if len(s.parts) > 2 else 1.5 if len(s.group.nodes) <= 2 else 0.8)
+    first = discover(mining, store, None, budget_s=0)
+    assert rules_of(first, "merge") and not rules_of(first, "pattern")
+    for group in {label.sample.group for label in store.labels(DEVICE)}:
+        plan = Sample(group, plan_graph(group, rules_of(first), "cpu").order)
+        if len(plan.parts) > 2:
+            store.add(label_of(plan, 1.25))
+    patterns = [c for c in discover(mining, store, None, budget_s=0).candidates if c.kind == "pattern"]
+    assert any(c.speedup == pytest.approx(1.25) for c in patterns)
+    assert all((c.speedup or 0) < 1.26 for c in patterns)
+
+
+@pytest.mark.slow
+def test_shipped_labels_stand_in_and_devices_are_never_mixed(tmp_path):
+    mining = mining_of("lstm", "dlrm", "unet_block", target="cuda")
+    big, small = (DeviceInfo("cuda", name, name) for name in ("Big GPU", "Small GPU"))
+    shipped = store_of(mining, count=60, device=big)
+    export_labels(store_of(mining, count=30, device=small, store=shipped), tmp_path / "cuda.parquet")
+    options = {"budget_s": 0, "shipped_labels": [tmp_path / "cuda.parquet"]}
+    discovery = discover(mining, store_of(mining, count=40), None, **options)
+    assert (discovery.shipped_labels, discovery.device, discovery.samples) == (True, big, 60)
+    assert "Big GPU" in discovery.notes[0] and "Small GPU" in discovery.notes[1]
+    assert {rule.target for rule in rules_of(discovery)} == {"cuda"}
+    own = discover(mining, store_of(mining, count=40, device=small), None, **options)
+    assert (own.shipped_labels, own.device) == (False, small)
+    few = stored_source(store_of(mining, count=5, device=small), "cuda", options["shipped_labels"])
+    assert (few.shipped, few.info) == (True, big) and "fewer than" in few.notes[0]
+
+
+@pytest.mark.slow
+def test_region_speedup_comes_from_labels_or_is_none():
+    assert learn(mining_of("unet_block"), recomputing_loses, count=20).speedup is None
+    store = store_of(small_zoo())
+    held_out = [model for model in small_zoo().models if model.architecture in found().training.held_out]
+    places = [
+        p for p in region_speedup.planned_regions(held_out, rules_of(found()), "cpu") for _ in p.region.places
+    ]
+    kernels = [sample for region in places for sample in region.kernels]
+    for sample in kernels:
+        store.add(label_of(sample, 3.0))
+    measured = discover(small_zoo(), store, None, budget_s=0).regions
+    assert measured.held_out and measured.regions == measured.measured_regions == len(places)
+    alone = [3 if s.group.nodes[0].kind in VENDORED else 1 for s in kernels if s.is_takeover]
+    fused = len(kernels) - len(alone)
+    assert measured.speedup == pytest.approx((3 * fused + sum(alone)) / (fused + sum(alone)))
+    assert measured.time_share is None
+
+
+@pytest.mark.slow
+def test_an_op_is_taken_over_only_where_ours_wins(tmp_path):
+
+    mining = replace(mine([ZOO / "lstm.onnx"], cache_dir=tmp_path), merges=(), patterns=())
+    store = store_of(mining, lambda s: 2.0 if s.group.nodes[0].op == "Tanh" else 0.9)
+    export_labels(store, tmp_path / "cpu.parquet")
+    source = starter.read_source(tmp_path / "cpu.parquet")
+    [rule] = starter.starter_rules(source.table(), source)
+    assert (rule.name, format_guard(rule.guard)) == ("take_over_tanh", "dtype == f32")
+    taken = [mined for mined in mining.takeovers if matches(rule, mined.sample)]
+    assert len({structure_of(mined.sample.group) for mined in taken}) == 1
+
+
+@pytest.mark.slow
+def test_starter_rules_are_written_from_a_file_of_labels(tmp_path):
+    store = store_of(small_zoo(), lambda s: 1.5 if s.group.family == "pointwise" else 0.9, count=200)
+    export_labels(store, tmp_path / "cpu.parquet")
+    assert starter.main([str(tmp_path / "cpu.parquet"), str(tmp_path / "cpu.rules")]) is None
+    rules = parse_rules((tmp_path / "cpu.rules").read_text())
+    assert [rule.name for rule in rules] == ["pointwise_into_pointwise"]
+    assert "missing.parquet" in starter.main(["missing.parquet", str(tmp_path / "other.rules")])

@@ -1,0 +1,77 @@
+import os
+import subprocess
+import sys
+from contextlib import contextmanager
+from dataclasses import replace
+
+import pytest
+
+from gpu_profiler.backends.registry import open_device
+from gpu_profiler.labels.label import NOISY, Timing
+from gpu_profiler.labels.store import LabelStore
+from gpu_profiler.measure.noise import unsteadiness
+from gpu_profiler.measure.remeasure import SecondLooks
+from gpu_profiler.profile import profile
+from tests.gpu_profiler.labelled import chain, label
+
+
+@contextmanager
+def one_core_shared_with_a_busy_process():
+    cores = os.sched_getaffinity(0)
+    os.sched_setaffinity(0, [min(cores)])
+    with subprocess.Popen([sys.executable, "-S", "-c", "while True: pass"]) as hog:
+        try:
+            yield
+        finally:
+            hog.kill()
+            os.sched_setaffinity(0, cores)
+
+
+@pytest.mark.slow
+def test_labels_beside_a_busy_process_are_measured_again_and_marked(tmp_path):
+    device, store = open_device("cpu", 1, 0, tmp_path), LabelStore()
+    with one_core_shared_with_a_busy_process():
+        counts = profile([chain(n << 20) for n in (2, 3, 4)], device, store)
+    assert counts.measured == 3
+    assert counts.remeasured >= len(store.noisy_keys(device.info)) > 0
+
+
+def test_a_later_run_measures_a_marked_label_again_and_keeps_the_calmer(tmp_path):
+    device, store = open_device("cpu", 1, 0, tmp_path), LabelStore()
+    samples = [chain(64), chain(65)]
+    profile(samples, device, store)
+    marked, calm = (
+        replace(store.label(device.info, sample.key), disturbance=disturbance)
+        for sample, disturbance in zip(samples, (1e9, 0.0), strict=True)
+    )
+    store.add(marked)
+    store.add(calm)
+    counts = profile(samples, device, store)
+    assert (counts.measured, counts.reused, counts.remeasured) == (0, 2, 1)
+    assert store.label(device.info, marked.sample.key).disturbance < marked.disturbance
+    assert store.label(device.info, calm.sample.key) == calm
+
+
+@pytest.mark.parametrize(("disturbance", "looks"), [(2 * NOISY, 8), (0.0, 100)])
+def test_second_looks_go_on_only_while_they_help(disturbance, looks):
+    second_looks, taken = SecondLooks(), 0
+    for elements in range(1, 101):
+        second_looks.note(label(elements, disturbance=1.0))
+    assert not second_looks.are_due
+    second_looks.use_spare_time()
+    for sample in second_looks.due():
+        second_looks.note(label(sample=sample, disturbance=disturbance))
+        taken += 1
+    assert taken == looks
+
+
+def test_calm_new_labels_earn_second_looks():
+    second_looks = SecondLooks()
+    for elements, disturbance in enumerate((1.0, 0.0, 0.0), start=1):
+        second_looks.note(label(elements, disturbance=disturbance))
+    assert list(second_looks.due()) == [chain(1)]
+
+
+def test_a_gpu_is_disturbed_if_most_rounds_of_both_sides_are_slow():
+    steady, slowed = (1.0, 1.01, 9.0), (1.0, 2.0, 3.0)
+    assert unsteadiness(Timing(steady, slowed)) < NOISY < unsteadiness(Timing(slowed, slowed))

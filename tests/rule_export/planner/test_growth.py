@@ -1,0 +1,27 @@
+"""Work is counted in calls, which a loaded machine does not change. benchmarks/engine.py has the times."""
+
+import cProfile
+
+import pytest
+
+from benchmarks.engine import RULES
+from benchmarks.made_models import LARGE, write_large
+from discovery.mining.enumerate_merges import walk
+from opgraph.fusion.legality import LIMITS
+from opgraph.onnx_io.importer import load
+from rule_export.language.parser import parse_rules
+from rule_export.planner.plan_graph import plan_graph
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("shape", LARGE)
+def test_work_follows_the_size_of_the_graph(shape, tmp_path):
+    def calls(nodes):
+        write_large(tmp_path / "m.onnx", shape, nodes)
+        graph, rules = load(tmp_path / "m.onnx").graph, parse_rules(RULES)
+        with cProfile.Profile() as profile:
+            walk(graph, LIMITS["cpu"])
+            plan_graph(graph, rules, "cpu")
+        return sum(entry.callcount for entry in profile.getstats())
+
+    assert calls(1200) < 3.6 * calls(400)
