@@ -36,7 +36,7 @@ starter-rules: $(FOR_USE)
 	$(BIN)/python -m discovery.starter data/labels/cpu.parquet data/rules/cpu.rules
 
 cuda-compile: $(FOR_TESTS)
-	$(BIN)/python benchmarks/compile_cuda.py
+	$(BIN)/python -m benchmarks.kernels cuda-compile
 
 # For a GPU host with no network: it installs nothing, and uses .venv only if that was finished.
 gpu-check:

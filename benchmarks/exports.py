@@ -1,17 +1,12 @@
-"""Measures, with our kernels, the share of the saved time that each export keeps on the zoo as exported.
+"""What the exports keep of the time that the engine saves."""
 
-python -m benchmarks.exports --keep FOLDER      # with the starter rules; a rerun measures what is missing
-python -m benchmarks.exports --models bert lstm
-
-A group's saving is its time op by op less its time as one kernel. An export's groups are those that
-`export` foresees, which the slow tests hold equal to the real compilers'.
-"""
-
-import argparse
-import tempfile
 from collections import Counter
 from pathlib import Path
+from typing import Annotated
 
+import typer
+
+from benchmarks.common import command_line, scratch_folder
 from featurize import features_of
 from fusemine.workspace import shipped
 from gpu_profiler.backends.registry import open_device
@@ -24,6 +19,8 @@ from ort_backend.fuse_model import buildable
 from rule_export.exporters.registry import COMPILERS, read_graphs
 from rule_export.lint.check import load_rules
 from rule_export.planner.plan_graph import plan_graph
+
+app = command_line(__doc__)
 
 ENGINE = "engine"
 
@@ -78,26 +75,33 @@ def report(plans, differing, saved_us):
         print(f"{name} keeps {totals[name] / totals[ENGINE]:.1%} of the saved time (target 90%)")
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--models", nargs="+", default=["*"], help="of the zoo")
-    parser.add_argument("--rules", type=Path, default=shipped.RULES / "cpu.rules")
-    parser.add_argument("--keep", type=Path, help="a folder or workspace for the timings and kernels")
-    parser.add_argument("--budget", type=float, default=140, help="seconds of compiling and timing")
-    options = parser.parse_args()
-    paths = sorted(path for name in options.models for path in shipped.ZOO.glob(f"{name}.onnx"))
-    plans = plans_of(load_rules(options.rules), paths)
+@app.command()
+def main(
+    models: Annotated[list[str], typer.Option(help="Of the zoo; may be repeated.")] = ("*",),
+    rules: Path = shipped.RULES / "cpu.rules",
+    keep: Annotated[
+        Path | None, typer.Option(help="A folder for the timings, so that a rerun measures what is missing.")
+    ] = None,
+    budget: Annotated[float, typer.Option(help="Seconds of compiling and timing.")] = 140,
+):
+    """Measures, with our kernels, the share of the saved time that each export keeps on the zoo as exported.
+
+    A group's saving is its time op by op less its time as one kernel. An export's groups are those that
+    `export` foresees, which the slow tests hold equal to the real compilers'.
+    """
+    paths = sorted(path for name in models for path in shipped.ZOO.glob(f"{name}.onnx"))
+    plans = plans_of(load_rules(rules), paths)
     samples, differing = in_order(plans)
-    with tempfile.TemporaryDirectory() as temporary:
-        folder = options.keep or Path(temporary)
+    with scratch_folder() as temporary:
+        folder = keep or temporary
         (folder / "cache").mkdir(parents=True, exist_ok=True)
         device = open_device("cpu", 1, 0, folder / "cache")
         with LabelStore(folder / "labels.sqlite") as store:
-            print(device.info, profile(samples, device, store, options.budget))
+            print(device.info, profile(samples, device, store, budget))
             labels = [label for sample in samples if (label := store.label(device.info, sample.key))]
     print(f"{len(labels)} of {len(samples)} distinct groups have a timing; the others count for no planner")
     report(plans, differing, {label.sample.key: label.unfused_us - label.fused_us for label in labels})
 
 
 if __name__ == "__main__":
-    main()
+    app()

@@ -1,34 +1,36 @@
-"""The zoo end to end: stock ONNX Runtime against the applied model, and against OpenVINO in float32.
+"""Whole models: stock ONNX Runtime against the applied model."""
 
-python benchmarks/held_out_rules.py data/labels/cpu.parquet RULES_FOLDER
-python benchmarks/networks.py RULES_FOLDER [MODEL ...] [--ops]
-
-Each model gets the rules that were learned without its architecture, and no starter rules.
-OpenVINO is timed if it is installed (`pip install openvino`).
-"""
-
-import argparse
 import importlib.util
 import sys
-import tempfile
 import time
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from statistics import geometric_mean
+from typing import Annotated
 
+import numpy as np
 import onnx
+import typer
 
 import fusemine
+from benchmarks.common import command_line, print_device, scratch_folder
 from fusemine.workspace import shipped
-from gpu_profiler.backends.registry import open_device
 from gpu_profiler.measure.timer_lock import timer_lock
 from opgraph.files.find_models import find_models
 from opgraph.files.read_model import read_model
 from ort_backend.bench.bench import Side, op_times_ms, outside_ms, seeded_feeds, with_weights
 from ort_backend.bench.paired_timing import Runner, Timing, time_sides
+from ort_backend.emit.replace_groups import without_fallbacks
+from ort_backend.sessions import Feeds, run
+
+app = command_line(__doc__)
 
 sys.modules["openvino_telemetry"] = None  # OpenVINO then takes its stub, which sends nothing.
+
+MINILM = "Xenova/all-MiniLM-L6-v2"
+MINILM_SIZES = ((1, 7), (1, 128), (8, 61))
+WORD_IDS = (1000, 30000)
 
 
 @dataclass(frozen=True)
@@ -54,9 +56,8 @@ def openvino_runner(side: Side) -> Runner:
     return partial(request.infer, dict(side.feeds), share_inputs=True, share_outputs=True)
 
 
-def measure(path: Path, rules: list[fusemine.Rule] | None, arguments: argparse.Namespace) -> Result:
-    with tempfile.TemporaryDirectory() as name:
-        folder = Path(name)
+def time_network(path, rules, thread_counts, seconds, loads, ops, openvino) -> Result:
+    with scratch_folder() as folder:
         source, _ = with_weights(path, folder, seed=0)
         applied = fusemine.apply(
             source, folder / "fast.onnx", rules=rules, fuse_all=rules is None, workspace=folder
@@ -66,12 +67,12 @@ def measure(path: Path, rules: list[fusemine.Rule] | None, arguments: argparse.N
         fused = replace(stock, model=applied.model, library=applied.library)
         timings = {}
         with timer_lock("cpu"):
-            for threads in arguments.threads:
+            for threads in thread_counts:
                 baseline = replace(stock, threads=threads)
                 sides = {"stock": baseline.runner, "fusemine": replace(fused, threads=threads).runner}
-                if not arguments.no_openvino and importlib.util.find_spec("openvino"):
+                if openvino and importlib.util.find_spec("openvino"):
                     sides["openvino"] = partial(openvino_runner, baseline)
-                timings[threads] = time_sides(sides, arguments.seconds, arguments.loads)
+                timings[threads] = time_sides(sides, seconds, loads)
             before, after = op_times_ms(stock), op_times_ms(fused)
     result = Result(path.stem, timings, outside_ms(before), outside_ms(after, before))
     print(
@@ -88,7 +89,7 @@ def measure(path: Path, rules: list[fusemine.Rule] | None, arguments: argparse.N
             f"  threads {threads}: stock {sides['fusemine'].baseline_ms.value:.2f} ms, {', '.join(speedups)}",
             flush=True,
         )
-    if arguments.ops:
+    if ops:
         print_ops(before, after, bodies)
     return result
 
@@ -122,34 +123,91 @@ def summarise(title: str, results: list[Result]) -> None:
             )
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
-    parser.add_argument("rules", help="a folder of <architecture>.rules, or `fuse-all`")
-    parser.add_argument("models", nargs="*", help="names in the zoo; by default all")
-    parser.add_argument("--threads", type=int, nargs="+", default=[1, 2])
-    parser.add_argument(
-        "--seconds", type=float, default=2.5, help="of rounds, for each model and thread count"
-    )
-    parser.add_argument("--loads", type=int, default=2, help="how often each side is loaded anew")
-    parser.add_argument("--ops", action="store_true", help="print each op type's time before and after")
-    parser.add_argument("--no-openvino", action="store_true")
-    arguments = parser.parse_args()
+@app.command()
+def zoo(
+    rules: Annotated[str, typer.Argument(help="A folder of <architecture>.rules, or `fuse-all`.")],
+    models: Annotated[list[str] | None, typer.Argument(help="Names in the zoo; by default all.")] = None,
+    threads: list[int] = (1, 2),
+    seconds: Annotated[float, typer.Option(help="Of rounds, for each model and thread count.")] = 2.5,
+    loads: Annotated[int, typer.Option(help="How often each side is loaded anew.")] = 2,
+    ops: Annotated[bool, typer.Option(help="Print each op type's time before and after.")] = False,
+    openvino: Annotated[bool, typer.Option(help="Time OpenVINO in float32 too, if it is installed.")] = True,
+):
+    """Times each zoo model with the rules that `learning held-out-rules` learned without its architecture."""
     started = time.monotonic()
-    with tempfile.TemporaryDirectory() as folder:
-        print(open_device("cpu", 1, 0, Path(folder)).info.name)
+    print_device()
     results: dict[str, list[Result]] = {}
-    for path in [shipped.ZOO / f"{name}.onnx" for name in arguments.models] or find_models([shipped.ZOO]):
+    for path in [shipped.ZOO / f"{name}.onnx" for name in models] or find_models([shipped.ZOO]):
         metadata = read_model(path).metadata_props
-        file = Path(arguments.rules, f"{metadata['fusemine.architecture']}.rules")
-        rules = None if arguments.rules == "fuse-all" else fusemine.load_rules(file)
+        file = Path(rules, f"{metadata['fusemine.architecture']}.rules")
+        own = None if rules == "fuse-all" else fusemine.load_rules(file)
         title = "The small graphs" if metadata["fusemine.kind"] == "small" else "The networks"
-        results.setdefault(title, []).append(measure(path, rules, arguments))
+        results.setdefault(title, []).append(time_network(path, own, threads, seconds, loads, ops, openvino))
     for title in sorted(results):
         summarise(title, results[title])
     print(f"{time.monotonic() - started:.0f} s")
 
 
+def fetch(name: str, folder: Path | None) -> Path:
+    if folder:
+        return folder / name
+    from huggingface_hub import hf_hub_download
+
+    return Path(hf_hub_download(MINILM, f"onnx/{name}"))
+
+
+def tokens(batch: int, length: int) -> Feeds:
+    """Later rows of the batch are padded more and more."""
+    ids = np.random.default_rng(0).integers(*WORD_IDS, (batch, length))
+    mask = (np.arange(length) < length - 5 * np.arange(batch)[:, None]).astype(np.int64)
+    return {"input_ids": ids * mask, "attention_mask": mask, "token_type_ids": np.zeros_like(ids)}
+
+
+def agreement(got: np.ndarray, wanted: np.ndarray) -> str:
+    cosines = (got * wanted).sum(-1) / np.linalg.norm(got, axis=-1) / np.linalg.norm(wanted, axis=-1)
+    return f"largest error {np.abs(got - wanted).max():.1e}, least cosine {cosines.min():.5f}"
+
+
+def time_minilm(path, folder, rules, fuse_all, seconds):
+    applied = fusemine.apply(path, folder / "fast.onnx", rules=rules, fuse_all=fuse_all, workspace=folder)
+    onnx.save(without_fallbacks(onnx.load(applied.model)), applied.model)
+    print(f"{path.name}: {applied.groups} groups, {applied.nodes_before} nodes became {applied.nodes_after}")
+    for size in MINILM_SIZES:
+        for threads in (1, 2):
+            stock = Side(path, None, tokens(*size), threads)
+            fused = Side(applied.model, applied.library, stock.feeds, threads)
+            [got], [wanted] = (run(side.session(), side.feeds).values() for side in (fused, stock))
+            with timer_lock("cpu"):
+                timing = time_sides({"stock": stock.runner, "fused": fused.runner}, seconds)["fused"]
+            speedup = timing.speedup
+            print(
+                f"  {size[0]}x{size[1]}, threads {threads}: stock {timing.baseline_ms.value:.2f} ms, "
+                f"{speedup.value:.3f}x ({speedup.low:.3f} to {speedup.high:.3f}), {agreement(got, wanted)}",
+                flush=True,
+            )
+        # How far the runtime's own optimisations move the answer: the yardstick for a quantised model.
+        [plain] = run(Side(path, None, stock.feeds, level="none").session(), stock.feeds).values()
+        print(f"    stock against itself unoptimised: {agreement(plain, wanted)}")
+
+
+@app.command()
+def minilm(
+    folder: Annotated[Path | None, typer.Argument()] = None,
+    rules: Annotated[Path | None, typer.Option(help="By default, the starter rules.")] = None,
+    fuse_all: bool = False,
+    seconds: Annotated[float, typer.Option(help="Of rounds, for each size and thread count.")] = 2,
+):
+    """Applies Xenova/all-MiniLM-L6-v2 once, and times it at three sizes.
+
+    FOLDER holds model.onnx and model_quantized.onnx. Without it they come from the Hugging Face hub
+    (`pip install huggingface_hub`).
+    """
+    print_device()
+    loaded = fusemine.load_rules(rules) if rules else None
+    for name in ("model.onnx", "model_quantized.onnx"):
+        with scratch_folder() as scratch:
+            time_minilm(fetch(name, folder), scratch, loaded, fuse_all, seconds)
+
+
 if __name__ == "__main__":
-    main()
+    app()

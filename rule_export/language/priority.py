@@ -11,7 +11,7 @@ Weights = tuple[int, int, int]
 """Alpha, beta and gamma, which together make 100."""
 
 WEIGHTS: Weights = (60, 20, 20)
-"""Of the grid in `benchmarks/priorities.py`, none gave less regret: the stages settle most overlaps."""
+"""Of five weightings that were timed, none gave less regret: the stages settle most overlaps."""
 _HALF_SPECIFIC_TERMS = 4
 _ATTENTION_OPS = 3
 

@@ -1,4 +1,4 @@
-"""A seeded share of `benchmarks/fuzz.py`."""
+"""A seeded share of `python -m benchmarks.faults fuzz`."""
 
 import pytest
 

@@ -10,9 +10,9 @@ from pathlib import Path
 import psutil
 import pytest
 
-from benchmarks.kills import MODELS, Run, label_keys, statuses
 from gpu_profiler.labels.store import LabelStore
 from tests.fusemine.cluster.dask_cluster import until
+from tests.fusemine.killing import MODELS, Run, label_keys, statuses
 
 pytestmark = pytest.mark.slow
 

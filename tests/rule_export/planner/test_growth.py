@@ -1,16 +1,15 @@
-"""Work is counted in calls, which a loaded machine does not change. benchmarks/engine.py has the times."""
+"""Work is counted in calls, which a loaded machine does not change. `benchmarks.scale` has the times."""
 
 import cProfile
 
 import pytest
 
-from benchmarks.engine import RULES
-from benchmarks.made_models import LARGE, write_large
 from discovery.mining.enumerate_merges import walk
 from opgraph.fusion.legality import LIMITS
 from opgraph.onnx_io.importer import load
 from rule_export.language.parser import parse_rules
 from rule_export.planner.plan_graph import plan_graph
+from tests.made_models import LARGE, RULES, write_large
 
 
 @pytest.mark.slow

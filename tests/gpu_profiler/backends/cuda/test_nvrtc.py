@@ -6,7 +6,6 @@ from pathlib import Path
 
 import pytest
 
-from benchmarks.compile_cuda import every, report, zoo_groups
 from fusemine.gpu_check import cases, family_cases
 from gpu_profiler.backends.cuda import listing as cuda_listing
 from gpu_profiler.backends.cuda import nvrtc
@@ -16,6 +15,7 @@ from gpu_profiler.backends.cuda.occupancy import occupancy, read_resources
 from kernelgen.cuda.kernel import cuda_kernel
 from kernelgen.lower.group import can_lower
 from opgraph.fusion.families import FAMILIES
+from tests.gpu_profiler.backends.cuda.zoo_kernels import every, report, zoo_groups
 from tests.random_graphs import random_group
 
 _TWO_KERNELS = """

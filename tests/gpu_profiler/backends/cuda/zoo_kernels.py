@@ -1,25 +1,13 @@
-"""Compiles the CUDA kernels of the zoo's groups, at every launch shape, and reports errors and spills.
+"""Compiles the CUDA kernels of the zoo's groups, at every launch shape."""
 
-It needs NVRTC and no GPU. With --cache, a run that was stopped goes on from there.
-"""
-
-import argparse
-import sys
-import tempfile
-import time
-from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from itertools import groupby
-from pathlib import Path
 
 from discovery.mining.mine import mine
 from fusemine.workspace.shipped import ZOO
 from gpu_profiler.backends.cuda.device import resources_of
-from gpu_profiler.backends.cuda.listing import LISTED_SMS
-from gpu_profiler.backends.cuda.nvrtc import CudaCompileError, compile_cuda, nvrtc_version
-from hostutil.cores import usable_cores
+from gpu_profiler.backends.cuda.nvrtc import CudaCompileError, compile_cuda
 from kernelgen.cuda.kernel import cuda_kernel
-from kernelgen.lower.group import can_lower
 
 SMALL_GROUP_OPS = 16
 
@@ -68,27 +56,3 @@ def report(groups, sm, cache_dir, jobs):
         f"{over_limits} over the limits; at most {max(r.registers for r in shapes)} registers"
     )
     return len(errors) + len(small) + over_limits
-
-
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--cache", type=Path, help="a folder to keep the cubins in")
-    parser.add_argument("--every", type=int, default=1, metavar="N", help="take every Nth of each family")
-    parser.add_argument("--jobs", type=int, default=usable_cores(), help="compilations at once")
-    options, started_at = parser.parse_args(), time.monotonic()
-    mined = every(options.every, zoo_groups())
-    groups = list(filter(can_lower, mined))
-    print(
-        "NVRTC {}.{};".format(*nvrtc_version()),
-        f"{len(groups)} of {len(mined)} groups have a kernel:",
-        ", ".join(f"{count} {family}" for family, count in Counter(x.family for x in groups).items()),
-        flush=True,
-    )
-    with tempfile.TemporaryDirectory() as scratch:
-        misses = sum(report(groups, sm, options.cache or Path(scratch), options.jobs) for sm in LISTED_SMS)
-    print(f"{time.monotonic() - started_at:.0f} s")
-    return int(misses > 0)
-
-
-if __name__ == "__main__":
-    sys.exit(main())

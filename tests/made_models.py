@@ -7,6 +7,14 @@ import onnx
 from onnx import TensorProto, helper, numpy_helper
 
 ACTIVATIONS = ("Relu", "Tanh", "Sigmoid", "Softplus", "Elu", "HardSwish", "LeakyRelu", "gelu", "silu")
+# Rules of each kind, for planning the large models.
+RULES = """
+rule merge for cpu { pattern any -> any  guard recompute <= 1 and bytes_saved >= 1 KiB  rewrite fuse }
+rule gate for cpu { pattern Mul(Mul(x, Sigmoid(x)), y)  guard dtype == f32  rewrite fuse }
+rule attention for cpu { pattern attention  guard sequence_length >= 64  rewrite fuse }
+rule batch for cpu { pattern matmul || matmul  guard constant_weights == 1  rewrite batch }
+rule beside for cpu { pattern any || any  guard sibling_bytes <= 64 KiB and siblings <= 16  rewrite fuse }
+"""
 
 
 class Maker:
