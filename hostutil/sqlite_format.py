@@ -7,12 +7,19 @@ import sqlite3
 from hostutil.errors import FusemineError
 
 
-def require_format(db: sqlite3.Connection, path: object, name: str, application_id: int, newest: int) -> None:
-    [(application, version)] = db.execute("SELECT * FROM pragma_application_id, pragma_user_version")
+def require_format(
+    db: sqlite3.Connection, path: object, name: str, application_id: int, version: int
+) -> None:
+    [(application, found)] = db.execute("SELECT * FROM pragma_application_id, pragma_user_version")
     if application != application_id:
         raise FusemineError(f"{path}: this database is not a {name}. Move it away.")
-    if version > newest:
+    if found > version:
         raise FusemineError(
-            f"{path}: the {name} has version {version}, and this fusemine reads up to "
-            f"{newest}. Upgrade fusemine."
+            f"{path}: the {name} has version {found}, and this fusemine reads up to "
+            f"{version}. Upgrade fusemine."
+        )
+    if found < version:
+        raise FusemineError(
+            f"{path}: the {name} has version {found}, from before the first release, and this fusemine "
+            f"reads version {version}. Move it away to start a new one."
         )

@@ -103,8 +103,6 @@ class PlanStore:
                 f"PRAGMA application_id = {_APPLICATION_ID}; PRAGMA user_version = {FORMAT_VERSION}; COMMIT"
             )
         require_format(self._db, self.path, "plan store", _APPLICATION_ID, FORMAT_VERSION)
-        if self._db.execute("PRAGMA user_version").fetchone() == (1,):  # The same table, without duels.
-            self._db.execute(f"PRAGMA user_version = {FORMAT_VERSION}")
 
     @contextmanager
     def _explained(self) -> Iterator[None]:

@@ -112,7 +112,7 @@ class Label(Timing):
     """Seconds since 1970."""
     fused_peak_bytes: int | None = None
     unfused_peak_bytes: int | None = None
-    """See `Trial.peak_bytes`. None in a label from before they were recorded."""
+    """See `Trial.peak_bytes`. None if they were not recorded."""
     disturbance: float | None = None
     """How much other work on the machine slowed its timing, as a fraction. None if that was not recorded."""
 

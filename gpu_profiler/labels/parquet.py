@@ -156,7 +156,12 @@ def _opened(path: Path) -> Iterator[Any]:
                     f"{path}: the labels have version {int(version)}, and this fusemine reads up to "
                     f"{FORMAT_VERSION}. Upgrade fusemine."
                 )
-            if int(version) == FORMAT_VERSION and (missing := _COLUMNS.keys() - parquet.schema_arrow.names):
+            if int(version) < FORMAT_VERSION:
+                raise FusemineError(
+                    f"{path}: the labels have version {int(version)}, from before the first release, and "
+                    f"this fusemine reads version {FORMAT_VERSION}. Measure them again."
+                )
+            if missing := _COLUMNS.keys() - parquet.schema_arrow.names:
                 raise FusemineError(f"{path}: it is damaged: it has no column {min(missing)}. {_REMEDY}")
             yield parquet
     except (pa.ArrowException, OSError, ValueError) as error:

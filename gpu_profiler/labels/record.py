@@ -32,7 +32,7 @@ LABEL_COLUMNS: dict[str, type] = {
 """`sample`, `versions` and `kernels` (the fused one first) are JSON. A list holds floats."""
 
 OPTIONAL_COLUMNS: dict[str, type] = {"fused_peak_bytes": int, "unfused_peak_bytes": int, "disturbance": float}
-"""Null, or absent, in labels from before they were recorded."""
+"""Null in a label for which they were not recorded."""
 
 MALFORMED = (ValueError, LookupError, TypeError, AttributeError, ArithmeticError, RecursionError)
 """What reading a damaged record can raise."""
@@ -85,7 +85,7 @@ def label_of(record: Record) -> Label:
         raise ValueError("a kernel's resources are not numbers")
     if record["target"] not in LIMITS or record["threads"] < 1 or not math.isfinite(record["measured_at"]):
         raise ValueError("its target, thread count or date is impossible")
-    optional = {column: record.get(column) for column in OPTIONAL_COLUMNS}
+    optional = {column: record[column] for column in OPTIONAL_COLUMNS}
     for column, value in optional.items():
         if value is not None and not (
             type(value) in (int, OPTIONAL_COLUMNS[column]) and 0 <= value < math.inf

@@ -30,8 +30,9 @@ _LISTS = [name for name, kind in LABEL_COLUMNS.items() if kind is list]
 _KEY = "fingerprint, threads, sample_key"
 _ON_DEVICE = "fingerprint = ? AND threads = ?"
 _TABLES = {
-    "labels": ", ".join(f"{name} {_SQL_TYPES[kind]} NOT NULL" for name, kind in LABEL_COLUMNS.items())
-    + f", PRIMARY KEY ({_KEY})",
+    "labels": "".join(f"{name} {_SQL_TYPES[kind]} NOT NULL, " for name, kind in LABEL_COLUMNS.items())
+    + "".join(f"{name} {_SQL_TYPES[kind]}, " for name, kind in OPTIONAL_COLUMNS.items())
+    + f"PRIMARY KEY ({_KEY})",
     "failures": f"{_KEY}, sample, kind, message, versions, generator, PRIMARY KEY ({_KEY})",
     "origins": "sample_key, model, architecture, count, own_shapes,"
     " PRIMARY KEY (sample_key, model, own_shapes)",
@@ -110,14 +111,12 @@ class LabelStore(LabelDatabase):
 
     def noisy_keys(self, device: DeviceInfo) -> set[str]:
         """The keys of the samples whose timing other work disturbed."""
-        if "disturbance" not in self._columns("labels"):
-            return set()
         query = f"SELECT sample_key FROM labels WHERE {_ON_DEVICE} AND disturbance > ?"
         return {row["sample_key"] for row in self._select(query, *_device_key(device), NOISY)}
 
     def latencies(self) -> list[Latency]:
         """Of every device. They stand beside its labels, and never replace one."""
-        rows = self._select("SELECT * FROM latencies ORDER BY subject") if self._columns("latencies") else []
+        rows = self._select("SELECT * FROM latencies ORDER BY subject")
         with self._explained(*MALFORMED):
             return [Latency.from_json(json.loads(row["record"])) for row in rows]
 
@@ -147,26 +146,13 @@ class LabelStore(LabelDatabase):
     def _set_up(self) -> None:
         if not self._select("SELECT name FROM sqlite_master"):
             with self._transaction():
+                for table, columns in _TABLES.items():
+                    self._db.execute(f"CREATE TABLE IF NOT EXISTS {table} ({columns})")
                 self._db.execute(f"PRAGMA application_id = {_APPLICATION_ID}")
-                self._upgrade()
+                self._db.execute(f"PRAGMA user_version = {FORMAT_VERSION}")
         require_format(self._db, self.path, "label store", _APPLICATION_ID, FORMAT_VERSION)
 
-    def _upgrade(self) -> None:
-        """An older store is read as it is, and gains what it lacks with its first new label."""
-        [(version,)] = self._db.execute("PRAGMA user_version")
-        if version < FORMAT_VERSION:
-            for table, columns in _TABLES.items():
-                self._db.execute(f"CREATE TABLE IF NOT EXISTS {table} ({columns})")
-            for name, kind in OPTIONAL_COLUMNS.items():
-                if name not in self._columns("labels"):
-                    self._db.execute(f"ALTER TABLE labels ADD COLUMN {name} {_SQL_TYPES[kind]}")
-            self._db.execute(f"PRAGMA user_version = {FORMAT_VERSION}")
-
-    def _columns(self, table: str) -> set[str]:
-        return {row["name"] for row in self._select("SELECT name FROM pragma_table_info(?)", table)}
-
     def _insert(self, label: Label, statement: str) -> int:
-        self._upgrade()
         record = record_of(label)
         added = self._db.execute(
             statement, {**record, **{n: compact_json(record[n]) for n in _LISTS}}
@@ -179,7 +165,6 @@ class LabelStore(LabelDatabase):
         stored = {latency.subject: latency for latency in self.latencies()}
         new = [each for each in latencies if each.supersedes(stored.get(each.subject))]
         for latency in new:
-            self._upgrade()
             row = latency.subject, compact_json(latency.to_json())
             self._db.execute("REPLACE INTO latencies VALUES (?, ?)", row)
         return len(new)

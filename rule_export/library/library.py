@@ -24,7 +24,6 @@ from rule_export.library.versions import (
     Version,
     read_history,
     read_version,
-    split_record,
     version_files,
 )
 from rule_export.lint.check import load_rules
@@ -105,7 +104,7 @@ class Library:
     def _text(self) -> str:
         if not self.path.exists():
             return format_rules([])
-        return split_record(read_text(self.path, "a rule file", MAX_RULE_FILE_BYTES))[1]
+        return read_text(self.path, "a rule file", MAX_RULE_FILE_BYTES)
 
     def _stored(self) -> list[Version]:
         return read_history(

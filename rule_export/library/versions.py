@@ -19,11 +19,8 @@ from rule_export.language.diagnostics import RuleError
 from rule_export.library.edit_text import revoked_starters
 from rule_export.lint.check import require_valid
 
-FORMAT = 3
-"""Format 1 has no `history` line, and records neither the kind of a change nor its rules.
-
-Format 2 has no `rejected`.
-"""
+FORMAT, _OLDEST_FORMAT = 3, 2
+"""Format 2 has no `rejected`."""
 APPROVE, REJECT, REVOKE, ROLLBACK, OUTSIDE = "approve", "reject", "revoke", "rollback", "outside"
 
 _WORDS, _IDS = ("when", "who", "why", "run", "kind"), ("added", "removed", "changed", "rejected")
@@ -98,10 +95,7 @@ class Version:
 
 def read_history(files: Iterable[Path]) -> list[Version]:
     """Oldest first."""
-    versions: list[Version] = []
-    for version in sorted(map(read_version, files), key=lambda v: (v.number, v.seconds, v.stored)):
-        versions.append(version if version.kind else version.following(versions))
-    return versions
+    return sorted(map(read_version, files), key=lambda v: (v.number, v.seconds, v.stored))
 
 
 def version_files(folder: Path) -> list[Path]:
@@ -109,12 +103,17 @@ def version_files(folder: Path) -> list[Path]:
 
 
 def read_version(path: Path) -> Version:
-    lines, text = split_record(read_text(path, "a version of the library", 2 * MAX_RULE_FILE_BYTES))
+    lines, text = _split_record(read_text(path, "a version of the library", 2 * MAX_RULE_FILE_BYTES))
     try:
         fields = {key: json.loads(value) for key, value in lines.items()}
         if (found := fields.get("history", 1)) > FORMAT:
             raise FusemineError(
                 f"{path}: has format {found}, and this fusemine reads up to {FORMAT}; upgrade fusemine"
+            )
+        if fields and found < _OLDEST_FORMAT:
+            raise FusemineError(
+                f"{path}: has format {found}, from before the first release; move the history's folder away, "
+                "and the library starts a new one with the rules that it has"
             )
         when, who, why, run, kind = (str(fields.get(key, "")) for key in _WORDS)
         ids = (tuple(map(str, fields.get(key, ()))) for key in _IDS)
@@ -126,8 +125,8 @@ def read_version(path: Path) -> Version:
         ) from error
 
 
-def split_record(text: str) -> tuple[dict[str, str], str]:
-    """The record at the top, if there is one, and the rest. In format 1 the library itself has one too."""
+def _split_record(text: str) -> tuple[dict[str, str], str]:
+    """The record at the top, if there is one, and the rest."""
     fields: dict[str, str] = {}
     at = 0
     while (line := _FIELD.match(text, at)) and line[1] not in fields:

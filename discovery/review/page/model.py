@@ -90,7 +90,7 @@ class Page:
 
 
 def read_page(store: Store, run_id: str) -> Page | None:
-    """None if the run has none, as those of an older fusemine do not."""
+    """None if the run has none."""
     from pydantic import TypeAdapter
 
     with store.client() as client:

@@ -167,7 +167,6 @@ def test_a_store_without_duels_keeps_its_timings_and_gets_them(runner, tmp_path)
         first = judged(models, store)
     with closing(sqlite3.connect(path, isolation_level=None)) as database:
         duels = database.execute("DELETE FROM timings WHERE typeof(attempt) = 'text'").rowcount
-        database.execute("PRAGMA user_version = 1")
     with PlanStore(path) as store:
         before = Referee(models, store, DEVICE).judge({"rules": fuse_first_two}, 0).plain_reach
         again = judged(models, store)

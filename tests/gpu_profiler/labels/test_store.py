@@ -189,33 +189,27 @@ def test_a_failed_export_leaves_no_file(tmp_path):
     assert [path.name for path in tmp_path.rglob("*")] == ["taken"]
 
 
-def test_labels_from_before_peak_memory_still_load_and_their_store_takes_new_ones(exported, tmp_path):
-    peaks = ["fused_peak_bytes", "unfused_peak_bytes"]
-    old = label(8, **dict.fromkeys(peaks))
-    table = pq.read_table(exported).drop_columns(peaks)
-    pq.write_table(table.replace_schema_metadata({"fusemine.labels.version": "1"}), exported)
-    assert old in read_labels(exported)[0]
-    with LabelStore(tmp_path / "old.db") as store:
-        store.add(label(8))
-    with closing(sqlite3.connect(store.path)) as db:
-        drops = (f"ALTER TABLE labels DROP COLUMN {name};" for name in peaks)
-        db.executescript(f"{''.join(drops)} PRAGMA user_version = 1")
-    with LabelStore(store.path) as store:
-        assert store.labels(DEVICE) == [old]
-        store.add(label(16))
-        assert {each.fused_peak_bytes for each in store.labels(DEVICE)} == {None, 8192}
+def test_labels_without_peak_memory_or_disturbance_are_stored_and_exported_whole(tmp_path):
+    bare = label(8, fused_peak_bytes=None, unfused_peak_bytes=None, disturbance=None)
+    with LabelStore(tmp_path / "labels.db") as store:
+        store.merge([bare, label(16, disturbance=2.0), label(32, disturbance=0.0)], {})
+        assert store.noisy_keys(DEVICE) == {chain(16).key}
+        export_labels(store, tmp_path / "labels.parquet")
+    for name in ("labels.db", "labels.parquet"):
+        assert bare in read_labels(tmp_path / name)[0]
 
 
-def test_a_store_of_version_2_opens_whole_and_takes_disturbances_and_latencies(tmp_path):
-    with LabelStore(tmp_path / "old.db") as store:
-        store.add(label(8))
-    with closing(sqlite3.connect(store.path)) as db:
-        db.executescript("ALTER TABLE labels DROP disturbance; DROP TABLE latencies; PRAGMA user_version = 2")
-    with LabelStore(store.path) as store:
-        assert (store.labels(DEVICE), store.latencies(), store.noisy_keys(DEVICE)) == ([label(8)], [], set())
-        assert store.merge([], {}, [LATENCY]) == 1
-        store.merge([label(16, disturbance=2.0), label(32, disturbance=0.0)], {})
-        assert (store.latencies(), store.noisy_keys(DEVICE)) == ([LATENCY], {chain(16).key})
+def test_labels_from_before_the_first_release_are_refused_and_left_alone(exported, tmp_path):
+    pq.write_table(
+        pq.read_table(exported).replace_schema_metadata({"fusemine.labels.version": "2"}), exported
+    )
+    with LabelStore(tmp_path / "old.db") as store, closing(sqlite3.connect(store.path)) as db:
+        db.execute("PRAGMA user_version = 2")
+    for path in (exported, store.path):
+        before = path.read_bytes()
+        with pytest.raises(FusemineError, match=rf"{path.name}: .* version 2, from before the first release"):
+            read_labels(path)
+        assert path.read_bytes() == before
 
 
 def test_latencies_travel_with_the_labels_and_replace_none(tmp_path):

@@ -94,7 +94,7 @@ def test_a_damaged_library_can_be_rolled_back_and_is_not_lost(library):
     assert library.versions()[1].text == "<<<<<<< HEAD\n"
 
 
-def test_the_first_format_still_opens(library):
+def test_a_history_from_before_the_first_release_is_refused_and_the_rules_stay(library):
     library.history.mkdir(parents=True)
     for number, rules in ((1, RULES), (2, RULES[1:])):
         record = (
@@ -102,12 +102,12 @@ def test_the_first_format_still_opens(library):
         )
         for path in (library.history / f"{number:06}.rules", library.path):
             path.write_text(record + format_rules(rules))
-    assert [(v.number, v.who, v.removed) for v in library.versions()] == [
-        (1, "ada", ()),
-        (2, "ada", (RULES[0].id,)),
-    ]
-    assert library.rollback("1", who="bob") == 3
-    assert library.rules() == RULES
+    with pytest.raises(FusemineError, match=r"\.rules: has format 1, from before the first release"):
+        library.change(add=RULES, **RECORD)
+    assert library.rules() == RULES[1:]
+    library.history.rename(library.history.with_name("away"))
+    assert library.change(add=RULES, **RECORD) == 2
+    assert ids(library.rules()) == ids(RULES)
 
 
 def test_two_branches_merge_in_git_and_each_version_can_be_restored(library):
