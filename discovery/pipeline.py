@@ -23,8 +23,7 @@ from discovery.learning.learn_rules import learn_rules, learn_steps
 from discovery.learning.sample_weights import USUAL
 from discovery.metrics.candidate_metrics import judge
 from discovery.metrics.diff_rules import with_changes
-from discovery.metrics.region_speedup import region_speedup
-from discovery.metrics.results import Candidate, Discovery, RegionSpeedup
+from discovery.metrics.results import Candidate, Discovery
 from discovery.mining.mine import Mining
 from discovery.sampling.label_budget import label, label_samples, to_measure
 from discovery.sampling.label_source import HOW_TO_GET_LABELS, Source, stored_source
@@ -36,7 +35,7 @@ from hostutil.progress import Progress, silent
 from rule_export.language.ast import Rule
 
 _CHOSEN_SHARE, _THRESHOLD_SHARE = 0.84, 0.05
-"""Of the budget. The rest goes to the patterns' baselines, the held-out regions and the comparison."""
+"""Of the budget. The rest goes to the patterns' baselines, and to the comparison on the held-out regions."""
 
 
 def discover(
@@ -80,12 +79,13 @@ def discover(
     hearing = hear(learned.rules, turned_down, table, latencies)
     learned = replace(learned, rules=hearing.allowed)
     trained_on = frozenset().union(*training["architectures"])
-    regions = region_speedup(mining, trained_on, learned.rules, source)
     comparison = compare(mining, trained_on, learned.rules, classifier, source, plans or PlanStore(), seed)
 
     progress("judging", 0, 1, "")
     judgement = judge(learned, split, mining)
     candidates, unsupported = with_changes(judgement.candidates, earlier, table, USUAL)
+    any_held_out = any(model.architecture not in trained_on for model in mining.models)
+    caveats = _caveats(split, candidates, comparison, any_held_out)
     verdicts = Counter(table["verdict"])
     return Discovery(
         target=mining.target,
@@ -103,8 +103,7 @@ def discover(
         coverage=judgement.coverage,
         precision=judgement.precision,
         loss_share=judgement.loss_share,
-        regions=regions,
-        notes=(*source.notes, *fed_notes, *hearing.notes, *_caveats(split, candidates, regions, comparison)),
+        notes=(*source.notes, *fed_notes, *hearing.notes, *caveats),
         unsupported=unsupported,
         comparison=comparison,
         reopened=hearing.reopened,
@@ -140,7 +139,7 @@ def _with_thresholds(
 
 
 def _caveats(
-    split: Split, candidates: Sequence[Candidate], regions: RegionSpeedup | None, comparison: Report | None
+    split: Split, candidates: Sequence[Candidate], comparison: Report | None, any_held_out: bool
 ) -> list[str]:
     trained, judged = (set(decisions(side)["verdict"]) for side in (split.training, split.held_out))
     losers = [candidate.rule.name for candidate in candidates if (candidate.speedup or 1) < 1]
@@ -155,12 +154,13 @@ def _caveats(
         "There is no AUC: it takes held-out labels that won and others that did not.": (
             "win" not in judged or len(judged) < 2
         ),
-        "There is no region speedup: most of the regions have no label under these rules. "
-        "A larger --budget measures them.": not regions,
-        "The rules were not compared with other policies: that takes timed plans. "
-        "A larger --budget, or `fusemine evaluate`, measures them.": not comparison,
+        "The rules were not compared with other policies, so there is no region speedup: both take timed "
+        "plans. A larger --budget, or `fusemine evaluate`, measures them.": not comparison,
+        "There is no region speedup: only regions with a matmul or conv were timed.": (
+            comparison and not comparison.plain
+        ),
         "No model was held out, so the region speedup is that of the models that were trained on.": (
-            regions and not regions.held_out
+            comparison and comparison.plain and not any_held_out
         ),
     }
     return [sentence for sentence, applies in caveats.items() if applies]

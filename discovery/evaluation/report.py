@@ -66,6 +66,11 @@ class Comparison:
     misses: tuple[Miss, ...]
     """Costliest first."""
 
+    @property
+    def speedup(self) -> float:
+        """The regions' time op by op, over their time under the rules."""
+        return self.overall.policies["never"].time_us / self.overall.policies["rules"].time_us
+
     def verdict(self, policy: str) -> str:
         """Of the rules against the policy: `better`, `tie` or `worse`."""
         difference = self.rules_less[policy]

@@ -54,20 +54,6 @@ class Candidate:
 
 
 @dataclass(frozen=True)
-class RegionSpeedup:
-    speedup: float
-    """Op-by-op time over time under the rules, weighted by how often each region occurs."""
-    models: tuple[str, ...]
-    held_out: bool
-    """False if every mined model was trained on, so that the regions had to come from those."""
-    regions: int
-    measured_regions: int
-    """Only these count in `speedup`."""
-    time_share: float | None
-    """The measured regions' share of those models' time, by ONNX Runtime's profiler."""
-
-
-@dataclass(frozen=True)
 class Discovery:
     target: str
     device: DeviceInfo
@@ -90,7 +76,6 @@ class Discovery:
     precision: float | None
     """The share of wins among the unseen labels that some rule matches."""
     loss_share: float | None
-    regions: RegionSpeedup | None
     notes: tuple[str, ...]
     """Sentences that the user should read beside the figures."""
     unsupported: tuple[Rule, ...] = ()
@@ -106,4 +91,5 @@ class Discovery:
 
     @property
     def speedup(self) -> float | None:
-        return self.regions.speedup if self.regions else None
+        """On the timed regions between matmuls and convs, and so not a whole model's."""
+        return self.comparison.plain.speedup if self.comparison and self.comparison.plain else None

@@ -131,7 +131,7 @@ def _log_overview(client: MlflowClient, experiment: str, discovery: Discovery) -
     from discovery.evaluation.log_mlflow import log_comparison  # Queueing one rule needs no Matplotlib.
     from discovery.review.page.training_plots import plots_of
 
-    training, regions = discovery.training, discovery.regions
+    training = discovery.training
     name = f"{discovery.target} discovery, {time.strftime('%Y-%m-%d %H:%M')}"
     run = client.create_run(experiment, run_name=name).info.run_id
     plots = plots_of(training)
@@ -160,7 +160,6 @@ def _log_overview(client: MlflowClient, experiment: str, discovery: Discovery) -
         "precision": discovery.precision,
         "loss_share": discovery.loss_share,
         "speedup": discovery.speedup,
-        "regions_time_share": regions.time_share if regions else None,
     }
     curves = {name: [value] for name, value in metrics.items()}
     files = [*plots, *(log_comparison(client, run, discovery.comparison) if discovery.comparison else ())]

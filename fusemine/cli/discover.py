@@ -136,12 +136,10 @@ def _print_figures(found: Discovery) -> None:
     from discovery.review.page.text import decimal, percent, times
     from discovery.review.run_description import change_lines
 
-    training, regions = found.training, found.regions
-    speedup = times(found.speedup)
-    if regions:
-        speedup += f" over op by op, on {console.count(regions.measured_regions, 'region')}"
-        if regions.time_share:
-            speedup += f" ({percent(regions.time_share)} of model time)"
+    training, speedup = found.training, times(found.speedup)
+    if found.comparison and found.comparison.plain:
+        reach = found.comparison.plain_reach
+        speedup += f" over op by op, on {reach.judged:,} of {console.count(reach.regions, 'region')}"
     held_out = f"{training.held_out_labels:,} labels, held out by {training.split}"
     lines = {
         "device": found.device,

@@ -4,6 +4,7 @@ import time
 
 import pytest
 
+from discovery.evaluation.timing_store import PlanStore
 from discovery.mining.mine import mine
 from discovery.pipeline import discover
 from discovery.sampling.label_budget import label
@@ -46,14 +47,15 @@ def test_a_rerun_goes_on_where_the_last_one_stopped(tmp_path):
 def test_a_model_goes_the_whole_way_and_its_labels_give_the_same_rules_again(tmp_path):
     (tmp_path / "gate.onnxtxt").write_text(GATE)
     mining = mine([tmp_path / "gate.onnxtxt"], cache_dir=tmp_path)
-    stages = set()
+    stages, plans = set(), PlanStore()
     store, device = LabelStore(), open_device("cpu", 1, 0, tmp_path)
-    found = discover(mining, store, device, budget_s=120, progress=lambda stage, *_: stages.add(stage))
-    assert {"labelling", "learning", "measuring regions"} <= stages
+    found = discover(
+        mining, store, device, budget_s=120, plans=plans, progress=lambda stage, *_: stages.add(stage)
+    )
+    assert {"labelling", "learning", "timing plans"} <= stages
     assert found.samples == found.counts.measured and not found.counts.failures
-    assert found.regions.measured_regions == 1 and not found.regions.held_out
-    assert found.regions.time_share == pytest.approx(1)
+    assert found.comparison.plain_reach.judged == 1 and found.speedup > 0
+    assert any(note.startswith("No model was held out") for note in found.notes)
 
-    again = discover(mining, store, None, budget_s=0)
+    again = discover(mining, store, None, budget_s=0, plans=plans)
     assert (again.candidates, again.speedup) == (found.candidates, found.speedup)
-    assert again.regions.time_share is None

@@ -161,6 +161,11 @@ def test_stored_timings_are_reused_until_the_tools_change(runner, tmp_path):
         assert judged(models, store, MadeUpDevice(timer="2")).measured == first.measured
 
 
+def test_the_speedup_is_the_time_op_by_op_over_the_time_under_the_rules(runner):
+    report = judged([chains("a", "Neg Relu Abs", "Neg Relu Abs", "Sin Cos")], PlanStore())
+    assert report.plain.speedup == pytest.approx((2 * 33 + 22) / (2 * 23 + 12))
+
+
 def test_a_store_without_duels_keeps_its_timings_and_gets_them(runner, tmp_path):
     models, path = [chains("a", "Neg Relu Abs")], tmp_path / "plans"
     with PlanStore(path) as store:

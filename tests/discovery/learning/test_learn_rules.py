@@ -9,7 +9,6 @@ from discovery import starter
 from discovery.dataset.split import split_table
 from discovery.dataset.table import label_table
 from discovery.learning.surrogate_tree import round_neighbours
-from discovery.metrics import region_speedup
 from discovery.mining.mine import mine, structure_of
 from discovery.pipeline import discover
 from discovery.sampling.label_source import stored_source
@@ -19,7 +18,6 @@ from gpu_profiler.labels.parquet import export_labels
 from gpu_profiler.labels.store import LabelStore
 from hostutil.errors import FusemineError
 from opgraph.fusion.sample import Sample
-from opgraph.ops.kinds import VENDORED
 from rule_export.language.parser import parse_rules
 from rule_export.language.printer import format_guard, format_rules
 from rule_export.lint.check import load_rules
@@ -195,23 +193,9 @@ def test_shipped_labels_stand_in_and_devices_are_never_mixed(tmp_path):
     assert (few.shipped, few.info) == (True, big) and "fewer than" in few.notes[0]
 
 
-@pytest.mark.slow
-def test_region_speedup_comes_from_labels_or_is_none():
-    assert learn(mining_of("unet_block"), recomputing_loses, count=20).speedup is None
-    store = store_of(small_zoo())
-    held_out = [model for model in small_zoo().models if model.architecture in found().training.held_out]
-    places = [
-        p for p in region_speedup.planned_regions(held_out, rules_of(found()), "cpu") for _ in p.region.places
-    ]
-    kernels = [sample for region in places for sample in region.kernels]
-    for sample in kernels:
-        store.add(label_of(sample, 3.0))
-    measured = discover(small_zoo(), store, None, budget_s=0).regions
-    assert measured.held_out and measured.regions == measured.measured_regions == len(places)
-    alone = [3 if s.group.nodes[0].kind in VENDORED else 1 for s in kernels if s.is_takeover]
-    fused = len(kernels) - len(alone)
-    assert measured.speedup == pytest.approx((3 * fused + sum(alone)) / (fused + sum(alone)))
-    assert measured.time_share is None
+def test_labels_alone_give_no_region_speedup():
+    assert found().speedup is None
+    assert any("there is no region speedup" in note for note in found().notes)
 
 
 @pytest.mark.slow

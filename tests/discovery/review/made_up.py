@@ -105,7 +105,6 @@ def discovery(rules=RULES, speedup=1.5):
         coverage=0.5,
         precision=0.9,
         loss_share=0.0,
-        regions=None,
         notes=(),
     )
 
