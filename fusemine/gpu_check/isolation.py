@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-import multiprocessing
 import signal
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from multiprocessing.connection import Connection
+from functools import partial
 from pathlib import Path
 
 from fusemine.gpu_check.findings import Finding, failure
 from gpu_profiler.backends.cuda.device import CudaDevice
+from hostutil.worker import Crash, Worker
 
 
 @dataclass(frozen=True)
@@ -36,32 +36,24 @@ class Step:
 
 
 def findings_of(step: Step, setting: Setting) -> Iterator[Finding]:
-    """In a process of its own, so that a crash or a hang costs one step. A forked one could not use CUDA."""
-    context = multiprocessing.get_context("spawn")
-    ours, theirs = context.Pipe(duplex=False)
-    child = context.Process(target=_run_step, args=(step, setting, theirs))
-    with theirs:
-        child.start()
-    try:
-        while ours.poll(max(0.0, setting.left_s)):
-            if (finding := ours.recv()) is None:
-                return
-            yield finding
-        yield failure("the rest", "the step ran out of time")
-    except EOFError:
-        child.join()
-        yield failure("the rest", f"the step's process ended with status {child.exitcode}")
-    finally:
-        child.kill()
-        child.join()
-        ours.close()
+    """In a worker of its own, so that a crash or a hang costs one step."""
+    with Worker(partial(partial, _run_step), shows_output=True) as worker:
+        worker.submit(step, setting)
+        try:
+            worker.wait_until_ready(setting.left_s)
+            while finding := worker.result(setting.left_s):
+                yield finding
+        except TimeoutError:
+            yield failure("the rest", "the step ran out of time")
+        except Crash as crash:
+            yield failure("the rest", str(crash))
 
 
-def _run_step(step: Step, setting: Setting, parent: Connection) -> None:
+def _run_step(step: Step, setting: Setting) -> Iterator[Finding | None]:
+    """None comes last. Ctrl-C is for the caller, which stops the worker."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     try:
-        for finding in step.run(setting):
-            parent.send(finding)
+        yield from step.run(setting)
     except Exception as error:
-        parent.send(failure("the rest", error))
-    parent.send(None)
+        yield failure("the rest", error)
+    yield None

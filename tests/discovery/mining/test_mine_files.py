@@ -8,16 +8,15 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
-from pathlib import Path
 
 import numpy as np
 import onnx
 import pytest
 
 from discovery.mining import cache as mining_cache
-from discovery.mining import processes
 from discovery.mining.mine import mine, survey
-from discovery.mining.mine_file import mine_parcel
+from discovery.mining.mine_file import mine_file, mine_parcel
+from hostutil.worker import Worker
 from tests.discovery.made_up import ZOO
 
 
@@ -134,25 +133,21 @@ def test_child_processes_give_what_this_one_does(models):
 
 @pytest.mark.slow
 def test_a_crash_or_a_hang_costs_that_model_alone(models, monkeypatch):
-    ask, killed = processes._Process.ask, []
+    call, killed = Worker.call, []
 
-    def sabotaged(process, request, limit_s):
-        name = Path(request["path"]).stem
-        if request["wanted"] == "extract":
-            if not process.has_started:
-                process._receive(600)
-                process.has_started = True
-            if name == "root":
-                os.kill(process._child.pid, signal.SIGSTOP)
-                limit_s = 1
-            elif name == "neg":
-                os.kill(process._child.pid, signal.SIGSEGV)
+    def sabotaged(worker, path, task, timeout_s):
+        if task.func is mine_file:
+            if path.stem == "root":
+                os.kill(worker._child.pid, signal.SIGSTOP)
+                timeout_s = 1
+            elif path.stem == "neg":
+                os.kill(worker._child.pid, signal.SIGSEGV)
             elif not killed:
-                killed.append(name)
-                os.kill(process._child.pid, signal.SIGKILL)
-        return ask(process, request, limit_s)
+                killed.append(path.stem)
+                os.kill(worker._child.pid, signal.SIGKILL)
+        return call(worker, path, task, timeout_s=timeout_s)
 
-    monkeypatch.setattr(processes._Process, "ask", sabotaged)
+    monkeypatch.setattr(Worker, "call", sabotaged)
     found = survey([models], jobs=1)
     assert [model.name for model in found.models] == killed == ["preprocessing"]
     crashed, hung = (bad.reason for bad in found.skipped)

@@ -95,7 +95,7 @@ def test_a_failing_step_loses_no_other(stand_in, tmp_path):
         ("a", "before raising"),
         ("a", "ValueError: broken"),
         ("b", "before dying"),
-        ("b", "the step's process ended with status 3"),
+        ("b", "the process that ran it died: exit status 3"),
         ("c", "the step ran out of time"),
         ("d", "last"),
     ]
