@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import hashlib
 import json
-import os
 import stat
 import time
 from collections.abc import Mapping
@@ -13,10 +12,11 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from discovery.mining.mine_file import Setting, miner_version
+from hostutil.file_cache import CacheError, FileCache, Kind
 from opgraph.files.external_data import data_files
 from opgraph.files.read_model import model_bytes, parsed_model
 
-_FOLDER = "mined-1"
+_CONTENT, _EXTRACT = Kind("mining", ".content"), Kind("mining", ".extract")
 _SETTLED_NS = 2 * 10**9
 """The coarsest clock that a file system keeps. A younger file could change again and keep its stamp."""
 
@@ -77,13 +77,13 @@ class MiningCache:
     """An entry that is damaged is taken for absent, and one that cannot be written is left out."""
 
     def __init__(self, cache_dir: Path) -> None:
-        self._folder = cache_dir / _FOLDER
+        self._files = FileCache(cache_dir)
         self.failure = ""
         """Why an entry could not be written, if one could not."""
 
     def content(self, path: Path, setting: Setting) -> Content | None:
         """As it was last read, if none of the model's files has changed since."""
-        if data := self._read(self._content_file(path, setting)):
+        if data := self._read(_CONTENT, _content_key(path, setting)):
             content = Content(**json.loads(data))
             return content if content.is_current else None
         return None
@@ -91,45 +91,32 @@ class MiningCache:
     def keep_content(self, path: Path, setting: Setting, content: Content) -> None:
         changed_ns = (max(stamp[2:]) for stamp in content.stamps.values() if stamp)
         if all(content.stamped_ns - at_ns > _SETTLED_NS for at_ns in changed_ns):
-            self._write(self._content_file(path, setting), json.dumps(asdict(content)).encode())
+            self._write(_CONTENT, _content_key(path, setting), json.dumps(asdict(content)).encode())
 
     def extract(self, content: Content, setting: Setting) -> bytes | None:
-        return self._read(self._extract_file(content, setting))
+        return self._read(_EXTRACT, _extract_key(content, setting))
 
     def keep_extract(self, content: Content, setting: Setting, extract: bytes) -> None:
         """Unless the model changed while it was mined."""
         if content.is_current:
-            self._write(self._extract_file(content, setting), extract)
+            self._write(_EXTRACT, _extract_key(content, setting), extract)
 
-    def _content_file(self, path: Path, setting: Setting) -> Path:
-        return self._file("content", setting, str(path.absolute()))
+    def _read(self, kind: Kind, key: object) -> bytes | None:
+        with suppress(OSError):
+            if entry := self._files.get(kind, key):
+                return entry.read_bytes()
+        return None
 
-    def _extract_file(self, content: Content, setting: Setting) -> Path:
-        return self._file("extract", setting, [content.digest, setting.target, dict(setting.dims)])
-
-    def _file(self, suffix: str, setting: Setting, key: object) -> Path:
-        name = hashlib.sha256(json.dumps(key, sort_keys=True).encode()).hexdigest()[:40]
-        return self._folder / miner_version(setting.optimised) / f"{name}.{suffix}"
-
-    def _read(self, file: Path) -> bytes | None:
+    def _write(self, kind: Kind, key: object, data: bytes) -> None:
         try:
-            checksum, _, data = file.read_bytes().partition(b"\n")
-        except OSError:
-            return None
-        return data if checksum == _checksum(file, data) else None
-
-    def _write(self, file: Path, data: bytes) -> None:
-        draft = file.with_suffix(f".{os.urandom(8).hex()}")
-        try:
-            file.parent.mkdir(parents=True, exist_ok=True)
-            draft.write_bytes(_checksum(file, data) + b"\n" + data)
-            draft.replace(file)
-        except OSError as error:
-            self.failure = f"{self._folder}: {error.strerror}"
-            with suppress(OSError):
-                draft.unlink()
+            self._files.put(kind, key, data)
+        except CacheError as error:
+            self.failure = str(error)
 
 
-def _checksum(file: Path, data: bytes) -> bytes:
-    """It lies in the entry, so that one rename publishes both, and it covers the entry's name."""
-    return hashlib.sha256(file.name.encode() + data).hexdigest().encode()
+def _content_key(path: Path, setting: Setting) -> object:
+    return [miner_version(setting.optimised), str(path.absolute())]
+
+
+def _extract_key(content: Content, setting: Setting) -> object:
+    return [miner_version(setting.optimised), content.digest, setting.target, dict(setting.dims)]

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from hostutil.atomic_files import write_atomically
+from hostutil.cache_pruning import in_use
 from hostutil.errors import FusemineError
 from hostutil.scratch import scratch_folder
 
@@ -102,7 +103,8 @@ class Workspace:
     def cache(self) -> Iterator[Path]:
         """A folder for built kernels and optimised graphs. Without a workspace, a temporary one.
 
-        Those show a model's structure and constants, so the folder is for its owner alone.
+        Those show a model's structure and constants, so the folder is for its owner alone. An entry lasts
+        until the block ends, and may then be pruned.
         """
         folder = self.root / "cache"
         with suppress(OSError):
@@ -110,7 +112,8 @@ class Workspace:
                 folder.mkdir(_OWNER_ONLY, exist_ok=True)
                 folder.chmod(_OWNER_ONLY)
         if self._marker.exists() and os.access(folder, os.W_OK):
-            yield folder
+            with in_use(folder):
+                yield folder
         else:
             with scratch_folder() as temporary:
                 yield temporary

@@ -10,8 +10,7 @@ import onnx
 import onnxruntime as ort
 from onnx import ModelProto
 
-from hostutil.file_cache import is_intact, publish
-from hostutil.scratch import scratch_folder
+from hostutil.file_cache import FileCache, Kind
 from opgraph.files.external_data import data_files
 from opgraph.files.read_model import read_model
 from opgraph.graph import Graph
@@ -22,6 +21,7 @@ from ort_backend.load.weights import zeros
 from ort_backend.sessions import nchwc_block
 
 _CACHE_VERSION = 1
+_STRUCTURE = Kind("graph", ".onnx")
 
 
 def optimised_graph(path: Path, dims: Mapping[str, int], cache_dir: Path) -> Graph:
@@ -34,22 +34,21 @@ def optimised_graph(path: Path, dims: Mapping[str, int], cache_dir: Path) -> Gra
 def optimised_structure(path: Path, cache_dir: Path) -> Path:
     """A file with the optimised model less its weights, cached by the content of the model's files."""
     original = read_proto(path)
-    cached = cache_dir / f"optimised-{_CACHE_VERSION}" / f"{_content_key(path, original)}.onnx"
-    if is_intact(cached):
-        return cached
-    room = room_to_load(path, original)
-    cached.parent.mkdir(parents=True, exist_ok=True)
-    with scratch_folder(cache_dir) as scratch:
+
+    def build(scratch: Path) -> Path:
+        room = room_to_load(path, original)
         source = loadable(path, original, scratch, zeros)
         structure = scratch / "structure.onnx"
         onnx.save(optimise(path, source, original, "all", scratch, room), structure)
-        publish(structure, cached)
-    return cached
+        return structure
+
+    key = [_CACHE_VERSION, ort.__version__, nchwc_block(), _content_hash(path, original)]
+    return FileCache(cache_dir).get_or_build(_STRUCTURE, key, build)
 
 
-def _content_key(path: Path, model: ModelProto) -> str:
-    key = hashlib.sha256(f"{ort.__version__} {nchwc_block()}".encode())
+def _content_hash(path: Path, model: ModelProto) -> str:
+    key = hashlib.sha256()
     for file in filter(Path.is_file, [path, *data_files(model, path.parent)]):
         with file.open("rb") as content:
             key.update(hashlib.file_digest(content, "sha256").digest())
-    return key.hexdigest()[:32]
+    return key.hexdigest()

@@ -56,7 +56,7 @@ def test_a_damaged_kernel_cache_costs_no_sample(tmp_path, damage, files):
 
 LIMITED = """
 import pathlib, resource, sys
-from gpu_profiler.measure.device import open_device
+from gpu_profiler.backends.registry import open_device
 from gpu_profiler.profile import profile
 from gpu_profiler.labels.store import LabelStore
 from gpu_profiler.measure.trial import trial_of

@@ -2,23 +2,22 @@
 
 from __future__ import annotations
 
-import contextlib
+import errno
 import os
 import platform
 import re
 import shlex
 import shutil
 import subprocess
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
 from hostutil.cores import usable_cores
 from hostutil.errors import FusemineError
-from hostutil.file_cache import is_intact, publish
+from hostutil.file_cache import FileCache, Kind
 from hostutil.run_commands import run_all
-from hostutil.scratch import scratch_folder
 from opgraph.fusion.group import digest
 
 # Contraction would round one product differently in two passes of a kernel, and softmax then gives NaN.
@@ -28,7 +27,7 @@ _IS_X86 = platform.machine() == "x86_64"
 _BASELINE = ("-march=x86-64", "-mno-sse3") if _IS_X86 else ()
 _LINK = ("-shared", "-lm", "-ldl", "-pthread")
 _LANES = {"AVX512VL": 16, "AVX2": 8}
-_CACHE_FORMAT = "c-v1"
+_LIBRARY = Kind("kernel", ".so")
 _NO_ROOM = re.compile("No space left on device|Disk quota exceeded|File too large|File size limit exceeded")
 _INSTALL = "Install one (Debian, Ubuntu: `apt install build-essential`; Fedora: `dnf install gcc`)"
 
@@ -60,46 +59,41 @@ class Compiler:
 
         The `baseline` sources are linked in too, compiled so that any CPU of this architecture runs them.
         """
-        library = self._cached([list(sources), list(baseline)], cache_dir)
-        if not is_intact(library):
-            with _scratch(library.parent) as scratch:
-                files = _written([*sources, *baseline], scratch)
-                compiles = [
-                    [*self.command, *(_BASELINE if at >= len(sources) else ()), "-c", file.name]
-                    for at, file in enumerate(files)
-                ]
-                link = [*self.command, *(f"{file.stem}.o" for file in files), "-o", "linked", *_LINK]
-                for commands in (compiles, [link]):
-                    if message := next(filter(None, _complaints(commands, scratch, None)), ""):
-                        raise CompileError(message)
-                publish(scratch / "linked", library)
-        return library
+
+        def compile_and_link(scratch: Path) -> Path:
+            files = _written([*sources, *baseline], scratch)
+            compiles = [
+                [*self.command, *(_BASELINE if at >= len(sources) else ()), "-c", file.name]
+                for at, file in enumerate(files)
+            ]
+            link = [*self.command, *(f"{file.stem}.o" for file in files), "-o", "linked", *_LINK]
+            for commands in (compiles, [link]):
+                if message := next(filter(None, _complaints(commands, scratch, None)), ""):
+                    raise CompileError(message)
+            return scratch / "linked"
+
+        key = [self.key, list(sources), list(baseline)]
+        return FileCache(cache_dir).get_or_build(_LIBRARY, key, compile_and_link)
 
     def build_each(
         self, sources: Sequence[str], cache_dir: Path, timeout_s: float | None = None
     ) -> list[Path | CompileError]:
         """A library for each source, built on all cores. Raises `TimeoutError`."""
-        results: list[Path | CompileError] = [self._cached(source, cache_dir) for source in sources]
-        missing = {
-            at: path for at, path in enumerate(results) if isinstance(path, Path) and not is_intact(path)
+        libraries = FileCache(cache_dir)
+        results: dict[str, Path | CompileError] = {
+            source: found for source in sources if (found := libraries.get(_LIBRARY, [self.key, source]))
         }
-        with _scratch(self.folder(cache_dir)) as scratch:
-            files = _written([sources[at] for at in missing], scratch)
+        missing = [source for source in sources if source not in results]
+        with libraries.scratch(_LIBRARY) as scratch:
+            files = _written(missing, scratch)
             commands = [[*self.command, f.name, "-o", f"{f.stem}.so", *_LINK] for f in files]
             messages = _complaints(commands, scratch, timeout_s)
-            for at, file, message in zip(missing, files, messages, strict=True):
+            for source, file, message in zip(missing, files, messages, strict=True):
                 if message:
-                    results[at] = CompileError(message)
+                    results[source] = CompileError(message)
                 else:
-                    publish(file.with_suffix(".so"), missing[at])
-        return results
-
-    def folder(self, cache_dir: Path) -> Path:
-        """Where this compiler's libraries lie."""
-        return cache_dir.absolute() / _CACHE_FORMAT / self.key
-
-    def _cached(self, content: object, cache_dir: Path) -> Path:
-        return self.folder(cache_dir) / f"{digest(content)}.so"
+                    results[source] = libraries.publish(_LIBRARY, [self.key, source], file.with_suffix(".so"))
+        return [results[source] for source in sources]
 
 
 def find_compiler(portable: bool = False) -> Compiler:
@@ -139,23 +133,6 @@ def _probed(command: tuple[str, ...]) -> Compiler:
     return Compiler(command, version[1] if "clang" in macros else f"GCC {version[1]}", macros)
 
 
-@contextlib.contextmanager
-def _scratch(folder: Path) -> Iterator[Path]:
-    """A folder beside the cache's files, so that each of them appears whole or not at all."""
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        with scratch_folder(folder.parent) as path:
-            yield path
-    except TimeoutError:
-        raise
-    except OSError as error:
-        raise _unwritable(folder, error.strerror) from error
-
-
-def _unwritable(folder: Path, cause: str | None) -> FusemineError:
-    return FusemineError(f"{folder}: cannot write the kernel cache: {cause}. Make room, and run it again.")
-
-
 def _written(sources: Sequence[str], scratch: Path) -> list[Path]:
     files = [scratch / f"unit{at}.c" for at in range(len(sources))]
     for file, source in zip(files, sources, strict=True):
@@ -169,6 +146,6 @@ def _complaints(commands: Sequence[Sequence[str]], scratch: Path, timeout_s: flo
     for done in run_all(commands, scratch, usable_cores(), timeout_s):
         said = done.stdout.decode(errors="replace")
         if done.returncode and (cause := _NO_ROOM.search(said)):
-            raise _unwritable(scratch.parents[1], cause[0])
+            raise OSError(errno.ENOSPC, cause[0])
         complaints.append(f"the C compiler failed:\n{said[:2000]}" if done.returncode else "")
     return complaints

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import ctypes
 import time
-import uuid
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
@@ -13,10 +12,11 @@ from typing import Any
 
 from gpu_profiler.backends.cpu.compiler import CompileError, Compiler
 from hostutil.cores import usable_cores
-from hostutil.file_cache import is_intact
+from hostutil.file_cache import FileCache, Kind, checked
 from kernelgen.cpu.kernel import CKernel, c_kernel, c_source
 from opgraph.fusion.group import Group, digest
 
+_LINK = Kind("kernel", ".kernel")
 _SMALLEST_UNIT = 3
 """Kernels in one source file. With fewer, parsing the prelude is most of the work."""
 
@@ -29,7 +29,7 @@ class CpuKernel:
 
 @dataclass(frozen=True)
 class KernelCache:
-    """A library holds a batch, and a link named by each kernel's hash points to it."""
+    """A library holds a batch, and a link keyed by each kernel's hash points to it."""
 
     compiler: Compiler
     cache_dir: Path
@@ -41,8 +41,8 @@ class KernelCache:
     def compile(self, kernels: Sequence[CpuKernel], timeout_s: float) -> dict[str, str]:
         """Gives the compiler's message by hash for each kernel that failed. Raises `TimeoutError`."""
         deadline = time.monotonic() + timeout_s
-        intact = cache(is_intact)
-        missing = {kernel.hash: kernel for kernel in kernels if not intact(self._link(kernel).resolve())}
+        intact = cache(checked)
+        missing = {kernel.hash: kernel for kernel in kernels if not intact(self._library_of(kernel))}
         units = _balanced(list(missing.values()), min(usable_cores(), -(-len(missing) // _SMALLEST_UNIT)))
         errors = {}
         while units:
@@ -51,8 +51,7 @@ class KernelCache:
             halves = []
             for unit, result in zip(units, results, strict=True):
                 if not isinstance(result, CompileError):
-                    for kernel in unit:
-                        self._add_link(kernel, result)
+                    FileCache(self.cache_dir).link(_LINK, [kernel.hash for kernel in unit], result)
                 elif len(unit) > 1:
                     halves += _balanced(unit, 2)
                 else:
@@ -62,17 +61,12 @@ class KernelCache:
 
     def function(self, kernel: CpuKernel) -> Any:
         """Loads a compiled kernel into this process."""
-        function = _library(self._link(kernel).resolve())[kernel.code.name]
+        function = _library(self._library_of(kernel))[kernel.code.name]
         function.argtypes = [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int64, ctypes.c_int64]
         return function
 
-    def _link(self, kernel: CpuKernel) -> Path:
-        return self.compiler.folder(self.cache_dir) / f"{kernel.hash}.kernel"
-
-    def _add_link(self, kernel: CpuKernel, library: Path) -> None:
-        partial = self._link(kernel).with_suffix(f".{uuid.uuid4().hex}")
-        partial.symlink_to(library.name)
-        partial.replace(self._link(kernel))
+    def _library_of(self, kernel: CpuKernel) -> Path:
+        return FileCache(self.cache_dir).path(_LINK, kernel.hash).resolve()
 
 
 @cache

@@ -9,11 +9,9 @@ from functools import cache
 from pathlib import Path
 
 from hostutil.errors import FusemineError
-from hostutil.file_cache import is_intact, publish
-from hostutil.scratch import scratch_folder
-from opgraph.fusion.group import digest
+from hostutil.file_cache import FileCache, Kind
 
-_CACHE_VERSION = 1
+_SOURCE, _LOG, _PTX, _CUBIN = (Kind("kernel", suffix) for suffix in (".cu", ".log", ".ptx", ".cubin"))
 # No contraction into FMAs: a fused kernel then rounds as its parts do.
 _OPTIONS = ("--std=c++17", "--fmad=false", "--ptxas-options=-v")
 _FIRST_CACHING_NVRTC = (12, 9)
@@ -35,27 +33,21 @@ class Cubin:
 
     @property
     def log(self) -> str:
-        return self.path.with_suffix(".log").read_text()
+        return self.path.with_suffix(_LOG.suffix).read_text()
 
     @property
     def ptx(self) -> str:
-        return self.path.with_suffix(".ptx").read_text()
+        return self.path.with_suffix(_PTX.suffix).read_text()
 
 
 def compile_cuda(source: str, sm: int, cache_dir: Path) -> Cubin:
     """Cached by content. Threads may call this at once, and then compile in parallel."""
-    key = digest([_CACHE_VERSION, nvrtc_version(), _OPTIONS, source])
-    path = cache_dir / f"sm_{sm}" / f"{key}.cubin"
-    if not all(is_intact(path.with_suffix(suffix)) for suffix in (".cubin", ".log")):
-        products = {".cu": source.encode(), **_run_nvrtc(source, sm)}
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with scratch_folder(cache_dir) as scratch:
-            # The cubin comes last, so that the rest is there whenever it is.
-            for suffix in (".cu", ".log", ".ptx", ".cubin"):
-                draft = scratch / suffix
-                draft.write_bytes(products[suffix])
-                publish(draft, path.with_suffix(suffix))
-    return Cubin(path)
+    files, key = FileCache(cache_dir), [nvrtc_version(), _OPTIONS, sm, source]
+    if not (files.get(_CUBIN, key) and files.get(_LOG, key)):
+        # The cubin comes last, so that the rest is there whenever it is.
+        for kind, content in {_SOURCE: source.encode(), **_run_nvrtc(source, sm)}.items():
+            files.put(kind, key, content)
+    return Cubin(files.path(_CUBIN, key))
 
 
 @cache
@@ -84,7 +76,7 @@ def _nvrtc() -> ctypes.CDLL:
     raise NvrtcMissing("NVRTC, CUDA's run-time compiler, was not found: pip install '.[nvrtc]' in a clone")
 
 
-def _run_nvrtc(source: str, sm: int) -> dict[str, bytes]:
+def _run_nvrtc(source: str, sm: int) -> dict[Kind, bytes]:
     nvrtc, program = _nvrtc(), ctypes.c_void_p()
     options = [f"--gpu-architecture=sm_{sm}", *_OPTIONS]
     if nvrtc_version() >= _FIRST_CACHING_NVRTC:
@@ -109,6 +101,6 @@ def _run_nvrtc(source: str, sm: int) -> dict[str, bytes]:
             raise CudaCompileError(
                 f"NVRTC {major}.{minor} could not compile for sm_{sm}: {log.decode(errors='replace').strip()}"
             )
-        return {".log": log, ".ptx": fetch("PTX").rstrip(b"\0"), ".cubin": fetch("CUBIN")}
+        return {_LOG: log, _PTX: fetch("PTX").rstrip(b"\0"), _CUBIN: fetch("CUBIN")}
     finally:
         nvrtc.nvrtcDestroyProgram(ctypes.byref(program))

@@ -1,7 +1,11 @@
+import os
+
 import pytest
 
 from fusemine.workspace.workspace import Workspace
+from hostutil.cache_pruning import LIMIT_BYTES
 from hostutil.errors import FusemineError
+from hostutil.file_cache import FileCache, Kind
 
 
 def test_the_folder_comes_from_the_argument_then_the_environment(tmp_path, monkeypatch):
@@ -23,6 +27,15 @@ def test_the_cache_lasts_only_in_a_workspace_that_exists(tmp_path):
     with workspace.cache() as lasting:
         assert lasting.parent == workspace.root
     assert lasting.is_dir()
+
+
+def test_a_cache_over_its_limit_is_pruned_when_the_command_ends(tmp_path):
+    workspace = Workspace.at(tmp_path)
+    workspace.create()
+    with workspace.cache() as cache:
+        entry = FileCache(cache).put(Kind("sparse", ".bin"), "key", b"")
+        os.truncate(entry, LIMIT_BYTES + 1)
+    assert not entry.exists()
 
 
 @pytest.mark.parametrize(

@@ -36,7 +36,7 @@ def test_a_bad_source_fails_alone_and_leaves_nothing(tmp_path):
 def test_a_build_stops_at_its_timeout(tmp_path):
     with pytest.raises(TimeoutError):
         find_compiler().build_each(["int one(void) { return 1; }"], tmp_path, timeout_s=0)
-    assert list(find_compiler().folder(tmp_path).iterdir()) == []
+    assert list(tmp_path.iterdir()) == []
 
 
 @pytest.mark.parametrize("environment", [{"PATH": "", "CC": ""}, {"CC": "no-such-cc"}, {"CC": "false"}])
