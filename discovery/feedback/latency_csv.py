@@ -70,7 +70,7 @@ def read_sheet(path: Path) -> Sheet:
     if not records:
         raise refusal(path, {header_line: "there are no rows under this header"})
     known = [{h: c for h, c in zip(headings, cells, strict=False) if h in _COLUMNS} for _, cells in records]
-    has_commas = any("," in c for named in known for h, c in named.items() if _COLUMNS[h] in _SIDES)
+    in_doubt = _marks_in_doubt([c for named in known for h, c in named.items() if _COLUMNS[h] in _SIDES])
     rows, problems = [], {}
     for (line, cells), named in zip(records, known, strict=True):
         try:
@@ -79,7 +79,7 @@ def read_sheet(path: Path) -> Sheet:
                     f"it has {len(cells)} cells, and the header {len(header)}; "
                     "quote a cell that holds the separator, and end no line with one"
                 )
-            rows.append(_row(line, named, has_commas))
+            rows.append(_row(line, named, in_doubt))
         except ValueError as error:
             problems[line] = str(error)
     if problems:
@@ -140,7 +140,14 @@ def _problem_with(headings: Sequence[str]) -> str:
     return ""
 
 
-def _row(line: int, cells: Mapping[str, str], has_commas: bool) -> Row:
+def _marks_in_doubt(times: Sequence[str]) -> bool:
+    """1,250 is a decimal only beside a time like 48,2, and 1.250 only where no time has a comma."""
+    with_comma = [cell for cell in times if "," in cell]
+    only_doubtful = all(map(_THOUSANDS_OR_DECIMALS.fullmatch, with_comma))
+    return bool(with_comma) and (only_doubtful or any("." in cell for cell in times))
+
+
+def _row(line: int, cells: Mapping[str, str], in_doubt: bool) -> Row:
     cells = {heading: cell if heading in _AS_TYPED else _plain(cell) for heading, cell in cells.items()}
     given = {_COLUMNS[heading]: cell for heading, cell in cells.items() if cell.casefold() not in _NOTHING}
     if not given.keys() & {"rule", "node"}:
@@ -151,7 +158,7 @@ def _row(line: int, cells: Mapping[str, str], has_commas: bool) -> Row:
         if column not in given:
             raise ValueError(f"its {column}{' time' * (column in _SIDES)} is missing")
     fused_us, unfused_us = (
-        _time_us(heading, cell, has_commas)
+        _time_us(heading, cell, in_doubt)
         for side in _SIDES
         for heading, cell in cells.items()
         if _COLUMNS[heading] == side
@@ -179,9 +186,8 @@ def _plain(cell: str) -> str:
     return " ".join(unicodedata.normalize("NFKC", cell).split())
 
 
-def _time_us(heading: str, cell: str, has_commas: bool) -> float:
-    """Where a time of the file `has_commas`, 1.250 may be over a thousand too."""
-    if has_commas and _THOUSANDS_OR_DECIMALS.fullmatch(cell.replace(".", ",")):
+def _time_us(heading: str, cell: str, in_doubt: bool) -> float:
+    if in_doubt and _THOUSANDS_OR_DECIMALS.fullmatch(cell.replace(".", ",")):
         raise ValueError(
             f"{heading} is {cell!r}, which may mark decimals or thousands; "
             "write every time with a decimal point, and nothing between thousands"

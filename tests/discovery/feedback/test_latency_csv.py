@@ -32,7 +32,7 @@ def read(tmp_path, text):
         CLEAN.replace("1250.5", "1250\uff0e\uff15"),
         CLEAN.replace(",", " , ").replace("\n", " \n\n ,,\n"),
         CLEAN.replace("\n", ",\n"),
-        CLEAN.replace(",", ";").replace(".", ","),
+        CLEAN.replace(",", ";").replace(".", ",").replace("12,3", "12,300"),
         '# Latencies; week 3\n\n# rule,"device: see the docs\n' + CLEAN + HEADER,
         CLEAN.replace(HEADER, 'RULE ID,"Device",Fused (µs),UnfusedUs,Noise %\n').replace("2.5", "±2.5 %"),
         "unfused_ns,fused_ms,device,rule,noise_pct\n9e5,1.2505,local,abc1,2.5\n20000,0.0123,local,abc2",
