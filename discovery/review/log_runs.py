@@ -7,10 +7,12 @@ import time
 from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING
 
+from discovery.evaluation.log_mlflow import log_comparison
 from discovery.metrics.results import Candidate, Discovery
 from discovery.review.attachments import page_and_files
 from discovery.review.mlflow_store import CANDIDATES, DISCOVERIES, Store
 from discovery.review.page.build import Rivals
+from discovery.review.page.training_plots import plots_of
 from discovery.review.queue import Entry, read_queue
 from discovery.review.run_description import address_of, candidate_note, discovery_note
 from discovery.review.run_tags import (
@@ -128,9 +130,6 @@ def _mark_outdated(client: MlflowClient, queued: Mapping[str, Sequence[Run]], di
 
 def _log_overview(client: MlflowClient, experiment: str, discovery: Discovery) -> str:
     """Gives the address of the run's page."""
-    from discovery.evaluation.log_mlflow import log_comparison  # Queueing one rule needs no Matplotlib.
-    from discovery.review.page.training_plots import plots_of
-
     training = discovery.training
     name = f"{discovery.target} discovery, {time.strftime('%Y-%m-%d %H:%M')}"
     run = client.create_run(experiment, run_name=name).info.run_id

@@ -8,10 +8,9 @@ from collections.abc import Iterable, Mapping
 from discovery.gates.result import GateResult
 from discovery.review.page.markdown import visible
 from discovery.review.page.model import Page
-from discovery.review.page.pattern_figure import pattern_lines
 from discovery.review.page.sentence import sentence
-from discovery.review.page.speedup_plot import plot_lines
 from discovery.review.page.text import facts, headline
+from discovery.review.page.text_drawings import pattern_lines, plot_lines
 from rule_export.language.ast import Rule
 from rule_export.language.printer import format_rule
 

@@ -3,17 +3,20 @@ import subprocess
 from dataclasses import replace
 from xml.etree import ElementTree
 
+import matplotlib
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from discovery.review.page.build import Rivals, labels_of, page_of
+from discovery.review.page.figures import svg_of
 from discovery.review.page.markdown import span
 from discovery.review.page.model import Case, Plot, Point, read_page
-from discovery.review.page.pattern_figure import pattern_lines, pattern_svg
+from discovery.review.page.pattern_figure import pattern_svg
 from discovery.review.page.sentence import sentence
-from discovery.review.page.speedup_plot import plot_lines, plot_svg
+from discovery.review.page.speedup_plot import plot_figure, plot_svg
 from discovery.review.page.terminal import page_lines
+from discovery.review.page.text_drawings import pattern_lines, plot_lines
 from discovery.review.queue import read_queue
 from featurize.features import FEATURES
 from fusemine.workspace import shipped
@@ -101,6 +104,23 @@ def test_every_starter_rule_has_a_sentence_and_drawings():
         assert sentence(rule) in " ".join(page_lines(rule, {}, None, ()))
 
 
+@pytest.mark.filterwarnings("error")
+def test_the_pictures_fit_the_page_keep_names_as_text_and_are_the_same_each_time():
+    [page] = pages([CHAIN])
+    example = Case((("Add",), ("Mul",)), ("f32[2]",), r"$\oops$ 模型 <b>")
+
+    def drawn():
+        return pattern_svg(CHAIN, example), plot_svg(CHAIN, page.plot)
+
+    texts = drawn()
+    with matplotlib.rc_context({"figure.facecolor": "black", "savefig.bbox": "tight"}):
+        assert drawn() == texts
+    pattern, plot = map(ElementTree.fromstring, texts)
+    sizes = [(picture.get("width"), picture.get("height")) for picture in (pattern, plot)]
+    assert sizes == [("172.5pt", "150pt"), ("330pt", "150pt")]  # 230 and 440 by 200 pixels.
+    assert f"as in {example.model}: f32[2]" in [text.text for text in pattern.iter(f"{SVG}text")]
+
+
 def test_a_shared_value_is_drawn_once():
     rule = rule_of("t = Exp(x); Div(t, Add(t, 1))")
     assert pattern_lines(rule, None) == [
@@ -115,13 +135,11 @@ def test_a_shared_value_is_drawn_once():
 
 def test_the_threshold_parts_the_matched_labels_from_the_others():
     [page] = pages([CHAIN])
-    picture = ElementTree.fromstring(plot_svg(CHAIN, page.plot))
-    [threshold] = (
-        float(line.get("x1")) for line in picture.iter(f"{SVG}line") if line.get("stroke-dasharray")
-    )
-    dots = [
-        (float(dot.get("cx")) > threshold, dot.get("fill") != "none") for dot in picture.iter(f"{SVG}circle")
-    ]
+    [axes] = plot_figure(CHAIN, page.plot).axes
+    [thresholds] = axes.findobj(lambda artist: artist.get_gid() == "thresholds")
+    [[(threshold, _), _]] = thresholds.get_segments()
+    circles = [line for line in axes.lines if line.get_marker() == "o"]
+    dots = [(x > threshold, line.get_fillstyle() != "none") for line in circles for x in line.get_xdata()]
     assert sorted(dots) == [(False, False), (True, True), (True, True)]
     sides = [line[8:].split("|") for line in plot_lines(CHAIN, page.plot)[1:-2]]
     left, right = (
@@ -141,6 +159,7 @@ def test_a_rare_huge_win_does_not_flatten_the_plot():
 _VALUES = st.just(0.0) | st.floats(1e-6, 1e13)
 
 
+@pytest.mark.slow
 @settings(max_examples=150, deadline=None, derandomize=True)
 @given(
     st.sampled_from([name for name, feature in FEATURES.items() if not feature.choices]),
@@ -153,10 +172,11 @@ def test_any_labels_are_plotted_inside_the_picture(feature, comparison, threshol
         replace(CHAIN, guard=(Condition(feature, comparison, threshold),)),
         Plot(feature, tuple(points)),
     )
-    picture = ElementTree.fromstring(plot_svg(rule, plot))
-    assert all(
-        0 < float(x.get("cx")) < 440 and 0 < float(x.get("cy")) < 200 for x in picture.iter(f"{SVG}circle")
-    )
+    [axes] = plot_figure(rule, plot).axes
+    assert ElementTree.fromstring(svg_of(axes.figure)).tag == f"{SVG}svg"
+    places = [place for line in axes.lines for place in line.get_xydata()]
+    assert (axes.get_xlim(), axes.get_ylim(), len(places)) == ((0, 1), (0, 1), len(points))
+    assert all(0 < x < 1 and 0 < y < 1 for x, y in places)
     assert max(map(len, plot_lines(rule, plot)[1:])) < 100
     assert sentence(rule).endswith(".")
 
