@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import logging
-import math
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -14,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 from discovery.mining.mine import Mining, mine
 from discovery.review.mlflow_store import Store
 from discovery.sampling.label_budget import DEFAULT_BUDGET_S
+from fusemine.api.budget import checked_budget_s
 from fusemine.api.pick_backend import pick_target, targets_for
 from fusemine.cluster.mining import spread
 from fusemine.cluster.timing import pick_device
@@ -25,7 +25,6 @@ from fusemine.workspace.workspace import Workspace
 from gpu_profiler.backends.registry import open_device
 from gpu_profiler.labels.store import LabelStore
 from gpu_profiler.measure.device import Device
-from hostutil.errors import FusemineError
 from hostutil.progress import Progress, silent
 from opgraph.files.find_models import find_models
 
@@ -182,9 +181,7 @@ def prepare(
     scheduler: str | None = None,
 ) -> Iterator[Prepared]:
     """What can fail quickly comes first: a missing model, compiler, GPU or cluster."""
-    budget_s = DEFAULT_BUDGET_S if budget_s is None else budget_s
-    if not 0 <= budget_s < math.inf:
-        raise FusemineError(f"budget {budget_s}: give a finite number of seconds, 0 or more")
+    budget_s = checked_budget_s(budget_s, DEFAULT_BUDGET_S)
     models = models or [shipped.ZOO]
     find_models(models)
     workspace.create()

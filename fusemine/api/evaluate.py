@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -21,6 +20,7 @@ from discovery.evaluation.timing_store import PlanStore
 from discovery.mining.mine import Mining, mine
 from discovery.sampling.label_source import MIN_LABELS, Source, stored_source
 from discovery.starter import Pool
+from fusemine.api.budget import checked_budget_s
 from fusemine.api.pick_backend import pick_target
 from fusemine.approval.rules_in_use import RulesInUse, rules_in_use
 from fusemine.workspace import shipped
@@ -67,9 +67,7 @@ def evaluate(
     tell: Callable[[str], None],
 ) -> Evaluated:
     """On the zoo each architecture is left out in turn, unless particular rules are asked for."""
-    budget_s = DEFAULT_BUDGET_S if budget_s is None else budget_s
-    if not 0 <= budget_s < math.inf:
-        raise FusemineError(f"budget {budget_s}: give a finite number of seconds, 0 or more")
+    budget_s = checked_budget_s(budget_s, DEFAULT_BUDGET_S)
     held_out = not models and not rules_file and starter
     find_models(models := models or [shipped.ZOO])
     given = None if held_out else rules_in_use(workspace, rules_file, starter, tell)
