@@ -15,7 +15,7 @@ from gpu_profiler.profile import profile
 from kernelgen.lower.group import lowers_to_strides
 from opgraph.fusion.group import cut
 from opgraph.fusion.sample import op_by_op
-from ort_backend.fuse_model import buildable
+from ort_backend.emit.emit_model import buildable
 from rule_export.exporters.registry import COMPILERS, read_graphs
 from rule_export.lint.check import load_rules
 from rule_export.planner.plan_graph import plan_graph

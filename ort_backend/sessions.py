@@ -30,6 +30,7 @@ _LEVELS = {
 }
 _LOOP_LIMIT_S = 300
 _ONLY_FATAL_MESSAGES = 4
+_CHECKING_THREADS = 2  # So that kernels are checked in parts, too.
 
 
 class RuntimeRefusal(FusemineError):
@@ -55,6 +56,18 @@ def open_session(model: Path | bytes, options: Any) -> Any:
         return ort.InferenceSession(model, options, providers=["CPUExecutionProvider"], enable_fallback=False)
     except Exception as error:  # its exceptions share no base class
         raise RuntimeRefusal(" ".join(str(error).split())) from error
+
+
+def checking_options(level: Level, library: Path | None = None) -> Any:
+    options = session_options(level, _CHECKING_THREADS, library)
+    # A packed copy of the weights does not pay for a few runs, and nor does spinning between them.
+    options.add_session_config_entry("session.disable_prepacking", "1")
+    options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+    return options
+
+
+def checking_session(model: Path | bytes, level: Level, library: Path | None = None) -> Any:
+    return open_session(model, checking_options(level, library))
 
 
 def run_limit_s(model: onnx.ModelProto) -> float | None:

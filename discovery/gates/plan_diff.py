@@ -155,7 +155,7 @@ class Plans:
 
 
 def _is_applied(group: Group) -> bool:
-    from ort_backend.fuse_model import buildable  # Loads ONNX Runtime.
+    from ort_backend.emit.emit_model import buildable  # Loads ONNX Runtime.
 
     return buildable(group) and lowers_to_strides(group)
 

@@ -1,9 +1,14 @@
-"""Applies rules to a model: the engine plans, and the backend builds, compares and writes."""
+"""Applies rules to a model: load, optimise, plan, emit, verify, save.
+
+The stages hand on one protobuf model, since ONNX Runtime reads that, and it is quick to copy and to send to
+the child that verifies. onnx-ir only gives the importer a view of each file that is read.
+"""
 
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -13,12 +18,13 @@ from fusemine.terminal.console import size_notes
 from fusemine.workspace.workspace import Workspace
 from gpu_profiler.backends.cpu.compiler import CompileError, find_compiler
 from hostutil.errors import FusemineError
-from opgraph.files.external_data import data_files
-from ort_backend.check.compare import Comparer, comparing
-from ort_backend.emit.write_files import Files, check_destination, staging
-from ort_backend.fuse_model import Nodes, copy_unfused, fuse
-from ort_backend.load.load_model import Prepared, prepared_model
-from ort_backend.load.optimize import read_proto
+from opgraph.graph import Graph
+from ort_backend.check.checker import checking
+from ort_backend.check.compare import Comparison
+from ort_backend.emit.emit_model import Emitted, Rewrites, emit_model
+from ort_backend.emit.write_files import Files, destination, save_model, save_unfused, staging
+from ort_backend.load.load_model import Source, load_model
+from ort_backend.load.optimize_model import Optimised, optimise_model
 from ort_backend.load.sample_inputs import Unchecked
 from ort_backend.sessions import Level, RuntimeRefusal
 from rule_export.language.ast import Rule
@@ -80,57 +86,71 @@ def apply_rules(
     inputs: Path | None = None,
 ) -> Applied:
     """No `rules` means fusing all that is legal."""
-    original = read_proto(path)
-    data = data_files(original, path.parent)
-    files = Files(output.absolute())
-    check_destination(files, [path, *data, *filter(None, [inputs])])
-    if data:
-        files.require_free(files.data)
-    compiler = find_compiler(portable)
     level: Level = "none" if raw else "portable" if portable else "all"
-    with workspace.cache() as cache_dir, staging(files, [path, *data]) as staged:
+    source = load_model(path, level, dims, inputs)
+    files = destination(output, source, inputs)
+    compiler = find_compiler(portable)
+    with (
+        workspace.cache() as cache_dir,
+        staging(files, [path, *source.data_files]) as staged,
+        checking(staged.data) as checker,
+        _naming_failures(path),
+    ):
         try:
-            with (
-                prepared_model(path, original, staged.data, level, dims, inputs) as prepared,
-                comparing(prepared) as comparer,
-            ):
-                prepared, groups = _planned(prepared, rules, comparer)
-                if set(groups.values()) - {"fold"}:
-                    files.require_free(files.library)
-                fused = fuse(prepared, groups, comparer, compiler, cache_dir, staged, external=bool(data))
+            optimised = optimise_model(source, staged.data, checker)
+            rewrites = _plan(optimised.graph, rules, files)
+            while True:
+                emitted = emit_model(optimised, rewrites, compiler, cache_dir)
+                comparison = checker.verify(optimised, emitted)
+                if not comparison.unfit:
+                    break
+                rewrites = emitted.rewrites.without(comparison.unfit, optimised.graph)
+            save_model(emitted, source, staged)
         except Unchecked as why:
-            copy_unfused(original, path.parent, staged, external=bool(data))
-            nodes, note = len(original.graph.node), f"The model was left as it is, because {why}"
-            return Applied(files.model, None, None, 0, nodes, nodes, (), None, (note,))
-        except (CompileError, RuntimeRefusal) as error:
-            stage = (
-                "building its kernels" if isinstance(error, CompileError) else "comparing the result with it"
-            )
-            raise FusemineError(f"{path}: nothing was written, because {stage} failed: {error}") from error
+            save_unfused(source, staged)
+            return _left_unfused(files, source, why)
+    return _applied(files, source, optimised, emitted, comparison)
+
+
+def _plan(graph: Graph, rules: RulesInUse | None, files: Files) -> Rewrites:
+    """Refuses, before anything is compiled, a plan whose library would replace another's file."""
+    groups = {group.nodes: group.rewrite for group in plan_for(graph, rules).groups}
+    if set(groups.values()) - {"fold"}:
+        files.require_free(files.library)
+    return Rewrites(groups)
+
+
+@contextmanager
+def _naming_failures(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except (CompileError, RuntimeRefusal) as error:
+        stage = "building its kernels" if isinstance(error, CompileError) else "comparing the result with it"
+        raise FusemineError(f"{path}: nothing was written, because {stage} failed: {error}") from error
+
+
+def _left_unfused(files: Files, source: Source, why: Unchecked) -> Applied:
+    nodes, note = len(source.model.graph.node), f"The model was left as it is, because {why}"
+    return Applied(files.model, None, None, 0, nodes, nodes, (), None, (note,))
+
+
+def _applied(
+    files: Files, source: Source, optimised: Optimised, emitted: Emitted, comparison: Comparison
+) -> Applied:
+    unfused = emitted.rewrites.unfused
     notes = [
-        *size_notes(dims, prepared.dims, prepared.defaulted),
-        *(f"Left unfused: {describe(prepared.graph, nodes)}: {why}" for nodes, why in fused.unfused.items()),
-        *fused.comparison.notes,
+        *size_notes(source.dims, optimised.dims, optimised.defaulted),
+        *(f"Left unfused: {describe(optimised.graph, nodes)}: {why}" for nodes, why in unfused.items()),
+        *comparison.notes,
     ]
     return Applied(
         model=files.model,
-        library=files.library if fused.domain else None,
-        domain=fused.domain,
-        groups=fused.groups,
-        nodes_before=len(prepared.model.graph.node),
-        nodes_after=fused.nodes,
-        compared_at=tuple(fused.comparison.sizes),
-        max_error=fused.comparison.max_error,
+        library=files.library if emitted.library else None,
+        domain=emitted.library.domain if emitted.library else None,
+        groups=len(emitted.fusions),
+        nodes_before=len(optimised.model.graph.node),
+        nodes_after=len(emitted.model.graph.node),
+        compared_at=tuple(comparison.sizes),
+        max_error=comparison.max_error,
         notes=tuple(notes),
     )
-
-
-def _planned(
-    prepared: Prepared, rules: RulesInUse | None, comparer: Comparer
-) -> tuple[Prepared, dict[Nodes, str]]:
-    """Each group's rewrite, for sizes at which the model runs. Those are known only once it has."""
-    plan = plan_for(prepared.graph, rules)
-    if prepared.free and (sizes := comparer.sizes()) != prepared.inputs.sizes:
-        prepared = prepared.at(sizes)
-        plan = plan_for(prepared.graph, rules)
-    return prepared, {group.nodes: group.rewrite for group in plan.groups}

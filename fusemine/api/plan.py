@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from fusemine.approval.rules_in_use import RulesInUse
 from kernelgen.lower.group import lowers_to_strides
 from opgraph.graph import Graph
-from ort_backend.fuse_model import buildable
+from ort_backend.emit.emit_model import buildable
 from rule_export.planner import plan_graph
 from rule_export.planner.plan import Plan
 

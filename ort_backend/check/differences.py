@@ -12,7 +12,7 @@ from onnx import ModelProto, NodeProto
 from gpu_profiler.measure.random_inputs import glance
 from opgraph.files.protos import nested_nodes
 from opgraph.ops.tensors import Array
-from ort_backend.load.protos import names_read
+from ort_backend.load.node_order import names_read
 
 _TOLERANCE = {"float16": (4e-3, 1e-4), "float32": (1e-4, 1e-6), "float64": (1e-4, 1e-6)}
 """Relative to an element plus its tensor's usual size, and absolute. Other types must be equal."""

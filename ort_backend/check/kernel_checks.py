@@ -5,33 +5,33 @@ Whole outputs alone cannot judge a kernel: a model may hide its error, or blow u
 
 from __future__ import annotations
 
-from collections.abc import Container, Iterator, Mapping, Sequence
+from collections.abc import Container, Iterator, Sequence
 from itertools import islice
 
 import numpy as np
 import onnx
-from onnx import ModelProto, NodeProto, TensorProto, helper
+from onnx import ModelProto, NodeProto, helper
 
 from gpu_profiler.measure.verify import Verifier
 from opgraph.ops.dims import size_of
 from ort_backend.check.differences import Outputs, apart
-from ort_backend.check.reference_runs import Original, checking_session
+from ort_backend.check.reference_runs import Original
 from ort_backend.emit.custom_op_library import Library
+from ort_backend.emit.emit_model import Emitted, Nodes
 from ort_backend.emit.replace_groups import Fusion, replacing_nodes
 from ort_backend.load.sample_inputs import Sizes
 from ort_backend.load.weights import read_tensor
-from ort_backend.sessions import RuntimeRefusal, run
+from ort_backend.sessions import RuntimeRefusal, checking_session, run
 
 _WATCHED_BYTES = 1 << 30
 """Each op's first node is checked on its values, and further nodes while this much holds them."""
 _MAX_EDGE_SIZES = 6
 
 
-def unfit_fusions(
-    original: Original, fusions: Sequence[Fusion], weights: Mapping[str, TensorProto], library: Library | None
-) -> dict[int, str]:
-    """By position, the fusions that must be undone, and why."""
-    model, folder = original.prepared.model, original.prepared.data.parent
+def unfit_groups(original: Original, emitted: Emitted) -> dict[Nodes, str]:
+    """The groups that must stay unfused, and why."""
+    model, folder = original.optimised.model, original.optimised.data.parent
+    fusions, weights, library = emitted.fusions, emitted.weights, emitted.library
     fed = {value.name for value in model.graph.input}
     stored = {t.name: t for t in (*model.graph.initializer, *weights.values()) if t.name not in fed}
     watched = _watched(fusions, stored.keys())
@@ -70,7 +70,7 @@ def unfit_fusions(
                 reason = _value_fault(fusion, results, values)
             if reason:
                 unfit |= {other: reason for other, f in enumerate(fusions) if f.cut.group == fusion.cut.group}
-    return unfit
+    return {fusions[at].nodes: reason for at, reason in unfit.items()}
 
 
 def _edge_sizes(first: Sizes) -> Iterator[Sizes]:

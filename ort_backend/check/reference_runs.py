@@ -16,20 +16,11 @@ from ort_backend.check.crash_recovery import Attempts
 from ort_backend.check.differences import Outputs
 from ort_backend.check.kv_cache import decoder_of
 from ort_backend.check.size_search import Failure, search_sizes
-from ort_backend.load.load_model import Prepared
+from ort_backend.load.node_order import drop_unneeded
+from ort_backend.load.optimize_model import Optimised
 from ort_backend.load.sample_inputs import Sizes, Unchecked
-from ort_backend.sessions import (
-    Endless,
-    Feeds,
-    Level,
-    RuntimeRefusal,
-    open_session,
-    run,
-    run_limit_s,
-    session_options,
-)
+from ort_backend.sessions import Endless, Feeds, Level, RuntimeRefusal, checking_session, run, run_limit_s
 
-_THREADS = 2  # So that kernels are checked in parts, too.
 _LEAST_PAST = 5
 
 
@@ -43,12 +34,12 @@ class Trial:
 class Original:
     """Raises `Unchecked` if it runs on no made-up inputs, and `RuntimeRefusal` if not on the user's."""
 
-    def __init__(self, prepared: Prepared, attempts: Attempts) -> None:
-        self.prepared, self.attempts = prepared, attempts
+    def __init__(self, optimised: Optimised, session: Any, attempts: Attempts) -> None:
+        """`session` holds the user's model."""
+        self.optimised, self.attempts = optimised, attempts
         self.notes: list[str] = []
-        self._decoder = decoder_of(prepared.model.graph, prepared.inputs)
-        self._limit_s = run_limit_s(prepared.model)
-        session = checking_session(prepared.source, prepared.level)
+        self._decoder = decoder_of(optimised.model.graph, optimised.inputs)
+        self._limit_s = run_limit_s(optimised.model)
         self.trials = [self._first(session)]
         if sizes := self.trials[0].sizes:
             self._add(session, self._second_sizes(sizes), "The model runs at no second size that was tried.")
@@ -59,8 +50,8 @@ class Original:
             self._add(session, decoder.sizes(sizes, max(step // 2 + 1, 2), 0), "")
 
     def session_of(self, model: ModelProto, level: Level, library: Path | None = None) -> Any:
-        """For a model whose weights lie where the prepared one's do."""
-        path = self.prepared.data.with_name(f"{self.prepared.data.name}.trial")
+        """For a model whose weights lie where the optimised one's do."""
+        path = self.optimised.data.with_name(f"{self.optimised.data.name}.trial")
         onnx.save(model, path, format="protobuf")
         return checking_session(path, level, library)
 
@@ -73,7 +64,7 @@ class Original:
                 continue
 
     def _run(self, session: Any, sizes: Sizes, seed: int = 0) -> Trial:
-        feeds = self.prepared.inputs.feeds(sizes, seed)
+        feeds = self.optimised.inputs.feeds(sizes, seed)
         with self.attempts.at(f"original at {sorted(sizes.items())}"):
             return Trial(sizes, feeds, run(session, feeds, self._limit_s))
 
@@ -86,7 +77,7 @@ class Original:
             self.notes.append(if_none)
 
     def _first(self, session: Any) -> Trial:
-        inputs = self.prepared.inputs
+        inputs = self.optimised.inputs
         try:
             return self._run(session, inputs.sizes)
         except RuntimeRefusal as error:
@@ -101,11 +92,12 @@ class Original:
             ) from error
 
     def _search(self) -> Sizes | None:
-        prepared = self.prepared
-        if not prepared.free:
+        optimised = self.optimised
+        if not optimised.free:
             return None
         numbered = ModelProto()
-        numbered.CopyFrom(prepared.model)
+        numbered.CopyFrom(optimised.model)
+        drop_unneeded(numbered.graph)  # Depth first, as ONNX Runtime runs them.
         for at, node in enumerate(numbered.graph.node):
             node.name = f"node {at}"
         session = self.session_of(numbered, "none")
@@ -121,7 +113,7 @@ class Original:
             return None
 
         try:
-            return search_sizes(prepared.model, prepared.inputs, prepared.free, self._decoder, failure_at)
+            return search_sizes(optimised.model, optimised.inputs, optimised.free, self._decoder, failure_at)
         except Endless:
             return None
 
@@ -137,11 +129,3 @@ class Original:
             for name, size in changed.items():
                 if (sizes := with_formulas({**first, name: size}, [name])) != first:
                     yield sizes
-
-
-def checking_session(model: Path | bytes, level: Level, library: Path | None = None) -> Any:
-    options = session_options(level, _THREADS, library)
-    # A packed copy of the weights does not pay for a few runs, and nor does spinning between them.
-    options.add_session_config_entry("session.disable_prepacking", "1")
-    options.add_session_config_entry("session.intra_op.allow_spinning", "0")
-    return open_session(model, options)

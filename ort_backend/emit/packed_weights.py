@@ -13,7 +13,7 @@ from kernelgen.ir.packing import Packing
 from opgraph.files.protos import all_nodes, all_tensors
 from opgraph.fusion.conv_fold import Fold
 from opgraph.ops.tensors import Array
-from ort_backend.load.protos import names_read
+from ort_backend.load.node_order import names_read
 from ort_backend.load.weights import appended, read_tensor
 
 
@@ -21,9 +21,10 @@ class NewWeights:
     """The originals stay as they are, so whatever else reads one stays right."""
 
     def __init__(self, model: ModelProto, data: Path) -> None:
-        """`data` holds the model's weights. The new ones go in a file beside it."""
+        """`data` holds the model's weights. The new ones go in a file beside it, in place of any earlier."""
         self.tensors: dict[str, TensorProto] = {}
         self._path = data.with_name(f"{data.name}.new")
+        self._path.unlink(missing_ok=True)
         self._originals = {tensor.name: tensor for tensor in model.graph.initializer}
         self._packed: dict[tuple[str, Packing], str] = {}
         self._taken = {name for node in all_nodes(model) for name in (*names_read(node), *node.output)}

@@ -9,14 +9,13 @@ from onnx import ModelProto, NodeProto, TensorProto, ValueInfoProto, helper
 
 from opgraph.files.protos import all_nodes, refill
 from opgraph.fusion.group import Cut
-from opgraph.graph import Graph
 from opgraph.ops.onnx_dtypes import DTYPE_CODES
 from opgraph.ops.tensors import TensorType
 from ort_backend.emit.custom_op_library import DOMAIN_PREFIX, FusedOp, Library
 from ort_backend.emit.fallbacks import FIRST_IR_WITH_FUNCTIONS, Originals
 from ort_backend.emit.nchwc_check import block_check
-from ort_backend.load.load_model import Prepared
-from ort_backend.load.protos import drop_unneeded
+from ort_backend.load.node_order import drop_unneeded
+from ort_backend.load.optimize_model import Optimised
 from ort_backend.sessions import NCHWC_DOMAIN, nchwc_block
 
 
@@ -53,21 +52,17 @@ def first_of_each_op(fusions: Sequence[Fusion]) -> dict[FusedOp, Cut]:
 
 
 def rewritten(
-    prepared: Prepared,
-    graph: Graph,
-    fusions: Sequence[Fusion],
-    weights: Iterable[TensorProto],
-    library: Library | None,
+    optimised: Optimised, fusions: Sequence[Fusion], weights: Iterable[TensorProto], library: Library | None
 ) -> ModelProto:
-    """`graph` is the model as imported, and `weights` are the new ones."""
-    source, domain = prepared.model, library.domain if library else ""
+    """A copy of the model with `fusions` made. `weights` are the new ones."""
+    source, graph, domain = optimised.model, optimised.graph, library.domain if library else ""
     model = ModelProto()
     model.CopyFrom(source)
     model.graph.initializer.extend(weights)
     first_of_op = first_of_each_op(fusions)
     if first_of_op:
         model.ir_version = max(model.ir_version, FIRST_IR_WITH_FUNCTIONS)
-    originals = Originals(source, graph, prepared.data.parent)
+    originals = Originals(source, graph, optimised.data.parent)
     for op in sorted(first_of_op, key=lambda op: op.name):
         model.functions.append(originals.function(op, first_of_op[op], domain))
     typed = {value.name for value in (*model.graph.value_info, *model.graph.output)}

@@ -1,8 +1,9 @@
-"""The files of an applied model, which appear together or not at all."""
+"""The last stage of `apply`: the files of an applied model, which appear together or not at all."""
 
 from __future__ import annotations
 
 import os
+import shutil
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
@@ -14,6 +15,9 @@ from hostutil.scratch import scratch_folder
 from opgraph.files.external_data import data_files
 from opgraph.files.read_model import parsed_model
 from ort_backend.emit.custom_op_library import DOMAIN_PREFIX, is_kernel_library
+from ort_backend.emit.emit_model import Emitted
+from ort_backend.load.load_model import Source
+from ort_backend.load.weights import gather_weights, save_with_weights
 
 _DATA_MARK = b"\nweights written by fusemine\n"
 """Ends a data file. A model names the bytes that it reads, and never these."""
@@ -55,8 +59,9 @@ class Files:
         return False
 
 
-def check_destination(files: Files, inputs: Sequence[Path]) -> None:
-    """Refuses what would be found out only after the work, and all that would touch `inputs`."""
+def destination(output: Path, source: Source, inputs_file: Path | None) -> Files:
+    """Refuses what would be found out only after the work, and all that would touch an input."""
+    files, inputs = Files(output.absolute()), [source.path, *source.data_files, *filter(None, [inputs_file])]
     if files.model.suffix.lower() != ".onnx":
         raise FusemineError(f"{files.model}: the output's name must end in .onnx")
     if not files.model.parent.is_dir():
@@ -64,11 +69,26 @@ def check_destination(files: Files, inputs: Sequence[Path]) -> None:
     for file in files:
         if file.exists() and not file.is_file():
             raise FusemineError(f"{file}: something other than a file is in the way; choose another output")
-        for source in inputs:
-            if file.exists() and source.exists() and file.samefile(source):
+        for read in inputs:
+            if file.exists() and read.exists() and file.samefile(read):
                 raise FusemineError(
-                    f"{file}: writing it would replace the input {source}; choose another output"
+                    f"{file}: writing it would replace the input {read}; choose another output"
                 )
+    if source.data_files:
+        files.require_free(files.data)
+    return files
+
+
+def save_model(emitted: Emitted, source: Source, staged: Files) -> None:
+    """The data file stays only if `source` has one, or over 2 GB."""
+    if emitted.library:
+        shutil.copy(emitted.library.path, staged.library)
+    save_with_weights(emitted.model, staged.model, staged.data, external=bool(source.data_files))
+
+
+def save_unfused(source: Source, staged: Files) -> None:
+    gather_weights(source.model, source.path.parent, staged.data)
+    save_with_weights(source.model, staged.model, staged.data, external=bool(source.data_files))
 
 
 @contextmanager

@@ -11,8 +11,8 @@ from onnx import GraphProto, ModelProto
 from hostutil.errors import ModelError
 from opgraph.files.protos import nested_nodes, refill, subgraphs
 from opgraph.files.read_model import read_model, summary
-from ort_backend.load.ort_optimizer import Room, is_utf8, runtime_graph
-from ort_backend.load.protos import names_read, needed_nodes
+from ort_backend.load.node_order import drop_unneeded, names_read
+from ort_backend.load.ort_optimizer import Load, Room, is_utf8, load_in_idle_child, runtime_graph
 from ort_backend.load.resource_limits import check_weights
 from ort_backend.load.weights import StandIn, absent_files, gather_weights
 from ort_backend.sessions import Level
@@ -21,13 +21,14 @@ _FIRST_IR_WITH_DEFAULTS = 4
 
 
 def read_proto(path: Path) -> ModelProto:
-    """A model file of either form, sorted and inlined, without its external data.
+    """A model file of either form, sorted and inlined, without its external data."""
+    return checked_proto(path, read_model(path))
 
-    Each of its tensors is whole, or absent and small enough to stand in for.
-    """
-    read = read_model(path)
+
+def checked_proto(path: Path, view: ir.Model) -> ModelProto:
+    """Each of its tensors is whole, or absent and small enough to stand in for."""
     try:
-        model = ir.to_proto(read)
+        model = ir.to_proto(view)
     except ir.serde.SerdeError as error:
         raise ModelError(f"{path}: its graph is malformed: {summary(error)}") from None
     check_weights(path, model)
@@ -59,10 +60,16 @@ def loadable(path: Path, model: ModelProto, scratch: Path, stand_in: StandIn) ->
 
 
 def optimise(
-    path: Path, source: Path, original: ModelProto, level: Level, scratch: Path, room: Room
+    path: Path,
+    source: Path,
+    original: ModelProto,
+    level: Level,
+    scratch: Path,
+    room: Room,
+    load: Load = load_in_idle_child,
 ) -> ModelProto:
     """The optimised model, with the interface of `original` and its weights in a file in `scratch`."""
-    model = runtime_graph(path, source, level, scratch, room)
+    model = runtime_graph(path, source, level, scratch, room, load)
     _restore_interface(model, original)
     _settle(model.graph, original.graph)
     return model
@@ -78,7 +85,7 @@ def _restore_interface(model: ModelProto, original: ModelProto) -> None:
 
 def _settle(graph: GraphProto, original: GraphProto) -> None:
     """Fix the order of the nodes and the names that ONNX Runtime made up: both vary from run to run."""
-    refill(graph.node, needed_nodes(graph.node, (value.name for value in graph.output)))
+    drop_unneeded(graph)
     known = {value.name for value in (*original.input, *original.initializer)}
     known |= {name for node in nested_nodes(original.node) for name in (node.name, *node.output)}
     known |= {name for node in graph.node if subgraphs(node) for name in names_read(node)}
@@ -100,5 +107,3 @@ def _settle(graph: GraphProto, original: GraphProto) -> None:
         for value in field:
             value.name = names.get(value.name, value.name)
         refill(field, sorted(field, key=lambda value: value.name))
-    used = {*names.values(), *known}
-    refill(graph.value_info, (value for value in graph.value_info if value.name in used))

@@ -47,32 +47,47 @@ class Room:
     cpu_s: float
 
 
-def runtime_graph(path: Path, source: Path, level: Level, scratch: Path, room: Room) -> onnx.ModelProto:
+Load = Callable[[Path, Path | None, Level, Room], None]
+"""Opens a `limited_session` in a child. Raises `RuntimeRefusal`, `Crash` or `MemoryError`."""
+
+
+def load_in_idle_child(source: Path, saved: Path | None, level: Level, room: Room) -> None:
+    """For one model after another, none of which is then run."""
+    child = _live_child()
+    try:
+        child.call(_load, source, saved, level, room)
+    except RuntimeRefusal:
+        _idle[os.getpid()].append(child)
+        raise
+    except BaseException:
+        child.close()
+        raise
+    _idle[os.getpid()].append(child)
+
+
+def runtime_graph(
+    path: Path, source: Path, level: Level, scratch: Path, room: Room, load: Load = load_in_idle_child
+) -> onnx.ModelProto:
     """What ONNX Runtime saves for `source`, which is the user's model `path` or is made from it."""
     saved = scratch / f"optimised-{level}.onnx"
-    try_loading(path, source, level, room, saved.absolute())
+    try_loading(path, source, level, room, load, saved.absolute())
     return onnx.load(saved, load_external_data=False)
 
 
-def try_loading(path: Path, source: Path, level: Level, room: Room, saved: Path | None = None) -> None:
+def try_loading(
+    path: Path, source: Path, level: Level, room: Room, load: Load, saved: Path | None = None
+) -> None:
     """Raises `FusemineError` unless ONNX Runtime loads `source`."""
-    child = _live_child()
     try:
-        refusal = child.call(_save, source.absolute(), saved, level, room)
-    except BaseException as error:
-        child.close()
-        if not isinstance(error, Crash | MemoryError):
-            raise
-        refusal = str(error) or "bad_alloc"
+        load(source.absolute(), saved, level, room)
+    except (RuntimeRefusal, Crash, MemoryError) as error:
+        refusal = str(error) or ("bad_alloc" if isinstance(error, MemoryError) else "it gives no reason")
         if str(signal.strsignal(signal.SIGPROF)) in refusal:
             refusal = f"it had not finished after {room.cpu_s:.0f} s; the model may be damaged"
-    else:
-        _idle[os.getpid()].append(child)
-    if refusal:
         advice = next((f"\nNote: {step}." for sign, step in _ADVICE.items() if sign in refusal), "")
         raise FusemineError(
             f"{path}: ONNX Runtime {ort.__version__} cannot load it: {refusal[:_MESSAGE_LENGTH]}{advice}"
-        )
+        ) from None
 
 
 def is_utf8(path: Path) -> bool:
@@ -95,17 +110,21 @@ def _live_child() -> _Child:
     return _Child()
 
 
-def _save(source: Path, saved: Path | None, level: Level, room: Room) -> str:
-    """Gives ONNX Runtime's refusal, if there is one."""
-    if odd := [file.parent for file in (source, saved) if file and not is_utf8(file)]:
-        return f"it takes only paths in UTF-8, and {odd[0]} is not one"
+def _load(source: Path, saved: Path | None, level: Level, room: Room) -> None:
     options = session_options(level)
+    options.add_session_config_entry("session.disable_prepacking", "1")
+    limited_session(source, saved, options, room)
+
+
+def limited_session(source: Path, saved: Path | None, options: Any, room: Room) -> Any:
+    """Only for a child, which ends if loading takes too long. The optimised model goes to `saved`."""
+    if odd := [file.parent for file in (source, saved) if file and not is_utf8(file)]:
+        raise RuntimeRefusal(f"it takes only paths in UTF-8, and {odd[0]} is not one")
     if saved:
         options.optimized_model_filepath = os.fspath(saved)
     for key, value in {
         "optimized_model_external_initializers_file_name": f"{(saved or source).name}.data",
         "optimized_model_external_initializers_min_size_in_bytes": SMALL_TENSOR_BYTES,
-        "disable_prepacking": 1,
     }.items():
         options.add_session_config_entry(f"session.{key}", str(value))
     limits = resource.getrlimit(resource.RLIMIT_AS)
@@ -115,10 +134,7 @@ def _save(source: Path, saved: Path | None, level: Level, room: Room) -> str:
             resource.setrlimit(resource.RLIMIT_AS, (bound, limits[1]))
     signal.setitimer(signal.ITIMER_PROF, room.cpu_s)  # Its signal ends the process.
     try:
-        open_session(source, options)
-    except RuntimeRefusal as error:
-        return str(error) or "it gives no reason"
+        return open_session(source, options)
     finally:
         signal.setitimer(signal.ITIMER_PROF, 0)
         resource.setrlimit(resource.RLIMIT_AS, limits)
-    return ""

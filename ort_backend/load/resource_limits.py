@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
+import onnx_ir as ir
 from onnx import ModelProto, TensorProto
 
 from hostutil.errors import FusemineError, ModelError
@@ -79,10 +80,10 @@ def room_to_load(path: Path, model: ModelProto) -> Room:
     return _room(path, model, constants)
 
 
-def room_to_run(path: Path, model: ModelProto, dims: Mapping[str, int]) -> Room:
+def room_to_run(path: Path, model: ModelProto, view: ir.Model, dims: Mapping[str, int]) -> Room:
     """As `room_to_load`, and refuses a model with any tensor that is too large at `dims`."""
     with naming(path):
-        made = made_tensors(model_of(model, path.parent), dims)
+        made = made_tensors(view, dims)
     room = _room(path, model, made)
     edge = {value.name for value in (*model.graph.input, *model.graph.output)}
     if (total := sum(each.size_bytes for each in made if each.name in edge)) > memory_bytes() // 2:

@@ -123,23 +123,42 @@ class Inputs:
         }
 
 
-def inputs_of(model: GraphProto, graph: Graph, given_file: Path | None = None) -> Inputs:
+def read_inputs(path: Path, model: GraphProto) -> Feeds:
+    """The arrays of an .npz file, which must fit the model's inputs."""
+    arrays = _read_arrays(path, model)
+    defaults = {tensor.name for tensor in model.initializer}
+    return {
+        value.name: _checked(path, value, arrays.get(value.name))
+        for value in model.input
+        if _is_tensor(value) and (value.name in arrays or value.name not in defaults)
+    }
+
+
+def given_sizes(model: GraphProto, given: Feeds) -> Sizes:
+    """Where the arrays differ on a symbol's size, the first counts."""
+    sizes: dict[str, int] = {}
+    for value in (value for value in model.input if value.name in given):
+        for dim, extent in zip(_declared_shape(value), given[value.name].shape, strict=False):
+            if isinstance(dim, str):
+                sizes.setdefault(dim, extent)
+    return sizes
+
+
+def inputs_of(model: GraphProto, graph: Graph, given: Feeds | None = None) -> Inputs:
     """`graph` is `model` as imported, and knows the sizes to decide for."""
-    given = _read_arrays(given_file, model) if given_file else {}
     defaults = {tensor.name for tensor in model.initializer}
     inputs: list[Input] = []
     sizes: dict[str, int] = {}
     for value in model.input:
-        array = given.get(value.name)
+        array = given.get(value.name) if given else None
         if array is None and value.name in defaults:
             continue
-        if value.type.tensor_type.elem_type not in DTYPE_NAMES:
+        if not _is_tensor(value):
             raise Unchecked(f"its input {value.name!r} is not a tensor, so fusemine cannot feed it")
         dtype = onnx.helper.tensor_dtype_to_np_dtype(value.type.tensor_type.elem_type)
         shape = _declared_shape(value)
-        if given_file:
-            array = _checked(given_file, value, dtype, array)
-            shape = shape if value.type.tensor_type.HasField("shape") else array.shape
+        if array is not None and not value.type.tensor_type.HasField("shape"):
+            shape = array.shape
         extents = _decided_extents(graph, value.name, len(shape)) if array is None else array.shape
         for axis, (dim, extent) in enumerate(zip(shape, extents, strict=True)):
             if isinstance(dim, str) and sizes.setdefault(dim, extent) != extent:
@@ -148,6 +167,10 @@ def inputs_of(model: GraphProto, graph: Graph, given_file: Path | None = None) -
                 sizes[f"{value.name}[{axis}]"] = extent
         inputs.append(Input(value.name, dtype, shape, _table_rows(model, graph, value.name), array))
     return Inputs(tuple(inputs), sizes)
+
+
+def _is_tensor(value: ValueInfoProto) -> bool:
+    return value.type.tensor_type.elem_type in DTYPE_NAMES
 
 
 def _declared_shape(value: ValueInfoProto) -> tuple[int | str, ...]:
@@ -176,9 +199,10 @@ def _read_arrays(path: Path, model: GraphProto) -> dict[str, Array]:
     return arrays
 
 
-def _checked(path: Path, value: ValueInfoProto, dtype: np.dtype[Any], array: Array | None) -> Array:
+def _checked(path: Path, value: ValueInfoProto, array: Array | None) -> Array:
     if array is None:
         raise FusemineError(f"{path}: it has no array for the input {value.name!r}; add one")
+    dtype = onnx.helper.tensor_dtype_to_np_dtype(value.type.tensor_type.elem_type)
     shape = _declared_shape(value)
     fits = not value.type.tensor_type.HasField("shape") or (
         len(shape) == array.ndim

@@ -10,6 +10,7 @@ from collections import Counter
 from contextlib import ExitStack, suppress
 from functools import cache, partial
 from pathlib import Path
+from types import SimpleNamespace
 
 import onnx
 
@@ -25,8 +26,9 @@ from opgraph.files.read_model import read_model
 from opgraph.fusion.group import cut
 from opgraph.onnx_io.importer import import_model, load
 from ort_backend.emit.custom_op_library import fused_op
-from ort_backend.load.load_model import prepared_model
-from ort_backend.load.optimize import read_proto
+from ort_backend.load.load_model import load_model
+from ort_backend.load.optimize_model import optimise_model
+from ort_backend.load.ort_optimizer import load_in_idle_child
 from rule_export.language.diagnostics import RuleError
 from rule_export.language.parser import parse_rules
 from rule_export.language.printer import format_rules
@@ -135,9 +137,10 @@ def _explain(path, _):
 
 
 def _prepare(path, scratch):
+    never_running = SimpleNamespace(load=load_in_idle_child, running_sizes=lambda model: model.inputs.sizes)
     for level in ("none", "all"):
-        with prepared_model(path, read_proto(path), scratch / "data", level, {}, None) as prepared:
-            plan_for(prepared.graph, _starter_rules())
+        optimised = optimise_model(load_model(path, level, {}), scratch / f"{level}.data", never_running)
+        plan_for(optimised.graph, _starter_rules())
 
 
 def _check_rules(path, _):

@@ -10,7 +10,7 @@ import pytest
 from onnxruntime.quantization import quantize_dynamic
 
 import fusemine
-from ort_backend import fuse_model
+from ort_backend.emit import emit_model
 from rule_export.language.parser import parse_rules
 from tests.ort_backend.applied import (
     assert_same_answers,
@@ -216,7 +216,7 @@ def test_independent_parts_may_be_fed_different_sizes_under_one_name(tmp_path):
 
 def sabotage(monkeypatch, op, statement):
     """Kernels of groups that hold `op` run `statement` once they are done."""
-    sound = fuse_model.fused_op
+    sound = emit_model.fused_op
 
     def unsound(group, lanes):
         made = sound(group, lanes)
@@ -232,7 +232,7 @@ def sabotage(monkeypatch, op, statement):
         )
         return replace(made, kernel=replace(made.kernel, source=source))
 
-    monkeypatch.setattr(fuse_model, "fused_op", unsound)
+    monkeypatch.setattr(emit_model, "fused_op", unsound)
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,79 @@
+"""The one child process of `apply`. ONNX Runtime may crash, and so may a kernel, so both run there."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, cast
+
+from hostutil.worker import Crash
+from ort_backend.check.compare import Comparison, Judge
+from ort_backend.check.crash_recovery import Attempts, persevering
+from ort_backend.check.reference_runs import Original
+from ort_backend.emit.emit_model import Emitted
+from ort_backend.load.optimize_model import Optimised
+from ort_backend.load.ort_optimizer import Room, limited_session
+from ort_backend.load.sample_inputs import Sizes, Unchecked
+from ort_backend.sessions import Level, checking_options, checking_session
+
+
+@contextmanager
+def checking(data: Path) -> Iterator[Checker]:
+    """The child keeps its files beside `data`."""
+    with persevering(_Child, data.with_name(f"{data.name}.step")) as call:
+        yield Checker(call)
+
+
+@dataclass(frozen=True)
+class Checker:
+    """What runs the model raises `Unchecked`, or `RuntimeRefusal` if the user's inputs do not suit it."""
+
+    _call: Callable[..., Any]
+
+    def load(self, source: Path, saved: Path | None, level: Level, room: Room) -> None:
+        self._call(_Child.load, source, saved, level, room)
+
+    def running_sizes(self, optimised: Optimised) -> Sizes:
+        """Sizes at which the original runs."""
+        return cast(Sizes, self._run(_Child.running_sizes, optimised))
+
+    def verify(self, optimised: Optimised, emitted: Emitted) -> Comparison:
+        return cast(Comparison, self._run(_Child.verify, optimised, emitted))
+
+    def _run(self, *args: Any) -> Any:
+        try:
+            return self._call(*args)
+        except Crash as crash:
+            raise Unchecked(str(crash)) from crash
+
+
+class _Child:
+    """It keeps only what saves time. A crash loses that, and the next child makes it again."""
+
+    def __init__(self, attempts: Attempts) -> None:
+        self._attempts = attempts
+        self._loaded: Any = None
+        self._judge: Judge | None = None
+
+    def __call__(self, method: Callable[..., Any], *args: Any) -> Any:
+        return method(self, *args)
+
+    def load(self, source: Path, saved: Path | None, level: Level, room: Room) -> None:
+        """The session that optimises the original goes on to give its outputs."""
+        session = limited_session(source, saved, checking_options(level), room)
+        self._loaded = None if self._judge else session
+
+    def running_sizes(self, optimised: Optimised) -> Sizes:
+        return self._judge_of(optimised).original.trials[0].sizes
+
+    def verify(self, optimised: Optimised, emitted: Emitted) -> Comparison:
+        return self._judge_of(optimised).compare(optimised, emitted)
+
+    def _judge_of(self, optimised: Optimised) -> Judge:
+        if not self._judge:
+            session = self._loaded or checking_session(optimised.original, optimised.level)
+            self._loaded = None
+            self._judge = Judge(Original(optimised, session, self._attempts))
+        return self._judge

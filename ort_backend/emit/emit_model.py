@@ -1,0 +1,118 @@
+"""The stage of `apply` in which a plan becomes a model and its kernel library."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cache, partial
+from pathlib import Path
+
+from onnx import ModelProto, TensorProto
+
+from gpu_profiler.backends.cpu.compiler import CompileError, Compiler
+from kernelgen.ir.loop_nest import Unsupported
+from kernelgen.lower.group import can_lower
+from opgraph.fusion.conv_fold import fold_of
+from opgraph.fusion.families import connected_parts
+from opgraph.fusion.group import Group, cut
+from opgraph.graph import Graph
+from ort_backend.emit.custom_op_library import Library, build_library, failing_ops, fused_op
+from ort_backend.emit.fallbacks import Originals, as_model
+from ort_backend.emit.packed_weights import NewWeights
+from ort_backend.emit.replace_groups import Fusion, first_of_each_op, rewritten
+from ort_backend.load.optimize_model import Optimised
+
+Nodes = tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Rewrites:
+    """What is left of a plan."""
+
+    groups: Mapping[Nodes, str]
+    """Each group's rewrite."""
+    unfused: Mapping[Nodes, str] = field(default_factory=dict)
+    """The groups that were taken out, and why."""
+
+    def without(self, unfit: Mapping[Nodes, str], graph: Graph) -> Rewrites:
+        """One of a group's independent parts may be all that is unfit, so those are tried apart."""
+        groups = {nodes: rewrite for nodes, rewrite in self.groups.items() if nodes not in unfit}
+        unfused = dict(self.unfused)
+        for nodes, reason in unfit.items():
+            parts = connected_parts(graph, nodes)
+            for part in parts:
+                if len(parts) > 1 and len(part) > 1:  # Lone ops stay with the runtime.
+                    groups[part] = "fuse"
+                else:
+                    unfused[part] = reason
+        return Rewrites(groups, unfused)
+
+
+@dataclass(frozen=True)
+class Emitted:
+    model: ModelProto
+    """Its weights lie in the optimised model's data file, and beside it."""
+    library: Library | None
+    rewrites: Rewrites
+    fusions: Sequence[Fusion]
+    """One for each group of `rewrites`."""
+    weights: Mapping[str, TensorProto]
+    """The new ones."""
+
+
+def buildable(group: Group) -> bool:
+    """Whether a kernel can be generated, and checked: Python gets no bfloat16 values from ONNX Runtime."""
+    edge = (group.types[value] for value in (*group.inputs, *group.outputs))
+    return all(tensor.dtype != "bf16" for tensor in edge) and can_lower(group)
+
+
+def emit_model(optimised: Optimised, rewrites: Rewrites, compiler: Compiler, cache_dir: Path) -> Emitted:
+    """Leaves out the groups that cannot be built. Raises `CompileError` if the compiler is at fault."""
+    graph, weights = optimised.graph, NewWeights(optimised.model, optimised.data)
+    fusions, refused = _fusions(graph, rewrites.groups, weights, compiler.lanes)
+    rewrites = Rewrites({f.nodes: rewrites.groups[f.nodes] for f in fusions}, {**rewrites.unfused, **refused})
+    originals = Originals(optimised.model, graph, optimised.data.parent)
+    library, failing = _built(fusions, originals, compiler, cache_dir)
+    if failing:
+        return emit_model(optimised, rewrites.without(failing, graph), compiler, cache_dir)
+    model = rewritten(optimised, fusions, weights.tensors.values(), library)
+    return Emitted(model, library, rewrites, fusions, weights.tensors)
+
+
+def _fusions(
+    graph: Graph, groups: Mapping[Nodes, str], weights: NewWeights, lanes: int
+) -> tuple[list[Fusion], dict[Nodes, str]]:
+    """Equal groups share one op."""
+    op_of = cache(partial(fused_op, lanes=lanes))
+    fusions, unfused = [], {}
+    for nodes, rewrite in groups.items():
+        place = cut(graph, nodes)
+        if rewrite == "fold" and (fold := fold_of(place.group)):
+            if folded := weights.folded(fold, place.values):
+                fusions.append(Fusion(nodes, place, None, (place.values[fold.image], *folded)))
+            else:
+                unfused[nodes] = "its folded weights would not be finite"
+            continue
+        try:
+            op = op_of(place.group)
+        except Unsupported as error:
+            unfused[nodes] = f"no kernel can be generated: {error}"
+            continue
+        packed = {x: weights.packed(place.values[x], packing) for x, packing in op.kernel.packings.items()}
+        inputs = tuple(packed.get(x, place.values[x]) for x in place.group.inputs)
+        fusions.append(Fusion(nodes, place, op, inputs))
+    return fusions, unfused
+
+
+def _built(
+    fusions: Sequence[Fusion], originals: Originals, compiler: Compiler, cache_dir: Path
+) -> tuple[Library | None, dict[Nodes, str]]:
+    """The library, or else the fusions whose kernels keep it from being built."""
+    ops = {op: as_model(op, originals.function(op, cut)) for op, cut in first_of_each_op(fusions).items()}
+    try:
+        return build_library(ops, compiler, cache_dir) if ops else None, {}
+    except CompileError:
+        failing = failing_ops(list(ops), compiler, cache_dir)
+        if not failing:
+            raise
+        return None, {f.nodes: failing[f.op] for f in fusions if f.op and f.op in failing}

@@ -1,0 +1,107 @@
+"""The second stage of `apply`: the model that is left to fuse, imported at sizes at which it runs."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Protocol
+
+import onnx
+from onnx import ModelProto
+
+from hostutil.scratch import scratch_folder
+from opgraph.files.read_model import model_of, naming
+from opgraph.graph import Graph
+from opgraph.onnx_io.importer import import_model
+from ort_backend.load.load_model import Source
+from ort_backend.load.node_order import drop_unneeded
+from ort_backend.load.optimize import loadable, optimise
+from ort_backend.load.ort_optimizer import Room, runtime_graph, try_loading
+from ort_backend.load.sample_inputs import Inputs, Sizes, inputs_of
+from ort_backend.load.weights import gather_weights, zeros
+from ort_backend.sessions import Level, nchwc_block
+
+
+@dataclass(frozen=True)
+class Optimised:
+    original: Path
+    """A file with the user's model that ONNX Runtime loads."""
+    level: Level
+    model: ModelProto
+    """Sorted, and with its local functions inlined."""
+    data: Path
+    """The file that holds the weights of `model`."""
+    graph: Graph
+    dims: Mapping[str, int]
+    defaulted: Mapping[str, int]
+    """The size to decide for of each of the inputs' symbols, and those that are defaults."""
+    free: tuple[str, ...]
+    """The symbols whose size the user did not give."""
+    inputs: Inputs
+
+
+class Runtime(Protocol):
+    """ONNX Runtime, in a child process."""
+
+    def load(self, source: Path, saved: Path | None, level: Level, room: Room) -> None: ...
+
+    def running_sizes(self, optimised: Optimised) -> Sizes: ...
+
+
+def optimise_model(source: Source, data: Path, runtime: Runtime) -> Optimised:
+    """The weights go to the file `data`, in a folder that is for work in progress. Raises `Unchecked`."""
+    folder = data.with_name(f"{data.name}.original")
+    folder.mkdir()
+    original = loadable(source.path, source.model, folder, zeros)
+    model = _with_gathered_weights(source, original, data, runtime)
+    with naming(source.path):
+        view = model_of(model, data.parent)
+    imported = import_model(view, source.dims, symbolic=True, nchwc_block=nchwc_block())
+    inputs = inputs_of(model.graph, imported.graph, source.given)
+    free = tuple(name for name in inputs.sizes if name not in source.dims)
+    optimised = Optimised(
+        original, source.level, model, data, imported.graph, imported.dims, imported.defaulted, free, inputs
+    )
+    if (sizes := runtime.running_sizes(optimised)) != inputs.sizes:
+        imported = import_model(view, sizes, symbolic=True, nchwc_block=nchwc_block())
+        defaulted = {name: sizes[name] for name in optimised.defaulted}
+        optimised = replace(optimised, graph=imported.graph, dims=imported.dims, defaulted=defaulted)
+    if source.level == "portable":
+        optimised = replace(optimised, graph=_without_blocked_ops(source, optimised, runtime))
+    return optimised
+
+
+def _with_gathered_weights(source: Source, original: Path, data: Path, runtime: Runtime) -> ModelProto:
+    path, level, room = source.path, source.level, source.room
+    with scratch_folder(data.parent) as scratch:
+        if level == "none":
+            try_loading(path, original, level, room, load=runtime.load)
+            model, weights_folder = ModelProto(), path.parent
+            model.CopyFrom(source.model)
+            drop_unneeded(model.graph, keep_order=True)
+        else:
+            model = optimise(path, original, source.model, level, scratch, room, runtime.load)
+            weights_folder = scratch
+        gather_weights(model, weights_folder, data)
+    return model
+
+
+def _without_blocked_ops(source: Source, optimised: Optimised, runtime: Runtime) -> Graph:
+    """Makes opaque what ONNX Runtime will move into its blocked layout when it loads a portable model.
+
+    A kernel there would force the tensors out of that layout and back, which costs more than it saves.
+    """
+    model, data = optimised.model, optimised.data
+    with scratch_folder(data.parent) as scratch:
+        trial = data.with_name(f"{data.name}.trial")
+        onnx.save(model, trial, format="protobuf")
+        loaded = runtime_graph(source.path, trial, "all", scratch, source.room, runtime.load)
+    kept = {(node.op_type, name) for node in loaded.graph.node for name in node.output}
+    moved = {name for node in model.graph.node for name in node.output if (node.op_type, name) not in kept}
+    reason = "ONNX Runtime changes it when it loads a portable model"
+    nodes = (
+        replace(node, opaque=reason) if not node.opaque and moved.intersection(node.outputs[:1]) else node
+        for node in optimised.graph.nodes
+    )
+    return replace(optimised.graph, nodes=tuple(nodes))
