@@ -3,6 +3,11 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
+# INSTALLER=uv takes seconds where pip takes minutes, but reads none of pip's settings, such as a mirror.
+INSTALLER ?= pip
+PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check -c constraints.txt
+UV := $(BIN)/uv pip install --quiet --python $(BIN)/python -c constraints.txt
+
 HAS_DRIVER := $(shell $(PYTHON) -c 'import ctypes; ctypes.CDLL("libcuda.so.1"); print("yes")' 2>/dev/null)
 # The stamps' names change with the pins, the driver and this folder's path, which .venv has built in.
 PINS := $(firstword $(shell { cat constraints.txt pyproject.toml; pwd -P; echo $(HAS_DRIVER); } | cksum))
@@ -21,7 +26,7 @@ discover: $(if $(SKIPS_C),,c-compiler) $(FOR_USE)
 	@if [ -t 0 ] && [ -t 1 ]; then echo; exec $(BIN)/fusemine review; fi
 
 test: c-compiler $(FOR_TESTS)
-	$(BIN)/pytest -n auto
+	$(BIN)/pytest -n auto --dist worksteal
 
 test-slow: c-compiler $(FOR_SLOW_TESTS)
 	$(BIN)/pytest -n auto --dist worksteal -m slow
@@ -73,6 +78,6 @@ define install
 	! grep -qsF "$$(pwd -P)/.venv" $(BIN)/activate; then $(PYTHON) -m venv --clear .venv; fi
 @touch .venv/unfinished && rm -f .venv/installed-*
 @echo "Installing the pinned packages into .venv; this takes a few minutes, once."
-$(BIN)/python -m pip install --quiet --disable-pip-version-check -c constraints.txt -e '.$(EXTRAS)'
+$(if $(filter uv,$(INSTALLER)),$(PIP) uv && $(UV),$(PIP)) -e '.$(EXTRAS)'
 @rm .venv/unfinished
 endef

@@ -1,4 +1,7 @@
+import gc
 import os
+
+import pytest
 
 import hostutil  # noqa: F401 (turns telemetry off before any test imports ONNX Runtime)
 
@@ -6,3 +9,23 @@ import hostutil  # noqa: F401 (turns telemetry off before any test imports ONNX 
 os.environ.pop("MLFLOW_TRACKING_URI", None)
 # Tests start hundreds of interpreters, and each would compile the project again.
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+# Each core has a test worker, so idle BLAS threads would spin on another's time.
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+# A worker holds a million objects of the libraries, and each full collection walks them all.
+gc.set_threshold(50_000)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def precompiled_headers(pytestconfig):
+    from gpu_profiler.backends.cpu.compiler import find_compiler
+    from tests.precompiled_headers import precompile_headers
+
+    compiler = find_compiler()
+    if compiler.version.startswith("GCC") and "AVX2" in compiler.macros:
+        precompile_headers(compiler, folder := pytestconfig.cache.mkdir(f"headers-{compiler.key}"))
+        os.environ["C_INCLUDE_PATH"] = str(folder)
+
+
+def pytest_collection_modifyitems(items):
+    """The longest go first, so that no worker is left alone with one at the end."""
+    items.sort(key=lambda item: item.path.name != "test_install.py")

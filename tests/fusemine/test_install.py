@@ -1,4 +1,4 @@
-"""Installs as a user does, and runs outside the checkout. pip needs its index for this."""
+"""Installs as a user does, and runs outside the checkout. It needs the package index."""
 
 import json
 import os
@@ -7,6 +7,7 @@ import shutil
 import subprocess
 import sys
 import tomllib
+from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
@@ -60,6 +61,33 @@ def files_in(folder):
     return {p.relative_to(folder) for p in folder.rglob("*") if p.is_file() and p.suffix != ".pyc"}
 
 
+@contextmanager
+def environment_for(folder, version, constraints, source):
+    """Has what `source` depends on, from uv, which is ten times as quick. fusemine is left to pip."""
+    environment = folder / "environment"
+    uv = [sys.executable, "-m", "uv", "pip", "install", "--python", environment / "bin" / "python"]
+    output_of(folder, program(f"python{version}", "-c", "import ensurepip"), "-m", "venv", environment)
+    try:
+        output_of(folder, *uv, "-c", constraints, source)
+        yield environment
+    finally:
+        shutil.rmtree(environment)  # A gigabyte, and pytest keeps its last three folders.
+
+
+def pip_install(environment, constraints, source):
+    """Gives the content of each file that was installed, but for the notes on where it came from."""
+    pip = [environment / "bin" / "python", "-m", "pip"]
+    output_of(environment, *pip, "uninstall", "--yes", "fusemine")
+    output_of(environment, *pip, "install", "--no-compile", "-c", constraints, source)
+    [record] = environment.glob("lib/*/site-packages/fusemine-*.dist-info/RECORD")
+    names = {line.split(",")[0] for line in record.read_text().splitlines()}
+    return {
+        n: (record.parents[1] / n).read_bytes()
+        for n in names
+        if not n.endswith(("/RECORD", "/direct_url.json"))
+    }
+
+
 def use(home, environment):
     def fusemine(*words):
         return json.loads(output_of(home, environment / "bin" / "fusemine", *words, "--json"))
@@ -81,23 +109,21 @@ def use(home, environment):
     assert len(fusemine("rules", "list")) >= found["candidates"] > 10
 
 
-@pytest.mark.parametrize("version", ["3.11", "3.12"])
-def test_a_wheel_and_a_git_url_work_outside_the_checkout(tmp_path, version):
-    python = program(f"python{version}", "-c", "import ensurepip")
-    repository = repository_of_the_checkout(tmp_path / "repository")
-    environment, home = tmp_path / "environment", tmp_path / "home"
+@pytest.mark.parametrize(("version", "used"), [("3.11", "wheel"), ("3.12", "git")])
+def test_a_wheel_and_a_git_url_work_outside_the_checkout(tmp_path, version, used):
+    """Both install the same bytes, so each Python runs one of them."""
+    repository, home = repository_of_the_checkout(tmp_path / "repository"), tmp_path / "home"
     home.mkdir()
-    output_of(home, sys.executable, "-m", "build", "--outdir", tmp_path / "dist", repository)
+    output_of(
+        home, sys.executable, "-m", "build", "--installer", "uv", "--outdir", tmp_path / "dist", repository
+    )
     [wheel] = (tmp_path / "dist").glob("*.whl")
-    output_of(home, python, "-m", "venv", environment)
-    pip = [environment / "bin" / "python", "-m", "pip"]
-    try:
-        for source in (wheel, f"git+{repository.as_uri()}"):
-            output_of(home, *pip, "uninstall", "--yes", "fusemine")
-            output_of(home, *pip, "install", "--no-compile", "-c", ROOT / "constraints.txt", source)
-            use(home, environment)
-    finally:
-        shutil.rmtree(environment)  # A gigabyte, and pytest keeps its last three folders.
+    git, constraints = f"git+{repository.as_uri()}", ROOT / "constraints.txt"
+    with environment_for(tmp_path, version, constraints, wheel) as environment:
+        sources = (git, wheel) if used == "wheel" else (wheel, git)
+        first, last = (pip_install(environment, constraints, source) for source in sources)
+        assert [name for name in first | last if first.get(name) != last.get(name)] == []
+        use(home, environment)
 
 
 def lowest_versions():
@@ -109,15 +135,13 @@ def lowest_versions():
 
 
 def test_the_lowest_declared_versions_do_the_main_job(tmp_path):
-    repository = repository_of_the_checkout(tmp_path / "repository")
-    environment, home = tmp_path / "environment", tmp_path / "home"
-    python, fusemine = environment / "bin" / "python", environment / "bin" / "fusemine"
+    wanted = f"{repository_of_the_checkout(tmp_path / 'repository')}[cluster,onnxscript]"
+    home, lowest = tmp_path / "home", tmp_path / "lowest.txt"
     home.mkdir()
-    (home / "lowest.txt").write_text(lowest_versions())
-    output_of(home, program("python3.11", "-c", "import ensurepip"), "-m", "venv", environment)
-    try:
-        wanted = f"{repository}[cluster,onnxscript]"
-        output_of(home, python, "-m", "pip", "install", "--no-compile", "-c", "lowest.txt", wanted)
+    lowest.write_text(lowest_versions())
+    with environment_for(tmp_path, "3.11", lowest, wanted) as environment:
+        python, fusemine = environment / "bin" / "python", environment / "bin" / "fusemine"
+        pip_install(environment, lowest, wanted)
         use(home, environment)
         for words in (["--help"], ["rules", "approve", "--help"]):
             assert "Usage" in output_of(home, fusemine, *words)
@@ -137,5 +161,3 @@ def test_the_lowest_declared_versions_do_the_main_job(tmp_path):
             "-c",
             "import onnx, exported; assert exported.rewrite(onnx.load('small.onnx')).functions",
         )
-    finally:
-        shutil.rmtree(environment)

@@ -43,3 +43,8 @@ def test_gpu_check_installs_nothing(make):
     planned = make("-n", "gpu-check", "OUT=my report").stdout
     assert '--out "my report"' in planned
     assert "venv" not in planned
+
+
+def test_uv_installs_only_when_asked_for(make):
+    assert "uv pip install" not in make("-n", "test").stdout
+    assert "uv pip install" in make("-n", "test", "INSTALLER=uv").stdout
