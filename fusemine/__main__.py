@@ -18,11 +18,13 @@ from fusemine.cli import (
     rules,
 )
 from fusemine.cli.app import Command, group
+from hostutil.garbage_collection import collect_rarely
 
 _ENDINGS = (signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
 
 
 def main() -> None:
+    collect_rarely()
     app = group(
         "Measures which operator fusions pay on a device, and turns the answer into rules.",
         {

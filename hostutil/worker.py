@@ -20,6 +20,7 @@ from multiprocessing.connection import Connection
 from typing import Any, ParamSpec, Self, TypeVar, cast
 
 from hostutil.errors import FusemineError
+from hostutil.garbage_collection import collect_rarely
 
 ONE_THREAD = {"OPENBLAS_NUM_THREADS": "1", "OMP_NUM_THREADS": "1"}
 
@@ -212,5 +213,6 @@ def _end_with_parent() -> None:
 
 if __name__ == "__main__":
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    collect_rarely()
     threading.Thread(target=_end_with_parent, daemon=True).start()
     _serve(Connection(int(sys.argv[1])))

@@ -1,9 +1,9 @@
-import gc
 import os
 
 import pytest
 
-import hostutil  # noqa: F401 (turns telemetry off before any test imports ONNX Runtime)
+# Importing hostutil turns telemetry off, before any test imports ONNX Runtime.
+from hostutil.garbage_collection import collect_rarely
 
 # No test may reach the MLflow server of a developer's team.
 os.environ.pop("MLFLOW_TRACKING_URI", None)
@@ -11,8 +11,7 @@ os.environ.pop("MLFLOW_TRACKING_URI", None)
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 # Each core has a test worker, so idle BLAS threads would spin on another's time.
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
-# A worker holds a million objects of the libraries, and each full collection walks them all.
-gc.set_threshold(50_000)
+collect_rarely()
 
 
 @pytest.fixture(scope="session", autouse=True)
