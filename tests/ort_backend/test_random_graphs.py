@@ -8,6 +8,8 @@ from tests.ort_backend.applied import fuse_all, kernels_only, saved, session_of
 from tests.random_families import random_family_graph
 from tests.random_graphs import SIZES, random_feeds, random_graph, tolerance
 
+pytestmark = pytest.mark.usefixtures("comparing_in_this_process")
+
 GRAPHS_A_MODEL = 25
 OTHER_SIZES = ({"N": 1, "M": 1}, {"N": 3, "M": 70})
 
