@@ -1,4 +1,4 @@
-"""Puts a model's nodes in run order, or says why it is not a graph."""
+"""Has onnx-ir sort a model's nodes, or says why it is not a graph, which onnx-ir does not."""
 
 from __future__ import annotations
 
@@ -60,6 +60,7 @@ def _check_names(graph: ir.Graph, values: list[ir.Value]) -> None:
 
 
 def _is_sorted(graph: ir.Graph) -> bool:
+    """`sort` links every node anew, and onnxscript, which imports as it walks, would meet some twice."""
     pending = set(graph)
     for node in graph:
         if any(value.producer() in pending for value in values_read(node)):

@@ -1,7 +1,8 @@
 """Puts nodes in an order that only their wiring decides, and leaves out those that nothing needs.
 
 ONNX Runtime saves nodes in an order that varies from run to run, and plans follow the order. onnx-ir's
-sort is stable, so it would keep that variation. The walk that removes it finds the dead nodes too.
+sort is stable, so it would keep that variation. The walk that removes it finds the dead nodes too, where
+onnx-ir's pass would need a conversion each way for every model that is tried.
 """
 
 from __future__ import annotations

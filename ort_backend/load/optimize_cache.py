@@ -15,7 +15,7 @@ from opgraph.files.external_data import data_files
 from opgraph.files.read_model import read_model
 from opgraph.graph import Graph
 from opgraph.onnx_io.importer import import_model
-from ort_backend.load.optimize import loadable, optimise, read_proto
+from ort_backend.load.optimize import checked_proto, loadable, optimise
 from ort_backend.load.resource_limits import room_to_load
 from ort_backend.load.weights import zeros
 from ort_backend.sessions import nchwc_block
@@ -33,10 +33,11 @@ def optimised_graph(path: Path, dims: Mapping[str, int], cache_dir: Path) -> Gra
 
 def optimised_structure(path: Path, cache_dir: Path) -> Path:
     """A file with the optimised model less its weights, cached by the content of the model's files."""
-    original = read_proto(path)
+    view = read_model(path)
+    original = checked_proto(path, view)
 
     def build(scratch: Path) -> Path:
-        room = room_to_load(path, original)
+        room = room_to_load(path, original, view)
         source = loadable(path, original, scratch, zeros)
         structure = scratch / "structure.onnx"
         onnx.save(optimise(path, source, original, "all", scratch, room), structure)

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
+import atexit
 import operator
 import os
 import resource
 import signal
-import weakref
 from collections import defaultdict
 from collections.abc import Callable
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -19,7 +19,7 @@ import onnx
 import onnxruntime as ort
 
 from hostutil.errors import FusemineError
-from hostutil.worker import Crash, started
+from hostutil.worker import Crash, Worker
 from ort_backend.sessions import Level, RuntimeRefusal, open_session, session_options
 
 SMALL_TENSOR_BYTES = 1024
@@ -35,7 +35,7 @@ _ADVICE = {
 """What ONNX Runtime's message holds, and the next step."""
 _MESSAGE_LENGTH = 1000
 
-_idle: defaultdict[int, list[_Child]] = defaultdict(list)
+_idle: defaultdict[int, list[Worker]] = defaultdict(list)
 """By parent, since a fork must not share them. Starting a child takes longer than optimising most models."""
 
 
@@ -60,7 +60,7 @@ def load_in_idle_child(source: Path, saved: Path | None, level: Level, room: Roo
         _idle[os.getpid()].append(child)
         raise
     except BaseException:
-        child.close()
+        child.stop()
         raise
     _idle[os.getpid()].append(child)
 
@@ -82,7 +82,7 @@ def try_loading(
         load(source.absolute(), saved, level, room)
     except (RuntimeRefusal, Crash, MemoryError) as error:
         refusal = str(error) or ("bad_alloc" if isinstance(error, MemoryError) else "it gives no reason")
-        if str(signal.strsignal(signal.SIGPROF)) in refusal:
+        if isinstance(error, Crash) and error.status == -signal.SIGPROF:
             refusal = f"it had not finished after {room.cpu_s:.0f} s; the model may be damaged"
         advice = next((f"\nNote: {step}." for sign, step in _ADVICE.items() if sign in refusal), "")
         raise FusemineError(
@@ -94,20 +94,21 @@ def is_utf8(path: Path) -> bool:
     return os.fsencode(path).decode(errors="replace") == os.fspath(path)
 
 
-class _Child:
-    def __init__(self) -> None:
-        stack = ExitStack()
-        self.call: Callable[..., Any] = stack.enter_context(started(partial(partial, operator.call)))
-        self.close = weakref.finalize(self, stack.close)
-
-
-def _live_child() -> _Child:
+def _live_child() -> Worker:
     """An idle one may have been killed since, as by an interrupt that its parent outlived."""
-    with suppress(IndexError, Crash):
+    with suppress(IndexError):
         child = _idle[os.getpid()].pop()
-        child.call(os.getpid)
-        return child
-    return _Child()
+        with suppress(Crash):
+            child.call(os.getpid)
+            return child
+        child.stop()
+    return Worker(partial(partial, operator.call))
+
+
+@atexit.register
+def _stop_idle_children() -> None:
+    for child in _idle[os.getpid()]:
+        child.stop()
 
 
 def _load(source: Path, saved: Path | None, level: Level, room: Room) -> None:

@@ -22,7 +22,7 @@ from opgraph.files.external_data import (
     size_bytes,
 )
 from opgraph.files.protos import all_nodes, all_tensors
-from opgraph.files.read_model import model_of, naming
+from opgraph.files.read_model import naming
 from opgraph.limits import MAX_TENSOR_BYTES, memory_bytes
 from ort_backend.load.ort_optimizer import Room
 from ort_backend.load.tensor_sizes import Made, made_tensors
@@ -73,10 +73,13 @@ def missing_weights(path: Path, file: Path) -> str:
     return f"{path}: its weights are missing: there is no file {file}. Put it there."
 
 
-def room_to_load(path: Path, model: ModelProto) -> Room:
-    """What optimising may take. Refuses a model whose constants alone are too large."""
+def room_to_load(path: Path, model: ModelProto, view: ir.Model) -> Room:
+    """What optimising may take. Refuses a model whose constants alone are too large.
+
+    `view` is the same model as `read_model` gives it.
+    """
     with naming(path):
-        constants = [made for made in made_tensors(model_of(model, path.parent), None) if made.is_constant]
+        constants = [made for made in made_tensors(view, None) if made.is_constant]
     return _room(path, model, constants)
 
 
