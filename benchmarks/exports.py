@@ -9,16 +9,15 @@ import typer
 from benchmarks.common import command_line, scratch_folder
 from featurize import features_of
 from fusemine.workspace import shipped
+from gpu_profiler.backends.cpu.backend import BACKEND, has_kernel
 from gpu_profiler.backends.registry import open_device
 from gpu_profiler.labels.store import LabelStore
 from gpu_profiler.profile import profile
-from kernelgen.lower.group import lowers_to_strides
 from opgraph.fusion.group import cut
 from opgraph.fusion.sample import op_by_op
-from ort_backend.emit.emit_model import buildable
 from rule_export.exporters.registry import COMPILERS, read_graphs
 from rule_export.lint.check import load_rules
-from rule_export.planner.plan_graph import plan_graph
+from rule_export.planner.plan_graph import plan_by_rules
 
 app = command_line(__doc__)
 
@@ -29,7 +28,7 @@ def samples_of(graph, groups):
     """A group that has no kernel stays as it is, and saves nothing."""
     own = (cut(graph, group.nodes).group.sized() for group in groups)
     pairs = zip(own, groups, strict=True)
-    return [op_by_op(each) for each, group in pairs if group.rewrite == "fold" or buildable(each)]
+    return [op_by_op(each) for each, group in pairs if group.rewrite == "fold" or has_kernel(each)]
 
 
 def plans_of(rules, paths):
@@ -39,7 +38,7 @@ def plans_of(rules, paths):
     }
     plans = {}
     for model, graph in graphs[False].items():
-        plan = plan_graph(graph, rules, "cpu", buildable=lambda g: buildable(g) and lowers_to_strides(g))
+        plan = plan_by_rules(graph, rules, "cpu", buildable=BACKEND.can_build)
         plans[model] = {ENGINE: samples_of(graph, plan.groups)}
     for name, compiler in COMPILERS.items():
         own = graphs[compiler.keeps_shape_arithmetic]

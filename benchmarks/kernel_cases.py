@@ -9,13 +9,14 @@ import onnx_ir
 from fusemine.workspace.shipped import ZOO
 from opgraph.files.find_models import find_models
 from opgraph.fusion.group import cut
-from opgraph.fusion.legality import LIMITS, why_illegal
+from opgraph.fusion.legality import why_illegal
 from opgraph.fusion.partition import Planner
 from opgraph.fusion.sample import sample_of
 from opgraph.graph import Graph, Node
 from opgraph.onnx_io.importer import import_model, load
 from opgraph.ops.table import OPS
 from opgraph.ops.tensors import TensorType
+from opgraph.targets import TARGETS
 from opgraph.type_inference import result_types
 from ort_backend.sessions import nchwc_block
 from tests.graphs import Builder
@@ -326,7 +327,7 @@ def zoo_single_ops(wanted):
         planner = Planner(graph := load(path).graph)
         for at in graph.working_nodes:
             op = graph.nodes[at].op
-            if (not wanted or op in wanted) and not why_illegal(planner, [at], LIMITS["cpu"]):
+            if (not wanted or op in wanted) and not why_illegal(planner, [at], TARGETS["cpu"].limits):
                 sample = sample_of(graph, [[at]])
                 if elements(sample) >= MIN_ELEMENTS:
                     found[op][sample.key] = sample

@@ -27,7 +27,7 @@ from gpu_profiler.labels.label import TIE_MARGIN
 from hostutil.cores import usable_cores
 from opgraph.onnx_io.importer import load
 from rule_export.language.parser import parse_rules
-from rule_export.planner.plan_graph import plan_graph
+from rule_export.planner.plan_graph import plan_by_rules
 from tests.made_models import LARGE, RULES, write_large, write_varied
 
 app = command_line(__doc__)
@@ -58,7 +58,7 @@ def mining(models: int = 1000):
 def engine_s(path):
     graph, rules = load(path).graph, parse_rules(RULES)
     start = time.process_time()
-    plan_graph(graph, rules, "cpu")
+    plan_by_rules(graph, rules, "cpu")
     return time.process_time() - start
 
 

@@ -9,13 +9,14 @@ from fractions import Fraction
 
 from opgraph.fusion.families import family_of
 from opgraph.fusion.group import cut
-from opgraph.fusion.legality import LIMITS, why_illegal
+from opgraph.fusion.legality import why_illegal
 from opgraph.fusion.partition import Planner
 from opgraph.ops.conv_pool import slides
 from opgraph.ops.dims import size_of
 from opgraph.ops.layout import ShapeError
 from opgraph.ops.resize import ROUNDINGS, SOURCES
 from opgraph.ops.table import activation_parameters
+from opgraph.targets import TARGETS
 from tests.random_graphs import LARGE, SIZES, Grower
 
 FAMILIES = ("horizontal", "matmul_epilogue", "batched_matmul", "conv", "window", "gather", "attention")
@@ -31,7 +32,9 @@ def random_family_group(family, seed, dynamic=False, nchwc_block=None):
 
     def fits(graph):
         nodes = graph.working_nodes
-        return family_of(graph, nodes) == family and not why_illegal(Planner(graph), nodes, LIMITS["cpu"])
+        return family_of(graph, nodes) == family and not why_illegal(
+            Planner(graph), nodes, TARGETS["cpu"].limits
+        )
 
     grower = _FamilyGrower(random.Random(f"{family} {seed}"), dynamic, nchwc_block)
     grower.grow(family, fits)

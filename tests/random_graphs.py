@@ -10,13 +10,14 @@ import random
 import numpy as np
 
 from opgraph.fusion.group import cut
-from opgraph.fusion.legality import LIMITS, why_illegal
+from opgraph.fusion.legality import why_illegal
 from opgraph.fusion.partition import Planner
 from opgraph.gather_bounds import index_limits
 from opgraph.ops.dims import product, size_of
 from opgraph.ops.layout import ShapeError
 from opgraph.ops.table import OPS
 from opgraph.ops.tensors import DTYPES, FLOATS
+from opgraph.targets import TARGETS
 from tests.graphs import Builder
 
 MAX_OPS = 20
@@ -58,7 +59,9 @@ def random_group(seed, dynamic=False, nchwc_block=None):
     """As `random_graph`, but one legal group."""
 
     def is_legal(graph):
-        return not graph.working_nodes or not why_illegal(Planner(graph), graph.working_nodes, LIMITS["cpu"])
+        return not graph.working_nodes or not why_illegal(
+            Planner(graph), graph.working_nodes, TARGETS["cpu"].limits
+        )
 
     graph = _grown(seed, dynamic, nchwc_block, is_legal)
     return cut(graph, graph.working_nodes).group

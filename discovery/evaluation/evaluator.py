@@ -10,7 +10,7 @@ from itertools import chain
 from typing import Any
 
 from discovery.evaluation.bootstrap import comparison_of
-from discovery.evaluation.policies.registry import hand_written
+from discovery.evaluation.policies.registry import baselines, plan_region
 from discovery.evaluation.policies.roofline import Roofline, probes, roofline_of
 from discovery.evaluation.regions import regions_in
 from discovery.evaluation.report import Comparison, Reach, Report
@@ -21,6 +21,7 @@ from discovery.mining.mine import Model
 from gpu_profiler.labels.label import DeviceInfo
 from gpu_profiler.measure.device import Device
 from hostutil.progress import Progress, silent
+from rule_export.planner.policy import Policy
 
 _LEAST_STEP_S = 5.0
 """A shorter step would end before its first batch had been compiled and timed."""
@@ -47,8 +48,8 @@ class Referee:
     ) -> None:
         self._timer, self._progress = PlanTimer(store, info, device), progress
         self._regions = cache(partial(regions_in, models))
-        self._planned = cache(lambda policy, space: policy(space))
-        self._hand_written = cache(hand_written)
+        self._planned = cache(plan_region)
+        self._baselines = cache(partial(baselines, target=info.target))
 
     def judge(self, entrants: Mapping[str, Entrant], budget_s: float, seed: int = 0) -> Report:
         """Against the hand-written policies, by measurement alone."""
@@ -56,7 +57,7 @@ class Referee:
         if (roofline := self._roofline(spending)) is None:
             none, neither = (Reach(len({r.group for r in self._regions(dense)})) for dense in (False, True))
             return Report(info, None, None, None, none, neither, 0, spending.spent_s)
-        everyone = {**self._hand_written(roofline), **entrants}
+        everyone = {**self._baselines(roofline), **entrants}
         plain, dense = (
             Contest(self._regions(dense), everyone, self._timer, roofline, self._planned)
             for dense in (False, True)
@@ -96,7 +97,10 @@ class Referee:
         regions = [
             region
             for region in self._regions(dense)
-            if all(callable(entrant) or region.model.architecture in entrant for entrant in entrants.values())
+            if all(
+                isinstance(entrant, Policy) or region.model.architecture in entrant
+                for entrant in entrants.values()
+            )
             and self._timer.record(region.group).timings
         ]
         if roofline is None or not regions:

@@ -5,13 +5,14 @@ from __future__ import annotations
 from collections.abc import Collection, Sequence
 
 from discovery.evaluation.evaluator import Referee
-from discovery.evaluation.policies.registry import classifier_policy, rules_policy
+from discovery.evaluation.policies.registry import gain_policy
 from discovery.evaluation.report import Report
 from discovery.evaluation.timing_store import PlanStore
 from discovery.learning.classifier import Classifier
 from discovery.mining.mine import Mining
 from discovery.sampling.label_source import Source
 from rule_export.language.ast import Rule
+from rule_export.planner.rule_policy import RulePolicy
 
 
 def compare(
@@ -29,7 +30,10 @@ def compare(
     """
     models = [model for model in mining.models if model.architecture not in trained_on] or mining.models
     referee = Referee(models, plans, source.info, source.device, source.progress)
-    entrants = {"classifier": classifier_policy(classifier.worth), "rules": rules_policy(rules)}
+    entrants = {
+        "classifier": gain_policy(classifier.worth, mining.target),
+        "rules": RulePolicy(rules, mining.target),
+    }
     report = referee.judge(entrants, source.left_s, seed)
     source.left_s -= report.spent_s
     return report if report.plain or report.dense else None

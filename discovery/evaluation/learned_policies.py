@@ -10,7 +10,7 @@ from functools import cache
 import pandas as pd
 
 from discovery.dataset.table import decisions
-from discovery.evaluation.policies.registry import Policy, classifier_policy, rules_policy
+from discovery.evaluation.policies.registry import gain_policy
 from discovery.evaluation.schedule_timings import Entrant
 from discovery.learning.classifier import train
 from discovery.mining.mine import Mining
@@ -22,6 +22,8 @@ from hostutil.errors import FusemineError
 from hostutil.progress import Progress, silent
 from rule_export.language.ast import ClassPattern, OpPattern, Rule
 from rule_export.match.rule_match import class_pattern_of, covers, matches
+from rule_export.planner.policy import Policy
+from rule_export.planner.rule_policy import RulePolicy
 
 
 @dataclass(frozen=True)
@@ -45,8 +47,8 @@ def leaving_each_out(mining: Mining, source: Source, seed: int, progress: Progre
                 + HOW_TO_GET_LABELS
             )
         rules[architecture], classifier = learn_starter(others, source, seed)
-        classifiers[architecture] = classifier_policy(classifier.worth)
-    ours = {architecture: rules_policy(own) for architecture, own in rules.items()}
+        classifiers[architecture] = gain_policy(classifier.worth, mining.target)
+    ours = {architecture: RulePolicy(own, mining.target) for architecture, own in rules.items()}
     return Entrants({"classifier": classifiers, "rules": ours}, rules)
 
 
@@ -57,8 +59,8 @@ def as_given(
     architectures = {model.architecture for model in mining.models}
     policies: dict[str, Entrant] = {}
     if source and len(training := decisions(_without(source.table(), architectures))) >= MIN_LABELS:
-        policies["classifier"] = classifier_policy(train(training, seed).worth)
-    policies["rules"] = rules_policy(rules, starter)
+        policies["classifier"] = gain_policy(train(training, seed).worth, mining.target)
+    policies["rules"] = RulePolicy(rules, mining.target, starter)
     in_use = {rule.id: rule for rule in (*rules, *starter) if rule.target == mining.target}
     return Entrants(policies, dict.fromkeys(architectures, tuple(in_use.values())))
 

@@ -9,12 +9,12 @@ from functools import cached_property
 from discovery.evaluation.best_plan import KernelTimes, is_small, next_plans
 from discovery.evaluation.bootstrap import Fusion, Outcome, Time
 from discovery.evaluation.policies.plan_space import Plan, PlanSpace
-from discovery.evaluation.policies.registry import Policy
 from discovery.evaluation.policies.roofline import Roofline
 from discovery.evaluation.regions import Region
 from discovery.evaluation.report import Reach
 from discovery.evaluation.time_plans import FIRST, FRESH, PlanTimer, Record, Request, doubt_of, ratio_of
 from opgraph.ops.kinds import CONTRACTIONS
+from rule_export.planner.policy import Policy
 
 Entrant = Policy | Mapping[str, Policy]
 """One policy, or one for each architecture."""
@@ -168,7 +168,9 @@ class Contest:
     def _plans(self, region: Region) -> dict[str, Plan]:
         space = self._record(region).space
         return {
-            name: self._planned(entrant if callable(entrant) else entrant[region.model.architecture], space)
+            name: self._planned(
+                entrant if isinstance(entrant, Policy) else entrant[region.model.architecture], space
+            )
             for name, entrant in self._entrants.items()
         }
 

@@ -24,7 +24,7 @@ from kernelgen.lower.group import lowers_to_strides
 from opgraph.fusion.sample import Sample
 from rule_export.language.ast import OpPattern, Rule
 from rule_export.match.rule_match import Features, fires, matches
-from rule_export.planner.plan_graph import plan_graph
+from rule_export.planner.plan_graph import plan_by_rules
 
 SAMPLES_A_RULE = 10
 _LABELS_TO_JUDGE = 3
@@ -141,5 +141,5 @@ def _matched(
 def _against_plan(mined: Mined, others: Sequence[Rule], target: str) -> Mined:
     """A pattern rule's baseline is what the other rules make of its ops, unless that is the same kernel."""
     group = mined.sample.group
-    parts = plan_graph(group, others, target, buildable=lowers_to_strides).order
+    parts = plan_by_rules(group, others, target, buildable=lowers_to_strides).order
     return replace(mined, sample=Sample(group, parts)) if len(parts) > 1 else mined

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cache
@@ -10,10 +10,10 @@ from pathlib import Path
 
 import networkx as nx
 
+from gpu_profiler.backends.registry import backend_of
 from gpu_profiler.measure.trial import Parts
 from hostutil.errors import FusemineError
 from hostutil.progress import Progress, silent
-from kernelgen.lower.group import lowers_to_strides
 from opgraph.fusion.group import Group, cut
 from opgraph.fusion.sample import Sample
 from opgraph.graph import Graph
@@ -21,7 +21,7 @@ from opgraph.onnx_io.importer import load
 from opgraph.ops.layout import ShapeError
 from rule_export.language.ast import Rule
 from rule_export.planner.plan import Plan
-from rule_export.planner.plan_graph import plan_graph
+from rule_export.planner.plan_graph import plan_by_rules
 
 
 @dataclass(frozen=True, eq=False)
@@ -93,12 +93,13 @@ class Plans:
         self._met: set[tuple[Model, Setting]] = set()
         self.graph = cache(self._graph)
         self._plan = cache(self._planned)
-        self._buildable: Callable[[Group], bool] | None = cache(_is_applied) if target == "cpu" else None
+        self.backend = backend_of(target)
+        self._buildable = cache(self.backend.can_build) if self.backend.runs_on_host else None
 
     @property
     def settings(self) -> list[Setting]:
-        """The usual one first. Only the CPU has a runtime that optimises a model beforehand."""
-        forms = (True, False) if self.target == "cpu" else (False,)
+        """The usual one first."""
+        forms = (True, False) if self.backend.follows_runtime else (False,)
         alone = [Setting(optimised, over_starter=False) for optimised in forms]
         return [*alone, Setting(forms[0], over_starter=True)] if self._starter else alone
 
@@ -149,15 +150,9 @@ class Plans:
         ordered = sorted(rules, key=lambda rule: (rule.name, rule.id))
         # Only the refusals tell where a veto decided.
         has_veto = any(rule.rewrite == "keep" for rule in rules)
-        return plan_graph(
+        return plan_by_rules(
             graph, ordered, self.target, starter=starter, buildable=self._buildable, explained=has_veto
         )
-
-
-def _is_applied(group: Group) -> bool:
-    from ort_backend.emit.emit_model import buildable  # Loads ONNX Runtime.
-
-    return buildable(group) and lowers_to_strides(group)
 
 
 def _differences(model: Model | None, graph: Graph, before: Plan, after: Plan) -> Iterator[Place]:

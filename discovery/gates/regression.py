@@ -115,7 +115,7 @@ class Regression:
     def _labelled_places(self, rule: Rule) -> list[Place]:
         labels = self._labelled.matched(rule).values() if rule.rewrite != "keep" else ()
         commonest = sorted(labels, key=lambda label: -self._labelled.frequency([label]))
-        chosen = commonest[:_LABELLED_MATCHES] if self._plans.target == "cpu" else commonest
+        chosen = commonest[:_LABELLED_MATCHES] if self._plans.backend.runs_on_host else commonest
         return [Place(Change.of(label.sample), None, frozenset({rule.id})) for label in chosen]
 
     def _judge_on_labels(self, rule: Rule, places: Sequence[Place]) -> None:

@@ -16,7 +16,7 @@ from kernelgen.lower.group import lowers_to_strides
 from opgraph.fusion.group import Group
 from opgraph.fusion.sample import Sample
 from rule_export.language.ast import Rule
-from rule_export.planner.plan_graph import plan_graph
+from rule_export.planner.plan_graph import plan_by_rules
 
 
 def pattern_topics(training: pd.DataFrame) -> dict[str, Topic]:
@@ -34,7 +34,9 @@ def baselines(
 ) -> dict[Group, Sample]:
     """For each labelled group of those structures that `rules` leave in pieces: it against those pieces."""
     groups = dict.fromkeys(sample.group for sample in table["sample"][table["structure"].isin(structures)])
-    plans = {group: plan_graph(group, rules, target, buildable=lowers_to_strides).order for group in groups}
+    plans = {
+        group: plan_by_rules(group, rules, target, buildable=lowers_to_strides).order for group in groups
+    }
     return {group: Sample(group, parts) for group, parts in plans.items() if len(parts) > 1}
 
 

@@ -6,9 +6,10 @@ import zlib
 from collections.abc import Iterator
 
 from featurize.group_class import PLAIN
-from opgraph.fusion.legality import Limits, why_illegal
+from opgraph.fusion.legality import why_illegal
 from opgraph.fusion.partition import Planner
 from opgraph.graph import Graph
+from opgraph.targets import Limits
 
 MAX_OPS = 32
 SHUFFLED_ORDERS = 2

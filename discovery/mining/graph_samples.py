@@ -12,13 +12,14 @@ from dataclasses import dataclass, fields, replace
 from discovery.mining.architectures import METADATA_KEY, wiring_of
 from discovery.mining.enumerate_merges import Place, fusable_nodes, walk
 from opgraph.fusion.group import Group
-from opgraph.fusion.legality import LIMITS, why_illegal
+from opgraph.fusion.legality import why_illegal
 from opgraph.fusion.partition import Planner
 from opgraph.fusion.sample import Sample
 from opgraph.fusion.sampler import Sampler
 from opgraph.graph import Graph, Node
 from opgraph.onnx_io.importer import Imported
 from opgraph.ops.tensors import TensorType
+from opgraph.targets import Limits
 from rule_export.planner.enumerate_decisions import decisions_in
 
 KINDS = ("merges", "patterns", "takeovers")
@@ -74,7 +75,7 @@ class Unpacker:
         return replace(group, nodes=tuple(nodes), inputs=tuple(map(sys.intern, group.inputs)), types=types)
 
 
-def extract_of(imported: Imported, target: str) -> Extract:
+def extract_of(imported: Imported, limits: Limits) -> Extract:
     """Of a model as it is written."""
     graph, declared = imported.graph, imported.metadata.get(METADATA_KEY, "")
     unknown_ops = Counter(node.op for node in graph.nodes if node.opaque.startswith("unknown op"))
@@ -85,24 +86,24 @@ def extract_of(imported: Imported, target: str) -> Extract:
         dict(imported.defaulted),
         dict(unknown_ops),
         sum(node.opaque.startswith("unknown shape") for node in graph.nodes),
-        *_mined(graph, target, takeovers=False),
+        *_mined(graph, limits, takeovers=False),
     )
 
 
-def optimised_extract(graph: Graph, target: str) -> Extract:
+def optimised_extract(graph: Graph, limits: Limits) -> Extract:
     """Of a model as ONNX Runtime leaves it. It holds samples alone."""
-    return Extract("", (), (), {}, {}, 0, *_mined(graph, target, takeovers=True))
+    return Extract("", (), (), {}, {}, 0, *_mined(graph, limits, takeovers=True))
 
 
-def _mined(graph: Graph, target: str, takeovers: bool) -> tuple[dict[str, str], bytes]:
-    limits, sampler = LIMITS[target], Sampler(graph)
+def _mined(graph: Graph, limits: Limits, takeovers: bool) -> tuple[dict[str, str], bytes]:
+    sampler = Sampler(graph)
     merges, largest = walk(graph, limits)
     alone = []
     if takeovers:
         planner = Planner(graph)
         alone = [at for at in fusable_nodes(graph) if not why_illegal(planner, (at,), limits)]
     places: dict[str, Iterable[Place]] = {
-        "merges": [*merges, *decisions_in(graph, target)],
+        "merges": [*merges, *decisions_in(graph, limits)],
         "patterns": (tuple((at,) for at in group) for group in largest),
         "takeovers": (((at,),) for at in alone),
     }

@@ -13,10 +13,12 @@ from discovery.mining.mine_file import Remote
 from discovery.mining.mine_files import Extracted, Extractor
 from discovery.mining.mined_model import Model
 from discovery.mining.totals import Census, Mined, Tally
+from gpu_profiler.backends.registry import backend_of
 from hostutil.errors import FusemineError
 from hostutil.progress import Progress, silent
 from opgraph.files.find_models import search_folders
 from opgraph.fusion.group import Group, digest
+from opgraph.targets import DEFAULT_TARGET
 
 __all__ = ["Mined", "Mining", "Model", "Skipped", "Survey", "mine", "structure_of", "survey"]
 
@@ -70,13 +72,13 @@ def mine(
     paths: Sequence[Path],
     dims: Mapping[str, int] | None = None,
     *,
-    target: str = "cpu",
+    target: str = DEFAULT_TARGET,
     cache_dir: Path | None = None,
     progress: Progress = silent,
     jobs: int | None = None,
     remote: Remote | None = None,
 ) -> Mining:
-    """Mines files and folders. Given a `cache_dir`, the CPU's graphs as ONNX Runtime optimises them too."""
+    """Mines files and folders. Given a `cache_dir`, also the optimised graphs, if the target gets those."""
     tally = Tally()
     found = survey(
         paths,
@@ -86,7 +88,7 @@ def mine(
         progress=progress,
         jobs=jobs,
         remote=remote,
-        optimise=cache_dir is not None and target == "cpu",
+        optimise=cache_dir is not None and backend_of(target).follows_runtime,
         on_model=tally.add,
     )
     merges, patterns, takeovers = (tally.mined(kind, found.models) for kind in KINDS)
@@ -97,7 +99,7 @@ def survey(
     paths: Sequence[Path],
     dims: Mapping[str, int] | None = None,
     *,
-    target: str = "cpu",
+    target: str = DEFAULT_TARGET,
     cache_dir: Path | None = None,
     progress: Progress = silent,
     jobs: int | None = None,

@@ -5,7 +5,7 @@ from __future__ import annotations
 import hashlib
 import importlib.metadata
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
 
@@ -13,6 +13,7 @@ from discovery.mining.graph_samples import extract_of, optimised_extract
 from hostutil.errors import FusemineError
 from hostutil.scratch import scratch_folder
 from opgraph.onnx_io.importer import load
+from opgraph.targets import TARGETS, Limits
 
 _PACKAGES = ("opgraph", "featurize", "rule_export", "ort_backend", "discovery/mining")
 _LIBRARIES = ("onnx", "onnx-ir", "numpy")
@@ -26,6 +27,11 @@ class Setting:
     target: str
     optimised: bool
     """Whether the graph to mine is the one that ONNX Runtime makes of the model."""
+    limits: Limits = field(init=False)
+    """The target's. The process that mines may not know a target that was registered at run time."""
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "limits", TARGETS[self.target].limits)
 
 
 @dataclass(frozen=True)
@@ -44,11 +50,11 @@ Remote = Callable[[Parcel], bytes]
 def mine_file(path: Path, setting: Setting, cache_dir: Path | None) -> bytes:
     """The model's extract. Raises `FusemineError`. Optimising needs a `cache_dir`."""
     if not setting.optimised:
-        return extract_of(load(path, setting.dims), setting.target).to_bytes()
+        return extract_of(load(path, setting.dims), setting.limits).to_bytes()
     from ort_backend.load.optimize_cache import optimised_graph
 
     assert cache_dir
-    return optimised_extract(optimised_graph(path, setting.dims, cache_dir), setting.target).to_bytes()
+    return optimised_extract(optimised_graph(path, setting.dims, cache_dir), setting.limits).to_bytes()
 
 
 def mine_parcel(parcel: Parcel) -> bytes:

@@ -16,18 +16,13 @@ from discovery.review.page.pattern_figure import pattern_svg
 from discovery.review.page.speedup_plot import plot_svg
 from discovery.review.queue import RULE_FILE
 from discovery.review.run_description import PATTERN_FILE, PLOT_FILE
-from kernelgen.cpu.kernel import c_kernel, c_source
-from kernelgen.cuda.kernel import cuda_kernel
+from gpu_profiler.backends.registry import backend_of
 from kernelgen.ir.loop_nest import Unsupported
 from opgraph.fusion.group import Group
 from rule_export.language.ast import Rule
 from rule_export.language.printer import format_rules
 
 LABELS_FILE = "labels.csv"
-KERNEL_FILES = {"cpu": "kernel.c.txt", "cuda": "kernel.cu.txt"}
-"""MLflow shows a file only if it knows its suffix."""
-
-_AVX2_BITS = 256
 
 
 def page_and_files(candidate: Candidate, device: str, rivals: Rivals) -> tuple[Page, dict[str, str]]:
@@ -56,16 +51,12 @@ def _kernel_file(rule: Rule, group: Group, device: str) -> dict[str, str]:
     """Empty for a rule that makes no kernel."""
     if rule.rewrite in ("fold", "keep"):
         return {}
+    backend = backend_of(rule.target)
     try:
-        if rule.target == "cuda":
-            source = cuda_kernel(group, tuned=False).source
-        else:
-            bits = re.search(r"(128|256|512)-bit vectors", device)
-            lanes = (int(bits[1]) if bits else _AVX2_BITS) // 32
-            source = c_source([c_kernel(group, lanes)], lanes)
+        # MLflow shows a file only if it knows its suffix.
+        return {f"kernel.{backend.source_suffix}.txt": backend.source(group, device)}
     except Unsupported:
         return {}
-    return {KERNEL_FILES[rule.target]: source}
 
 
 def _labels_file(rule: Rule, labels: pd.DataFrame, plotted: str) -> dict[str, str]:

@@ -14,7 +14,7 @@ from discovery.sampling.queue import MAX_ELEMENTS, at_other_shapes, elements_in
 from discovery.sampling.shape_sweeps import swept
 from featurize import features_of
 from featurize.features import FEATURES
-from opgraph.fusion.legality import LIMITS, Limits
+from opgraph.targets import TARGETS, Limits
 from rule_export.language.ast import Condition, Rule
 from rule_export.match.rule_match import Features
 
@@ -36,7 +36,7 @@ def around_thresholds(rules: Sequence[Rule], mining: Mining) -> Iterator[Mined]:
             open_to_it = [
                 (m, f) for m, topic, f in known if topic in spoken and all(c.holds(f) for c in rest)
             ]
-            streams.append(_around(bound, rest, open_to_it, LIMITS[mining.target]))
+            streams.append(_around(bound, rest, open_to_it, TARGETS[mining.target].limits))
     given = (mined for turn in zip_longest(*streams) for mined in turn if mined)
     return (mined for mined in given if elements_in(mined.sample) <= MAX_ELEMENTS)
 

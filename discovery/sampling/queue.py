@@ -22,19 +22,20 @@ from discovery.sampling.epilogues import with_epilogues
 from discovery.sampling.family_sweeps import FAMILY_SWEEPS, sweeps_key
 from discovery.sampling.shape_sweeps import (
     BROADCAST_SWEEPS,
-    HUGE_SWEEPS,
     SWEEPS,
     TAKEOVER_SWEEPS,
+    Resize,
     Sweep,
     swept,
 )
 from discovery.sampling.synthetic_cases import hard_cases
 from featurize.group_class import PLAIN
-from opgraph.fusion.legality import LIMITS, Limits
+from gpu_profiler.backends.registry import backend_of
 from opgraph.fusion.sample import Sample
 from opgraph.ops.dims import product, size_of
 from opgraph.ops.kinds import CONTRACTIONS
 from opgraph.ops.table import OPS
+from opgraph.targets import TARGETS, Limits
 from opgraph.type_inference import geometry_of
 
 LEADING_PATTERNS = 12
@@ -58,7 +59,8 @@ Stream = Iterator[Mined]
 
 def in_order(mining: Mining, seed: int = 0, mined_only: bool = False) -> Stream:
     """Each mined sample once, and unless `mined_only` each sweep and hard case, made as it is asked for."""
-    limits = LIMITS[mining.target]
+    limits = TARGETS[mining.target].limits
+    huge = [Resize(size) for size in backend_of(mining.target).huge_bytes]
     merges, other_merges = _classes_by_family(mining.merges, seed)
     takeovers, other_takeovers = _classes_by_family(mining.takeovers, seed)
     others = list(zip(_stakes(other_merges + other_takeovers), other_merges + other_takeovers, strict=True))
@@ -78,7 +80,7 @@ def in_order(mining: Mining, seed: int = 0, mined_only: bool = False) -> Stream:
         (6, hard_cases(mining)),
         (2, with_epilogues(mining.takeovers)),
         (2, _shared_out(_sweeps(members, SWEEPS, limits) for members in last_merges)),
-        (2, _shared_out(_sweeps(members, HUGE_SWEEPS, limits) for members in merges + takeovers)),
+        (2, _shared_out(_sweeps(members, huge, limits) for members in merges + takeovers)),
         (16, _weighted_merge((stake, _family_sweeps(members, limits)) for stake, members in others)),
     ]
     mined_by_key = {m.sample.key: m for m in (*mining.patterns, *mining.merges, *mining.takeovers)}

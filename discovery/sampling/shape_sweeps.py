@@ -8,10 +8,11 @@ from dataclasses import dataclass
 
 from discovery.sampling.tied_axes import Axis, Extents, common_extent, tied_axes, with_extent
 from opgraph.fusion.group import Group
-from opgraph.fusion.legality import Limits, why_illegal
+from opgraph.fusion.legality import why_illegal
 from opgraph.fusion.partition import Planner
 from opgraph.fusion.sample import Sample, sample_of
 from opgraph.ops.layout import ShapeError
+from opgraph.targets import Limits
 
 KIB, MIB = 2**10, 2**20
 
@@ -81,9 +82,6 @@ TAKEOVER_SWEEPS = (
     Resize(2 * MIB, inner_extent=256),
 )
 """Larger on the whole, because the cost of calling the runtime hides the time of a small op."""
-
-HUGE_SWEEPS = (Resize(8 * MIB), Resize(24 * MIB))
-"""With the group's other tensors, these outgrow a core's share of the last-level cache."""
 
 
 def swept(sample: Sample, sweep: Sweep, limits: Limits) -> Sample | None:

@@ -11,12 +11,13 @@ from typing import Any
 
 from discovery.mining.mine import Mined, Mining
 from gpu_profiler.labels.label import Origin
-from opgraph.fusion.legality import LIMITS, why_illegal
+from opgraph.fusion.legality import why_illegal
 from opgraph.fusion.partition import Planner
 from opgraph.fusion.sample import Sample, sample_of
 from opgraph.graph import Graph, Node
 from opgraph.ops.table import OPS
 from opgraph.ops.tensors import TensorType
+from opgraph.targets import TARGETS
 from opgraph.type_inference import result_types
 
 ORIGIN = Origin("hard cases", architecture="", count=1, own_shapes=False)
@@ -118,7 +119,7 @@ def around_a_pool(before: str, pool: str, after: str, side: int, extent: int, st
 
 def hard_cases(mining: Mining) -> Iterator[Mined]:
     """Each kind in turn. A kind is left out if the models hold no merge of its family."""
-    limits = LIMITS[mining.target]
+    limits = TARGETS[mining.target].limits
     kinds = [samples for family, samples in _kinds() if family in mining.families]
     for sample in (sample for turn in zip_longest(*kinds) for sample in turn if sample):
         if not why_illegal(Planner(sample.group), sample.group.working_nodes, limits):

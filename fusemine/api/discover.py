@@ -14,7 +14,6 @@ from discovery.mining.mine import Mining, mine
 from discovery.review.mlflow_store import Store
 from discovery.sampling.label_budget import DEFAULT_BUDGET_S
 from fusemine.api.budget import checked_budget_s
-from fusemine.api.pick_backend import pick_target, targets_for
 from fusemine.cluster.mining import spread
 from fusemine.cluster.timing import pick_device
 from fusemine.cluster.worker_tasks import Wanted
@@ -22,11 +21,12 @@ from fusemine.cluster.workers import join
 from fusemine.terminal.console import count
 from fusemine.workspace import shipped
 from fusemine.workspace.workspace import Workspace
-from gpu_profiler.backends.registry import open_device
+from gpu_profiler.backends.registry import open_device, pick_target, targets_for
 from gpu_profiler.labels.store import LabelStore
 from gpu_profiler.measure.device import Device
 from hostutil.progress import Progress, silent
 from opgraph.files.find_models import find_models
+from opgraph.targets import DEFAULT_TARGET
 
 if TYPE_CHECKING:
     from discovery.metrics.results import Discovery
@@ -192,7 +192,7 @@ def prepare(
         join(scheduler, wanted, tell) as crew,
     ):
         if target == "auto" and not budget_s:
-            target = next((info.target for info in labels.devices()), "cpu")
+            target = next((info.target for info in labels.devices()), DEFAULT_TARGET)
             tell(f"Target auto picked {target}: nothing is measured, and most labels at hand are for it.")
         device: Device[Any] | None = None
         if budget_s and crew:

@@ -21,11 +21,10 @@ from discovery.mining.mine import Mining, mine
 from discovery.sampling.label_source import MIN_LABELS, Source, stored_source
 from discovery.starter import Pool
 from fusemine.api.budget import checked_budget_s
-from fusemine.api.pick_backend import pick_target
 from fusemine.approval.rules_in_use import RulesInUse, rules_in_use
 from fusemine.workspace import shipped
 from fusemine.workspace.workspace import Workspace
-from gpu_profiler.backends.registry import open_device
+from gpu_profiler.backends.registry import open_device, pick_target
 from gpu_profiler.labels.label import DeviceInfo
 from gpu_profiler.labels.parquet import import_labels
 from gpu_profiler.labels.store import LabelStore

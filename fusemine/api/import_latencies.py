@@ -17,12 +17,12 @@ from fusemine.api.plan import TARGET
 from fusemine.approval.rules_in_use import Warn, revoke
 from fusemine.terminal.console import count
 from fusemine.workspace.workspace import Workspace
-from gpu_profiler.backends.cuda.device import driver_answers
-from gpu_profiler.backends.registry import open_device
+from gpu_profiler.backends.registry import open_device, pick_target
 from gpu_profiler.labels.label import DeviceInfo
 from gpu_profiler.labels.production_latency import Latency, is_name_of, named_device
 from gpu_profiler.labels.store import LabelStore
 from hostutil.errors import FusemineError
+from opgraph.targets import AUTO, DEFAULT_TARGET
 from rule_export.language.ast import Rule
 
 REPEATS = 5
@@ -86,7 +86,7 @@ class _Devices:
     def target_of(self, row: Row) -> str:
         """Empty if its device does not tell."""
         if row.device.casefold() == THIS_MACHINE:
-            return "" if driver_answers() else "cpu"
+            return DEFAULT_TARGET if pick_target(AUTO) == DEFAULT_TARGET else ""
         return next((each.target for each in self._labelled if is_name_of(row.device, each)), "")
 
     def named(self, row: Row, target: str, note: Warn) -> DeviceInfo:

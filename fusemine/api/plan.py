@@ -5,24 +5,25 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from fusemine.approval.rules_in_use import RulesInUse
-from kernelgen.lower.group import lowers_to_strides
+from gpu_profiler.backends.cpu.backend import has_kernel
+from gpu_profiler.backends.registry import backend_of
 from opgraph.graph import Graph
-from ort_backend.emit.emit_model import buildable
-from rule_export.planner import plan_graph
+from opgraph.targets import DEFAULT_TARGET
 from rule_export.planner.plan import Plan
+from rule_export.planner.plan_graph import fuse_all, plan_by_rules
 
-TARGET = "cpu"
+TARGET = DEFAULT_TARGET
 
 
 def plan_for(graph: Graph, rules: RulesInUse | None) -> Plan:
     if rules is None:
-        return plan_graph.fuse_all(graph, TARGET, buildable=buildable)
-    return plan_graph.plan_graph(
+        return fuse_all(graph, TARGET, buildable=has_kernel)
+    return plan_by_rules(
         graph,
         rules.rules,
         TARGET,
         starter=rules.starter,
-        buildable=lambda group: buildable(group) and lowers_to_strides(group),
+        buildable=backend_of(TARGET).can_build,
     )
 
 

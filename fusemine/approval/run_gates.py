@@ -21,8 +21,7 @@ from fusemine.workspace import shipped
 from fusemine.workspace.mined_models import FILE_NAME, mined_models
 from fusemine.workspace.starter_rules import starter_rules
 from fusemine.workspace.workspace import Workspace
-from gpu_profiler.backends.cpu.compiler import find_compiler
-from gpu_profiler.backends.registry import open_device
+from gpu_profiler.backends.registry import backend_of, open_device
 from gpu_profiler.labels.store import LabelStore
 from hostutil.cores import usable_cores
 from hostutil.errors import FusemineError
@@ -69,8 +68,7 @@ def labels_for(workspace: Workspace, target: str) -> Labelled:
 
 
 def _gate(workspace: Workspace, target: str, proposal: Proposal, warn: Callable[[str], None]) -> Results:
-    if target == "cpu":
-        find_compiler()  # Every command tries again, so this must fail before anything slow.
+    backend_of(target).require_tools()  # Every command tries again, so this must fail before anything slow.
     models = _models(workspace, warn)
     revoked = Library(workspace.library).revoked_starters()
     starter = [rule for rule in starter_rules() if rule.id not in revoked]
@@ -90,10 +88,10 @@ def _gate(workspace: Workspace, target: str, proposal: Proposal, warn: Callable[
 
 @contextmanager
 def _timer(plans: Plans, labelled: Labelled, cache: Path, progress: ProgressLine) -> Iterator[Timer]:
-    if plans.target == "cpu":
+    if backend_of(plans.target).runs_on_host:
         threads = min(labelled.device.threads, usable_cores()) if labelled.device else 1
         with PlanStore(cache / "gates.sqlite") as store:
-            yield DeviceTimer(open_device("cpu", threads, 0, cache), store, cache, progress)
+            yield DeviceTimer(open_device(plans.target, threads, 0, cache), store, cache, progress)
     elif labelled.device:
         yield LabelTimer(labelled, plans)
     else:

@@ -12,6 +12,7 @@ from fusemine.cli.rules import print_table
 from fusemine.terminal import console
 from fusemine.terminal.progress import ProgressLine
 from fusemine.workspace.workspace import Workspace
+from opgraph.targets import AUTO
 
 if TYPE_CHECKING:
     from discovery.metrics.results import Discovery
@@ -25,7 +26,7 @@ _SHOWN_FAILURES = 5
 def discover(
     workspace: Workspace,
     models: options.Models = None,
-    target: options.Target = options.TargetChoice.auto,
+    target: options.Target = AUTO,
     budget: options.Budget = None,
     seed: options.Seed = 0,
     dim: options.Dims = None,
@@ -62,7 +63,7 @@ def discover(
 def profile(
     workspace: Workspace,
     models: options.Models = None,
-    target: options.Target = options.TargetChoice.auto,
+    target: options.Target = AUTO,
     budget: options.Budget = None,
     seed: options.Seed = 0,
     dim: options.Dims = None,

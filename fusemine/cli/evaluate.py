@@ -13,6 +13,7 @@ from fusemine.cli.apply import NoStarter, RulesFile
 from fusemine.terminal import console
 from fusemine.terminal.progress import ProgressLine
 from fusemine.workspace.workspace import Workspace
+from opgraph.targets import AUTO
 
 if TYPE_CHECKING:
     from discovery.evaluation.report import Comparison, Reach
@@ -32,7 +33,7 @@ def evaluate(
     budget: _Budget = None,
     rules: RulesFile = None,
     no_starter: NoStarter = False,
-    target: options.Target = options.TargetChoice.auto,
+    target: options.Target = AUTO,
     seed: options.Seed = 0,
     dim: options.Dims = None,
     threads: options.Threads = 1,

@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from fusemine.api.pick_backend import pick_target
 from fusemine.terminal import console
 from fusemine.terminal.progress import ProgressLine
 from fusemine.workspace.workspace import Workspace
@@ -30,10 +29,12 @@ def measure_rules(
     budget_s: float | None,
 ) -> dict[str, Any]:
     from fusemine.api.recheck import measure
+    from gpu_profiler.backends.registry import pick_target
     from gpu_profiler.labels.label import NOISY
+    from opgraph.targets import AUTO, DEFAULT_TARGET
 
-    only_cpu = target == "auto" and all(rule.target == "cpu" for rule in rules)
-    target = "cpu" if only_cpu else pick_target(target, console.note)
+    only_default = target == AUTO and all(rule.target == DEFAULT_TARGET for rule in rules)
+    target = DEFAULT_TARGET if only_default else pick_target(target, console.note)
     own = [rule for rule in rules if rule.target == target]
     if len(own) < len(rules):
         console.note(

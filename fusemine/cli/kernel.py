@@ -2,18 +2,17 @@
 
 from __future__ import annotations
 
-from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from fusemine.api.dims import parse_dims
-from fusemine.api.pick_backend import pick_target
 from fusemine.cli import options
 from fusemine.terminal import console
 from fusemine.workspace.workspace import Workspace
 from hostutil.errors import FusemineError
+from opgraph.targets import AUTO
 
 if TYPE_CHECKING:
     from opgraph.fusion.group import Group
@@ -21,19 +20,18 @@ if TYPE_CHECKING:
 GraphFile = Annotated[
     Path, typer.Argument(metavar="GRAPH", help="An .onnx or .onnxtxt file whose ops are one group.")
 ]
-_AVX2_LANES = 8
 
 
 def time(
     workspace: Workspace,
     graph: GraphFile,
-    target: options.Target = options.TargetChoice.auto,
+    target: options.Target = AUTO,
     dim: options.Dims = None,
     threads: options.Threads = 1,
     device: options.Device = 0,
 ) -> dict[str, Any]:
     """Time one small graph as one kernel, and op by op."""
-    from gpu_profiler.backends.registry import open_device
+    from gpu_profiler.backends.registry import open_device, pick_target
     from gpu_profiler.labels.label import NOISY, VENDOR_KERNEL
     from gpu_profiler.profile import time_groups
 
@@ -76,51 +74,30 @@ def time(
 def kernel(
     workspace: Workspace,
     graph: GraphFile,
-    target: options.Target = options.TargetChoice.auto,
+    target: options.Target = AUTO,
     dim: options.Dims = None,
 ) -> dict[str, Any]:
     """Print the source of one small graph as one kernel. It needs no device."""
+    from gpu_profiler.backends.registry import backend_of, pick_target
     from kernelgen.ir.loop_nest import Unsupported
 
     picked = pick_target(target, console.note)
     group = _group_in(graph, parse_dims(dim), picked)
     try:
-        result = _cuda_kernel(group, workspace) if picked == "cuda" else _c_kernel(group)
+        with workspace.cache() as cache:
+            result = backend_of(picked).listing(group, cache, console.note)
     except Unsupported as error:
         raise FusemineError(f"{graph}: no kernel can be generated: {error}") from error
     console.say(result["source"].rstrip("\n"))
     return {**result, "target": picked}
 
 
-def _c_kernel(group: Group) -> dict[str, Any]:
-    from gpu_profiler.backends.cpu.compiler import find_compiler
-    from kernelgen.cpu.kernel import c_kernel, c_source
-
-    try:
-        lanes = find_compiler().lanes
-    except FusemineError:
-        console.note("No C compiler can say how wide this CPU's vectors are, so the kernel is for AVX2.")
-        lanes = _AVX2_LANES
-    return {"source": c_source([c_kernel(group, lanes)], lanes)}
-
-
-def _cuda_kernel(group: Group, workspace: Workspace) -> dict[str, Any]:
-    from gpu_profiler.backends.cuda.listing import cuda_listing
-
-    with workspace.cache() as cache:
-        listing = cuda_listing(group, cache)
-    for architecture, resources in listing.resources.items():
-        console.note(f"{architecture}: {resources}")
-    if not listing.resources:
-        console.note("With NVRTC (the extra `nvrtc`), this would also show registers, spills and occupancy.")
-    return {"source": listing.source, "resources": {name: asdict(r) for name, r in listing.resources.items()}}
-
-
 def _group_in(path: Path, dims: dict[str, int], target: str) -> Group:
     from opgraph.fusion.group import cut
-    from opgraph.fusion.legality import LIMITS, why_illegal
+    from opgraph.fusion.legality import why_illegal
     from opgraph.fusion.partition import Planner
     from opgraph.onnx_io.importer import load
+    from opgraph.targets import TARGETS
 
     imported = load(path, dims)
     for remark in console.size_notes(dims, imported.dims, imported.defaulted):
@@ -128,7 +105,7 @@ def _group_in(path: Path, dims: dict[str, int], target: str) -> Group:
     graph = imported.graph
     if not graph.working_nodes:
         raise FusemineError(f"{path}: needs no kernel: it has only views and constants")
-    if reason := why_illegal(Planner(graph), graph.working_nodes, LIMITS[target]):
+    if reason := why_illegal(Planner(graph), graph.working_nodes, TARGETS[target].limits):
         raise FusemineError(
             f"{path}: is not one legal group: {reason}. `explain` shows the groups of a whole model."
         )

@@ -1,16 +1,17 @@
 """The arguments and options that several commands share."""
 
-from enum import StrEnum
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
+from opgraph.targets import AUTO, TARGETS
 
-class TargetChoice(StrEnum):
-    auto = "auto"
-    cpu = "cpu"
-    cuda = "cuda"
+
+def _target(given: str) -> str:
+    if given.lower() not in (AUTO, *TARGETS):
+        raise typer.BadParameter(f"{given!r} is not one of {', '.join((AUTO, *TARGETS))}.")
+    return given.lower()
 
 
 Model = Annotated[Path, typer.Argument(metavar="MODEL", help="An .onnx or .onnxtxt file.")]
@@ -23,7 +24,13 @@ Dims = Annotated[
     typer.Option("--dim", metavar="NAME=N", help="The size of a symbolic dimension. May be repeated."),
 ]
 Target = Annotated[
-    TargetChoice, typer.Option("--target", case_sensitive=False, help="auto picks cuda if a driver answers.")
+    str,
+    typer.Option(
+        "--target",
+        metavar="|".join((AUTO, *TARGETS)),
+        callback=_target,
+        help="auto picks a GPU if its driver answers.",
+    ),
 ]
 Threads = Annotated[int, typer.Option("--threads", metavar="N", min=1, max=1024, help="CPU threads.")]
 Device = Annotated[int, typer.Option("--device", metavar="N", min=0, help="Which GPU.")]

@@ -14,6 +14,7 @@ from fusemine.cli import options
 from fusemine.terminal import console
 from fusemine.workspace.workspace import Workspace
 from hostutil.errors import FusemineError
+from opgraph.targets import AUTO
 
 if TYPE_CHECKING:
     from fusemine.approval.rules_in_use import Listed
@@ -74,7 +75,7 @@ def check(
             help="Time the rules again on this device, and revoke those of the library that lose.",
         ),
     ] = False,
-    target: options.Target = options.TargetChoice.auto,
+    target: options.Target = AUTO,
     budget: options.Budget = None,
     threads: options.Threads = 1,
     device: options.Device = 0,

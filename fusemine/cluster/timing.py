@@ -21,6 +21,7 @@ from gpu_profiler.measure.measure import Outcome
 from gpu_profiler.measure.trial import Trial
 from hostutil.errors import FusemineError
 from opgraph.fusion.group import Group
+from opgraph.targets import DEFAULT_TARGET, TARGETS
 
 _BATCH_S = 3.0
 """What a batch should take, and so what a lost worker or a killed run costs on each device."""
@@ -92,9 +93,9 @@ def pick_device(crew: Crew, target: str, labelled: Mapping[DeviceInfo, int]) -> 
     """The one that has the most labels already, so that a rerun goes on, or else the commonest."""
     offers = crew.offers()
     if target == "auto":
-        has_gpu = any("cuda" in offer.devices for offer in offers.values())
-        target = "cuda" if has_gpu else "cpu"
-        crew.tell(f"Target auto picked {target}: {'a' if has_gpu else 'no'} worker offers a CUDA device.")
+        offered = {name for offer in offers.values() for name in offer.devices} - {DEFAULT_TARGET}
+        target = next((name for name in TARGETS if name in offered), DEFAULT_TARGET)
+        crew.tell(f"Target auto picked {target}: {'a' if offered else 'no'} worker offers a GPU.")
     pieces: defaultdict[Any, dict[Hardware, Device[Any]]] = defaultdict(dict)
     for offer in offers.values():
         if device := offer.devices.get(target):

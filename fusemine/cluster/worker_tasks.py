@@ -18,7 +18,7 @@ from gpu_profiler.backends.registry import open_device
 from gpu_profiler.measure.batches import BatchRunner, Budget, Caps
 from gpu_profiler.measure.device import Device
 from gpu_profiler.measure.measure import Outcome
-from gpu_profiler.measure.timer_lock import timer_lock
+from gpu_profiler.measure.timer_lock import HOST, timer_lock
 from gpu_profiler.measure.timing_process import TimingProcess
 from gpu_profiler.measure.trial import Trial
 from hostutil.errors import FusemineError
@@ -101,7 +101,7 @@ def introduce(clients_code: str, wanted: Wanted) -> Offer:
 
 
 def mine(function: Callable[[Any], T], parcel: object) -> T:
-    with timer_lock("cpu", shared=True):
+    with timer_lock(HOST, shared=True):
         return function(parcel)
 
 
@@ -111,7 +111,7 @@ def time_batch(
     """By position. `device` is this worker's own. A trial that the budget did not reach has no outcome."""
     outcomes: dict[int, Outcome] = {}
     # A GPU's kernels are compiled on the CPU, where another run may be timing.
-    beside_no_timer = nullcontext() if device.info.target == "cpu" else timer_lock("cpu", shared=True)
+    beside_no_timer = nullcontext() if device.lock_name == HOST else timer_lock(HOST, shared=True)
     with beside_no_timer, _timing_process(device) as process:
         BatchRunner[int](device, Budget(budget_s), outcomes.__setitem__, caps, process).run(enumerate(trials))
     return outcomes

@@ -10,6 +10,7 @@ from functools import cached_property
 from typing import Literal
 
 from opgraph.fusion.sample import Sample
+from opgraph.targets import DEFAULT_TARGET
 
 Verdict = Literal["win", "tie", "loss"]
 FailureKind = Literal["mismatch", "compile_error", "crash", "hang", "over_limits", "out_of_memory"]
@@ -30,7 +31,11 @@ class DeviceInfo:
     threads: int = 1
 
     def __str__(self) -> str:
-        threads = f", {self.threads} thread{'s' * (self.threads > 1)}" if self.target == "cpu" else ""
+        threads = (
+            f", {self.threads} thread{'s' * (self.threads > 1)}"
+            if self.target == DEFAULT_TARGET or self.threads > 1
+            else ""
+        )
         return f"{self.name} ({self.target}{threads})"
 
 

@@ -9,8 +9,8 @@ from dataclasses import asdict
 from typing import Any
 
 from gpu_profiler.labels.label import DeviceInfo, KernelInfo, Label
-from opgraph.fusion.legality import LIMITS
 from opgraph.fusion.sample import Sample
+from opgraph.targets import TARGETS
 
 Record = Mapping[str, Any]
 
@@ -83,7 +83,7 @@ def label_of(record: Record) -> Label:
         isinstance(n, int | float) for k in (fused_kernel, *unfused_kernels) for n in k.resources.values()
     ):
         raise ValueError("a kernel's resources are not numbers")
-    if record["target"] not in LIMITS or record["threads"] < 1 or not math.isfinite(record["measured_at"]):
+    if record["target"] not in TARGETS or record["threads"] < 1 or not math.isfinite(record["measured_at"]):
         raise ValueError("its target, thread count or date is impossible")
     optional = {column: record[column] for column in OPTIONAL_COLUMNS}
     for column, value in optional.items():

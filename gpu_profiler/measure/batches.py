@@ -16,7 +16,7 @@ from gpu_profiler.labels.label import FailureKind
 from gpu_profiler.measure.device import Device, KernelFault
 from gpu_profiler.measure.flop_estimate import work_of
 from gpu_profiler.measure.measure import Job, Outcome, Refusal
-from gpu_profiler.measure.timer_lock import timer_lock
+from gpu_profiler.measure.timer_lock import HOST, timer_lock
 from gpu_profiler.measure.timing_process import TimingProcess
 from gpu_profiler.measure.trial import Trial
 from kernelgen.ir.loop_nest import Unsupported
@@ -88,7 +88,7 @@ class BatchRunner(Generic[Tag]):
         try:
             if isinstance(self._device, RemoteDevice):
                 self._device.run_remotely(source, self._budget, self._report, self._caps)
-            elif self._device.info.target == "cpu":
+            elif self._device.lock_name == HOST:
                 self._run_in_turn(source)
             else:
                 self._run_overlapped(source)

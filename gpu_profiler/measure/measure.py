@@ -11,6 +11,7 @@ from gpu_profiler.measure.device import Call, Device, Kernel, KernelFault, Side,
 from gpu_profiler.measure.guarded_buffers import GuardedBuffers
 from gpu_profiler.measure.noise import CoreWatch, unsteadiness
 from gpu_profiler.measure.paired_timing import time_sides
+from gpu_profiler.measure.timer_lock import HOST
 from gpu_profiler.measure.trial import Step, Trial
 from gpu_profiler.measure.verify import Verifier
 from kernelgen.ir.loop_nest import Unsupported
@@ -76,7 +77,7 @@ def _measured(job: Job, device: Device[Any]) -> Measurement:
     _verify({"fused": fused, "unfused": unfused}, buffers, verifier)
     watch = CoreWatch()
     timing = time_sides(fused, unfused, empty_call)
-    disturbance = watch.disturbance() if device.info.target == "cpu" else unsteadiness(timing)
+    disturbance = watch.disturbance() if device.lock_name == HOST else unsteadiness(timing)
     return Measurement(
         timing,
         tuple(fused.kernels),

@@ -11,6 +11,9 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
+HOST = "cpu"
+"""The lock of this machine's CPU, on which kernels are compiled too."""
+
 _PATIENCE_S = 15.0
 _POLL_S = 0.02
 

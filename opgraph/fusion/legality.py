@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
 from weakref import WeakKeyDictionary
 
 from opgraph.fusion.families import connected_parts, reached_from
@@ -14,6 +13,7 @@ from opgraph.graph import Graph, Node
 from opgraph.ops.dims import Dim
 from opgraph.ops.layout import ShapeError
 from opgraph.ops.table import OPS
+from opgraph.targets import Limits
 
 _PLAIN = frozenset({"pointwise", "layout"})
 
@@ -21,22 +21,6 @@ _Buffers = tuple[set[str], set[str]]
 """A part's inputs and outputs."""
 _UNRESOLVED: WeakKeyDictionary[Graph, dict[tuple[int, ...], str]] = WeakKeyDictionary()
 _WIDTHS: WeakKeyDictionary[Graph, dict[int, int]] = WeakKeyDictionary()
-
-
-@dataclass(frozen=True)
-class Limits:
-    max_ops: int
-    max_buffers: int
-    """Inputs and outputs together. Both limits hold for each part that no edge joins to the others."""
-    max_total_ops: int = 2048
-    max_total_buffers: int = 1024
-    """For all parts together. On CUDA each buffer is a kernel parameter, and those hold 4 KB in all."""
-
-
-LIMITS = {
-    "cpu": Limits(max_ops=64, max_buffers=128),
-    "cuda": Limits(max_ops=64, max_buffers=128, max_total_buffers=480),
-}
 
 
 def why_illegal(planner: Planner, members: Collection[int], limits: Limits) -> str:

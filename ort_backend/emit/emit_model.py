@@ -11,10 +11,9 @@ from onnx import ModelProto, TensorProto
 
 from gpu_profiler.backends.cpu.compiler import CompileError, Compiler
 from kernelgen.ir.loop_nest import Unsupported
-from kernelgen.lower.group import can_lower
 from opgraph.fusion.conv_fold import fold_of
 from opgraph.fusion.families import connected_parts
-from opgraph.fusion.group import Group, cut
+from opgraph.fusion.group import cut
 from opgraph.graph import Graph
 from ort_backend.emit.custom_op_library import Library, build_library, failing_ops, fused_op
 from ort_backend.emit.fallbacks import Originals, as_model
@@ -58,12 +57,6 @@ class Emitted:
     """One for each group of `rewrites`."""
     weights: Mapping[str, TensorProto]
     """The new ones."""
-
-
-def buildable(group: Group) -> bool:
-    """Whether a kernel can be generated, and checked: Python gets no bfloat16 values from ONNX Runtime."""
-    edge = (group.types[value] for value in (*group.inputs, *group.outputs))
-    return all(tensor.dtype != "bf16" for tensor in edge) and can_lower(group)
 
 
 def emit_model(optimised: Optimised, rewrites: Rewrites, compiler: Compiler, cache_dir: Path) -> Emitted:

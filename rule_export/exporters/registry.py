@@ -14,6 +14,7 @@ from hostutil.errors import FusemineError
 from opgraph.files.read_model import read_model
 from opgraph.graph import Graph
 from opgraph.onnx_io.importer import import_model
+from opgraph.targets import DEFAULT_TARGET
 from rule_export.exporters.json.writer import features_used, format_json
 from rule_export.exporters.patterns import write_module
 from rule_export.exporters.patterns.bundle_source import is_bundled
@@ -60,7 +61,7 @@ def _as_module(compiler: Compiler, rules: Sequence[Rule], models: Models) -> Exp
     ]
     rules = [rule for rule in rules if not _foreign_feature(rule)]
     graphs = read_graphs(models, compiler.keeps_shape_arithmetic, notes.append) if rules else {}
-    counts = Counter(sorted(rule.target for rule in rules) or ["cpu"])
+    counts = Counter(sorted(rule.target for rule in rules) or [DEFAULT_TARGET])
     formed = {target: compiler.form(rules, target, graphs) for target, _ in counts.most_common()}
     for target, each in formed.items() if rules else ():
         notes += [*each.limits, *_unseen(each, compiler.takes(rules), target), _gain_note(each, target)]

@@ -10,8 +10,8 @@ from string import ascii_letters
 from typing import TYPE_CHECKING
 
 from featurize.features import FEATURES
-from opgraph.fusion.legality import LIMITS
 from opgraph.limits import MAX_CONDITIONS, MAX_RULES
+from opgraph.targets import TARGETS
 from rule_export.language.ast import DEFAULT_PRIORITY, REWRITES, Condition, Evidence, Range, Rule
 from rule_export.language.diagnostics import RuleError, Source, advice, position_of, spellings
 from rule_export.language.pattern_parser import read_pattern
@@ -42,7 +42,7 @@ def read_rules(source: Source) -> list[Rule]:
 
 def _rule(source: Source, tree: Syntax) -> Rule | None:
     name, target, *rest = tree.children
-    target = source.spelled(target, "target", LIMITS)
+    target = source.spelled(target, "target", TARGETS)
     clauses = _once_each(source, rest)
     if missing := [word for word in ("pattern", "rewrite") if word not in clauses]:
         source.report(name, f"the rule has no '{missing[0]}' line; add one")

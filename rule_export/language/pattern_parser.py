@@ -6,10 +6,10 @@ import json
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from opgraph.fusion.legality import LIMITS
 from opgraph.ops.resize import ROUNDINGS, SOURCES
 from opgraph.ops.table import ACTIVATIONS, OPS
 from opgraph.ops.tensors import ANY_DTYPE, DTYPES
+from opgraph.targets import TARGETS
 from opgraph.type_inference import OWN_DTYPES
 from rule_export.language.ast import (
     ANYTHING,
@@ -32,7 +32,7 @@ if TYPE_CHECKING:
 
     from rule_export.language.syntax import Syntax
 
-_MAX_OPERANDS = max(limits.max_buffers for limits in LIMITS.values())
+_MAX_OPERANDS = max(target.limits.max_buffers for target in TARGETS.values())
 _WORD_ATTRIBUTES = {
     "to": tuple(DTYPES),
     "approximate": ("none", "tanh"),

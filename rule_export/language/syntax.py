@@ -8,14 +8,14 @@ from functools import cache
 from importlib.resources import files
 from typing import TYPE_CHECKING, Any, Protocol
 
-from opgraph.fusion.legality import LIMITS
+from opgraph.targets import TARGETS
 from rule_export.language.ast import FORMAT_VERSION, Position
 from rule_export.language.diagnostics import RuleError, Source, closest, one_of
 
 if TYPE_CHECKING:
     from lark import Lark
 
-MAX_PATTERN_OPS = max(limits.max_ops for limits in LIMITS.values())
+MAX_PATTERN_OPS = max(target.limits.max_ops for target in TARGETS.values())
 
 _HEADER = re.compile(r"(?:\s|(?:#|//)[^\n]*)*+format\s+([-+.0-9]{1,60})", re.IGNORECASE)
 _WORD = re.compile(r"\w{1,60}|[=!<>|&-]{1,60}|\S")

@@ -1,4 +1,4 @@
-"""A plan in the making, and the loop that runs merge rules on it to a fixpoint."""
+"""A plan in the making, and the loop that makes a policy's merges on it to a fixpoint."""
 
 from __future__ import annotations
 
@@ -6,10 +6,11 @@ import heapq
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 
 from opgraph.fusion.group import Group, cut
-from opgraph.fusion.legality import Limits, why_illegal, why_too_wide
+from opgraph.fusion.legality import why_illegal, why_too_wide
 from opgraph.fusion.partition import Planner
-from rule_export.planner.plan import Nodes, PlannedGroup, Refusal
-from rule_export.planner.rule_policy import Judge, Offer, Parts
+from rule_export.planner.facts import Facts
+from rule_export.planner.plan import Nodes, Parts, PlannedGroup, Refusal, nodes_of
+from rule_export.planner.policy import Offer, Policy
 
 _MAX_EAGER_PAIRS = 16
 """A group with more neighbours is not judged against them all again after each merge."""
@@ -19,26 +20,39 @@ class Draft:
     """Groups that only grow, each with the offers that formed it."""
 
     def __init__(
-        self, judge: Judge, limits: Limits, buildable: Callable[[Group], bool], suspects: Collection[int]
+        self, facts: Facts, policy: Policy, buildable: Callable[[Group], bool] = lambda group: True
     ) -> None:
-        """`buildable` is asked at each merge that touches one of the nodes `suspects`."""
-        self.judge = judge
-        self.planner = Planner(judge.graph)
-        self._limits = limits
-        self._buildable = buildable
-        self._suspects = suspects
+        self.facts, self.policy = facts, policy
+        self._limits, self._buildable = facts.limits, buildable
+        self.verdicts: dict[Parts, Offer | Refusal] = {}
+        """All that the policy has said of merges."""
+        self.suspects: Collection[int] = ()
+        """`buildable` is asked at each merge that touches one of these nodes."""
+        self.restart()
+
+    def restart(self) -> None:
+        """Undoes every merge."""
+        self.planner = Planner(self.facts.graph)
         self._taken: dict[Nodes, list[Offer]] = {}
         self._judged: set[Parts] = set()
         self.refusals: list[Refusal] = []
-        """Of what no edge between the final groups would show: attention, folds and siblings."""
+        """Of what no edge between the final groups would show: attention, folds, matches and siblings."""
+
+    def on_merge(self, parts: Parts) -> Offer | Refusal:
+        if parts not in self.verdicts:
+            self.verdicts[parts] = self.policy.veto(self.facts, parts) or self.policy.merge(self.facts, parts)
+        return self.verdicts[parts]
+
+    def on_match(self, parts: Parts) -> Offer | Refusal:
+        return self.policy.veto(self.facts, parts) or self.policy.match(self.facts, parts)
 
     def why_not(self, nodes: Collection[int], rewrite: str = "fuse") -> str:
         """Why the groups that hold `nodes` cannot become one, or "" if they can."""
         if reason := why_illegal(self.planner, nodes, self._limits):
             return reason
         whole = self.planner.nodes_with(nodes)
-        in_doubt = rewrite != "fold" and any(at in self._suspects for at in whole)
-        if in_doubt and not self._buildable(cut(self.judge.graph, whole).group):
+        in_doubt = rewrite != "fold" and any(at in self.suspects for at in whole)
+        if in_doubt and not self._buildable(cut(self.facts.graph, whole).group):
             return "no kernel can be generated for it"
         return ""
 
@@ -51,8 +65,8 @@ class Draft:
         return merged
 
     def propose(self, parts: Parts) -> Refusal | None:
-        """Merge whole groups if they may be and the rules want it, or else say why not."""
-        verdict = self.judge.merge(parts)
+        """Merge whole groups if they may be and the policy wants it, or else say why not."""
+        verdict = self.on_merge(parts)
         if reason := self.why_not(nodes_of(parts)):
             return Refusal(parts, "legality", reason, verdict.rule)
         if isinstance(verdict, Refusal):
@@ -67,7 +81,7 @@ class Draft:
         return tuple(
             PlannedGroup(
                 group,
-                tuple({offer.rule.id: offer.rule for offer in offers}.values()),
+                tuple({offer.rule.id: offer.rule for offer in offers if offer.rule}.values()),
                 sum(offer.gain_us for offer in offers),
                 _rewrite_after(offers),
             )
@@ -77,7 +91,7 @@ class Draft:
 
     def pairs_around(self, group: Nodes) -> list[Parts]:
         """The group with each fusable producer and consumer, in run order."""
-        nodes = self.judge.graph.nodes
+        nodes = self.facts.graph.nodes
         if nodes[group[0]].opaque:
             return []
         before = [(other, group) for other in self.planner.producers(group[0]) if not nodes[other[0]].opaque]
@@ -85,7 +99,7 @@ class Draft:
 
     def pairs(self) -> Iterator[Parts]:
         """Each fusable producer and consumer, once."""
-        nodes = self.judge.graph.nodes
+        nodes = self.facts.graph.nodes
         groups = (group for group in self.planner.groups() if not nodes[group[0]].opaque)
         return (pair for group in groups for pair in self._pairs_from(group))
 
@@ -97,7 +111,7 @@ class Draft:
             changed = []
             while queue:
                 offer = self._refreshed(heapq.heappop(queue), queue, is_due)
-                if offer is None or self.why_not(nodes_of(offer.parts), offer.rule.rewrite):
+                if offer is None or self.why_not(nodes_of(offer.parts), offer.rewrite):
                     continue
                 merged = self.take(offer)
                 if self.planner.degree(merged[0]) > _MAX_EAGER_PAIRS:
@@ -109,7 +123,7 @@ class Draft:
             queue = self._offers(around, is_due)
 
     def _pairs_from(self, group: Nodes) -> list[Parts]:
-        nodes = self.judge.graph.nodes
+        nodes = self.facts.graph.nodes
         return [(group, other) for other in self.planner.consumers(group[0]) if not nodes[other[0]].opaque]
 
     def _refreshed(self, offer: Offer, queue: list[Offer], is_due: Callable[[Parts], bool]) -> Offer | None:
@@ -128,21 +142,17 @@ class Draft:
         for parts in pairs:
             if parts not in self._judged and self._could_fit(parts) and is_due(parts):
                 self._judged.add(parts)
-                offers.append(self.judge.merge(parts))
+                offers.append(self.on_merge(parts))
         return [offer for offer in offers if isinstance(offer, Offer)]
 
     def _could_fit(self, parts: Parts) -> bool:
         """Legality would refuse the others too, but only after their features had been worked out."""
         nodes = parts[0] + parts[1]
-        return len(nodes) <= self._limits.max_ops and not why_too_wide(self.judge.graph, nodes, self._limits)
+        return len(nodes) <= self._limits.max_ops and not why_too_wide(self.facts.graph, nodes, self._limits)
 
 
 def _rewrite_after(offers: Sequence[Offer]) -> str:
     """A fold that goes on to take other ops is a kernel like any other."""
-    if offers[-1].rule.rewrite == "fold":
+    if offers[-1].rewrite == "fold":
         return "fold"
-    return "batch" if any(offer.rule.rewrite == "batch" for offer in offers) else "fuse"
-
-
-def nodes_of(parts: Parts) -> Nodes:
-    return tuple(sorted(at for part in parts for at in part))
+    return "batch" if any(offer.rewrite == "batch" for offer in offers) else "fuse"

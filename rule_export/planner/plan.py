@@ -1,4 +1,4 @@
-"""What the engine decides: the groups that get a kernel, and why the other ops stay apart."""
+"""What the planner decides: the groups that get a kernel, and why the other ops stay apart."""
 
 from __future__ import annotations
 
@@ -8,18 +8,20 @@ from rule_export.language.ast import Pattern, Rule
 
 Nodes = tuple[int, ...]
 """Positions in a graph's nodes, in order, without views."""
+Parts = tuple[Nodes, ...]
+"""The kernels that a fusion would replace."""
 
 
 @dataclass(frozen=True)
 class PlannedGroup:
     nodes: Nodes
-    """A single node is a takeover."""
+    """A single node replaces the runtime's own op."""
     rules: tuple[Rule, ...]
     """Each rule that formed the group, once."""
     gain_us: float
     """The expected saving. Rules without evidence add nothing to it."""
     rewrite: str = "fuse"
-    """`fuse` and `batch` give a kernel. `fold` gives the vendor's conv, with new weights."""
+    """`fuse` and `batch` give a kernel. `fold` gives the runtime's conv, with new weights."""
 
 
 @dataclass(frozen=True)
@@ -44,3 +46,7 @@ class Plan:
     """The nodes of those groups, and each other op alone, in an order that they can all run in."""
     refusals: tuple[Refusal, ...]
     """Most bytes saved first. Edges to and from opaque ops are not listed."""
+
+
+def nodes_of(parts: Parts) -> Nodes:
+    return tuple(sorted(at for part in parts for at in part))

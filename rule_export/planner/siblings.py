@@ -16,9 +16,8 @@ from opgraph.ops.dims import Shape, product, size_of
 from opgraph.ops.kinds import CONTRACTIONS
 from rule_export.language.ast import MergePattern
 from rule_export.match.rule_match import tensors_read
-from rule_export.planner.merge_loop import Draft, nodes_of
-from rule_export.planner.plan import Nodes
-from rule_export.planner.rule_policy import Parts
+from rule_export.planner.merge_loop import Draft
+from rule_export.planner.plan import Nodes, Parts, nodes_of
 
 MAX_SIBLINGS = 64
 _MAX_GAP = 256
@@ -39,7 +38,7 @@ class _Candidate:
 
 def batch_matmuls(draft: Draft) -> None:
     """Matmuls that share an operand, and then those of equal shapes, each with its epilogue."""
-    graph = draft.judge.graph
+    graph = draft.facts.graph
     depths, leads = _contractions_around(graph)
     matmul: dict[_Candidate, int] = {}
     for position, group in enumerate(draft.planner.groups()):
@@ -57,9 +56,9 @@ def batch_matmuls(draft: Draft) -> None:
 
 def merge_horizontally(draft: Draft) -> None:
     """Groups that share an input, the largest first; then those of equal, then of broadcastable shape."""
-    graph, planner = draft.judge.graph, draft.planner
+    graph, planner = draft.facts.graph, draft.planner
     merges = (MergePattern(a, b, siblings=True) for a in _HORIZONTAL for b in _HORIZONTAL)
-    if not any(map(draft.judge.has_rules_for, merges)):
+    if not any(map(draft.policy.considers, merges)):
         return
     _, leads = _contractions_around(graph)
     depths: dict[int, int] = {}
@@ -115,7 +114,7 @@ class _Sets:
         if len(groups) < 2 or frozenset(groups) in self._refused:
             return
         parts = tuple(self._draft.planner.groups(nodes_of(groups)))
-        merge = self._draft.judge.pattern(parts)
+        merge = self._draft.facts.pattern(parts)
         if isinstance(merge, MergePattern) and merge.siblings:
             refusal = self._draft.propose(parts)
             if refusal is None:
@@ -125,7 +124,7 @@ class _Sets:
                 self._explained.update(parts)
                 self._draft.refusals.append(refusal)
         self._refused.add(frozenset(parts))
-        for subset in subsets(self._draft.judge.graph, parts):
+        for subset in subsets(self._draft.facts.graph, parts):
             self._propose(subset)
 
 

@@ -15,7 +15,7 @@ from opgraph.onnx_io.importer import import_model
 from ort_backend.load.sample_inputs import inputs_of
 from ort_backend.load.weights import drawn_by_use, gather_weights, zeros
 from rule_export.exporters.registry import EXPORTERS
-from rule_export.planner.plan_graph import plan_graph
+from rule_export.planner.plan_graph import plan_by_rules
 
 
 def module_of(text):
@@ -47,7 +47,7 @@ def named(graph, groups):
 
 def engine_matches(model, rules, target="cpu"):
     graph = graph_of(model)
-    return named(graph, plan_graph(graph, rules, target).groups)
+    return named(graph, plan_by_rules(graph, rules, target).groups)
 
 
 def with_weights(path, drawn=True):

@@ -15,7 +15,7 @@ from opgraph.ops.table import OPS
 
 _INLINED_KINDS = frozenset({"pointwise", "layout", "gather"})
 _MOST_REUSED_READS = 4
-_MOST_INLINED_OPS = {"cpu": 50, "cuda": 30}
+_MOST_INLINED_ON_HOST, _MOST_INLINED = 50, 30
 _TRANSCENDENTAL = OPS["Exp"].cost
 _MOST_MERGED = 64
 _LEAST_SHARED_BYTES = 10
@@ -56,12 +56,12 @@ def _inlined(space: PlanSpace, allows: Callable[[Plan], bool]) -> Plan:
 
 def _is_realised(space: PlanSpace, after: Plan, producer: Kernel, readers: int) -> bool:
     """A broadcast or a window counts as reuse, as a second reader does."""
-    if len(producer.nodes) > _MOST_INLINED_OPS[space.target]:
+    if len(producer.nodes) > (_MOST_INLINED_ON_HOST if space.on_host else _MOST_INLINED):
         return True
     if readers < 2 and not any(space.repeats(k, producer.nodes[-1:]) for k in space.kernels(after)):
         return False
     is_heavy = any(OPS[space.group.nodes[at].op].cost >= _TRANSCENDENTAL for at in producer.nodes)
-    return len(space.work(producer).inputs) > _MOST_REUSED_READS or (is_heavy and space.target == "cpu")
+    return len(space.work(producer).inputs) > _MOST_REUSED_READS or (is_heavy and space.on_host)
 
 
 def _pairs(space: PlanSpace, plan: Plan) -> Iterator[tuple[int, Kernel, Kernel]]:

@@ -9,20 +9,20 @@ from functools import cache, cached_property, lru_cache
 
 import networkx as nx
 
-from featurize import features_of
 from featurize.analysis import Analysis
 from featurize.op_counts import Work, work_of
+from gpu_profiler.backends.registry import backend_of
 from gpu_profiler.measure.trial import Step, Trial
 from kernelgen.lower.group import lowers_to_strides
 from opgraph.fusion.conv_fold import fold_of
 from opgraph.fusion.families import producers_of
 from opgraph.fusion.group import Cut, Group, cut
-from opgraph.fusion.legality import LIMITS, why_illegal
+from opgraph.fusion.legality import why_illegal
 from opgraph.fusion.partition import Planner
-from opgraph.fusion.sample import Sample, op_by_op, sample_of
+from opgraph.fusion.sample import op_by_op
 from opgraph.graph import Graph, Node
-from opgraph.ops.layout import ShapeError
-from rule_export.match.rule_match import Features
+from opgraph.targets import TARGETS
+from rule_export.planner.facts import Facts
 
 Nodes = tuple[int, ...]
 Plan = tuple[Nodes, ...]
@@ -64,18 +64,17 @@ def merged(plan: Plan, kernels: Collection[Nodes]) -> Plan:
     return plan_of([*(k for k in plan if k not in kernels), [at for k in kernels for at in k]])
 
 
-class PlanSpace:
+class PlanSpace(Facts):
     """Remembers what it works out, since every policy asks about much the same kernels."""
 
     def __init__(self, group: Group, target: str) -> None:
-        self.group, self.target = group, target
+        super().__init__(group, TARGETS[target].limits)
+        self.group, self.on_host = group, backend_of(target).runs_on_host
         self.unfused = plan_of([at] for at in group.working_nodes)
         self.kernels = lru_cache(maxsize=1024)(self._kernels)
         self.work = cache(self._work)
         self.cut = cache(self._cut)
         self.is_legal = cache(self._is_legal)
-        self.sample = cache(self._sample)
-        self.features = cache(self._features)
 
     @property
     def lone_work(self) -> Sequence[Work]:
@@ -195,15 +194,4 @@ class PlanSpace:
         return cut(self._graph(kernel), kernel.nodes)
 
     def _is_legal(self, kernel: Kernel) -> bool:
-        return not why_illegal(Planner(self._graph(kernel)), kernel.nodes, LIMITS[self.target])
-
-    def _sample(self, parts: tuple[Nodes, ...]) -> Sample | None:
-        """None if the parts' shapes cannot be resolved together."""
-        try:
-            return sample_of(self.group, parts)
-        except ShapeError:
-            return None
-
-    def _features(self, parts: tuple[Nodes, ...]) -> Features | None:
-        sample = self.sample(parts)
-        return features_of(sample) if sample else None
+        return not why_illegal(Planner(self._graph(kernel)), kernel.nodes, self.limits)

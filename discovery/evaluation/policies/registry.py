@@ -1,13 +1,10 @@
-"""The policies. Each gives a plan and nothing more: legality, kernels and timers are the same for all.
-
-None takes an op over, so a lone op runs alike in every plan, and only fusion decisions are compared.
-"""
+"""The baselines that rules are compared with, and the plan that any policy gives a region."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterable, Sequence
-from dataclasses import replace
+from collections.abc import Callable
 from functools import partial
+from weakref import WeakKeyDictionary
 
 from discovery.dataset.decision_kind import class_takeover
 from discovery.evaluation.policies.inductor import inductor_plan
@@ -16,118 +13,80 @@ from discovery.evaluation.policies.roofline import Roofline
 from discovery.evaluation.policies.tvm import tvm_plan
 from discovery.evaluation.policies.xla import xla_plan
 from featurize.analysis import Analysis
+from gpu_profiler.backends.registry import backend_of
 from kernelgen.lower.group import lowers_to_strides
-from opgraph.fusion.group import cut
-from opgraph.fusion.legality import LIMITS, why_illegal
-from opgraph.fusion.partition import Planner
+from opgraph.fusion.group import Group
 from opgraph.fusion.sample import Sample
 from opgraph.ops.kinds import VENDORED
-from rule_export.language.ast import AttentionPattern, Condition, MergePattern, Rule
-from rule_export.match.rule_match import Features
-from rule_export.planner.merge_loop import Draft, nodes_of
-from rule_export.planner.pattern_rules import plan_with_patterns
-from rule_export.planner.plan import Refusal
-from rule_export.planner.rule_policy import Judge, Offer, Parts
-
-Policy = Callable[[PlanSpace], Plan]
-Worth = Callable[[Sample], float]
-"""Above 0 for a merge that is to be made. The largest goes first."""
-
-_Allows = Callable[[Plan], bool]
+from rule_export.language.ast import Condition, Rule
+from rule_export.planner.facts import Facts
+from rule_export.planner.plan import Parts, Refusal, nodes_of
+from rule_export.planner.plan_graph import plan_graph
+from rule_export.planner.policy import GainPolicy, Offer, Policy, rewrite_for
+from rule_export.planner.rule_policy import RulePolicy, fusing_all
 
 
-def hand_written(roofline: Roofline) -> dict[str, Policy]:
+def baselines(roofline: Roofline, target: str) -> dict[str, Policy]:
+    # Replacing a lone op changes no plan here. It gets an epilogue asked as early as it is for the rules.
+    replacing = [Rule("replace", target, class_takeover(kind)) for kind in VENDORED]
+    replacing *= backend_of(target).follows_runtime
     return {
-        "never": lambda space: space.unfused,
-        "always": lambda space: _by_engine(_Rules(space, [_merging(space.target)])),
-        "no_recompute": lambda space: _by_engine(
-            _Rules(space, [_merging(space.target, Condition("recompute", "<=", 1))])
+        "never": RulePolicy([], target),
+        "always": RulePolicy([*fusing_all(target), *replacing], target),
+        "no_recompute": RulePolicy(
+            [*fusing_all(target, Condition("recompute", "<=", 1)), *replacing], target
         ),
-        "tvm": _stepwise(tvm_plan),
-        "xla": _stepwise(partial(xla_plan, roofline=roofline)),
-        "inductor": _stepwise(inductor_plan),
-        "roofline": classifier_policy(partial(_roofline_gain_us, roofline)),
+        "tvm": CompilerStyle(tvm_plan),
+        "xla": CompilerStyle(partial(xla_plan, roofline=roofline)),
+        "inductor": CompilerStyle(inductor_plan),
+        "roofline": gain_policy(partial(_roofline_gain_us, roofline), target),
     }
 
 
-def rules_policy(rules: Iterable[Rule], starter: Iterable[Rule] = ()) -> Policy:
-    """What `apply` would plan, less its takeovers."""
-    layers = [tuple(rules), tuple(starter)]
-    return lambda space: _by_engine(_Rules(space, layers))
+def gain_policy(gain: Callable[[Sample], float], target: str) -> Policy:
+    """The classifier is one, and the roofline another."""
+    return GainPolicy(gain, replaces_ops=backend_of(target).follows_runtime)
 
 
-def classifier_policy(worth: Worth) -> Policy:
-    """The engine's stages, with `worth` asked where rules would be."""
-    return lambda space: _by_engine(_Advised(space, worth))
+def plan_region(policy: Policy, space: PlanSpace) -> Plan:
+    """What `apply` would plan, less its single-op replacements."""
+    if isinstance(policy, CompilerStyle):
+        return policy.cover(space)
+    return plan_of(plan_graph(space, policy, _is_fast, explained=False).order)
 
 
-class _Rules(Judge):
-    """Shares its features with the region's other policies."""
+class CompilerStyle(Policy):
+    """Wants what another compiler's heuristics would fuse in a region.
 
-    def __init__(self, space: PlanSpace, layers: Sequence[Iterable[Rule]]) -> None:
-        self.space = space
-        super().__init__(space.group, layers, space.target)
-
-    def features(self, parts: Parts) -> Features | None:
-        return self.space.features(parts)
-
-
-class _Advised(_Rules):
-    def __init__(self, space: PlanSpace, worth: Worth) -> None:
-        super().__init__(space, [_merging(space.target)])
-        self._worth, self._untouched = worth, Planner(space.group)
-
-    def best(self, rules: Sequence[Rule], parts: Parts) -> Offer | Refusal:
-        if reason := why_illegal(self._untouched, nodes_of(parts), LIMITS[self.space.target]):
-            return Refusal(parts, "legality", reason)
-        verdict, sample = super().best(rules, parts), self.space.sample(parts)
-        if isinstance(verdict, Refusal) or sample is None:
-            return verdict
-        gain = self._worth(sample)
-        return replace(verdict, gain_us=gain) if gain > 0 else Refusal(parts, "guard", "it would not pay")
-
-
-def _merging(target: str, *guard: Condition) -> list[Rule]:
-    """Without a guard, the rules of `apply --fuse-all`, and takeovers.
-
-    Those change no lone op here. They only get an epilogue asked as early as it is for the rules.
+    Those copy an op into several kernels, which the planner never does. So a comparison times their `cover`,
+    lest the baseline be weaker than the compiler's own.
     """
-    edges, siblings = MergePattern("any", "any"), MergePattern("any", "any", siblings=True)
-    return [
-        *(Rule("fuse", target, pattern, guard) for pattern in (AttentionPattern(), edges, siblings)),
-        Rule("batch", target, siblings, guard, "batch"),
-        Rule("fold", target, edges, guard, "fold", priority=100),
-        *(Rule("take_over", target, class_takeover(kind)) for kind in VENDORED if target == "cpu"),
-    ]
+
+    def __init__(self, heuristics: Callable[[PlanSpace, Callable[[Plan], bool]], Plan]) -> None:
+        self._heuristics = heuristics
+        self._covers: WeakKeyDictionary[PlanSpace, Plan] = WeakKeyDictionary()
+
+    def cover(self, space: PlanSpace) -> Plan:
+        """Lowering is slow, so it is asked at each step only if it refuses the plan that comes without it."""
+        if space not in self._covers:
+            plan = self._heuristics(space, partial(space.allows, lowered=False))
+            self._covers[space] = plan if space.allows(plan) else self._heuristics(space, space.allows)
+        return self._covers[space]
+
+    def merge(self, facts: Facts, parts: Parts) -> Offer | Refusal:
+        assert isinstance(facts, PlanSpace)
+        is_fused = any(set(nodes_of(parts)) <= set(kernel) for kernel in self.cover(facts))
+        if is_fused and (rewrite := rewrite_for(facts, parts)):
+            return Offer(parts, rewrite, 0)
+        return Refusal(parts, "guard", "that compiler would keep them apart")
 
 
-def _by_engine(judge: _Rules) -> Plan:
-    """As `plan_graph` does it, without the reasons for what stays apart."""
-    graph = judge.graph
-    suspects: Collection[int] = ()
-    while True:
-        draft, _ = plan_with_patterns(
-            partial(Draft, judge, LIMITS[judge.space.target], lowers_to_strides, suspects)
-        )
-        kernels = (group.nodes for group in draft.planned_groups() if group.rewrite != "fold")
-        failed = [k for k in kernels if len(k) > 1 and not lowers_to_strides(cut(graph, k).group)]
-        if not failed:
-            return plan_of(draft.planner.groups())
-        suspects = set(graph.working_nodes if suspects else nodes_of(tuple(failed)))
-
-
-def _stepwise(planner: Callable[[PlanSpace, _Allows], Plan]) -> Policy:
-    """Lowering is slow, so it is asked at each step only if it refuses the plan that comes without it."""
-
-    def policy(space: PlanSpace) -> Plan:
-        plan = planner(space, partial(space.allows, lowered=False))
-        return plan if space.allows(plan) else planner(space, space.allows)
-
-    return policy
+def _is_fast(group: Group) -> bool:
+    return len(group.working_nodes) == 1 or lowers_to_strides(group)
 
 
 def _roofline_gain_us(roofline: Roofline, sample: Sample) -> float:
-    if sample.is_takeover:  # To a roofline, our kernel is as good as the vendor's.
+    if sample.is_takeover:  # To a roofline, our kernel is as good as the library's.
         return roofline.launch_us
     analysis = Analysis(sample)
     return sum(map(roofline.time_us, analysis.parts)) - roofline.time_us(analysis.fused)

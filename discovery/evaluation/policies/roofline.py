@@ -8,15 +8,12 @@ from itertools import pairwise
 
 from featurize import features_of
 from featurize.op_counts import Work
+from gpu_profiler.backends.registry import backend_of
 from gpu_profiler.labels.label import Timing
 from opgraph.fusion.group import Group, cut
 from opgraph.fusion.sample import op_by_op
 from opgraph.graph import Graph, Node
 from opgraph.ops.tensors import TensorType
-
-_STREAMED_ELEMENTS = {"cpu": 1 << 20, "cuda": 1 << 24}
-"""Too many for a core's own caches, or a GPU's L2."""
-_COMPUTED_ELEMENTS = {"cpu": 1 << 12, "cuda": 1 << 20}
 
 
 @dataclass(frozen=True)
@@ -37,8 +34,8 @@ def probes(target: str) -> dict[str, Group]:
     """Each is bound by one constant when it runs op by op."""
     return {
         "launch": _chain("Neg", 8, 16),
-        "compute": _chain("Tanh", 8, _COMPUTED_ELEMENTS[target]),
-        "memory": _chain("Neg", 2, _STREAMED_ELEMENTS[target]),
+        "compute": _chain("Tanh", 8, backend_of(target).cached_elements),
+        "memory": _chain("Neg", 2, backend_of(target).streamed_elements),
     }
 
 

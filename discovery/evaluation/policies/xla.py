@@ -69,9 +69,7 @@ def _after(space: PlanSpace, plan: Plan, move: _Move) -> Plan:
 
 def _may_fuse(space: PlanSpace, nodes: Sequence[int]) -> bool:
     ops = [space.group.nodes[at] for at in set(nodes)]
-    wide = space.target == "cpu" and any(
-        n.op == "Concat" and len(n.inputs) > _MOST_CONCAT_INPUTS for n in ops
-    )
+    wide = space.on_host and any(n.op == "Concat" and len(n.inputs) > _MOST_CONCAT_INPUTS for n in ops)
     long_reductions = sum(_reduced_elements(space.group, node) >= _LONG_REDUCTION for node in ops)
     return space.kinds(nodes).isdisjoint(CONTRACTIONS) and long_reductions < 2 and not wide
 
@@ -79,7 +77,7 @@ def _may_fuse(space: PlanSpace, nodes: Sequence[int]) -> bool:
 def _is_refused(space: PlanSpace, after: Plan, move: _Move) -> bool:
     """On the CPU, a costly op is never computed twice: not in two kernels, nor under a broadcast."""
     kernels = space.kernels(after)
-    if not kernels or space.target != "cpu":
+    if not kernels or not space.on_host:
         return not kernels
     costly = [at for at in move[0].nodes if OPS[space.group.nodes[at].op].cost >= _COSTLY]
     holders = [[kernel for kernel in kernels if at in kernel.nodes] for at in costly]

@@ -24,6 +24,7 @@ from gpu_profiler.labels.label import DeviceInfo
 from gpu_profiler.measure.device import Call, KernelFault, Side, VendorCall
 from gpu_profiler.measure.flop_estimate import work_of
 from gpu_profiler.measure.guarded_buffers import HostMemory
+from gpu_profiler.measure.timer_lock import HOST
 from hostutil.cores import usable_cores
 from hostutil.errors import FusemineError
 from opgraph.fusion.families import connected_parts
@@ -49,7 +50,7 @@ class CpuDevice:
     info: DeviceInfo
     versions: Mapping[str, str]
     cache: KernelCache
-    lock_name = "cpu"
+    lock_name = HOST
     memory_bytes = _ARENA_BYTES
 
     def has_vendor_op(self, group: Group) -> bool:

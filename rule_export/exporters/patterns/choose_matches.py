@@ -12,7 +12,7 @@ from rule_export.exporters.patterns.read_tables import Fixed
 from rule_export.language.ast import Rule
 from rule_export.match.pattern_search import Search
 from rule_export.planner.plan import Nodes, PlannedGroup
-from rule_export.planner.plan_graph import plan_graph
+from rule_export.planner.plan_graph import plan_by_rules
 
 
 @dataclass(frozen=True)
@@ -29,7 +29,7 @@ class Decider:
         self._known: dict[Hashable, tuple[PlannedGroup, ...]] = {}
 
     def plan(self, graph: Graph) -> tuple[PlannedGroup, ...]:
-        return plan_graph(graph, self.rules, self.target, explained=False).groups
+        return plan_by_rules(graph, self.rules, self.target, explained=False).groups
 
     def plan_alone(self, graph: Graph, nodes: Collection[int]) -> list[PlannedGroup]:
         """The groups that `nodes` form if no other op may join them."""

@@ -12,6 +12,7 @@ from tvm import relax
 from tvm.relax import dpl
 
 from opgraph.graph import Graph
+from opgraph.targets import TARGETS
 from rule_export.exporters.patterns.choose_matches import Decider
 from rule_export.exporters.patterns.read_tables import PatternFunction, for_target, read_patterns, read_rules
 from rule_export.exporters.tvm.read_block import planned_groups
@@ -26,7 +27,8 @@ from rule_export.exporters.tvm.relax_ops import (
 )
 from rule_export.language.ast import OpPattern, Rule
 from rule_export.match.pattern_search import Search
-from rule_export.planner.rule_policy import Judge
+from rule_export.planner.facts import Facts
+from rule_export.planner.rule_policy import RulePolicy
 
 _MAX_VIEWS = 4
 """Between two ops of a pattern."""
@@ -133,7 +135,10 @@ class _Checks:
         assert isinstance(veto.pattern, OpPattern)
         bindings = Bindings(context, self._is_constant)
         graph = self._lifted(veto.pattern, context, bindings)
-        if graph and Judge(graph, [[veto]], veto.target).veto(tuple((at,) for at in graph.working_nodes)):
+        facts = graph and Facts(graph, TARGETS[veto.target].limits)
+        if facts and RulePolicy([veto], veto.target).veto(
+            facts, tuple((at,) for at in facts.graph.working_nodes)
+        ):
             self._kept.update(bindings.var_of(end) for end in context.annotated_expr.values())
         return False
 

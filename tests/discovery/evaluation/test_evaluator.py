@@ -9,6 +9,7 @@ from discovery.evaluation import time_plans
 from discovery.evaluation.evaluator import Referee
 from discovery.evaluation.log_mlflow import TABLE_FILE, comparison_note, log_comparison
 from discovery.evaluation.policies.plan_space import CopyingTrial, PlanSpace, plan_of
+from discovery.evaluation.policies.registry import CompilerStyle
 from discovery.evaluation.timing_store import FORMAT_VERSION, PlanStore
 from discovery.mining.mine import Model
 from discovery.review.mlflow_store import DISCOVERIES, Store
@@ -71,6 +72,11 @@ def chains(name, *each):
     return Model(name, ZOO, name, b.graph(), None, {})
 
 
+def policy(plan):
+    return CompilerStyle(lambda space, allows: plan(space))
+
+
+@policy
 def fuse_first_two(space):
     return plan_of([(0, 1), *space.unfused[2:]])
 
@@ -127,7 +133,7 @@ def test_a_difference_needs_several_architectures_behind_it(runner):
 
 
 def test_each_architecture_is_planned_by_its_own_rules(runner):
-    own = {"a": fuse_first_two, "b": lambda space: space.unfused}
+    own = {"a": fuse_first_two, "b": policy(lambda space: space.unfused)}
     by_model = judged([chains(name, "Neg Relu") for name in "ab"], rules=own).plain.by_model
     assert [by_model[name].policies["rules"].regret.value for name in "ab"] == pytest.approx([0, 22 / 12 - 1])
 
@@ -152,6 +158,7 @@ def test_stored_timings_are_reused_until_the_tools_change(runner, tmp_path):
         assert (again.measured, again.plain) == (0, first.plain)
         assert Referee(models, store, DEVICE).judge({"rules": fuse_first_two}, 0).plain == first.plain
 
+        @policy
         def pairs(space):
             return ((0, 1), (2, 3), (4, 5))
 

@@ -2,6 +2,7 @@
 
 from discovery.evaluation.learned_policies import as_given, coverage_of, leaving_each_out, seen_shares
 from discovery.evaluation.policies.plan_space import PlanSpace
+from discovery.evaluation.policies.registry import plan_region
 from discovery.evaluation.regions import regions_in
 from discovery.sampling.label_source import Source
 from gpu_profiler.labels.store import LabelStore
@@ -23,7 +24,9 @@ def test_an_architecture_is_planned_by_what_the_others_taught():
     for model, fuses in ((lstm, False), (preprocessing, True)):
         space = PlanSpace(regions_in([model])[0].group, "cpu")
         assert bool(entrants.rules[model.architecture]) == fuses
-        assert (entrants.policies["classifier"][model.architecture](space) != space.unfused) == fuses
+        assert (
+            plan_region(entrants.policies["classifier"][model.architecture], space) != space.unfused
+        ) == fuses
     assert coverage_of(mining, entrants.rules)[1]["lstm"] == 0
 
 

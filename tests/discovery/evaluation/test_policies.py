@@ -4,23 +4,24 @@ import pytest
 
 from discovery.evaluation.best_plan import all_plans
 from discovery.evaluation.policies.plan_space import PlanSpace, plan_of
-from discovery.evaluation.policies.registry import classifier_policy, hand_written, rules_policy
+from discovery.evaluation.policies.registry import baselines, gain_policy, plan_region
 from discovery.evaluation.policies.roofline import Roofline
 from discovery.evaluation.regions import regions_in
 from fusemine.workspace import shipped
 from kernelgen.lower.group import lowers_to_strides
 from rule_export.language.ast import Call, OpPattern, Rule
 from rule_export.lint.check import load_rules
-from rule_export.planner.plan_graph import fuse_all, plan_graph
+from rule_export.planner.plan_graph import fuse_all, plan_by_rules, plan_graph
+from rule_export.planner.rule_policy import RulePolicy
 from tests.discovery.made_up import mining_of
 from tests.graphs import Builder
 
-POLICIES = hand_written(Roofline(launch_us=0.02, flops_per_us=20_000, bytes_per_us=20_000))
+POLICIES = baselines(Roofline(launch_us=0.02, flops_per_us=20_000, bytes_per_us=20_000), "cpu")
 
 
 def planned(policy, builder, target="cpu"):
     space = PlanSpace(builder.group(), target)
-    plan = POLICIES.get(policy, policy)(space)
+    plan = plan_region(POLICIES.get(policy, policy), space)
     assert space.allows(plan)
     return sorted(" ".join(sorted(space.group.nodes[at].op for at in nodes)) for nodes in plan)
 
@@ -94,25 +95,34 @@ def test_inductor_merges_siblings_and_two_reductions_where_xla_does_not():
 
 
 def test_the_classifier_is_asked_about_each_merge():
-    policy = classifier_policy(lambda sample: 1 if len(sample.group.nodes) < 3 else -1)
+    policy = gain_policy(lambda sample: 1 if len(sample.group.nodes) < 3 else -1, "cpu")
     assert sorted(map(len, map(str.split, planned(policy, under_a_broadcast("Tanh", "Exp"))))) == [1, 2]
 
 
 def test_a_takeover_is_no_decision():
     takeover = Rule("take", "cpu", OpPattern((Call("matmul", ("x",)),)))
     space = PlanSpace(epilogue().group(), "cpu")
-    assert plan_graph(space.group, [takeover], "cpu").groups
-    assert rules_policy([takeover])(space) == space.unfused
+    assert plan_by_rules(space.group, [takeover], "cpu").groups
+    assert plan_region(RulePolicy([takeover], "cpu"), space) == space.unfused
 
 
 def test_rules_and_always_plan_as_apply_does_and_every_plan_is_legal():
     rules, models = load_rules(shipped.RULES / "cpu.rules"), mining_of("lstm", "dlrm").models
     for region in (*regions_in(models), *regions_in(models, dense=True)):
         space, group = PlanSpace(region.group, "cpu"), region.group
-        applied = plan_graph(group, rules, "cpu", buildable=lowers_to_strides)
-        assert rules_policy(rules)(space) == plan_of(applied.order)
-        assert POLICIES["always"](space) == plan_of(fuse_all(group, "cpu", buildable=lowers_to_strides).order)
-        assert all(space.allows(policy(space)) for policy in POLICIES.values())
+        applied = plan_by_rules(group, rules, "cpu", buildable=lowers_to_strides)
+        assert plan_region(RulePolicy(rules, "cpu"), space) == plan_of(applied.order)
+        assert plan_region(POLICIES["always"], space) == plan_of(
+            fuse_all(group, "cpu", buildable=lowers_to_strides).order
+        )
+        assert all(space.allows(plan_region(policy, space)) for policy in POLICIES.values())
+
+
+@pytest.mark.parametrize("name", POLICIES)
+def test_each_baseline_answers_the_planner(name):
+    for builder in (epilogue(), under_a_broadcast("Neg", "Abs", "Exp"), under_a_broadcast("Exp")):
+        space = PlanSpace(builder.group(), "cpu")
+        assert plan_of(plan_graph(space, POLICIES[name]).order) == plan_region(POLICIES[name], space)
 
 
 def test_exhaustive_search_holds_every_partition_and_the_copies():

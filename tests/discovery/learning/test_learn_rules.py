@@ -22,7 +22,7 @@ from rule_export.language.parser import parse_rules
 from rule_export.language.printer import format_guard, format_rules
 from rule_export.lint.check import load_rules
 from rule_export.match.rule_match import matches
-from rule_export.planner.plan_graph import plan_graph
+from rule_export.planner.plan_graph import plan_by_rules
 from tests.discovery.made_up import DEVICE, ZOO, label_of, mining_of, recomputing_loses, small_zoo, store_of
 
 
@@ -168,7 +168,7 @@ def test_a_pattern_is_learned_against_the_plan_and_never_from_op_by_op():
     first = discover(mining, store, None, budget_s=0)
     assert rules_of(first, "merge") and not rules_of(first, "pattern")
     for group in {label.sample.group for label in store.labels(DEVICE)}:
-        plan = Sample(group, plan_graph(group, rules_of(first), "cpu").order)
+        plan = Sample(group, plan_by_rules(group, rules_of(first), "cpu").order)
         if len(plan.parts) > 2:
             store.add(label_of(plan, 1.25))
     patterns = [c for c in discover(mining, store, None, budget_s=0).candidates if c.kind == "pattern"]

@@ -13,14 +13,15 @@ from discovery.sampling.queue import in_order
 from featurize import features_of
 from hostutil.errors import FusemineError
 from opgraph.fusion.families import FAMILIES
-from opgraph.fusion.legality import LIMITS, why_illegal
+from opgraph.fusion.legality import why_illegal
 from opgraph.fusion.partition import Planner
 from opgraph.fusion.sample import sample_of
+from opgraph.targets import TARGETS
 from tests.discovery.made_up import ZOO, mining_of, small_zoo
 from tests.graphs import Builder
 from tests.random_graphs import random_graph
 
-CPU = LIMITS["cpu"]
+CPU = TARGETS["cpu"].limits
 
 
 def write(path, body, signature="(float[64,32] x, float[32,32] w) => (float[64,32] y)"):

@@ -4,12 +4,12 @@ from discovery.dataset.decision_kind import topic_of
 from discovery.sampling.family_sweeps import FAMILY_SWEEPS, Copies, Graft, Reach, sweeps_key
 from discovery.sampling.shape_sweeps import KIB, Resize, swept
 from featurize import features_of
-from opgraph.fusion.legality import LIMITS
 from opgraph.fusion.sample import Sample, op_by_op, sample_of
+from opgraph.targets import TARGETS
 from tests.graphs import Builder
 from tests.random_families import random_family_group
 
-CPU = LIMITS["cpu"]
+CPU = TARGETS["cpu"].limits
 
 
 def projection():

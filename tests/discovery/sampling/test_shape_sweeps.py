@@ -2,10 +2,11 @@ import numpy as np
 import pytest
 
 from discovery.mining.mine import structure_of
-from discovery.sampling.shape_sweeps import HUGE_SWEEPS, KIB, SWEEPS, Resize, largest_bytes, swept
-from opgraph.fusion.legality import LIMITS
+from discovery.sampling.shape_sweeps import KIB, SWEEPS, Resize, largest_bytes, swept
+from gpu_profiler.backends.registry import backend_of
 from opgraph.fusion.sample import Sample, op_by_op, sample_of
 from opgraph.numpy_interpreter import evaluate
+from opgraph.targets import TARGETS
 from tests.graphs import Builder
 
 
@@ -55,11 +56,11 @@ GROUPS = [heads, rotary, gates, repeated_keys, pooled_norm, masked_scores]
 
 
 def sweep_of(group, sweep):
-    return swept(op_by_op(group), sweep, LIMITS["cpu"])
+    return swept(op_by_op(group), sweep, TARGETS["cpu"].limits)
 
 
 @pytest.mark.parametrize("make", GROUPS)
-@pytest.mark.parametrize("size", [32 * KIB, *(sweep.largest_bytes for sweep in HUGE_SWEEPS)])
+@pytest.mark.parametrize("size", [32 * KIB, *backend_of("cpu").huge_bytes])
 def test_a_sweep_reaches_its_size_and_keeps_the_structure(make, size):
     group = sweep_of(make(), Resize(size)).group
     assert size / 2 <= largest_bytes(group) <= size * 2
@@ -77,7 +78,7 @@ def test_a_broadcast_sweep_makes_a_costly_producer_small():
     b = Builder()
     b.op("Mul", b.op("Exp", b.input(128, 512)), b.input(128, 512))
     sample = sample_of(b.graph(), [[0], [1]])
-    results = [swept(sample, sweep, LIMITS["cpu"]) for sweep in SWEEPS if sweep.broadcast]
+    results = [swept(sample, sweep, TARGETS["cpu"].limits) for sweep in SWEEPS if sweep.broadcast]
     assert {result.group.types["v0"].shape for result in results} == {(1, 512), (128, 1)}
     assert all(result.group.types["v1"].elements > result.group.types["v0"].elements for result in results)
 
@@ -87,7 +88,7 @@ def test_a_shared_input_cannot_be_broadcast():
     x = b.input(128, 512)
     b.op("Mul", b.op("Sigmoid", x), x)
     sample = sample_of(b.graph(), [[0], [1]])
-    assert [swept(sample, sweep, LIMITS["cpu"]) for sweep in SWEEPS if sweep.broadcast] == [None] * 4
+    assert [swept(sample, sweep, TARGETS["cpu"].limits) for sweep in SWEEPS if sweep.broadcast] == [None] * 4
 
 
 @pytest.mark.parametrize("make", GROUPS)

@@ -5,7 +5,6 @@ import pytest
 
 from fusemine import FusemineError
 from fusemine.cli import kernel
-from fusemine.cli.options import TargetChoice
 from fusemine.workspace.workspace import Workspace
 from gpu_profiler.backends.cuda.device import driver_answers
 from opgraph.onnx_io.exporter import to_onnx
@@ -44,11 +43,11 @@ def test_a_graph_of_any_family_is_timed_and_printed(tmp_path, family, capsys):
     group = random_family_group(family, seed=1)
     feeds = random_feeds(group, 0, {})
     onnx.save(to_onnx(group, {name: feeds[name] for name in group.constants}), graph := tmp_path / "g.onnx")
-    timed = kernel.time(Workspace.at(tmp_path), graph, TargetChoice.cpu)
+    timed = kernel.time(Workspace.at(tmp_path), graph, "cpu")
     edge_bytes = sum(group.types[name].nbytes for name in group.outputs)
     assert min(timed["fused_peak_bytes"], timed["unfused_peak_bytes"]) > edge_bytes
     assert ("ONNX Runtime op" in capsys.readouterr().out) == (family != "horizontal")
-    assert "int fm_" in kernel.kernel(Workspace.at(tmp_path), graph, TargetChoice.cpu)["source"]
+    assert "int fm_" in kernel.kernel(Workspace.at(tmp_path), graph, "cpu")["source"]
 
 
 @without_gpu
@@ -69,7 +68,7 @@ def test_a_cuda_kernel_needs_no_device_and_shows_its_resources(tmp_path, silu):
 @without_gpu
 def test_measuring_on_an_absent_gpu_is_an_error(tmp_path, silu):
     with pytest.raises(FusemineError, match="CUDA"):
-        kernel.time(Workspace.at(tmp_path), silu, TargetChoice.cuda)
+        kernel.time(Workspace.at(tmp_path), silu, "cuda")
 
 
 @pytest.mark.parametrize(
@@ -82,4 +81,4 @@ def test_measuring_on_an_absent_gpu_is_an_error(tmp_path, silu):
 def test_a_graph_that_is_no_group_gets_the_reason(tmp_path, body, cause):
     graph = write_graph(tmp_path / "g.onnxtxt", "(float[8, 8] x) => (float[8, 8] y)", body)
     with pytest.raises(FusemineError, match=f"g.onnxtxt: .*{cause}"):
-        kernel.kernel(Workspace.at(tmp_path), graph, TargetChoice.cpu)
+        kernel.kernel(Workspace.at(tmp_path), graph, "cpu")

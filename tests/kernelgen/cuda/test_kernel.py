@@ -10,9 +10,10 @@ from fusemine.gpu_check import cases
 from kernelgen.cuda.kernel import cuda_kernel
 from kernelgen.lower.group import can_lower
 from opgraph.fusion.group import cut
-from opgraph.fusion.legality import LIMITS, why_illegal
+from opgraph.fusion.legality import why_illegal
 from opgraph.fusion.partition import Planner
 from opgraph.onnx_io.importer import load
+from opgraph.targets import TARGETS
 from tests.cuda_harness.grid import Grid
 from tests.cuda_harness.kernels import needless_barriers, problems_in, run_variant
 from tests.graphs import Builder
@@ -173,7 +174,8 @@ def test_the_hard_cases(folder):
     groups = {
         name: cut(graph, graph.working_nodes).group
         for name, graph in graphs.items()
-        if graph.working_nodes and not why_illegal(Planner(graph), graph.working_nodes, LIMITS["cuda"])
+        if graph.working_nodes
+        and not why_illegal(Planner(graph), graph.working_nodes, TARGETS["cuda"].limits)
     }
     assert len(groups) > 15 and problems_in(groups, folder) == {}
 

@@ -4,7 +4,7 @@ from kernelgen.cpu.kernel import c_kernel
 from kernelgen.cpu.loops.schedule import kept_rows
 from kernelgen.ir.loop_nest import Unsupported
 from kernelgen.lower.group import lower, lowers_to_strides
-from opgraph.fusion.legality import LIMITS
+from opgraph.targets import TARGETS
 from tests.graphs import Builder
 from tests.kernelgen.cpu.test_kernel import SHAPES, shaped_group
 
@@ -51,7 +51,7 @@ def test_an_output_that_is_met_in_pieces_is_not_computed_again():
 def test_the_longest_legal_chain_has_a_kernel():
     b = Builder()
     x = b.input(9)
-    for _ in range(LIMITS["cpu"].max_ops):
+    for _ in range(TARGETS["cpu"].limits.max_ops):
         x = b.op("Gelu", x)
     assert lowers_to_strides(b.group(x))
 

@@ -9,10 +9,11 @@ from opgraph.fusion.conv_fold import fold_of
 from opgraph.fusion.families import connected_parts, family_of
 from opgraph.fusion.find_attention import attention_cores
 from opgraph.fusion.group import Group, cut
-from opgraph.fusion.legality import LIMITS, why_illegal
+from opgraph.fusion.legality import why_illegal
 from opgraph.fusion.partition import Planner
 from opgraph.numpy_interpreter import evaluate
 from opgraph.onnx_io.importer import load
+from opgraph.targets import TARGETS
 from tests.graphs import Builder
 from tests.opgraph.onnx_runs import ROOT
 from tests.random_graphs import random_feeds
@@ -73,7 +74,7 @@ def graph_from(build):
 
 
 def verdict(graph, target="cpu"):
-    return why_illegal(Planner(graph), graph.working_nodes, LIMITS[target])
+    return why_illegal(Planner(graph), graph.working_nodes, TARGETS[target].limits)
 
 
 @pytest.mark.parametrize(
@@ -177,7 +178,7 @@ def test_every_softmax_of_a_transformer_lies_in_a_legal_core(name):
         == [at for at, n in enumerate(graph.nodes) if n.op == "Softmax"]
         != []
     )
-    assert {why_illegal(Planner(graph), core.nodes, LIMITS["cpu"]) for core in cores} == {""}
+    assert {why_illegal(Planner(graph), core.nodes, TARGETS["cpu"].limits) for core in cores} == {""}
 
 
 def test_constants_are_in_the_key_only_where_a_kernel_can_use_them():

@@ -4,8 +4,9 @@ import networkx as nx
 import pytest
 
 from opgraph.fusion import partition
-from opgraph.fusion.legality import LIMITS, Limits, why_illegal
+from opgraph.fusion.legality import why_illegal
 from opgraph.fusion.partition import Planner
+from opgraph.targets import TARGETS, Limits
 from tests.graphs import Builder
 
 
@@ -53,8 +54,8 @@ def test_an_opaque_op_joins_no_group_and_may_not_lie_inside_one():
     first = b.op("Relu", b.input(4))
     b.op("Add", first, b.opaque("CumSum", first, like=first))
     planner = Planner(b.graph())
-    assert "opaque" in why_illegal(planner, [0, 1], LIMITS["cpu"])
-    assert "cycle" in why_illegal(planner, [0, 2], LIMITS["cpu"])
+    assert "opaque" in why_illegal(planner, [0, 1], TARGETS["cpu"].limits)
+    assert "cycle" in why_illegal(planner, [0, 2], TARGETS["cpu"].limits)
 
 
 def test_reductions_share_a_kernel_only_over_the_same_rows():
@@ -63,9 +64,11 @@ def test_reductions_share_a_kernel_only_over_the_same_rows():
     for op, axis in (("ReduceSum", 1), ("Softmax", 1), ("ReduceMax", 0)):
         b.op(op, x, axes=(axis,))
     planner = Planner(b.graph())
-    assert why_illegal(planner, [0, 1, 2], LIMITS["cpu"]) == ""
-    assert "different rows" in why_illegal(planner, [0, 1, 3], LIMITS["cpu"])
-    assert why_illegal(planner, [1, 3], LIMITS["cpu"]) == "", "parts with no edge have rows of their own"
+    assert why_illegal(planner, [0, 1, 2], TARGETS["cpu"].limits) == ""
+    assert "different rows" in why_illegal(planner, [0, 1, 3], TARGETS["cpu"].limits)
+    assert why_illegal(planner, [1, 3], TARGETS["cpu"].limits) == "", (
+        "parts with no edge have rows of their own"
+    )
 
 
 def test_a_very_wide_op_is_refused_unless_its_tensors_are_inner():
@@ -73,8 +76,8 @@ def test_a_very_wide_op_is_refused_unless_its_tensors_are_inner():
     pieces = b.op("Split", b.input(200, 4), axis=0, sizes=(1,) * 200)
     b.op("Neg", b.op("Concat", *reversed(pieces), axis=0))
     planner = Planner(b.graph())
-    assert "its Concat has 201 tensors" in why_illegal(planner, [1, 2], LIMITS["cpu"])
-    assert why_illegal(planner, [0, 1, 2], LIMITS["cpu"]) == ""
+    assert "its Concat has 201 tensors" in why_illegal(planner, [1, 2], TARGETS["cpu"].limits)
+    assert why_illegal(planner, [0, 1, 2], TARGETS["cpu"].limits) == ""
 
 
 def test_limits_hold():

@@ -2,9 +2,10 @@ import pytest
 
 from discovery.mining.enumerate_merges import walk
 from opgraph.fusion.group import Group, cut
-from opgraph.fusion.legality import LIMITS, _buffers
+from opgraph.fusion.legality import _buffers
 from opgraph.fusion.sample import sample_of
 from opgraph.fusion.sampler import Sampler
+from opgraph.targets import TARGETS
 from rule_export.planner.enumerate_decisions import decisions_in
 from tests.graphs import Builder
 from tests.random_graphs import random_graph
@@ -14,7 +15,7 @@ from tests.random_graphs import random_graph
 def test_the_short_cuts_agree_with_cutting_and_inferring(dynamic):
     for graph in (random_graph(seed, dynamic) for seed in range(12)):
         sampler = Sampler(graph)
-        for place in (*walk(graph, LIMITS["cpu"])[0], *decisions_in(graph, "cpu")):
+        for place in (*walk(graph, TARGETS["cpu"].limits)[0], *decisions_in(graph, TARGETS["cpu"].limits)):
             sample = sampler.sample(place)
             assert sample == sample_of(graph, place)
             assert Group.from_json(sample.group.to_json()).types == sample.group.types

@@ -19,7 +19,7 @@ from rule_export.exporters.tvm.form_patterns import rules_for_tvm
 from rule_export.exporters.tvm.relax_ops import spellings_of
 from rule_export.language.ast import Call, OpPattern, Rule
 from rule_export.lint.check import load_rules
-from rule_export.planner.plan_graph import plan_graph
+from rule_export.planner.plan_graph import plan_by_rules
 from tests.fusemine.running import ROOT
 from tests.graphs import Builder
 from tests.ort_backend.applied import model_of, normal, session_of
@@ -169,7 +169,7 @@ def test_the_zoo_gets_the_engines_groups_and_keeps_its_outputs():
         graph, is_run = load(path).graph, path.stem in ("lstm", "dlrm", "preprocessing", "gpt2")
         before, feeds = with_weights(path, drawn=is_run)
         found, fused = tvm_matches(before, table)
-        groups = plan_graph(graph, rules_for_tvm(rules), "cpu").groups
+        groups = plan_by_rules(graph, rules_for_tvm(rules), "cpu").groups
         whole = [g for g in groups if whole_pattern(excerpt(graph, g.nodes)[0], g, formed.patterns)]
         assert named(graph, whole) <= found, path.name
         assert all(any(match <= group for group in named(graph, groups)) for match in found), path.name

@@ -4,11 +4,12 @@ import pytest
 
 from opgraph.fusion.families import FAMILIES, family_of
 from opgraph.fusion.sample import sample_of
+from opgraph.targets import TARGETS
 from rule_export.language.ast import AttentionPattern, Rule
 from rule_export.language.printer import format_pattern
 from rule_export.match.rule_match import class_pattern_of, matches, rewrite_of
 from rule_export.planner.enumerate_decisions import decisions_in
-from rule_export.planner.plan_graph import fuse_all, plan_graph
+from rule_export.planner.plan_graph import fuse_all, plan_by_rules
 from tests.graphs import Builder
 from tests.random_families import random_family_group
 from tests.rule_export.cases import attention_block, conv_norm, linear, rule
@@ -25,12 +26,12 @@ FOLD = rule("conv -> pointwise", rewrite="fold", name="fold")
 
 def planned(graph, *rules, **options):
     """Each group as its rewrite and its ops."""
-    groups = plan_graph(graph, rules, "cpu", **options).groups
+    groups = plan_by_rules(graph, rules, "cpu", **options).groups
     return sorted(" ".join([g.rewrite, *(graph.nodes[at].op for at in g.nodes)]) for g in groups)
 
 
 def refusal(graph, pattern, *rules):
-    refusals = plan_graph(graph, rules, "cpu").refusals
+    refusals = plan_by_rules(graph, rules, "cpu").refusals
     return next(why for why in refusals if why.pattern and format_pattern(why.pattern) == pattern)
 
 
@@ -104,7 +105,7 @@ def test_where_attention_does_not_pay_its_ops_merge_as_any_others():
 
 def test_no_merge_rule_forms_attention():
     graph = attention_block()
-    groups = plan_graph(graph, [rule("any -> any")], "cpu").groups
+    groups = plan_by_rules(graph, [rule("any -> any")], "cpu").groups
     assert "attention" not in {family_of(graph, group.nodes) for group in groups}
     assert refusal(graph, "attention", rule("any -> any")).kind == "uncovered"
 
@@ -140,7 +141,7 @@ def test_a_producer_joins_the_batch_and_not_one_of_its_matmuls():
     x = b.op("Exp", b.input(8, 16))
     linear(b, x), linear(b, x)
     once = rule("pointwise -> matmul", priority=100)
-    [group] = plan_graph(b.graph(), [once, BATCH], "cpu").groups
+    [group] = plan_by_rules(b.graph(), [once, BATCH], "cpu").groups
     assert (group.nodes, [each.name for each in group.rules]) == ((0, 1, 2), ["batch", "r"])
 
 
@@ -150,7 +151,7 @@ def test_matmuls_batch_by_a_shared_input_or_equal_shapes_and_never_in_a_chain():
     linear(b, x, 4), linear(b, x, 12)
     linear(b, b.input(5, 7)), linear(b, b.input(5, 7)), linear(b, b.input(6, 7))
     linear(b, linear(b, b.input(3, 32)))
-    assert [g.nodes for g in plan_graph(b.graph(), [BATCH], "cpu").groups] == [(0, 1), (2, 3)]
+    assert [g.nodes for g in plan_by_rules(b.graph(), [BATCH], "cpu").groups] == [(0, 1), (2, 3)]
 
 
 def test_matmuls_whose_results_are_needed_far_apart_are_not_batched():
@@ -254,18 +255,20 @@ def test_fuse_all_folds():
 
 @pytest.mark.parametrize("graph", [attention_block(), conv_norm("Relu")])
 def test_rules_for_the_mined_decisions_plan_as_fuse_all_does(graph):
-    samples = [sample_of(graph, parts) for parts in decisions_in(graph, "cpu")]
+    samples = [sample_of(graph, parts) for parts in decisions_in(graph, TARGETS["cpu"].limits)]
     rules = {
         Rule("mined", "cpu", class_pattern_of(s), (), rewrite_of(s), 50 + (rewrite_of(s) == "fold"))
         for s in samples
     }
     assert all(any(matches(each, sample) for each in rules) for sample in samples)
-    assert plan_graph(graph, [*TAILS, *rules], "cpu").order == fuse_all(graph, "cpu").order
+    assert plan_by_rules(graph, [*TAILS, *rules], "cpu").order == fuse_all(graph, "cpu").order
 
 
 def test_decisions_cover_both_answers_to_attention():
     graph = attention_block()
-    patterns = {class_pattern_of(sample_of(graph, parts)) for parts in decisions_in(graph, "cpu")}
+    patterns = {
+        class_pattern_of(sample_of(graph, parts)) for parts in decisions_in(graph, TARGETS["cpu"].limits)
+    }
     assert AttentionPattern() in patterns
     assert {"layout -> attention", "matmul -> layout", "matmul || matmul"} <= set(
         map(format_pattern, patterns)

@@ -5,10 +5,10 @@ import cProfile
 import pytest
 
 from discovery.mining.enumerate_merges import walk
-from opgraph.fusion.legality import LIMITS
 from opgraph.onnx_io.importer import load
+from opgraph.targets import TARGETS
 from rule_export.language.parser import parse_rules
-from rule_export.planner.plan_graph import plan_graph
+from rule_export.planner.plan_graph import plan_by_rules
 from tests.made_models import LARGE, RULES, write_large
 
 
@@ -19,8 +19,8 @@ def test_work_follows_the_size_of_the_graph(shape, tmp_path):
         write_large(tmp_path / "m.onnx", shape, nodes)
         graph, rules = load(tmp_path / "m.onnx").graph, parse_rules(RULES)
         with cProfile.Profile() as profile:
-            walk(graph, LIMITS["cpu"])
-            plan_graph(graph, rules, "cpu")
+            walk(graph, TARGETS["cpu"].limits)
+            plan_by_rules(graph, rules, "cpu")
         return sum(entry.callcount for entry in profile.getstats())
 
     assert calls(1200) < 3.6 * calls(400)

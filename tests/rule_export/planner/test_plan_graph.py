@@ -2,7 +2,7 @@ import pytest
 
 from opgraph.fusion.sampler import Sampler
 from rule_export.language.parser import parse_rules
-from rule_export.planner.plan_graph import fuse_all, plan_graph
+from rule_export.planner.plan_graph import fuse_all, plan_by_rules
 from tests.graphs import Builder
 from tests.rule_export.cases import EXAMPLE, chain, rule, swiglu
 
@@ -10,11 +10,11 @@ POINTWISE = rule("pointwise -> pointwise", name="chain")
 
 
 def planned(graph, *rules, target="cpu", **options):
-    return [group.nodes for group in plan_graph(graph, rules, target, **options).groups]
+    return [group.nodes for group in plan_by_rules(graph, rules, target, **options).groups]
 
 
 def refusal(graph, *rules, **options):
-    return plan_graph(graph, rules, "cpu", **options).refusals[0]
+    return plan_by_rules(graph, rules, "cpu", **options).refusals[0]
 
 
 def test_the_example_rules_fire_for_their_own_target_and_guard():
@@ -44,7 +44,7 @@ def test_uncovered_edges_come_costliest_first():
     b = Builder()
     for size in (8, 512, 64):
         b.op("Neg", b.op("Exp", b.input(size)))
-    refusals = plan_graph(b.graph(), [], "cpu").refusals
+    refusals = plan_by_rules(b.graph(), [], "cpu").refusals
     assert [(r.kind, r.bytes_saved) for r in refusals] == [("uncovered", n * 8) for n in (512, 64, 8)]
 
 
@@ -114,7 +114,7 @@ def test_a_takeover_is_for_an_op_that_stays_alone():
 def test_a_pattern_joins_merged_groups_and_merging_goes_on():
     graph = chain("Abs", "Exp", "Softmax", "Transpose")
     rules = [POINTWISE, rule("Softmax(Exp(x))", name="ops"), rule("reduce -> layout", "ops > 3", name="late")]
-    [group] = plan_graph(graph, rules, "cpu").groups
+    [group] = plan_by_rules(graph, rules, "cpu").groups
     assert (group.nodes, [each.name for each in group.rules]) == ((0, 1, 2, 3), ["chain", "ops", "late"])
 
 
@@ -142,13 +142,15 @@ def test_a_pattern_undoes_a_merge_only_for_a_clearly_larger_gain(gain, expected)
         rule("reduce -> pointwise", evidence="gain 10 us"),
         rule("LogSoftmax(Exp(x))", evidence=f"gain {gain}"),
     ]
-    plan = plan_graph(CONTESTED, rules, "cpu")
+    plan = plan_by_rules(CONTESTED, rules, "cpu")
     assert [group.nodes for group in plan.groups] == [expected]
     assert ("conflict" in {why.kind for why in plan.refusals}) == (expected == (0, 1))
 
 
 def test_the_gain_of_a_group_is_that_of_its_merges():
-    [group] = plan_graph(chain("Abs", "Exp", "Neg"), [rule("any -> any", evidence="gain 2 us")], "cpu").groups
+    [group] = plan_by_rules(
+        chain("Abs", "Exp", "Neg"), [rule("any -> any", evidence="gain 2 us")], "cpu"
+    ).groups
     assert (group.gain_us, len(group.rules)) == (4, 1)
 
 

@@ -11,9 +11,10 @@ from featurize.features import FEATURES
 from featurize.recompute import Repeats
 from opgraph.fusion.conv_fold import fold_of
 from opgraph.fusion.group import cut
-from opgraph.fusion.legality import LIMITS, why_illegal
+from opgraph.fusion.legality import why_illegal
 from opgraph.fusion.partition import Planner
 from opgraph.fusion.sample import sample_of
+from opgraph.targets import TARGETS
 from rule_export.language.ast import (
     CLASSES,
     COMPARISONS,
@@ -30,7 +31,7 @@ from rule_export.language.printer import format_rules
 from rule_export.lint.check import check_text
 from rule_export.match.rule_match import class_pattern_of, matches, pattern_matches, pattern_of, rewrite_of
 from rule_export.planner.enumerate_decisions import decisions_in
-from rule_export.planner.plan_graph import fuse_all, plan_graph
+from rule_export.planner.plan_graph import fuse_all, plan_by_rules
 from tests.random_families import random_family_graph
 from tests.random_graphs import random_graph
 
@@ -49,10 +50,13 @@ def graph_for(seed):
 
 def samples_of(graph, rng):
     """The merges of one random fixpoint, each also op by op, and the engine's own decisions."""
-    planner, samples = Planner(graph), [sample_of(graph, parts) for parts in decisions_in(graph, "cpu")]
+    planner, samples = (
+        Planner(graph),
+        [sample_of(graph, parts) for parts in decisions_in(graph, TARGETS["cpu"].limits)],
+    )
     for at in rng.choices(graph.working_nodes, k=2 * len(graph.nodes)):
         for other in planner.consumers(at)[:1]:
-            if not why_illegal(planner, [at, other[0]], LIMITS["cpu"]):
+            if not why_illegal(planner, [at, other[0]], TARGETS["cpu"].limits):
                 samples.append(sample_of(graph, planner.groups([at, other[0]])))
                 samples.append(sample_of(graph, [[node] for node in planner.merge([at, other[0]])]))
     return samples
@@ -61,7 +65,7 @@ def samples_of(graph, rng):
 def is_nameable(sample):
     """A pattern of ops is connected, and no larger than one part of a kernel."""
     steps = pattern_of(sample.group).steps
-    return len(connected_steps(pattern_of(sample.group))) == len(steps) <= LIMITS["cpu"].max_ops
+    return len(connected_steps(pattern_of(sample.group))) == len(steps) <= TARGETS["cpu"].limits.max_ops
 
 
 def random_rules(samples, rng):
@@ -100,7 +104,7 @@ def assert_sound(graph, plan):
     assert {nodes for nodes in plan.order if len(nodes) > 1} <= {group.nodes for group in plan.groups}
     planner = Planner(graph)
     for group in plan.groups:
-        assert why_illegal(planner, group.nodes, LIMITS["cpu"]) == ""
+        assert why_illegal(planner, group.nodes, TARGETS["cpu"].limits) == ""
         planner.merge(group.nodes)
         whole = cut(graph, group.nodes).group
         assert group.rewrite != "fold" or fold_of(whole)
@@ -116,10 +120,10 @@ def test_no_rules_give_an_illegal_plan(seed):
     def buildable(group):
         return len(group.working_nodes) <= most
 
-    plan = plan_graph(graph, rules, "cpu", buildable=buildable)
+    plan = plan_by_rules(graph, rules, "cpu", buildable=buildable)
     assert_sound(graph, plan)
     assert all(len(group.nodes) <= most for group in plan.groups if group.rewrite != "fold")
-    assert plan == plan_graph(graph, rules, "cpu", buildable=buildable)
+    assert plan == plan_by_rules(graph, rules, "cpu", buildable=buildable)
 
 
 @pytest.mark.parametrize("seed", SEEDS)
@@ -148,7 +152,7 @@ def test_the_miners_estimate_of_repeated_work_agrees_with_the_feature(seed):
     planner, repeats = Planner(graph), Repeats(graph)
     for at in graph.working_nodes:
         for other in planner.consumers(at)[:1]:
-            if not why_illegal(planner, [at, other[0]], LIMITS["cpu"]):
+            if not why_illegal(planner, [at, other[0]], TARGETS["cpu"].limits):
                 parts = planner.groups([at, other[0]])
                 feature = features_of(sample_of(graph, parts))["recompute_per_byte"]
                 assert (repeats.per_byte(parts) > 0) == (feature > 0)

@@ -1,7 +1,7 @@
 """How the engine finds and merges horizontal siblings."""
 
-from opgraph.fusion.legality import LIMITS
-from rule_export.planner.plan_graph import plan_graph
+from opgraph.targets import TARGETS
+from rule_export.planner.plan_graph import plan_by_rules
 from tests.graphs import Builder
 from tests.rule_export.cases import chain, rule
 
@@ -10,7 +10,7 @@ CHAINS = rule("pointwise -> pointwise", name="chains", priority=0)
 
 
 def planned(graph, *rules, target="cpu", **options):
-    return sorted(group.nodes for group in plan_graph(graph, rules, target, **options).groups)
+    return sorted(group.nodes for group in plan_by_rules(graph, rules, target, **options).groups)
 
 
 def updates(count, operands=1):
@@ -27,21 +27,21 @@ def test_siblings_and_edges_each_need_their_own_rule():
 
 
 def test_horizontal_merges_come_last_whatever_their_priority():
-    [group] = plan_graph(updates(3), [rule("any || any", priority=100), CHAINS], "cpu").groups
+    [group] = plan_by_rules(updates(3), [rule("any || any", priority=100), CHAINS], "cpu").groups
     assert (len(group.nodes), [each.name for each in group.rules]) == (6, ["chains", "r"])
 
 
 def test_a_set_is_one_decision_and_is_halved_when_refused():
     many = rule("any || any", "siblings >= 64", evidence="gain 1 us at launches_saved = 1")
-    assert [group.gain_us for group in plan_graph(updates(64), [CHAINS, many], "cpu").groups] == [63]
-    plan = plan_graph(updates(64), [CHAINS, rule("any || any", "siblings <= 20")], "cpu")
+    assert [group.gain_us for group in plan_by_rules(updates(64), [CHAINS, many], "cpu").groups] == [63]
+    plan = plan_by_rules(updates(64), [CHAINS, rule("any || any", "siblings <= 20")], "cpu")
     assert [len(group.nodes) for group in plan.groups] == [32] * 4
     assert [why.reason for why in plan.refusals] == ["the guard needs siblings <= 20, and siblings is 64"]
 
 
 def test_a_set_is_halved_until_its_buffers_fit_a_kernel():
     rules = [rule(pattern, target="cuda") for pattern in ("any -> any", "any || any")]
-    assert 32 * 11 <= LIMITS["cuda"].max_total_buffers < 64 * 11
+    assert 32 * 11 <= TARGETS["cuda"].limits.max_total_buffers < 64 * 11
     assert list(map(len, planned(updates(64, operands=10), *rules, target="cuda"))) == [64, 64]
 
 
