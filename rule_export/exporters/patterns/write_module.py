@@ -45,12 +45,12 @@ the match's own nodes, so the model still runs anywhere, and a backend may give 
 """,
     '''def rewrite(model, target=TARGET, dims=None):
     """An onnx_ir.Model is changed in place and returned. For an onnx.ModelProto the result is one too."""
-    return _standalone_onnx_rules.rewritten(model, rewrite_rules(target, dims))
+    return _onnxscript_rewrite_rules.rewritten(model, rewrite_rules(target, dims))
 
 
 def rewrite_rules(target=TARGET, dims=None):
     """A RewriteRule for each pattern, to be applied in one RewriteRuleSet. `RULES` holds the default."""
-    return _standalone_onnx_rules.rewrite_rules(LIBRARY, ORDER, target, dims)
+    return _onnxscript_rewrite_rules.rewrite_rules(LIBRARY, ORDER, target, dims)
 ''',
     "rule_export.exporters.onnxscript.rewrite_rules",
     ("rewritten", "rewrite_rules"),
@@ -64,7 +64,7 @@ TVM = Frame(
 """,
     '''def patterns(target=TARGET, dims=None, prefix="fusemine"):
     """A FusionPattern for each pattern, named `prefix.name`. `PATTERNS` holds the default."""
-    return _standalone_relax_table.pattern_table(LIBRARY, ORDER, target, dims, prefix)
+    return _tvm_pattern_table.pattern_table(LIBRARY, ORDER, target, dims, prefix)
 ''',
     "rule_export.exporters.tvm.pattern_table",
     ("pattern_table",),
@@ -87,7 +87,7 @@ def format_module(frame: Frame, rules: Sequence[Rule], formed: Mapping[str, Form
             "Support code: reads graphs, computes the features that guards name, and applies the rules."
         ),
         _support(frame.module, frame.names),
-        f"anything, const = _standalone_tables.anything, _standalone_tables.const\n{frame.ending}",
+        f"anything, const = _patterns_read_tables.anything, _patterns_read_tables.const\n{frame.ending}",
     ]
     return "\n\n\n".join(block.strip("\n") for block in blocks) + "\n"
 

@@ -50,7 +50,7 @@ def text_of(format_name):
 def tables_of(text):
     """The module's patterns and rules, without its compiler."""
     head = text.partition("\n@_section")[0].partition("def _section")[0]
-    ending = "\nanything, const = _standalone_tables.anything, _standalone_tables.const\n"
+    ending = "\nanything, const = _patterns_read_tables.anything, _patterns_read_tables.const\n"
     return module_of(head + bundle({"rule_export.exporters.patterns.read_tables": ["read_rules"]}) + ending)
 
 
@@ -66,7 +66,7 @@ def test_a_module_imports_only_its_compiler_and_what_comes_with_it(format_name):
 
 def test_a_module_holds_each_rule_whole():
     module = tables_of(text_of("onnxscript"))
-    held = module._standalone_tables.read_rules(module.LIBRARY)
+    held = module._patterns_read_tables.read_rules(module.LIBRARY)
     assert [(r.id, r.name, r.priority, r.evidence and astuple(r.evidence)) for r in held] == [
         (r.id, r.name, r.priority, r.evidence and astuple(r.evidence)) for r in FORMS
     ]
@@ -88,8 +88,8 @@ def test_the_support_code_computes_every_feature_as_the_engine_does():
     copy = module_of("from __future__ import annotations\n" + bundle(roots))
     groups = [random_group(seed) for seed in range(6)] + [random_family_group(f, 0) for f in FAMILIES]
     for sample in (op_by_op(group) for group in groups if group.working_nodes):
-        own = copy._opgraph_sample.Sample.from_json(json.loads(json.dumps(sample.to_json())))
-        assert dict(copy._featurize_registry.features_of(own)) == dict(features_of(sample))
+        own = copy._fusion_sample.Sample.from_json(json.loads(json.dumps(sample.to_json())))
+        assert dict(copy._featurize_features.features_of(own)) == dict(features_of(sample))
 
 
 @pytest.mark.parametrize("format_name", NEEDS)
@@ -141,7 +141,9 @@ def test_json_gives_the_formula_of_every_feature_and_examples_of_it():
     assert document["features"]["bytes_saved"]["formula"] == "lambda a: a.bytes_saved"
     assert "position" not in document["features"]["consumer_ops"]["formula"]
     assert "parts[-1]" in document["features"]["consumer_ops"]["formula"]
-    assert {"analysis.Analysis.bytes_saved", "work.work_of", "kinds.VENDORED"} <= document["terms"].keys()
+    assert {"analysis.Analysis.bytes_saved", "op_counts.work_of", "kinds.VENDORED"} <= document[
+        "terms"
+    ].keys()
     for example in document["examples"]:
         graph = graph_of(onnx.parser.parse_model("\n".join(example["model"])))
         parts = [[graph.producer[value] for value in part] for part in example["parts"]]
