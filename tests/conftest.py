@@ -26,5 +26,8 @@ def precompiled_headers(pytestconfig):
 
 
 def pytest_collection_modifyitems(items):
-    """The longest go first, so that no worker is left alone with one at the end."""
-    items.sort(key=lambda item: item.path.name != "test_install.py")
+    """The longest go first, so that no worker is left alone with one at the end.
+
+    The two tests of ONNX's node cases then share a worker, and so the generating of those cases.
+    """
+    items.sort(key=lambda item: not (item.path.name == "test_install.py" or "node_case" in item.name))
