@@ -6,6 +6,7 @@ import json
 import math
 from collections.abc import Mapping
 from dataclasses import asdict
+from functools import lru_cache
 from typing import Any
 
 from gpu_profiler.labels.label import DeviceInfo, KernelInfo, Label
@@ -65,12 +66,18 @@ def device_of(record: Record) -> DeviceInfo:
     return DeviceInfo(record["target"], record["device_name"], record["fingerprint"], record["threads"])
 
 
+@lru_cache(maxsize=8192)
+def _sample_of(text: str) -> Sample:
+    """One command reads the shipped labels up to three times, and decoding their samples is most of that."""
+    return Sample.from_json(json.loads(text))
+
+
 def label_of(record: Record) -> Label:
     """Raises one of `MALFORMED` for anything but a well-formed label."""
     for column, kind in LABEL_COLUMNS.items():
         if not isinstance(record[column], kind):
             raise ValueError(f"its {column} is missing or of the wrong type")
-    sample = Sample.from_json(json.loads(record["sample"]))
+    sample = _sample_of(record["sample"])
     fused_us, unfused_us = tuple(record["fused_rounds_us"]), tuple(record["unfused_rounds_us"])
     fused_kernel, *unfused_kernels = (KernelInfo(**kernel) for kernel in json.loads(record["kernels"]))
     if sample.key != record["sample_key"] or sample.group.symbols:
