@@ -1,4 +1,8 @@
-"""What one kernel would compute and move, counted from ops and shapes alone."""
+"""What one kernel would compute and move, counted from ops and shapes alone.
+
+A value that is broadcast along the innermost axis is hoisted out of that loop, and a reduction runs once for
+each row, so neither is repeated. A multiply-add is one instruction. A gather moves the rows that it picks.
+"""
 
 from __future__ import annotations
 

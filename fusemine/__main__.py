@@ -2,6 +2,8 @@
 
 import signal
 
+import typer
+
 from fusemine.cli import (
     apply,
     bench,
@@ -23,8 +25,7 @@ from hostutil.garbage_collection import collect_rarely
 _ENDINGS = (signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
 
 
-def main() -> None:
-    collect_rarely()
+def build_app() -> typer.Typer:
     app = group(
         "Measures which operator fusions pay on a device, and turns the answer into rules.",
         {
@@ -51,6 +52,12 @@ def main() -> None:
         "check": rules.check,
     }
     app.add_typer(group("The queue of candidates, and the library.", rule_commands), name="rules")
+    return app
+
+
+def main() -> None:
+    collect_rarely()
+    app = build_app()
     for ending in _ENDINGS:
         if signal.getsignal(ending) != signal.SIG_IGN:  # As under nohup.
             signal.signal(ending, _interrupt)

@@ -1,4 +1,4 @@
-"""How large a user's files may be. Each limit is far above real files, and docs/models.md states it."""
+"""How large a user's files may be. Each limit is far above real files, and docs/reference.md states it."""
 
 from __future__ import annotations
 

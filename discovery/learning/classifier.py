@@ -1,4 +1,9 @@
-"""XGBoost learns the chance that a fusion wins, and is scored on labels that it never saw."""
+"""XGBoost learns the chance that a fusion wins, and is scored on labels that it never saw.
+
+A win or a loss is weighted by what a wrong decision would cost, and a tie lightly. So the margins are no
+probabilities: Platt scaling, fitted on structures that further classifiers left out, makes them so. AUC and
+calibration come from the held-out labels, unweighted.
+"""
 
 from __future__ import annotations
 

@@ -2,6 +2,10 @@
 
 Surrogate trees imitate the classifier, with round thresholds only. Each path in them is a first guess
 at a guard. The measured labels then polish it: a condition is added, moved or dropped while that pays.
+
+Labels are noisy, and a search through hundreds of thresholds always finds one that fits the noise. So a
+difference counts only beyond chance: `Standard.doubt` times the root of the summed squares of the labels
+that make it. At 1.5, two labels never make a difference, however large, and three equal ones just do.
 """
 
 from __future__ import annotations

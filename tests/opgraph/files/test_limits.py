@@ -113,7 +113,7 @@ def test_shapes_that_double_at_each_node_are_given_up(start, step, symbolic):
 
 
 def test_the_docs_state_each_limit():
-    text = (ROOT / "docs" / "models.md").read_text().partition("## Limits")[2]
+    text = (ROOT / "docs" / "reference.md").read_text().partition("## Limits")[2]
     for name, limit in vars(limits).items():
         if name.startswith("MAX_"):
             spelled = (f"{limit >> 20:,} MiB", f"{limit / 1e9:g} GB") if "BYTES" in name else (f"{limit:,}",)

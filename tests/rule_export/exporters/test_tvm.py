@@ -186,7 +186,7 @@ def test_the_lines_in_the_docs_run(tmp_path):
         ("json", "rules.json"),
     ):
         (tmp_path / file).write_text(exported(name, RULES).text, encoding="utf-8")
-    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / "exports.md").read_text(), re.S)
+    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / "using-rules.md").read_text(), re.S)
     done = subprocess.run(
         [sys.executable, "-c", "".join(blocks)], cwd=tmp_path, capture_output=True, text=True
     )

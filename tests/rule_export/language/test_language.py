@@ -96,8 +96,8 @@ def test_deep_nesting_is_refused():
 
 def test_the_docs_list_every_feature_and_their_rules_are_valid():
     text = DOCS.read_text()
-    rows = [f"| `{f.name}` | {f.unit} | {f.meaning} |" for f in FEATURES.values()]
-    assert "\n".join(rows) + "\n\n" in text
+    rows = [f"- `{f.name}` ({f.unit}): {f.meaning}" for f in FEATURES.values()]
+    assert "\n".join(rows) + "\n<!-- end -->" in text
     examples = re.findall(r"```rules\n(.*?)```", text, re.DOTALL)
     assert examples
     assert [problem for example in examples for problem in check_text(example).errors] == []
