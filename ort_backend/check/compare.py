@@ -9,7 +9,13 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
-from ort_backend.check.differences import Outputs, distance, largest_error, repeatable_outputs
+from ort_backend.check.differences import (
+    Outputs,
+    distance,
+    half_precision_values,
+    largest_error,
+    repeatable_outputs,
+)
 from ort_backend.check.kernel_checks import unfit_groups
 from ort_backend.check.reference_runs import Original
 from ort_backend.emit.emit_model import Emitted, Nodes
@@ -42,6 +48,7 @@ class Judge:
     def __init__(self, original: Original) -> None:
         self.original, self._optimised, self._trials = original, original.optimised, original.trials
         self._names = repeatable_outputs(self._optimised.model)
+        self._halves = half_precision_values(self._optimised.model, self._optimised.graph)
 
     def compare(self, optimised: Optimised, emitted: Emitted) -> Comparison:
         """`optimised` has the graph that was planned, which is imported at the sizes that were found here."""
@@ -128,8 +135,8 @@ class Judge:
         return [run(session, trial.feeds, run_limit_s(self._optimised.model)) for trial in self._trials]
 
     def _distance(self, results: Sequence[Outputs], name: str) -> float:
-        pairs = zip(results, self._trials, strict=True)
-        return math.hypot(*(distance(got[name], trial.wanted[name]) for got, trial in pairs))
+        pairs, is_half = zip(results, self._trials, strict=True), name in self._halves
+        return math.hypot(*(distance(got[name], trial.wanted[name], is_half) for got, trial in pairs))
 
     def _error(self, results: Sequence[Outputs], names: list[str]) -> float:
         pairs = zip(results, self._trials, strict=True)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -11,6 +11,7 @@ from onnx import ModelProto, NodeProto
 
 from gpu_profiler.measure.random_inputs import glance
 from opgraph.files.protos import nested_nodes
+from opgraph.graph import Graph
 from opgraph.ops.tensors import Array
 from ort_backend.load.node_order import names_read
 
@@ -24,26 +25,27 @@ _RANDOM_OPS = frozenset(
 Outputs = Mapping[str, Any]
 
 
-def apart(got: Array, wanted: Array) -> Array:
+def apart(got: Array, wanted: Array, is_half: bool = False) -> Array:
     """Which elements of two arrays of one shape and type differ by more than rounding."""
     if wanted.dtype.name not in _TOLERANCE:
         return np.asarray(got != wanted)
     with np.errstate(all="ignore"):
-        return ~np.isclose(got, wanted, *_tolerances(wanted), equal_nan=True)
+        return ~np.isclose(got, wanted, *_tolerances(wanted, is_half), equal_nan=True)
 
 
-def distance(got: Any, wanted: Any) -> float:
+def distance(got: Any, wanted: Any, is_half: bool = False) -> float:
     """Between two values of one output: the root of the squares of the gaps that are beyond rounding.
 
     A gap counts in tolerances, so that a mask's huge values hide nothing, and an unequal integer counts 1.
+    `is_half` says that the output has only float16's digits, whatever its type.
     """
     have, want = _arrays(got), _arrays(wanted)
     if [(a.dtype, a.shape) for a in have] != [(a.dtype, a.shape) for a in want]:
         return math.inf
     total = 0.0
     for a, b in zip(have, want, strict=True):
-        if (mask := apart(a, b)).any() and b.dtype.name in _TOLERANCE:
-            (relative, absolute), exact = _tolerances(b), b[mask].astype(np.float64)
+        if (mask := apart(a, b, is_half)).any() and b.dtype.name in _TOLERANCE:
+            (relative, absolute), exact = _tolerances(b, is_half), b[mask].astype(np.float64)
             with np.errstate(all="ignore"):
                 total += float(np.square((a[mask] - exact) / (absolute + relative * np.abs(exact))).sum())
         else:
@@ -51,8 +53,8 @@ def distance(got: Any, wanted: Any) -> float:
     return math.inf if math.isnan(total) else math.sqrt(total)
 
 
-def _tolerances(wanted: Array) -> tuple[float, float]:
-    relative, absolute = _TOLERANCE[wanted.dtype.name]
+def _tolerances(wanted: Array, is_half: bool) -> tuple[float, float]:
+    relative, absolute = _TOLERANCE["float16" if is_half else wanted.dtype.name]
     sizes = np.abs(glance(wanted).astype(np.float64))
     sizes = sizes[(sizes > 0) & (sizes < 1e4)]  # Neither a mask's huge values nor a Relu's zeros are usual.
     return relative, absolute + relative * (float(np.median(sizes)) if sizes.size else 0)
@@ -75,14 +77,28 @@ def largest_error(got: Outputs, wanted: Outputs, names: list[str]) -> float:
 
 def repeatable_outputs(model: ModelProto) -> list[str]:
     """The outputs that no random op reaches, in a sorted model."""
-    random: set[str] = set()
     bodies = [inner for function in model.functions for inner in function.node]
     local_domains = {function.domain for function in model.functions}
-    for node in model.graph.node:
-        inside = nested_nodes([node, *bodies] if node.domain in local_domains else [node])
-        if any(map(_is_random, inside)) or random.intersection(names_read(node)):
-            random.update(node.output)
+
+    def is_random(node: NodeProto) -> bool:
+        return any(map(_is_random, nested_nodes([node, *bodies] if node.domain in local_domains else [node])))
+
+    random = _downstream(model, is_random)
     return [value.name for value in model.graph.output if value.name not in random]
+
+
+def half_precision_values(model: ModelProto, graph: Graph) -> set[str]:
+    """Those that follow from a result in float16, in a sorted model."""
+    halves = {name for name, tensor in graph.types.items() if tensor.dtype == "f16"}
+    return _downstream(model, lambda node: not halves.isdisjoint(node.output))
+
+
+def _downstream(model: ModelProto, is_source: Callable[[NodeProto], bool]) -> set[str]:
+    reached: set[str] = set()
+    for node in model.graph.node:
+        if is_source(node) or reached.intersection(names_read(node)):
+            reached.update(node.output)
+    return reached
 
 
 def _is_random(node: NodeProto) -> bool:

@@ -41,7 +41,7 @@ def search_sizes(
     fixed = {name: size for name, size in best.items() if name not in free}
     failure, tried = failure_at(best), [best]
     while failure:
-        for sizes in _changes(best, inputs, free, decoder, _hints(failure.message, numbers)):
+        for sizes in _changes(best, inputs, free, decoder, _sizes_to_try(failure.message, numbers)):
             if (
                 sizes in tried
                 or not fixed.items() <= sizes.items()
@@ -60,14 +60,14 @@ def search_sizes(
 
 
 def _changes(
-    base: Sizes, inputs: Inputs, free: Collection[str], decoder: Decoder | None, hints: list[int]
+    base: Sizes, inputs: Inputs, free: Collection[str], decoder: Decoder | None, choices: list[int]
 ) -> Iterator[Sizes]:
     if decoder:
         for lengths in (decoder.lengths(base), (16, 16), (4, 4)):
             yield from decoder.sizes(base, *lengths)
     together = _changed_together(inputs, [name for name in free if not is_formula(name)])
     channels = {axis.symbol for axis in inputs.axes if axis.at == 1 and axis.rank > 3}
-    changes = [(names, size) for size in dict.fromkeys([*hints, *_USUAL]) for names in together]
+    changes = [(names, size) for size in dict.fromkeys(choices) for names in together]
     # A model that runs on a tiny image shows little, so those come last.
     for names, size in sorted(changes, key=lambda change: change[1] < _TINY and not change[0] <= channels):
         yield with_formulas({**base, **dict.fromkeys(names, size)}, base.keys() - set(free))
@@ -97,8 +97,14 @@ def _numbers_of(model: ModelProto) -> set[int]:
     return numbers
 
 
-def _hints(message: str, numbers: Collection[int]) -> list[int]:
-    """The model's own numbers that a complaint names, and the side of a square of so many."""
+def _sizes_to_try(message: str, numbers: Collection[int]) -> list[int]:
+    """The model's own numbers that a complaint names, the usual sizes, and the sides of its squares."""
     named = [n for n in map(int, re.findall(r"\b\d{1,9}\b", message)) if n in numbers]
-    sides = [math.isqrt(n) for n in named if math.isqrt(n) ** 2 == n]
-    return [n for n in (*named, *sides) if 1 < n <= _LARGEST_SIZE]
+    first, last = (
+        [n for n in each if 1 < n <= _LARGEST_SIZE] for each in (named + _sides(named), _sides(numbers))
+    )
+    return [*first, *_USUAL, *sorted(last, reverse=True)]
+
+
+def _sides(areas: Collection[int]) -> list[int]:
+    return [math.isqrt(n) for n in areas if n > 0 and math.isqrt(n) ** 2 == n]

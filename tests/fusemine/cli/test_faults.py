@@ -48,7 +48,7 @@ def test_a_kill_at_each_stage_loses_nothing_finished(tmp_path):
     kill_when(lambda run: run.stage == "mining", tmp_path, *PROFILE)
     kill_when(is_compiling, tmp_path, *PROFILE)
     kill_when(lambda run: run.measured >= 60, tmp_path, *PROFILE)
-    kill_when(lambda _: any(tmp_path.glob("mlflow/*/*.sqlite")), tmp_path, *LEARN)
+    kill_when(lambda _: any(tmp_path.glob("mlflow/*/files/*.sqlite")), tmp_path, *LEARN)
     kill_when(lambda run: run.stage == "learning", tmp_path, *LEARN)
     kill_when(lambda _: any(tmp_path.glob("mlflow/**/rule.txt")), tmp_path, *LEARN)
     found = Run(tmp_path, *LEARN).finish()
