@@ -33,7 +33,7 @@ class Attempts:
 
 @contextmanager
 def persevering(make: Callable[[Attempts], Callable[..., Any]], note: Path) -> Iterator[Callable[..., Any]]:
-    """As `started`. Only a crash outside every step raises `Crash`."""
+    """Calls what `make` returns, in a worker. Only a crash outside every step raises `Crash`."""
     attempts = Attempts(note)
     child = Worker(partial(make, attempts))
 

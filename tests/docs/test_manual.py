@@ -8,7 +8,6 @@ import pytest
 
 from docs.generate_tables import PAGES, with_current_tables
 
-
 ROOT = Path(__file__).parents[2]
 MANUAL = [ROOT / "README.md", *PAGES]
 MAX_WORDS = 16_000

@@ -1,5 +1,4 @@
 import pickle
-from contextlib import contextmanager
 
 import pytest
 
@@ -13,9 +12,14 @@ def as_sent(value):
 def comparing_in_this_process(monkeypatch):
     """For a test of many cases, none of which may crash: a worker's imports cost more than a small case."""
 
-    @contextmanager
-    def started(make):
-        function = as_sent(make)()
-        yield lambda *args: as_sent(function(*as_sent(args)))
+    class InProcess:
+        def __init__(self, make):
+            self.function = as_sent(make)()
 
-    monkeypatch.setattr("ort_backend.check.crash_recovery.started", started)
+        def call(self, *args):
+            return as_sent(self.function(*as_sent(args)))
+
+        def stop(self):
+            pass
+
+    monkeypatch.setattr("ort_backend.check.crash_recovery.Worker", InProcess)

@@ -6,6 +6,7 @@ import pytest
 
 from fusemine.api.dims import parse_dims
 from fusemine.terminal import console, progress
+from fusemine.workspace.workspace import Workspace
 from hostutil.errors import FusemineError
 from tests.fusemine.running import ROOT, error_of, run, run_json, write_graph
 
@@ -74,7 +75,7 @@ def test_bad_dims_are_refused(given):
         ("discover absent.onnx", "absent.onnx"),
         pytest.param("labels import absent.parquet", "absent.parquet", marks=pytest.mark.slow),
         ("export --format yaml -o out", "unknown; use"),
-        pytest.param("export -o absent/out.rules", "absent/out.rules", marks=pytest.mark.slow),
+        pytest.param("export -o out.rules", "no workspace is here", marks=pytest.mark.slow),
         pytest.param("export -o .fusemine/labels.sqlite", "part of the workspace", marks=pytest.mark.slow),
         pytest.param("rules approve abc", "'abc'", marks=pytest.mark.slow),
         pytest.param("review", "no candidates", marks=pytest.mark.slow),
@@ -83,6 +84,13 @@ def test_bad_dims_are_refused(given):
 def test_bad_input_is_named_and_leaves_nothing(tmp_path, words, cause):
     assert cause in error_of(tmp_path, *words.split())
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.slow
+def test_an_output_in_a_missing_folder_is_named(tmp_path):
+    Workspace(tmp_path / ".fusemine").create()
+    assert "absent/out.rules" in error_of(tmp_path, "export", "-o", "absent/out.rules")
+    assert not (tmp_path / "absent").exists()
 
 
 def test_a_missing_library_is_named(tmp_path):
