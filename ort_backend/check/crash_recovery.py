@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from hostutil.worker import Crash, Worker
+from hostutil.worker import Crash, started
 from ort_backend.sessions import RuntimeRefusal
 
 
@@ -35,22 +35,20 @@ class Attempts:
 def persevering(make: Callable[[Attempts], Callable[..., Any]], note: Path) -> Iterator[Callable[..., Any]]:
     """Calls what `make` returns, in a worker. Only a crash outside every step raises `Crash`."""
     attempts = Attempts(note)
-    child = Worker(partial(make, attempts))
+    with ExitStack() as life:
+        child = life.enter_context(started(partial(make, attempts)))
 
-    def call(*args: Any) -> Any:
-        nonlocal child
-        while True:
-            try:
-                return child.call(*args)
-            except Crash as crash:
-                if not note.exists():
-                    raise
-                attempts.crashes[note.read_text()] = str(crash)
-                note.unlink()
-                child.stop()
-                child = Worker(partial(make, attempts))
+        def call(*args: Any) -> Any:
+            nonlocal child
+            while True:
+                try:
+                    return child(*args)
+                except Crash as crash:
+                    if not note.exists():
+                        raise
+                    attempts.crashes[note.read_text()] = str(crash)
+                    note.unlink()
+                    life.close()
+                    child = life.enter_context(started(partial(make, attempts)))
 
-    try:
         yield call
-    finally:
-        child.stop()
