@@ -21,7 +21,7 @@ def precompiled_headers(pytestconfig):
 
     compiler = find_compiler()
     if compiler.version.startswith("GCC") and "AVX2" in compiler.macros:
-        precompile_headers(compiler, folder := pytestconfig.cache.mkdir(f"headers-{compiler.key}"))
+        precompile_headers(compiler, folder := pytestconfig.cache.mkdir(f"precompiled-{compiler.key}"))
         os.environ["C_INCLUDE_PATH"] = str(folder)
 
 

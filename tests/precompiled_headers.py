@@ -10,14 +10,17 @@ from hostutil.scratch import scratch_folder
 
 
 def precompile_headers(compiler, folder):
-    """Fills `folder` for the include path. Each list is what kernels, or the session's timer, begin with."""
-    preludes = [
-        (["stdint.h", "stdlib.h", "string.h", "immintrin.h"], [f"-DFM_LANES={compiler.lanes}"]),
-        (["stdatomic.h", "stdlib.h", "immintrin.h"], []),
-    ]
-    for headers, macros in preludes:
-        if not (precompiled := folder / f"{headers[0]}.gch").exists():
+    """Fills `folder` for the include path. GCC tries each file in a `.gch` that is a folder."""
+    kernel = ["stdint.h", "stdlib.h", "string.h", "immintrin.h"]
+    preludes = {
+        "kernel": (kernel, [f"-DFM_LANES={compiler.lanes}"]),
+        "kernel_linked_at_once": (kernel, [f"-DFM_LANES={compiler.lanes}", "-pthread"]),
+        "session_timer": (["stdatomic.h", "stdlib.h", "immintrin.h"], []),
+    }
+    for name, (headers, flags) in preludes.items():
+        if not (precompiled := folder / f"{headers[0]}.gch" / name).exists():
+            precompiled.parent.mkdir(exist_ok=True)
             with scratch_folder(folder) as scratch:
                 (scratch / "all.h").write_text("".join(f"#include <{header}>\n" for header in headers))
-                subprocess.run([*compiler.command, *macros, scratch / "all.h"], check=True)
+                subprocess.run([*compiler.command, *flags, scratch / "all.h"], check=True)
                 (scratch / "all.h.gch").replace(precompiled)
