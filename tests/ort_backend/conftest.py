@@ -1,4 +1,5 @@
 import pickle
+from contextlib import contextmanager
 
 import pytest
 
@@ -12,14 +13,9 @@ def as_sent(value):
 def comparing_in_this_process(monkeypatch):
     """For a test of many cases, none of which may crash: a worker's imports cost more than a small case."""
 
-    class InProcess:
-        def __init__(self, make):
-            self.function = as_sent(make)()
+    @contextmanager
+    def started(make):
+        function = as_sent(make)()
+        yield lambda *args: as_sent(function(*as_sent(args)))
 
-        def call(self, *args):
-            return as_sent(self.function(*as_sent(args)))
-
-        def stop(self):
-            pass
-
-    monkeypatch.setattr("ort_backend.check.crash_recovery.Worker", InProcess)
+    monkeypatch.setattr("ort_backend.check.crash_recovery.started", started)
