@@ -114,7 +114,7 @@ def random_pool(
     with workspace.cache() as cache, LabelStore(workspace.labels) as store, LabelStore() as pool:
         device = open_device("cpu", 1, 0, cache)
         mining = mine([shipped.ZOO], cache_dir=cache)
-        drawn = [m for m in (*mining.merges, *mining.takeovers) if elements_in(m.sample) <= MAX_ELEMENTS]
+        drawn = [m for m in (*mining.merges, *mining.single_ops) if elements_in(m.sample) <= MAX_ELEMENTS]
         drawn.sort(key=lambda mined: random.Random(mined.sample.key).random())
         origins = {mined.sample.key: mined.origins for mined in drawn}
         store.add_origins(origins)
@@ -150,9 +150,9 @@ def some_mining() -> Mining:
 def chosen_actively(pool: pd.DataFrame, source: Source, seed: int, count: int) -> list[str]:
     """As a discovery chooses, but without sweeps and hard cases, which the pool has no labels of."""
     mined = [Mined(row.sample, tuple(row.origins)) for row in pool.itertuples()]
-    merges, takeovers = (tuple(m for m in mined if m.sample.is_takeover == kind) for kind in (False, True))
+    merges, single_ops = (tuple(m for m in mined if m.sample.is_single_op == kind) for kind in (False, True))
     mining = replace(
-        some_mining(), target=source.info.target, merges=merges, patterns=(), takeovers=takeovers
+        some_mining(), target=source.info.target, merges=merges, patterns=(), single_ops=single_ops
     )
     offers = in_order(mining, seed, mined_only=True)
     chosen = Chooser(partial(source.store.label, source.info)).choose(offers)

@@ -14,7 +14,7 @@ import numpy as np
 import typer
 
 from benchmarks.common import command_line
-from discovery.dataset.decision_kind import topic_of
+from discovery.dataset.decision_kind import decision_kind_of
 from discovery.dataset.table import decisions
 from discovery.learning.sample_weights import PORTABLE, is_dense
 from discovery.metrics.label_regret import TUNING, fired, score
@@ -31,7 +31,7 @@ from rule_export.lint.check import load_rules
 
 app = command_line(__doc__)
 
-SHOWN_TOPICS = 8
+SHOWN_DECISION_KINDS = 8
 
 
 @app.command()
@@ -138,15 +138,22 @@ def agreement(
         mining = mine([shipped.ZOO], cache_dir=cache)
     both = {rule.id for rule in first} & {rule.id for rule in second}
     print(f"{len(first)} and {len(second)} rules, of which {len(both)} are the same")
-    for kind, every in (("merges", mining.merges), ("takeovers", mining.takeovers)):
+    for kind, every in (("merges", mining.merges), ("single_ops", mining.single_ops)):
         mined = [each for each in every if each.applied]
-        topics = [topic_of(each.sample) for each in mined]
-        table = feature_table(each.sample for each in mined).assign(topic=topics)
+        decision_kinds = [decision_kind_of(each.sample) for each in mined]
+        table = feature_table(each.sample for each in mined).assign(decision_kind=decision_kinds)
         same = fired(first, table) == fired(second, table)
         weighted = np.average(same, weights=[each.frequency for each in mined])
         print(f"{kind}: one decision on {same.mean():.1%} of {len(same):,}, and {weighted:.1%} by frequency")
-        differing = Counter(topic.name for topic, agreed in zip(topics, same, strict=True) if not agreed)
-        print("  they differ on", ", ".join(f"{n} {name}" for name, n in differing.most_common(SHOWN_TOPICS)))
+        differing = Counter(
+            decision_kind.name
+            for decision_kind, agreed in zip(decision_kinds, same, strict=True)
+            if not agreed
+        )
+        print(
+            "  they differ on",
+            ", ".join(f"{n} {name}" for name, n in differing.most_common(SHOWN_DECISION_KINDS)),
+        )
 
 
 if __name__ == "__main__":

@@ -15,8 +15,8 @@ from discovery.evaluation.held_out import compare
 from discovery.evaluation.report import Report
 from discovery.evaluation.timing_store import PlanStore
 from discovery.feedback.production_labels import with_production
-from discovery.feedback.rejected_rules import TurnedDown, hear
-from discovery.feedback.retime import in_turns, weightiest
+from discovery.feedback.rejected_rules import RejectedRule, filter_rejected
+from discovery.feedback.retime import costliest, round_robin
 from discovery.learning.classifier import train, training_report
 from discovery.learning.distill import Distiller
 from discovery.learning.learn_rules import learn_rules, learn_steps
@@ -47,7 +47,7 @@ def discover(
     seed: int = 0,
     shipped_labels: Sequence[Path] = (),
     earlier: Sequence[Rule] = (),
-    turned_down: Sequence[TurnedDown] = (),
+    turned_down: Sequence[RejectedRule] = (),
     plans: PlanStore | None = None,
     progress: Progress = silent,
 ) -> Discovery:
@@ -76,8 +76,8 @@ def discover(
     training, held_out = decisions(split.training), decisions(split.held_out)
     classifier = train(training, seed, training=training, held_out=held_out)
     learned = learn_rules(table, split.training, Distiller(classifier, source.info, USUAL, earlier), source)
-    hearing = hear(learned.rules, turned_down, table, latencies)
-    learned = replace(learned, rules=hearing.allowed)
+    filtered = filter_rejected(learned.rules, turned_down, table, latencies)
+    learned = replace(learned, rules=filtered.allowed)
     trained_on = frozenset().union(*training["architectures"])
     comparison = compare(mining, trained_on, learned.rules, classifier, source, plans or PlanStore(), seed)
 
@@ -103,10 +103,10 @@ def discover(
         coverage=judgement.coverage,
         precision=judgement.precision,
         loss_share=judgement.loss_share,
-        notes=(*source.notes, *fed_notes, *hearing.notes, *caveats),
+        notes=(*source.notes, *fed_notes, *filtered.notes, *caveats),
         unsupported=unsupported,
         comparison=comparison,
-        reopened=hearing.reopened,
+        reopened=filtered.reopened,
     )
 
 
@@ -127,7 +127,9 @@ def _with_thresholds(
     source.progress("drafting rules", 0, 1, "")
     table = source.table()
     drafts = learn_steps(table, Distiller(train(decisions(table), seed), source.info, USUAL, earlier))
-    suspects = in_turns(weightiest(revoked, (*mining.merges, *mining.takeovers)).values()) if revoked else []
+    suspects = (
+        round_robin(costliest(revoked, (*mining.merges, *mining.single_ops)).values()) if revoked else []
+    )
     offered = chain(suspects, around_thresholds([*revoked, *drafts], mining))
     near = (mined for mined in offered if mined.sample.key not in table.index)
     samples = to_measure(near, mining, source.store)

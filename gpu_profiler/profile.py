@@ -14,7 +14,7 @@ from gpu_profiler.labels.store import LabelStore
 from gpu_profiler.measure.batches import LABELLING, BatchRunner, Budget, Caps
 from gpu_profiler.measure.device import Device, KernelFault
 from gpu_profiler.measure.measure import Measurement, Outcome, Refusal
-from gpu_profiler.measure.remeasure import SecondLooks
+from gpu_profiler.measure.remeasure import Remeasurements
 from gpu_profiler.measure.staleness import KnownResults, generator_hash, versions_of
 from gpu_profiler.measure.timing_process import TimingProcess
 from gpu_profiler.measure.trial import Trial, trial_of
@@ -53,13 +53,17 @@ def profile(
     One whose label is noisy is measured again, and the calmer label stays.
     """
     budget = Budget(budget_s)
-    known, noisy, second_looks = KnownResults(store, device), store.noisy_keys(device.info), SecondLooks()
-    tally: Counter[str] = Counter()
+    known, noisy, remeasurements = (
+        KnownResults(store, device),
+        store.noisy_keys(device.info),
+        Remeasurements(),
+    )
+    totals: Counter[str] = Counter()
 
     def count(what: str) -> None:
-        tally[what] += 1
+        totals[what] += 1
         if progress:
-            progress(Counts(**tally, elapsed_s=budget.spent_s))
+            progress(Counts(**totals, elapsed_s=budget.spent_s))
 
     def missing() -> Iterator[tuple[Sample, Trial]]:
         seen = set()
@@ -72,7 +76,7 @@ def profile(
             if known.has_fresh_label(sample):
                 count("reused")
                 if sample.key in noisy:
-                    second_looks.ask(sample)
+                    remeasurements.ask(sample)
             elif known.will_fail_again(sample):
                 count("failures")
             else:
@@ -80,22 +84,22 @@ def profile(
             yield from again()
 
     def again() -> Iterator[tuple[Sample, Trial]]:
-        return ((sample, trial_of(sample)) for sample in second_looks.due())
+        return ((sample, trial_of(sample)) for sample in remeasurements.due())
 
     def keep_calmer(label: Label) -> None:
         earlier = store.label(device.info, label.sample.key)
         if not earlier or (label.disturbance or 0) < (earlier.disturbance or 0):
             store.add(label)
-        second_looks.note(label)
-        tally["remeasured"] += 1
+        remeasurements.note(label)
+        totals["remeasured"] += 1
 
     def keep(sample: Sample, outcome: Outcome) -> None:
-        if sample in second_looks:
+        if sample in remeasurements:
             if isinstance(outcome, Measurement):
                 keep_calmer(_label(sample, outcome, device))
         elif isinstance(outcome, Measurement):
             store.add(label := _label(sample, outcome, device))
-            second_looks.note(label)
+            remeasurements.note(label)
             count("measured")
         elif isinstance(outcome, KernelFault):
             tools = (versions_of(device), generator_hash())
@@ -107,10 +111,10 @@ def profile(
     with TimingProcess(device) as process:
         runner = BatchRunner(device, budget, keep, process=process)
         runner.run(missing())
-        second_looks.use_spare_time()
-        while second_looks.are_due and budget.left_s > 0:
+        remeasurements.use_spare_time()
+        while remeasurements.are_due and budget.left_s > 0:
             runner.run(again())
-    return Counts(**tally, elapsed_s=budget.spent_s)
+    return Counts(**totals, elapsed_s=budget.spent_s)
 
 
 def measure(sample: Sample, device: Device[Any]) -> Label:

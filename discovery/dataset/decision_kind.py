@@ -16,7 +16,7 @@ from opgraph.type_inference import operand_names
 from rule_export.language.ast import ANYTHING, Call, Condition, MergePattern, OpPattern, Pattern, Rule
 from rule_export.match.rule_match import Features, class_pattern_of, covers, pattern_of, rewrite_of
 
-TOPIC_FEATURES = ("dtype", "vendor_parts", "depthwise", "blocked", "window_overlap")
+DECISION_KIND_FEATURES = ("dtype", "vendor_parts", "depthwise", "blocked", "window_overlap")
 """All that `topic_of` reads."""
 
 SLIDING = Condition("window_overlap", ">=", 4)
@@ -39,19 +39,19 @@ _AGAINST_VENDOR, _BOTH_OURS = Condition("vendor_parts", ">=", 1), Condition("ven
 
 
 @dataclass(frozen=True)
-class Topic:
-    kind: str
+class DecisionKind:
+    rule_kind: str
     """`merge`, `takeover` or `pattern`."""
     name: str
     pattern: Pattern
     given: tuple[Condition, ...] = ()
-    """What every guard on this topic starts with."""
+    """What every guard on this decision kind starts with."""
     rewrite: str = "fuse"
     classes: frozenset[str] = frozenset()
     """Those of its parts that are not plain, and `siblings` if the parts are independent."""
 
     def __hash__(self) -> int:
-        """Each row of a table has a topic, and hashing every field would be most of sorting them."""
+        """Each row of a table has a decision kind, and hashing every field would be most of sorting them."""
         return hash(self.name)
 
     @property
@@ -65,15 +65,15 @@ class Topic:
         return self.is_dense_op_itself or (self.is_dense and _AGAINST_VENDOR in self.given)
 
     def falls_under(self, rule: Rule) -> bool:
-        """Whether the rule's pattern and rewrite speak for the samples of this topic."""
+        """Whether the rule's pattern and rewrite speak for the samples of this decision kind."""
         if not isinstance(self.pattern, OpPattern):
             return self.rewrite == rule.rewrite and covers(rule.pattern, self.pattern)
-        wider = [class_takeover(self.op_class)] if self.kind == "takeover" else []
+        wider = [class_pattern(self.op_class)] if self.rule_kind == "takeover" else []
         return any(rule.pattern.key == pattern.key for pattern in (self.pattern, *wider))
 
     @property
     def op_class(self) -> str:
-        """Of the op that a takeover is about."""
+        """Of the op that a single-op replacement is about."""
         assert isinstance(self.pattern, OpPattern)
         op = self.pattern.steps[0].op
         return OPS[op].kind if op in OPS else op
@@ -90,24 +90,26 @@ class Topic:
 
 
 @cache
-def class_takeover(op_class: str) -> OpPattern:
+def class_pattern(op_class: str) -> OpPattern:
     return OpPattern((Call(op_class, ("x0",)),))
 
 
-def topic_of(sample: Sample, features: Features | None = None) -> Topic:
+def decision_kind_of(sample: Sample, features: Features | None = None) -> DecisionKind:
     """Pass `features` to save computing them again."""
     features = features_of(sample) if features is None else features
-    topic = _by_parts(sample, features)
-    if "conv" not in topic.classes or topic.rewrite == "fold":
-        return topic
+    decision_kind = _by_parts(sample, features)
+    if "conv" not in decision_kind.classes or decision_kind.rewrite == "fold":
+        return decision_kind
     word, given = next(
         (word, given) for word, given in _CONVS.items() if all(each.holds(features) for each in given)
     )
-    return replace(topic, name=topic.name.replace("conv", word), given=(*topic.given, *given))
+    return replace(
+        decision_kind, name=decision_kind.name.replace("conv", word), given=(*decision_kind.given, *given)
+    )
 
 
-def rival_takeovers(sample: Sample) -> list[Sample]:
-    """The takeover of a merge's lone depthwise conv, window or gather.
+def rival_single_ops(sample: Sample) -> list[Sample]:
+    """The single-op replacement of a merge's lone depthwise conv, window or gather.
 
     Our kernel for such an op can be several times the vendor's speed. A merge then wins against the
     vendor even where it loses against taking the op over.
@@ -116,49 +118,49 @@ def rival_takeovers(sample: Sample) -> list[Sample]:
         return []
     nodes = sample.group.nodes
     lone = (part for part in sample.parts if len(part) == 1 and nodes[part[0]].kind in _RIVALS)
-    takeovers = (sample_of(sample.group, [part]) for part in lone)
+    single_ops = (sample_of(sample.group, [part]) for part in lone)
     return [
-        takeover
-        for takeover in takeovers
-        if takeover.group.family in ("window", "gather") or features_of(takeover)["depthwise"]
+        single_op
+        for single_op in single_ops
+        if single_op.group.family in ("window", "gather") or features_of(single_op)["depthwise"]
     ]
 
 
-def _by_parts(sample: Sample, features: Features) -> Topic:
-    if sample.is_takeover:
-        return _takeover(sample, str(features["dtype"]))
+def _by_parts(sample: Sample, features: Features) -> DecisionKind:
+    if sample.is_single_op:
+        return _single_op_kind(sample, str(features["dtype"]))
     pattern = class_pattern_of(sample)
     if isinstance(pattern, MergePattern):
         return _merge(sample, pattern, features)
     if pattern:
-        return Topic("merge", "attention", pattern, classes=frozenset({"attention"}))
+        return DecisionKind("merge", "attention", pattern, classes=frozenset({"attention"}))
     ops = list(dict.fromkeys(_snake_case(sample.group.nodes[at].op) for at in sample.group.working_nodes))
     name = "_".join([*ops[:_OPS_IN_A_NAME], f"{len(sample.group.working_nodes)}_ops"])
-    return Topic("pattern", name, pattern_of(sample.group))
+    return DecisionKind("pattern", name, pattern_of(sample.group))
 
 
-def _takeover(sample: Sample, dtype: str) -> Topic:
+def _single_op_kind(sample: Sample, dtype: str) -> DecisionKind:
     """The runtime has a kernel for each type, so a label of one says nothing of another."""
     given, suffix = (Condition("dtype", "==", dtype),), f"_{dtype}" * (dtype != "f32")
     if (own := class_of(sample.group, sample.parts[0])) in VENDORED:
-        pattern = class_takeover(own)
-        return Topic("takeover", f"take_over_{own}{suffix}", pattern, given, classes=frozenset({own}))
+        pattern = class_pattern(own)
+        return DecisionKind("takeover", f"take_over_{own}{suffix}", pattern, given, classes=frozenset({own}))
     name = f"take_over_{_snake_case(sample.group.nodes[0].op)}{suffix}"
-    return Topic("takeover", name, _single_op(sample.group), given)
+    return DecisionKind("takeover", name, _single_op(sample.group), given)
 
 
-def _merge(sample: Sample, pattern: MergePattern, features: Features) -> Topic:
+def _merge(sample: Sample, pattern: MergePattern, features: Features) -> DecisionKind:
     """To replace the vendor's op is one decision, and to extend our own kernel for it is another."""
     classes = frozenset({pattern.first, pattern.second, *["siblings"] * pattern.siblings}) - {*PLAIN}
     rewrite = rewrite_of(sample)
     if rewrite == "fold":
-        return Topic("merge", "fold_into_conv", pattern, (), rewrite, classes)
+        return DecisionKind("merge", "fold_into_conv", pattern, (), rewrite, classes)
     name = f"{pattern.first}_{'beside' if pattern.siblings else 'into'}_{pattern.second}"
     given: tuple[Condition, ...] = ()
     if not classes.isdisjoint(VENDORED):
         against_vendor = bool(features["vendor_parts"])
         name, given = (name, (_AGAINST_VENDOR,)) if against_vendor else (f"fused_{name}", (_BOTH_OURS,))
-    return Topic("merge", name, pattern, given, rewrite, classes)
+    return DecisionKind("merge", name, pattern, given, rewrite, classes)
 
 
 def _single_op(group: Group) -> OpPattern:

@@ -52,17 +52,22 @@ def _sides(
 
 
 def _draw(table: pd.DataFrame, owners: pd.Series, seed: int) -> frozenset[str]:
-    """Of a few seeded draws, the one that leaves training the most topics and is nearest the wanted size."""
+    """Of a few seeded draws, the one that trains on most decision kinds and is nearest the wanted size."""
     names = sorted(frozenset().union(*owners))
     if len(names) < 2:
         return frozenset()
 
-    (owner_codes, sets), (topic_codes, topics) = pd.factorize(owners), pd.factorize(table["topic"])
+    (owner_codes, sets), (decision_kind_codes, decision_kinds) = (
+        pd.factorize(owners),
+        pd.factorize(table["decision_kind"]),
+    )
 
     def flaws(chosen: frozenset[str]) -> float:
         kept = np.array([chosen.isdisjoint(each) for each in sets])[owner_codes]
-        lost_topics = 1 - np.count_nonzero(np.bincount(topic_codes[kept])) / len(topics)
-        return float(4 * lost_topics + abs(1 - kept.mean() - HELD_OUT_SHARE))
+        lost_decision_kinds = 1 - np.count_nonzero(np.bincount(decision_kind_codes[kept])) / len(
+            decision_kinds
+        )
+        return float(4 * lost_decision_kinds + abs(1 - kept.mean() - HELD_OUT_SHARE))
 
     splitter = GroupShuffleSplit(_DRAWS, test_size=HELD_OUT_SHARE, random_state=seed % 2**32)
     return min(

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 
 import pandas as pd
 
-from discovery.dataset.decision_kind import TOPIC_FEATURES, rival_takeovers, topic_of
+from discovery.dataset.decision_kind import DECISION_KIND_FEATURES, decision_kind_of, rival_single_ops
 from discovery.mining.mine import structure_of
 from featurize.table import feature_table
 from gpu_profiler.labels.label import TIE_MARGIN, Label, Origin
@@ -19,19 +19,19 @@ def label_table(labels: Iterable[Label], origins: Mapping[str, Sequence[Origin]]
     """A row for each label, by sample key. One without origins could be on neither side of a split."""
     known = sorted((label for label in labels if origins.get(label.sample.key)), key=lambda x: x.sample.key)
     found = [origins[label.sample.key] for label in known]
-    takeovers = {label.sample.key: label for label in known if label.sample.is_takeover}
-    rivals = [_winning_rivals(label, takeovers) for label in known]
+    single_ops = {label.sample.key: label for label in known if label.sample.is_single_op}
+    rivals = [_winning_rivals(label, single_ops) for label in known]
     features = feature_table(label.sample for label in known)
-    told = features[list(TOPIC_FEATURES)].to_dict("records")
-    topics = [topic_of(label.sample, own) for label, own in zip(known, told, strict=True)]
-    shared = {topic: topic for topic in topics}
+    told = features[list(DECISION_KIND_FEATURES)].to_dict("records")
+    decision_kinds = [decision_kind_of(label.sample, own) for label, own in zip(known, told, strict=True)]
+    shared = {decision_kind: decision_kind for decision_kind in decision_kinds}
     table = features.assign(
         label=known,
         sample=[label.sample for label in known],
         device=[str(label.device) for label in known],
         group_key=[label.sample.group.key for label in known],
         structure=[structure_of(label.sample.group) for label in known],
-        topic=[shared[topic] for topic in topics],
+        decision_kind=[shared[decision_kind] for decision_kind in decision_kinds],
         verdict=[label.verdict for label in known],
         # A tie's ratio is noise, and on a tiny sample it can be any number.
         speedup=[1.0 if label.verdict == "tie" else label.speedup for label in known],
@@ -49,8 +49,8 @@ def label_table(labels: Iterable[Label], origins: Mapping[str, Sequence[Origin]]
     return table.set_axis([label.sample.key for label in known])
 
 
-def _winning_rivals(label: Label, takeovers: Mapping[str, Label]) -> list[Label]:
-    rivals = (takeovers.get(sample.key) for sample in rival_takeovers(label.sample))
+def _winning_rivals(label: Label, single_ops: Mapping[str, Label]) -> list[Label]:
+    rivals = (single_ops.get(sample.key) for sample in rival_single_ops(label.sample))
     return [rival for rival in rivals if rival and rival.verdict == "win"]
 
 
@@ -65,8 +65,8 @@ def _gain(label: Label, rivals: Sequence[Label]) -> float:
 
 
 def decisions(table: pd.DataFrame) -> pd.DataFrame:
-    """The merges and takeovers. The other rows are whole patterns op by op, which are never trained on."""
-    return table.loc[[topic.kind != "pattern" for topic in table["topic"]]]
+    """The merges and single-op replacements. The other rows, whole patterns, are never trained on."""
+    return table.loc[[decision_kind.rule_kind != "pattern" for decision_kind in table["decision_kind"]]]
 
 
 def typical_row(rows: pd.DataFrame, feature: str) -> pd.Series:

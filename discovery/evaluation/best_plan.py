@@ -20,7 +20,7 @@ _STEPS_AT_ONCE = 3
 _LEADERS = 2
 _WORTH_TIMING = 0.98
 """Of the best time so far: what a plan must be able to reach, by one standard deviation."""
-_ROOFLINE_DOUBT, _TIMING_DOUBT = 0.4, 0.015
+_ROOFLINE_UNCERTAINTY, _TIMING_UNCERTAINTY = 0.4, 0.015
 """Standard deviations, as shares."""
 
 
@@ -37,7 +37,7 @@ class KernelTimes:
         self._timed = [self._kernels(plan) for plan in ratios]
         times = np.array(list(ratios.values()))
         shared = np.array([self._covariances(kernels) for kernels in self._timed])
-        self._precision = np.linalg.inv(shared + np.diag((_TIMING_DOUBT * times) ** 2))
+        self._precision = np.linalg.inv(shared + np.diag((_TIMING_UNCERTAINTY * times) ** 2))
         self._surprise = self._precision @ (times - [sum(map(self._prior, ks)) for ks in self._timed])
 
     def estimate(self, plan: Plan) -> tuple[float, float]:
@@ -54,7 +54,7 @@ class KernelTimes:
         return self._roofline.time_us(self._space.work(kernel)) / self._unit_us
 
     def _variance(self, kernels: frozenset[Kernel]) -> float:
-        return sum((_ROOFLINE_DOUBT * self._prior(kernel)) ** 2 for kernel in kernels)
+        return sum((_ROOFLINE_UNCERTAINTY * self._prior(kernel)) ** 2 for kernel in kernels)
 
     def _covariances(self, kernels: frozenset[Kernel]) -> list[float]:
         return [self._variance(kernels & other) for other in self._timed]

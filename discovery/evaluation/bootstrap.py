@@ -28,10 +28,10 @@ class Time:
     of: tuple[str, Plan]
     """A region's key and a plan. Times of one plan are one measurement, and share their error."""
     us: float
-    doubt: float
+    uncertainty: float
     """A standard deviation, as a share. 0 for the plan without fusion, which the others are relative to."""
     rival: Time | None = None
-    """The time that a duel made this one relative to, and whose error it shares."""
+    """The time that a paired timing made this one relative to, and whose error it shares."""
 
 
 @dataclass(frozen=True)
@@ -125,7 +125,7 @@ class _Bootstrap:
 
     def _error(self, time: Time) -> _Floats:
         if time.of not in self._errors:
-            self._errors[time.of] = np.exp(np.r_[0, self._rng.normal(0, time.doubt, DRAWS)])
+            self._errors[time.of] = np.exp(np.r_[0, self._rng.normal(0, time.uncertainty, DRAWS)])
         return self._errors[time.of] * (self._error(time.rival) if time.rival else 1)
 
 

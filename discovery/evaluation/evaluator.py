@@ -14,7 +14,7 @@ from discovery.evaluation.policies.registry import baselines, plan_region
 from discovery.evaluation.policies.roofline import Roofline, probes, roofline_of
 from discovery.evaluation.regions import regions_in
 from discovery.evaluation.report import Comparison, Reach, Report
-from discovery.evaluation.schedule_timings import Contest, Entrant
+from discovery.evaluation.schedule_timings import EvaluatedPolicy, TimingSchedule
 from discovery.evaluation.time_plans import FIRST, PlanTimer, Request
 from discovery.evaluation.timing_store import PlanStore
 from discovery.mining.mine import Model
@@ -35,7 +35,7 @@ class _Spending:
     """Timings that were made, or that failed."""
 
 
-class Referee:
+class Evaluator:
     """Keep one for many questions: it remembers regions, plans and what is legal."""
 
     def __init__(
@@ -51,15 +51,15 @@ class Referee:
         self._planned = cache(plan_region)
         self._baselines = cache(partial(baselines, target=info.target))
 
-    def judge(self, entrants: Mapping[str, Entrant], budget_s: float, seed: int = 0) -> Report:
+    def judge(self, evaluated: Mapping[str, EvaluatedPolicy], budget_s: float, seed: int = 0) -> Report:
         """Against the hand-written policies, by measurement alone."""
         spending, info, measured_before = _Spending(budget_s), self._timer.info, self._timer.measured
         if (roofline := self._roofline(spending)) is None:
             none, neither = (Reach(len({r.group for r in self._regions(dense)})) for dense in (False, True))
             return Report(info, None, None, None, none, neither, 0, spending.spent_s)
-        everyone = {**self._baselines(roofline), **entrants}
+        everyone = {**self._baselines(roofline), **evaluated}
         plain, dense = (
-            Contest(self._regions(dense), everyone, self._timer, roofline, self._planned)
+            TimingSchedule(self._regions(dense), everyone, self._timer, roofline, self._planned)
             for dense in (False, True)
         )
         plain.catch_up()
@@ -67,11 +67,11 @@ class Referee:
         ended = -1
         while spending.ended > ended:
             ended = spending.ended
-            for share, requests in _steps(plain, dense, list(entrants)[-1:]):
+            for share, requests in _steps(plain, dense, list(evaluated)[-1:]):
                 self._spend(spending, share, requests)
 
-        def comparison(contest: Contest) -> Comparison | None:
-            outcomes = contest.outcomes()
+        def comparison(schedule: TimingSchedule) -> Comparison | None:
+            outcomes = schedule.outcomes()
             return comparison_of(outcomes, seed) if outcomes else None
 
         return Report(
@@ -86,11 +86,11 @@ class Referee:
         )
 
     def regrets(
-        self, entrants: Mapping[str, Entrant], budget_s: float = 0, dense: bool = False
+        self, evaluated: Mapping[str, EvaluatedPolicy], budget_s: float = 0, dense: bool = False
     ) -> dict[str, float | None]:
-        """For picking among entrants, and not for reporting: a plan that is still untimed is estimated.
+        """For picking among policies, and not for reporting: a plan that is still untimed is estimated.
 
-        Only regions count that have been judged before, and whose architecture every entrant plans for.
+        Only regions count that have been judged before, and whose architecture every policy plans for.
         """
         spending = _Spending(budget_s)
         roofline = self._roofline(spending)
@@ -98,16 +98,16 @@ class Referee:
             region
             for region in self._regions(dense)
             if all(
-                isinstance(entrant, Policy) or region.model.architecture in entrant
-                for entrant in entrants.values()
+                isinstance(evaluated_policy, Policy) or region.model.architecture in evaluated_policy
+                for evaluated_policy in evaluated.values()
             )
             and self._timer.record(region.group).timings
         ]
         if roofline is None or not regions:
-            return dict.fromkeys(entrants)
-        contest = Contest(regions, entrants, self._timer, roofline, self._planned)
-        self._spend(spending, 1, contest.entrants_plans())
-        return {**contest.estimated_regrets()}
+            return dict.fromkeys(evaluated)
+        schedule = TimingSchedule(regions, evaluated, self._timer, roofline, self._planned)
+        self._spend(spending, 1, schedule.policy_plans())
+        return {**schedule.estimated_regrets()}
 
     def _spend(self, spending: _Spending, share: float, requests: Iterable[Request]) -> None:
         """At most `share` of the budget that is left."""
@@ -129,18 +129,18 @@ class Referee:
 
 
 def _steps(
-    plain: Contest, dense: Contest, on_trial: Sequence[str]
+    plain: TimingSchedule, dense: TimingSchedule, on_trial: Sequence[str]
 ) -> Iterator[tuple[float, Iterable[Request]]]:
     """One pass, with the share of what is left that each step may take. Passes go on while there is work."""
-    yield 0.35, plain.entrants_plans_and_bests()
+    yield 0.35, plain.policy_and_best_plans()
     yield 0.2, chain(plain.bests(), plain.fusions(on_trial))
     yield 0.16, plain.search()
     yield 0.2, plain.bests()
-    yield 0.3, plain.duels()
-    yield 0.15, plain.duels()
-    yield 0.65, dense.entrants_plans_and_bests()
+    yield 0.3, plain.paired_timings()
+    yield 0.15, plain.paired_timings()
+    yield 0.65, dense.policy_and_best_plans()
     yield 0.4, chain(dense.bests(), dense.fusions(on_trial))
     yield 0.25, dense.search()
     yield 0.3, dense.bests()
-    yield 0.6, chain(plain.duels(), dense.duels())
+    yield 0.6, chain(plain.paired_timings(), dense.paired_timings())
     yield 0.25, chain(plain.fusions(), dense.fusions())

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Sequence
 
-from discovery.evaluation.evaluator import Referee
+from discovery.evaluation.evaluator import Evaluator
 from discovery.evaluation.policies.registry import gain_policy
 from discovery.evaluation.report import Report
 from discovery.evaluation.timing_store import PlanStore
@@ -29,11 +29,11 @@ def compare(
     Without a device only stored timings count. None if no region could be judged.
     """
     models = [model for model in mining.models if model.architecture not in trained_on] or mining.models
-    referee = Referee(models, plans, source.info, source.device, source.progress)
-    entrants = {
-        "classifier": gain_policy(classifier.worth, mining.target),
+    evaluator = Evaluator(models, plans, source.info, source.device, source.progress)
+    evaluated = {
+        "classifier": gain_policy(classifier.utility, mining.target),
         "rules": RulePolicy(rules, mining.target),
     }
-    report = referee.judge(entrants, source.left_s, seed)
+    report = evaluator.judge(evaluated, source.left_s, seed)
     source.left_s -= report.spent_s
     return report if report.plain or report.dense else None

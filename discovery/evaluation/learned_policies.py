@@ -1,4 +1,4 @@
-"""Our two entrants, the rules and the classifier, and what they had seen of the models that judge them."""
+"""Our two policies, the rules and the classifier, and what they had seen of the models that judge them."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ import pandas as pd
 
 from discovery.dataset.table import decisions
 from discovery.evaluation.policies.registry import gain_policy
-from discovery.evaluation.schedule_timings import Entrant
+from discovery.evaluation.schedule_timings import EvaluatedPolicy
 from discovery.learning.classifier import train
 from discovery.mining.mine import Mining
 from discovery.sampling.label_source import HOW_TO_GET_LABELS, MIN_LABELS, Source
@@ -27,13 +27,15 @@ from rule_export.planner.rule_policy import RulePolicy
 
 
 @dataclass(frozen=True)
-class Entrants:
-    policies: Mapping[str, Entrant]
+class LearnedPolicies:
+    policies: Mapping[str, EvaluatedPolicy]
     rules: Mapping[str, Sequence[Rule]]
     """Those that each architecture is planned with."""
 
 
-def leaving_each_out(mining: Mining, source: Source, seed: int, progress: Progress = silent) -> Entrants:
+def leaving_each_out(
+    mining: Mining, source: Source, seed: int, progress: Progress = silent
+) -> LearnedPolicies:
     """For each architecture, starter rules and a classifier from the labels that it had no part in."""
     table, architectures = source.table(), sorted({model.architecture for model in mining.models})
     rules: dict[str, Sequence[Rule]] = {}
@@ -47,22 +49,22 @@ def leaving_each_out(mining: Mining, source: Source, seed: int, progress: Progre
                 + HOW_TO_GET_LABELS
             )
         rules[architecture], classifier = learn_starter(others, source, seed)
-        classifiers[architecture] = gain_policy(classifier.worth, mining.target)
+        classifiers[architecture] = gain_policy(classifier.utility, mining.target)
     ours = {architecture: RulePolicy(own, mining.target) for architecture, own in rules.items()}
-    return Entrants({"classifier": classifiers, "rules": ours}, rules)
+    return LearnedPolicies({"classifier": classifiers, "rules": ours}, rules)
 
 
 def as_given(
     mining: Mining, rules: Sequence[Rule], starter: Sequence[Rule], source: Source | None, seed: int
-) -> Entrants:
+) -> LearnedPolicies:
     """The classifier never sees these models' architectures. It stays out if too few labels are left."""
     architectures = {model.architecture for model in mining.models}
-    policies: dict[str, Entrant] = {}
+    policies: dict[str, EvaluatedPolicy] = {}
     if source and len(training := decisions(_without(source.table(), architectures))) >= MIN_LABELS:
-        policies["classifier"] = gain_policy(train(training, seed).worth, mining.target)
+        policies["classifier"] = gain_policy(train(training, seed).utility, mining.target)
     policies["rules"] = RulePolicy(rules, mining.target, starter)
     in_use = {rule.id: rule for rule in (*rules, *starter) if rule.target == mining.target}
-    return Entrants(policies, dict.fromkeys(architectures, tuple(in_use.values())))
+    return LearnedPolicies(policies, dict.fromkeys(architectures, tuple(in_use.values())))
 
 
 def coverage_of(mining: Mining, rules: Mapping[str, Sequence[Rule]]) -> tuple[float | None, dict[str, float]]:

@@ -10,7 +10,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from discovery.evaluation.report import Comparison, Report
-from discovery.evaluation.report_text import PLAIN, policy_table, reach_sentences, scopes_of
+from discovery.evaluation.report_text import PLAIN, policy_table, reach_sentences, sections_of
 
 if TYPE_CHECKING:
     from mlflow import MlflowClient
@@ -25,7 +25,7 @@ def log_comparison(client: MlflowClient, run: str, report: Report) -> list[str]:
     from mlflow.entities import Metric
 
     rows, metrics, figures = [], {}, {}
-    for title, (comparison, _) in scopes_of(report).items():
+    for title, (comparison, _) in sections_of(report).items():
         if comparison is None:
             continue
         suffix = "" if title == PLAIN else "_with_matmuls"
@@ -53,7 +53,7 @@ def log_comparison(client: MlflowClient, run: str, report: Report) -> list[str]:
 def comparison_note(report: Report) -> str:
     """Markdown for the run's page. It holds no text from a model."""
     paragraphs = []
-    for title, (comparison, reach) in scopes_of(report).items():
+    for title, (comparison, reach) in sections_of(report).items():
         if comparison:
             headings, rows = policy_table(comparison)
             lines = [[heading.removeprefix(">") for heading in headings], ["---"] * len(headings), *rows]

@@ -14,7 +14,7 @@ PLAIN, DENSE = "without matmul and conv regions", "with matmul and conv regions"
 _SHOWN_FAILURES = 5
 
 
-def scopes_of(report: Report) -> dict[str, tuple[Comparison | None, Reach]]:
+def sections_of(report: Report) -> dict[str, tuple[Comparison | None, Reach]]:
     return {PLAIN: (report.plain, report.plain_reach), DENSE: (report.dense, report.dense_reach)}
 
 

@@ -1,4 +1,4 @@
-"""Some regions and some entrants: which plans are still to be timed, and what the timings so far say."""
+"""Some regions and some policies: which plans are still to be timed, and what the timings so far say."""
 
 from __future__ import annotations
 
@@ -12,31 +12,31 @@ from discovery.evaluation.policies.plan_space import Plan, PlanSpace
 from discovery.evaluation.policies.roofline import Roofline
 from discovery.evaluation.regions import Region
 from discovery.evaluation.report import Reach
-from discovery.evaluation.time_plans import FIRST, FRESH, PlanTimer, Record, Request, doubt_of, ratio_of
+from discovery.evaluation.time_plans import FIRST, FRESH, PlanTimer, Record, Request, ratio_of, uncertainty_of
 from opgraph.ops.kinds import CONTRACTIONS
 from rule_export.planner.policy import Policy
 
-Entrant = Policy | Mapping[str, Policy]
+EvaluatedPolicy = Policy | Mapping[str, Policy]
 """One policy, or one for each architecture."""
 
-_DENSE_STAKE = 0.1
+_DENSE_WEIGHT = 0.1
 """The share of a matmul's or conv's time that a decision is taken to move."""
 _MEASURING_S, _MEASURING_S_AN_OP, _MEASURED_PASSES = 1.0, 0.1, 200
 """Roughly what a region costs to measure."""
 
 
-class Contest:
+class TimingSchedule:
     """Its methods that give requests go by stake, and look at each region only as they come to it."""
 
     def __init__(
         self,
         regions: Sequence[Region],
-        entrants: Mapping[str, Entrant],
+        evaluated: Mapping[str, EvaluatedPolicy],
         timer: PlanTimer,
         roofline: Roofline,
         planned: Callable[[Policy, PlanSpace], Plan],
     ) -> None:
-        self._given, self._entrants, self._timer = regions, entrants, timer
+        self._given, self._evaluated, self._timer = regions, evaluated, timer
         self._roofline, self._planned = roofline, planned
         self._searched: set[Record] = set()
 
@@ -44,17 +44,17 @@ class Contest:
         """Plans the regions that have timings. Charged to the budget, that could use up a short rerun."""
         list(self._timed())
 
-    def entrants_plans(self) -> Iterator[Request]:
+    def policy_plans(self) -> Iterator[Request]:
         for region in self._regions:
             record = self._record(region)
             fusing = sorted({*self._plans(region).values()} - {record.space.unfused})
             yield from ((record, plan, FIRST) for plan in fusing or [record.space.unfused])
 
-    def entrants_plans_and_bests(self) -> Iterator[Request]:
+    def policy_and_best_plans(self) -> Iterator[Request]:
         """A best plan follows as soon as it is known, so that a cut in the budget wastes little."""
         waiting: dict[Record, None] = {}
         asked = {self._record(region): region for region in self._regions}
-        for request in self.entrants_plans():
+        for request in self.policy_plans():
             for record in [r for r in waiting if r is not request[0] and self._is_timed(asked[r])]:
                 del waiting[record]
                 yield record, record.leader(), FRESH
@@ -64,8 +64,8 @@ class Contest:
     def bests(self) -> Iterator[Request]:
         return ((record, record.leader(), FRESH) for record in map(self._record, self._timed()))
 
-    def duels(self) -> Iterator[Request]:
-        """Each entrant's plan against the best. One that wins takes its place, and the next call goes on."""
+    def paired_timings(self) -> Iterator[Request]:
+        """Each policy's plan against the best. One that wins takes its place, and the next call goes on."""
         for region in filter(self._is_judged, self._regions):
             record = self._record(region)
             best = record.succession()[-1]
@@ -74,7 +74,7 @@ class Contest:
             yield from ((record, plan, record.against(best)) for plan in others)
 
     def fusions(self, names: Iterable[str] | None = None) -> Iterator[Request]:
-        """Each fused kernel of some entrants, or else of all, against its own ops."""
+        """Each fused kernel of some policies, or else of all, against its own ops."""
         for region in self._timed():
             plans = self._plans(region)
             for name in names or plans:
@@ -109,7 +109,7 @@ class Contest:
         judged = self._judged()
         records = set(map(self._record, judged))
         small = {record for record in records if is_small(record.space)}
-        lacking = {record for record, plan, attempt in self.duels() if not record.has(plan, attempt)}
+        lacking = {record for record, plan, attempt in self.paired_timings() if not record.has(plan, attempt)}
         failures = {
             f"{region.model.name}, {len(region.group.working_nodes)} ops of {region.group.family}: {reason}"
             for region in self._given
@@ -127,7 +127,7 @@ class Contest:
 
     def estimated_regrets(self) -> dict[str, float]:
         """Against the least time so far. Each region has a timing, and a plan without one is estimated."""
-        totals_us, best_us = dict.fromkeys(self._entrants, 0.0), 0.0
+        totals_us, best_us = dict.fromkeys(self._evaluated, 0.0), 0.0
         for region in self._given:
             record = self._record(region)
             ratios, weight_us = record.ratios(), region.count * record.unfused_us
@@ -147,13 +147,13 @@ class Contest:
         for region in self._given:
             counts[region.group.key] += region.count
 
-        def worth(region: Region) -> tuple[float, str]:
+        def utility(region: Region) -> tuple[float, str]:
             plain_us, dense_us = self._op_by_op_us(region)
             ops, passes_s = len(region.group.working_nodes), _MEASURED_PASSES * (plain_us + dense_us) / 1e6
             cost_s = _MEASURING_S + _MEASURING_S_AN_OP * ops + passes_s
-            return counts[region.group.key] * (plain_us + _DENSE_STAKE * dense_us) / cost_s, region.group.key
+            return counts[region.group.key] * (plain_us + _DENSE_WEIGHT * dense_us) / cost_s, region.group.key
 
-        return sorted(self._given, key=worth, reverse=True)
+        return sorted(self._given, key=utility, reverse=True)
 
     def _op_by_op_us(self, region: Region) -> tuple[float, float]:
         """By the roofline: the region's other ops, and its matmuls and convs."""
@@ -169,9 +169,12 @@ class Contest:
         space = self._record(region).space
         return {
             name: self._planned(
-                entrant if isinstance(entrant, Policy) else entrant[region.model.architecture], space
+                evaluated_policy
+                if isinstance(evaluated_policy, Policy)
+                else evaluated_policy[region.model.architecture],
+                space,
             )
-            for name, entrant in self._entrants.items()
+            for name, evaluated_policy in self._evaluated.items()
         }
 
     def _fused_kernels(self, region: Region, plan: Plan) -> list[Record]:
@@ -186,7 +189,7 @@ class Contest:
         return filter(self._is_timed, self._regions)
 
     def _is_judged(self, region: Region) -> bool:
-        """Whether a plan has been timed afresh that was at first as quick as any entrant's."""
+        """Whether a plan has been timed afresh that was at first as quick as any policy's."""
         if not self._is_timed(region):
             return False
         record = self._record(region)
@@ -199,16 +202,18 @@ class Contest:
 
 def _time_of(record: Record, plan: Plan) -> Time:
     timing = record.latest(plan)
-    ratio, doubt = (ratio_of(timing), doubt_of(timing)) if timing else (1.0, 0.0)
-    return Time((record.space.group.key, plan), ratio * record.unfused_us, doubt)
+    ratio, uncertainty = (ratio_of(timing), uncertainty_of(timing)) if timing else (1.0, 0.0)
+    return Time((record.space.group.key, plan), ratio * record.unfused_us, uncertainty)
 
 
 def _time_beside(record: Record, plan: Plan, best: Time) -> Time:
-    """From its duel with the best plan, if there has been one."""
-    duel = record.timings.get((plan, best.of[1]))
-    if duel is None:
+    """From its paired timing with the best plan, if there has been one."""
+    paired = record.timings.get((plan, best.of[1]))
+    if paired is None:
         return _time_of(record, plan)
-    return Time((record.space.group.key, plan), ratio_of(duel) * best.us, doubt_of(duel), rival=best)
+    return Time(
+        (record.space.group.key, plan), ratio_of(paired) * best.us, uncertainty_of(paired), rival=best
+    )
 
 
 def _fusion_of(record: Record) -> Fusion:

@@ -1,8 +1,8 @@
 """Times whole plans, verified, each in alternating rounds with its region op by op.
 
 A plan's time is its ratio to that side. So plans that were timed hours apart can still be compared.
-Such ratios move from run to run, the more the two sides differ, so a figure rests on duels where it can:
-the plan in alternating rounds with the best one.
+Such ratios move from run to run, the more the two sides differ, so a figure rests on paired timings where
+it can: the plan in alternating rounds with the best one.
 """
 
 from __future__ import annotations
@@ -32,7 +32,7 @@ _CAPS = Caps(LABELLING.host_bytes, 4 * LABELLING.work)
 """A region may hold several matmuls that are each as large as a label's."""
 _MEDIAN_ERROR = 1.86
 """The standard error of a median of normal draws, in median absolute deviations of one."""
-_REPEAT_DOUBT, _REPEAT_DOUBT_A_LOG = 0.02, 0.07
+_REPEAT_UNCERTAINTY, _REPEAT_UNCERTAINTY_A_LOG = 0.02, 0.07
 """What a repeat on other pages and at another time adds, which no round shows. Unlike sides answer
 differently to a host's other load, so it grows with the ratio's logarithm. Fitted to 290 repeats."""
 
@@ -42,11 +42,11 @@ def ratio_of(timing: Timing) -> float:
     return math.exp(statistics.median(_log_ratios(timing)))
 
 
-def doubt_of(timing: Timing) -> float:
+def uncertainty_of(timing: Timing) -> float:
     """The standard deviation of that ratio's logarithm, from the spread of the rounds."""
     logs, middle = _log_ratios(timing), math.log(ratio_of(timing))
     spread = statistics.median(abs(log - middle) for log in logs)
-    repeat = _REPEAT_DOUBT + _REPEAT_DOUBT_A_LOG * abs(middle)
+    repeat = _REPEAT_UNCERTAINTY + _REPEAT_UNCERTAINTY_A_LOG * abs(middle)
     return math.hypot(_MEDIAN_ERROR * spread / math.sqrt(len(logs)), repeat)
 
 
@@ -99,7 +99,7 @@ class Record:
         return min((plan for plan in ratios if self.has(plan, FRESH)), key=ratios.__getitem__)
 
     def succession(self) -> list[Plan]:
-        """The picked plan, and then each that has beaten the one before it in a duel."""
+        """The picked plan, and then each that has beaten the one before it in a paired timing."""
         line = [self.picked()]
         while True:
             ratios = {plan: r for plan, r in self._ratios_to(line[-1]).items() if plan not in line}
@@ -112,7 +112,7 @@ class Record:
         return next(plan for plan in reversed(self.succession()) if self.has(plan, FRESH))
 
     def against(self, rival: Plan) -> Attempt:
-        """A duel with the plan without fusion is a fresh timing."""
+        """A paired timing with the plan without fusion is a fresh timing."""
         return FRESH if rival == self.space.unfused else rival
 
     def _ratios_to(self, rival: Plan) -> dict[Plan, float]:

@@ -18,7 +18,7 @@ from hostutil.sqlite_format import require_format
 FORMAT_VERSION = 2
 
 Attempt = int | Plan
-"""0 is the timing that picks the best plan, and 1 the fresh one. A plan is the rival of a duel."""
+"""0 is the timing that picks the best plan, and 1 the fresh one. A plan is the rival of a paired timing."""
 
 _APPLICATION_ID = int.from_bytes(b"fmpl")
 _LOCK_WAIT_S = 60

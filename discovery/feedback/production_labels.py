@@ -35,7 +35,7 @@ def with_production(
     notes.append(f"Production measured {len(own):,} of the labels, which came from {files}.")
     origins = {
         **{key: [Origin(Path(each.model).stem, "", 1, own_shapes=True)] for key, each in own.items()},
-        **{m.sample.key: list(m.origins) for m in (*mining.patterns, *mining.merges, *mining.takeovers)},
+        **{m.sample.key: list(m.origins) for m in (*mining.patterns, *mining.merges, *mining.single_ops)},
         **source.store.origins(),
     }
     labels = table["label"].to_dict() | {key: each.as_label() for key, each in own.items()}

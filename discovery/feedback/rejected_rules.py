@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 import pandas as pd
 
-from discovery.feedback.rule_record import Standing, in_production
+from discovery.feedback.rule_record import RuleRecord, in_production
 from discovery.metrics.label_regret import fired
 from gpu_profiler.labels.production_latency import Latency
 from rule_export.language.ast import Rule
@@ -22,7 +22,7 @@ _NEAR_COPY = 0.8
 
 
 @dataclass(frozen=True)
-class TurnedDown:
+class RejectedRule:
     rule: Rule
     revoked: bool
     """For a measured loss. Otherwise a person rejected it."""
@@ -33,7 +33,7 @@ class TurnedDown:
 
 
 @dataclass(frozen=True)
-class Hearing:
+class FilteredRules:
     allowed: tuple[Rule, ...]
     reopened: Mapping[str, str]
     """By id, the new evidence for each turned-down rule that is among the allowed."""
@@ -49,17 +49,17 @@ class Hearing:
         return [left_out, *again] if names else again
 
 
-def hear(
+def filter_rejected(
     learned: Sequence[Rule],
-    turned_down: Sequence[TurnedDown],
+    turned_down: Sequence[RejectedRule],
     table: pd.DataFrame,
     latencies: Sequence[Latency],
-) -> Hearing:
+) -> FilteredRules:
     rules = {rule.id: rule for rule in (*(each.rule for each in turned_down), *learned) if turned_down}
     matched = {rule_id: table[fired([rule], table)] for rule_id, rule in rules.items()}
     evidence = {each.rule.id: _new_evidence(each, matched[each.rule.id], latencies) for each in turned_down}
 
-    def repeats(rule: Rule, old: TurnedDown) -> bool:
+    def repeats(rule: Rule, old: RejectedRule) -> bool:
         """A rule that leaves out most of what a revoked one lost on is a repair, and no copy."""
         own, theirs = matched[rule.id].index, matched[old.rule.id]
         if rule.id in evidence or (rule.pattern.key, rule.rewrite) != (
@@ -72,27 +72,29 @@ def hear(
         repairs = old.revoked and 2 * lost.sum() < len(lost)
         return not repairs and shared.sum() >= _NEAR_COPY * max(len(own), len(theirs), 1)
 
-    standing = [each for each in turned_down if not evidence[each.rule.id]]
-    barred = tuple(rule for rule in learned if any(repeats(rule, old) for old in standing))
+    record = [each for each in turned_down if not evidence[each.rule.id]]
+    barred = tuple(rule for rule in learned if any(repeats(rule, old) for old in record))
     allowed = tuple(rule for rule in learned if rule not in barred)
-    return Hearing(allowed, {rule.id: why for rule in allowed if (why := evidence.get(rule.id))}, barred)
+    return FilteredRules(
+        allowed, {rule.id: why for rule in allowed if (why := evidence.get(rule.id))}, barred
+    )
 
 
-def _new_evidence(old: TurnedDown, rows: pd.DataFrame, latencies: Sequence[Latency]) -> str:
+def _new_evidence(old: RejectedRule, rows: pd.DataFrame, latencies: Sequence[Latency]) -> str:
     """In words, or empty. While the rule loses in production, no other label speaks for it."""
     own = [each for each in latencies if each.rule == old.rule.id]
-    if any(standing.verdict == "loss" for standing in in_production(own).values()):
+    if any(record.verdict == "loss" for record in in_production(own).values()):
         return ""
-    for (_, device), standing in in_production(each for each in own if each.imported_at > old.since).items():
-        if standing.verdict == "win":
-            return f"It has since won in production on {device}: {standing}."
+    for (_, device), record in in_production(each for each in own if each.imported_at > old.since).items():
+        if record.verdict == "win":
+            return f"It has since won in production on {device}: {record}."
     is_new = [label.measured_at > old.since for label in rows["label"]]
     new, before = rows.loc[is_new], rows.loc[[not each for each in is_new]]
-    if len(new) < NEW_LABELS or _standing(new).verdict != "win":
+    if len(new) < NEW_LABELS or _record(new).verdict != "win":
         return ""
     if old.revoked:
         # The labels that it lost on stay in the sum until they are measured again.
-        whole = _standing(rows)
+        whole = _record(rows)
         return f"With {len(new)} labels made since it was revoked, it wins: {whole}." * (
             whole.verdict == "win"
         )
@@ -104,9 +106,9 @@ def _new_evidence(old: TurnedDown, rows: pd.DataFrame, latencies: Sequence[Laten
     return f"It was rejected at {seen:.2f}x, and {len(new)} labels made since show {math.exp(mean):.2f}x."
 
 
-def _standing(rows: pd.DataFrame) -> Standing:
+def _record(rows: pd.DataFrame) -> RuleRecord:
     """Sweeps count only if no label is at a model's own shapes."""
     own = rows[rows["frequency"] > 0]
     if own.empty:
-        return Standing.of((label, 1) for label in rows["label"])
-    return Standing.of(zip(own["label"], own["frequency"], strict=True))
+        return RuleRecord.of((label, 1) for label in rows["label"])
+    return RuleRecord.of(zip(own["label"], own["frequency"], strict=True))

@@ -9,8 +9,8 @@ from functools import cache
 from itertools import islice, zip_longest
 from typing import Any
 
-from discovery.dataset.decision_kind import Topic, topic_of
-from discovery.feedback.rule_record import Standing
+from discovery.dataset.decision_kind import DecisionKind, decision_kind_of
+from discovery.feedback.rule_record import RuleRecord
 from discovery.mining.mine import Mined, structure_of
 from discovery.sampling.active_learning import estimated_us
 from discovery.sampling.label_budget import label_samples
@@ -38,29 +38,29 @@ class Retimed:
     rule: Rule
     samples: int
     """How many were chosen for it."""
-    standing: Standing | None
+    record: RuleRecord | None
     """None if too few of them were timed."""
-    repeat: Standing | None = None
+    repeat: RuleRecord | None = None
     """From a second timing, if the first lost."""
 
     @property
     def loses(self) -> bool:
         """A label's noise describes one run, so it takes two."""
-        return all(each and each.verdict == "loss" for each in (self.standing, self.repeat))
+        return all(each and each.verdict == "loss" for each in (self.record, self.repeat))
 
 
-def weightiest(rules: Sequence[Rule], mined: Iterable[Mined]) -> dict[str, list[Mined]]:
+def costliest(rules: Sequence[Rule], mined: Iterable[Mined]) -> dict[str, list[Mined]]:
     """By rule id, a few of the samples that it matches, one of each structure before a second of any.
 
     Those that `apply` meets stand for all the others, if there are any. A veto has no side to time.
     """
-    by_topic: defaultdict[Topic, list[tuple[Mined, Features]]] = defaultdict(list)
+    by_decision_kind: defaultdict[DecisionKind, list[tuple[Mined, Features]]] = defaultdict(list)
     for each in mined:
         if elements_in(each.sample) <= MAX_ELEMENTS:
-            by_topic[topic_of(each.sample)].append((each, features_of(each.sample)))
+            by_decision_kind[decision_kind_of(each.sample)].append((each, features_of(each.sample)))
     chosen, time_us = {}, cache(lambda sample: estimated_us(features_of(sample)))
     for rule in rules:
-        matched = [] if rule.rewrite == "keep" else _matched(rule, by_topic, rules)
+        matched = [] if rule.rewrite == "keep" else _matched(rule, by_decision_kind, rules)
         matched = [each for each in matched if each.applied] or matched
         matched.sort(key=lambda each: (-each.frequency * time_us(each.sample), each.sample.key))
         seen: Counter[str] = Counter()
@@ -73,7 +73,7 @@ def weightiest(rules: Sequence[Rule], mined: Iterable[Mined]) -> dict[str, list[
     return chosen
 
 
-def in_turns(chosen: Iterable[Sequence[Mined]]) -> list[Mined]:
+def round_robin(chosen: Iterable[Sequence[Mined]]) -> list[Mined]:
     """So that a short budget reaches every rule."""
     return [each for turn in zip_longest(*chosen) for each in turn if each]
 
@@ -88,14 +88,14 @@ def retime(
 ) -> list[Retimed]:
     """Every label is made afresh, and takes the place of the one in `store`."""
 
-    def timed(some: Sequence[Rule], stage: str, seconds: float) -> tuple[dict[str, Standing], float]:
-        wanted = in_turns(chosen[rule.id] for rule in some)
+    def timed(some: Sequence[Rule], stage: str, seconds: float) -> tuple[dict[str, RuleRecord], float]:
+        wanted = round_robin(chosen[rule.id] for rule in some)
         store.add_origins({each.sample.key: each.origins for each in wanted})
-        with _Afresh(store) as fresh:
+        with _EmptyStore(store) as fresh:
             counts = label_samples(stage, (m.sample for m in wanted), device, fresh, seconds, progress)
             labels = {each.sample.key: each for each in fresh.labels(device.info)}
-        found = {rule.id: _standing(chosen[rule.id], labels) for rule in some}
-        return {rule_id: standing for rule_id, standing in found.items() if standing}, counts.elapsed_s
+        found = {rule.id: _record(chosen[rule.id], labels) for rule in some}
+        return {rule_id: record for rule_id, record in found.items() if record}, counts.elapsed_s
 
     first, spent_s = timed(rules, "timing rules", _FIRST_SHARE * budget_s)
     losers = [rule for rule in rules if rule.id in first and first[rule.id].verdict == "loss"]
@@ -103,7 +103,7 @@ def retime(
     return [Retimed(rule, len(chosen[rule.id]), first.get(rule.id), second.get(rule.id)) for rule in rules]
 
 
-class _Afresh(LabelStore):
+class _EmptyStore(LabelStore):
     """Starts empty, so that the profiler reuses nothing, and passes each result on as it comes."""
 
     def __init__(self, lasting: LabelStore) -> None:
@@ -119,20 +119,30 @@ class _Afresh(LabelStore):
         self._lasting.add_failure(failure)
 
 
-def _standing(chosen: Sequence[Mined], labels: Mapping[str, Label]) -> Standing | None:
+def _record(chosen: Sequence[Mined], labels: Mapping[str, Label]) -> RuleRecord | None:
     counted = [(labels[each.sample.key], each.frequency) for each in chosen if each.sample.key in labels]
-    return Standing.of(counted) if counted and len(counted) >= min(len(chosen), _LABELS_TO_JUDGE) else None
+    return RuleRecord.of(counted) if counted and len(counted) >= min(len(chosen), _LABELS_TO_JUDGE) else None
 
 
 def _matched(
-    rule: Rule, by_topic: Mapping[Topic, Sequence[tuple[Mined, Features]]], rules: Sequence[Rule]
+    rule: Rule,
+    by_decision_kind: Mapping[DecisionKind, Sequence[tuple[Mined, Features]]],
+    rules: Sequence[Rule],
 ) -> list[Mined]:
     if not (isinstance(rule.pattern, OpPattern) and len(rule.pattern.steps) > 1):
-        spoken = (each for topic, own in by_topic.items() if topic.falls_under(rule) for each in own)
+        spoken = (
+            each
+            for decision_kind, own in by_decision_kind.items()
+            if decision_kind.falls_under(rule)
+            for each in own
+        )
         return [each for each, features in spoken if fires(rule, features)]
     ops, others = len(rule.pattern.steps), [other for other in rules if other != rule]
     sized = (
-        each for own in by_topic.values() for each, _ in own if len(each.sample.group.working_nodes) == ops
+        each
+        for own in by_decision_kind.values()
+        for each, _ in own
+        if len(each.sample.group.working_nodes) == ops
     )
     by_group = {each.sample.group: each for each in sized if matches(rule, each.sample)}
     return [_against_plan(each, others, rule.target) for each in by_group.values()]

@@ -12,7 +12,7 @@ from gpu_profiler.labels.production_latency import Latency
 
 
 @dataclass(frozen=True)
-class Standing:
+class RuleRecord:
     labels: int
     losses: int
     fused_us: float
@@ -21,14 +21,14 @@ class Standing:
     """How far the speedup may be off, as a fraction."""
 
     @staticmethod
-    def of(counted: Iterable[tuple[Timing, int]]) -> Standing:
+    def of(counted: Iterable[tuple[Timing, int]]) -> RuleRecord:
         """Takes at least one timing, each with how often it occurs. Their errors count as independent."""
         counted = list(counted)
         fused_us = sum(count * timing.fused_us for timing, count in counted)
         unfused_us = sum(count * timing.unfused_us for timing, count in counted)
         noise_us = math.hypot(*(count * _noise_us(t) for t, count in counted))
         losses = sum(timing.verdict == "loss" for timing, _ in counted)
-        return Standing(len(counted), losses, fused_us, unfused_us, noise_us / min(fused_us, unfused_us))
+        return RuleRecord(len(counted), losses, fused_us, unfused_us, noise_us / min(fused_us, unfused_us))
 
     @property
     def speedup(self) -> float:
@@ -51,7 +51,7 @@ def _noise_us(timing: Timing) -> float:
     return max(timing.noise, disturbance or 0) * min(timing.fused_us, timing.unfused_us)
 
 
-def in_production(latencies: Iterable[Latency]) -> dict[tuple[str, DeviceInfo], Standing]:
+def in_production(latencies: Iterable[Latency]) -> dict[tuple[str, DeviceInfo], RuleRecord]:
     """By rule id and device. Only the last import of the two counts, since old wins excuse nothing."""
     found: defaultdict[tuple[str, DeviceInfo], list[Latency]] = defaultdict(list)
     for latency in latencies:
@@ -59,6 +59,6 @@ def in_production(latencies: Iterable[Latency]) -> dict[tuple[str, DeviceInfo], 
             found[latency.rule, latency.device].append(latency)
     last = {key: max(each.imported_at for each in own) for key, own in found.items()}
     return {
-        key: Standing.of((each, 1) for each in own if each.imported_at == last[key])
+        key: RuleRecord.of((each, 1) for each in own if each.imported_at == last[key])
         for key, own in found.items()
     }

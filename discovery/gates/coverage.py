@@ -39,25 +39,25 @@ class Coverage:
 
     def run(self, sound: Collection[Rule]) -> dict[Rule, GateResult]:
         """`sound` passed the regression gate. Of those that repeat each other, the widest stays."""
-        standing, results = set(sound), {}
+        record, results = set(sound), {}
         narrowest_first = sorted(self._proposal.rules, key=self._width)
         for rule in reversed(narrowest_first):
-            if reason := self._displaced(rule, standing) or self._adds_losses(rule, standing):
+            if reason := self._displaced(rule, record) or self._adds_losses(rule, record):
                 results[rule] = GateResult(COVERAGE, False, reason)
-                standing.discard(rule)
+                record.discard(rule)
         for rule in (rule for rule in narrowest_first if rule not in results):
-            others = self._proposal.library_with({*standing, rule}) - {rule}
+            others = self._proposal.library_with({*record, rule}) - {rule}
             results[rule] = GateResult(COVERAGE, *self._adds_something(rule, others))
             if not results[rule].passed:
-                standing.discard(rule)
+                record.discard(rule)
         return results
 
     def _width(self, rule: Rule) -> tuple[int, int, str]:
         return len(self._matched(rule)), -len(rule.guard), rule.id
 
-    def _adds_losses(self, rule: Rule, standing: Collection[Rule]) -> str:
+    def _adds_losses(self, rule: Rule, record: Collection[Rule]) -> str:
         """A rule that it would replace counts here, since an edit must not make a rule worse."""
-        others = self._proposal.library.union(standing, self._proposal.replaces.get(rule.id, ()))
+        others = self._proposal.library.union(record, self._proposal.replaces.get(rule.id, ()))
         added, shared = self._split(rule, [other for other in others if other.id != rule.id])
         if not (losses := _losses(added)):
             return ""
@@ -114,12 +114,12 @@ class Coverage:
         same = (o for o in others if (o.pattern.key, o.rewrite) == (rule.pattern.key, rule.rewrite))
         return sorted(same, key=lambda other: other.id)
 
-    def _displaced(self, rule: Rule, standing: Collection[Rule]) -> str:
+    def _displaced(self, rule: Rule, record: Collection[Rule]) -> str:
         """Why a rule of the library that would no longer decide anywhere is the better one, or ""."""
         if rule not in self._places:
             return ""
         setting, places = self._places[rule]
-        after = self._proposal.library_with({*standing, rule})
+        after = self._proposal.library_with({*record, rule})
         touched = {earlier for place in places for earlier in place.earlier - place.rules}
         for old in sorted(after & self._proposal.library, key=lambda each: each.id):
             if old.id in touched and old.id not in self._plans.firing(after, setting):

@@ -34,11 +34,11 @@ _WRONG = ("mismatch", "crash", "hang")
 class _TwoPlans(Trial):
     """The unfused side is a plan too, and so may take ops over."""
 
-    unfused_takeovers: frozenset[int] = frozenset()
+    unfused_single_ops: frozenset[int] = frozenset()
 
     @cached_property
     def unfused_steps(self) -> tuple[Step, ...]:
-        return tuple(self._step(part, not self.unfused_takeovers.isdisjoint(part)) for part in self.unfused)
+        return tuple(self._step(part, not self.unfused_single_ops.isdisjoint(part)) for part in self.unfused)
 
 
 class DeviceTimer:
@@ -152,7 +152,7 @@ def _is_reversed(change: Change) -> bool:
     """A trial's fused side is the one with fewer of the vendor's calls, which after a veto is `before`."""
 
     def vendor_calls(side: Side) -> int:
-        return sum(len(part) == 1 for part in side.parts) - len(side.takeovers)
+        return sum(len(part) == 1 for part in side.parts) - len(side.single_ops)
 
     return vendor_calls(change.after) > vendor_calls(change.before)
 
@@ -161,9 +161,9 @@ def _trial(change: Change) -> Trial:
     fused, unfused = (change.before, change.after) if _is_reversed(change) else (change.after, change.before)
     if len(change.group.working_nodes) == 1:
         return Trial(change.group, fused.parts, ())
-    return _TwoPlans(change.group, fused.parts, unfused.parts, fused.takeovers, unfused.takeovers)
+    return _TwoPlans(change.group, fused.parts, unfused.parts, fused.single_ops, unfused.single_ops)
 
 
 def _key(change: Change) -> str:
-    sides = [[side.parts, sorted(side.takeovers)] for side in (change.before, change.after)]
+    sides = [[side.parts, sorted(side.single_ops)] for side in (change.before, change.after)]
     return digest([change.group.key, sides])

@@ -47,7 +47,7 @@ class LabelTimer:
             if kernel in self._wrong:
                 return Effect(wrong=self._wrong[kernel].partition("\n")[0])
         if len(after) == 1 and (label := self._by_sample.get(Sample(group, before).key)):
-            sign = -1 if label.sample.is_takeover and change.before.takeovers else 1
+            sign = -1 if label.sample.is_single_op and change.before.single_ops else 1
             return Effect(label.unfused_us, sign * _saved_us(label))
         old, new = self._summed(group, before), self._summed(group, after)
         if not (old and new) or len(group.working_nodes) == 1:
@@ -57,7 +57,7 @@ class LabelTimer:
     def _against_op_by_op(self, group: Group) -> Effect | None:
         """A label of a merge serves if each of its parts has one in turn."""
         for label in self._by_group.get(group, ()):
-            if not label.sample.is_takeover and (parts := self._summed(group, label.sample.parts)):
+            if not label.sample.is_single_op and (parts := self._summed(group, label.sample.parts)):
                 return Effect(label.unfused_us + parts.saved_us, _saved_us(label) + parts.saved_us)
         return None
 

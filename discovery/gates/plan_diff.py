@@ -46,7 +46,7 @@ class Setting:
 class Side:
     parts: Parts
     """In run order."""
-    takeovers: frozenset[int] = frozenset()
+    single_ops: frozenset[int] = frozenset()
 
 
 @dataclass(frozen=True)
@@ -60,7 +60,7 @@ class Change:
     @staticmethod
     def of(sample: Sample) -> Change:
         whole = sample.group.working_nodes
-        taken = frozenset(whole if sample.is_takeover else ())
+        taken = frozenset(whole if sample.is_single_op else ())
         return Change(sample.group, Side(sample.parts), Side((tuple(whole),), taken))
 
 

@@ -114,7 +114,7 @@ def _mined_matches(
     rule: Rule, mining: Mining | None, original: Original | None
 ) -> tuple[Mapping[str, Mined], int]:
     """And how often all of their kind occur, or 0 if the original's figure is of other models."""
-    mined = () if mining is None else mining.takeovers if kind_of(rule) == "takeover" else mining.merges
+    mined = () if mining is None else mining.single_ops if kind_of(rule) == "takeover" else mining.merges
     hits = hits_of([rule, original.rule] if original else [rule], mined)
     places = sum(each.frequency for each in mined)
     if places and original and original.coverage is not None:

@@ -24,7 +24,7 @@ from sklearn.model_selection import GroupKFold
 
 from discovery.dataset.split import Split
 from discovery.dataset.table import decisions
-from discovery.learning.sample_weights import USUAL, worth_of
+from discovery.learning.sample_weights import USUAL, utility_of
 from discovery.learning.training import Training
 from discovery.sampling.gaussian_process import Floats
 from featurize.features import FEATURES, features_of
@@ -59,7 +59,7 @@ class Classifier:
     losses: Mapping[str, tuple[float, ...]]
     """The loss curve of each table that was watched."""
 
-    def worth(self, sample: Sample) -> float:
+    def utility(self, sample: Sample) -> float:
         """Above 0 if it would fuse the sample, and larger the surer it is."""
         features = features_of(sample)
         row = [features[name] == choice if choice else features[name] for name, choice in _COLUMNS]
@@ -137,7 +137,7 @@ def _values(table: pd.DataFrame) -> NDArray[np.float32]:
 
 
 def _matrix(table: pd.DataFrame) -> xgboost.DMatrix:
-    cost = np.abs(worth_of(table, _WITHOUT_MARGIN))
+    cost = np.abs(utility_of(table, _WITHOUT_MARGIN))
     decided = (table["verdict"] != "tie").to_numpy()
     usual = cost[decided].mean() if decided.any() else 1
     weights = np.where(decided, (cost / (usual or 1)).clip(TIE_WEIGHT, _HEAVIEST), TIE_WEIGHT)

@@ -14,7 +14,7 @@ from discovery.learning.classifier import Classifier
 from discovery.learning.match_table import Guard, Matcher
 from discovery.learning.monotone_bounds import sizes_for
 from discovery.learning.rule_names import name_for
-from discovery.learning.sample_weights import Standard, is_dense, worth_of
+from discovery.learning.sample_weights import Standard, is_dense, utility_of
 from discovery.learning.select_rules import Selection
 from featurize.features import FEATURES
 from gpu_profiler.labels.label import DeviceInfo
@@ -42,14 +42,14 @@ def distil(table: pd.DataFrame, distiller: Distiller, most: int, places: int) ->
     if table.empty:
         return []
     classifier, standard = distiller.classifier, distiller.standard
-    worth = worth_of(table, standard)
+    utility = utility_of(table, standard)
     selection = Selection(
-        Matcher(table), worth, classifier.would_fuse(table), classifier.importance, standard
+        Matcher(table), utility, classifier.would_fuse(table), classifier.importance, standard
     )
     rules: list[Rule] = []
-    for pick in sorted(selection.pick(most, distiller.earlier), key=lambda pick: pick.scope is not None):
-        learned = tuple(c for c in pick.rule.guard if pick.scope and c not in pick.scope.given)
-        taken = {rule.name for rule in (*rules, *(distiller.earlier if pick.scope else ()))}
+    for pick in sorted(selection.pick(most, distiller.earlier), key=lambda pick: pick.candidate is not None):
+        learned = tuple(c for c in pick.rule.guard if pick.candidate and c not in pick.candidate.given)
+        taken = {rule.name for rule in (*rules, *(distiller.earlier if pick.candidate else ()))}
         name = name_for(pick.rule.name, tuple(c for c in learned if c.feature != "foldable"), taken)
         rules.append(_with_evidence(replace(pick.rule, name=name), table.iloc[pick.rows], places, distiller))
     return rules
@@ -92,7 +92,7 @@ def _ranges(guard: Guard, rows: pd.DataFrame, importance: Mapping[str, float]) -
 
     A merge rule whose guard does not bound recomputing must abstain where that goes far beyond its labels.
     """
-    names = {_SIZE, *sizes_for(set(rows["topic"])), *(condition.feature for condition in guard)}
+    names = {_SIZE, *sizes_for(set(rows["decision_kind"])), *(condition.feature for condition in guard)}
     if (rows["edge_bytes"] > 0).any() and not any(name.startswith("recompute") for name in names):
         names.add("recompute")
     return tuple(

@@ -11,10 +11,10 @@ from dataclasses import dataclass
 
 import pandas as pd
 
-from discovery.dataset.decision_kind import Topic
+from discovery.dataset.decision_kind import DecisionKind
 from discovery.dataset.table import decisions
 from discovery.learning.distill import Distiller, distil
-from discovery.learning.pattern_labels import against_plans, baselines, pattern_topics
+from discovery.learning.pattern_labels import against_plans, baselines, pattern_decision_kinds
 from discovery.sampling.label_source import Source
 from gpu_profiler.labels.label import Label
 from opgraph.fusion.group import Group
@@ -28,28 +28,28 @@ _SHARE_OF_BUDGET_LEFT = 0.25
 @dataclass(frozen=True)
 class Learned:
     rules: tuple[Rule, ...]
-    topics: Mapping[str, Topic]
+    decision_kinds: Mapping[str, DecisionKind]
     """The patterns that were tried, by structure."""
     planned: Mapping[Group, Label]
     """Their groups against the plans of the merge rules."""
 
 
 def learn_steps(training: pd.DataFrame, distiller: Distiller, most: int = MAX_RULES) -> list[Rule]:
-    """The rules for merges and takeovers."""
+    """The rules for merges and single-op replacements."""
     return distil(decisions(training), distiller, most, _places(training))
 
 
 def learn_rules(table: pd.DataFrame, training: pd.DataFrame, distiller: Distiller, source: Source) -> Learned:
     """Learns from `training` alone. The rest of `table` only gets its baselines measured, for judging."""
     rules = learn_steps(training, distiller, MAX_RULES - _ROOM_FOR_PATTERNS)
-    topics = pattern_topics(training)
-    wanted = baselines(table, list(topics), rules, source.info.target)
+    decision_kinds = pattern_decision_kinds(training)
+    wanted = baselines(table, list(decision_kinds), rules, source.info.target)
     labels = source.labels_for(wanted.values(), "measuring patterns", _SHARE_OF_BUDGET_LEFT)
     planned = {group: labels[sample.key] for group, sample in wanted.items() if sample.key in labels}
     rules += distil(
-        against_plans(training, topics, planned), distiller, MAX_RULES - len(rules), _places(training)
+        against_plans(training, decision_kinds, planned), distiller, MAX_RULES - len(rules), _places(training)
     )
-    return Learned(tuple(rules), topics, planned)
+    return Learned(tuple(rules), decision_kinds, planned)
 
 
 def _places(training: pd.DataFrame) -> int:

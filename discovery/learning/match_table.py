@@ -1,4 +1,4 @@
-"""The patterns that a rule may have: a topic's own, and wider ones that speak for several topics at once."""
+"""The patterns that a rule may have: a decision kind's own, and wider ones that cover several kinds."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from discovery.dataset.decision_kind import Topic, class_takeover
+from discovery.dataset.decision_kind import DecisionKind, class_pattern
 from featurize.group_class import PLAIN
 from rule_export.language.ast import COMPARISONS, Condition, MergePattern, OpPattern, Pattern, Rule
 
@@ -20,20 +20,20 @@ Mask = NDArray[np.bool_]
 Rows = NDArray[np.intp]
 
 _LABELS_TO_WIDEN = 3
-"""A topic's condition may be left out only if so many labels lie on its other side."""
+"""A decision kind's condition may be left out only if so many labels lie on its other side."""
 _DEPTHWISE = Condition("depthwise", "==", 1)
-"""Its other side is several topics, the kinds of dense conv, so a scope widens from those."""
+"""Its other side is several decision kinds, the kinds of dense conv, so a scope widens from those."""
 _WORDS_OF_CONDITIONS = {
     "vendor_parts": ("fused_",),
     "depthwise": ("dense_",),
     "blocked": ("blocked_", "planar_"),
     "window_overlap": ("sliding_", "stepping_"),
 }
-"""The features that a scope may leave out, and the words that stand for them in a topic's name."""
+"""The features that a scope may leave out, and the words that stand for them in a decision kind's name."""
 
 
 @dataclass(frozen=True, eq=False)
-class Scope:
+class CandidatePattern:
     name: str
     pattern: Pattern
     rewrite: str
@@ -41,7 +41,7 @@ class Scope:
     """What every guard in this scope starts with."""
     rows: Rows
     """The positions of its labels in the table."""
-    topics: tuple[Topic, ...]
+    decision_kinds: tuple[DecisionKind, ...]
 
 
 class Matcher:
@@ -49,8 +49,8 @@ class Matcher:
 
     def __init__(self, table: pd.DataFrame) -> None:
         self.table = table
-        self.topic_codes, topics = pd.factorize(table["topic"])
-        self.topics: list[Topic] = list(topics)
+        self.decision_kind_codes, decision_kinds = pd.factorize(table["decision_kind"])
+        self.decision_kinds: list[DecisionKind] = list(decision_kinds)
         self._columns: dict[str, np.ndarray] = {}
 
     @cached_property
@@ -70,53 +70,69 @@ class Matcher:
         return rows
 
     def rows_of(self, rule: Rule) -> Rows:
-        spoken = np.array([topic.falls_under(rule) for topic in self.topics], bool)
-        return self.where(rule.guard, np.flatnonzero(spoken[self.topic_codes]))
+        spoken = np.array([decision_kind.falls_under(rule) for decision_kind in self.decision_kinds], bool)
+        return self.where(rule.guard, np.flatnonzero(spoken[self.decision_kind_codes]))
 
 
-def scopes_of(matcher: Matcher, shared: Guard) -> list[Scope]:
+def candidate_patterns(matcher: Matcher, shared: Guard) -> list[CandidatePattern]:
     """Narrow ones first. `shared` joins the guard of every merge of a streaming producer and consumer."""
-    found: dict[tuple[str, str, bytes], Scope] = {}
-    topics = sorted(matcher.topics, key=lambda topic: (topic.kind, topic.name, topic.pattern.key))
-    own = [(topic, topic.name, topic.pattern, topic.given) for topic in topics]
-    wider = [(topic, *form) for topic in topics for form in _wider_forms(topic)]
-    for topic, name, pattern, given in dict.fromkeys([*own, *wider]):
-        every = matcher.rows_of(Rule(name, "", pattern, (), topic.rewrite))
+    found: dict[tuple[str, str, bytes], CandidatePattern] = {}
+    decision_kinds = sorted(
+        matcher.decision_kinds,
+        key=lambda decision_kind: (decision_kind.rule_kind, decision_kind.name, decision_kind.pattern.key),
+    )
+    own = [
+        (decision_kind, decision_kind.name, decision_kind.pattern, decision_kind.given)
+        for decision_kind in decision_kinds
+    ]
+    wider = [
+        (decision_kind, *form) for decision_kind in decision_kinds for form in _wider_forms(decision_kind)
+    ]
+    for decision_kind, name, pattern, given in dict.fromkeys([*own, *wider]):
+        every = matcher.rows_of(Rule(name, "", pattern, (), decision_kind.rewrite))
         for kept in _loosened(given, every, matcher):
-            guard = (*kept, *shared) if topic.is_streaming_edge else kept
+            guard = (*kept, *shared) if decision_kind.is_streaming_edge else kept
             rows = matcher.where(guard, every)
-            members = tuple(matcher.topics[code] for code in np.unique(matcher.topic_codes[rows]))
+            members = tuple(
+                matcher.decision_kinds[code] for code in np.unique(matcher.decision_kind_codes[rows])
+            )
             # A wider pattern with no further labels would only speak for what was never measured.
-            if len(rows) and (pattern == topic.pattern or len(members) > 1):
-                scope = Scope(_name(name, given, kept), pattern, topic.rewrite, guard, rows, members)
-                found.setdefault((topic.kind, topic.rewrite, rows.tobytes()), scope)
+            if len(rows) and (pattern == decision_kind.pattern or len(members) > 1):
+                candidate = CandidatePattern(
+                    _name(name, given, kept), pattern, decision_kind.rewrite, guard, rows, members
+                )
+                found.setdefault((decision_kind.rule_kind, decision_kind.rewrite, rows.tobytes()), candidate)
     return list(found.values())
 
 
-def _wider_forms(topic: Topic) -> Iterator[tuple[str, Pattern, Guard]]:
-    pattern = topic.pattern
+def _wider_forms(decision_kind: DecisionKind) -> Iterator[tuple[str, Pattern, Guard]]:
+    pattern = decision_kind.pattern
     if isinstance(pattern, OpPattern):
-        if topic.kind == "takeover" and topic.op_class in PLAIN:
-            [dtype] = topic.given
+        if decision_kind.rule_kind == "takeover" and decision_kind.op_class in PLAIN:
+            [dtype] = decision_kind.given
             suffix = f"_{dtype.value}" * (dtype.value != "f32")
-            yield f"take_over_{topic.op_class}{suffix}", class_takeover(topic.op_class), topic.given
-    elif isinstance(pattern, MergePattern) and topic.rewrite == "fuse":
+            yield (
+                f"take_over_{decision_kind.op_class}{suffix}",
+                class_pattern(decision_kind.op_class),
+                decision_kind.given,
+            )
+    elif isinstance(pattern, MergePattern) and decision_kind.rewrite == "fuse":
         first, second = pattern.first, pattern.second
         if pattern.siblings:
             yield "siblings_in_one_launch", MergePattern("any", "any", siblings=True), ()
-        elif not topic.classes:
+        elif not decision_kind.classes:
             family = max(first, second, key=PLAIN.index)
             yield f"merge_with_{family}", MergePattern("any", "any"), (Condition("family", "==", family),)
         elif second in PLAIN:
             yield (
-                topic.name.replace(f"into_{second}", "takes_epilogue"),
+                decision_kind.name.replace(f"into_{second}", "takes_epilogue"),
                 MergePattern(first, "any"),
-                topic.given,
+                decision_kind.given,
             )
         elif first in PLAIN:
-            name = topic.name.replace(f"{first}_into_", "") + "_takes_prologue"
-            yield name, MergePattern("any", second), topic.given
-        if "attention" in topic.classes:
+            name = decision_kind.name.replace(f"{first}_into_", "") + "_takes_prologue"
+            yield name, MergePattern("any", second), decision_kind.given
+        if "attention" in decision_kind.classes:
             yield "around_attention", MergePattern("any", "any"), (Condition("family", "==", "attention"),)
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Mapping, Sequence
 
-from discovery.dataset.decision_kind import Topic
+from discovery.dataset.decision_kind import DecisionKind
 from opgraph.ops.table import OPS
 
 Bounds = Mapping[str, tuple[str, ...]]
@@ -50,7 +50,7 @@ MARKS: Mapping[str, Sequence[float]] = {
 }
 """The only thresholds of some features. Finer ones would follow the noise, and a loop of a few vectors is
 long enough: a larger bound would only stand in for a size."""
-_TAKEOVER = _bounds(either="max_op_cost")
+_SINGLE_OP = _bounds(either="max_op_cost")
 _SIZES = {
     "matmul": ("matmul_m", "matmul_n", "matmul_k"),
     "conv": ("matmul_m", "matmul_k", "window_size"),
@@ -61,18 +61,23 @@ _SIZES = {
 }
 
 
-def causes_for(topics: Collection[Topic]) -> Bounds:
+def causes_for(decision_kinds: Collection[DecisionKind]) -> Bounds:
     """Memory traffic decides for a kernel that streams, and not for a matmul or conv."""
-    tables = [_ALWAYS, *(_BY_CLASS[name] for name in _classes(topics))]
-    if not any(topic.is_dense for topic in topics):
-        tables += [_STREAMING, _TAKEOVER if all(topic.kind == "takeover" for topic in topics) else {}]
+    tables = [_ALWAYS, *(_BY_CLASS[name] for name in _classes(decision_kinds))]
+    if not any(decision_kind.is_dense for decision_kind in decision_kinds):
+        tables += [
+            _STREAMING,
+            _SINGLE_OP
+            if all(decision_kind.rule_kind == "takeover" for decision_kind in decision_kinds)
+            else {},
+        ]
     return {feature: comparisons for table in tables for feature, comparisons in table.items()}
 
 
-def sizes_for(topics: Collection[Topic]) -> list[str]:
-    """The extents that the topics' kernels are shaped by."""
-    return [feature for name in _classes(topics) for feature in _SIZES[name]]
+def sizes_for(decision_kinds: Collection[DecisionKind]) -> list[str]:
+    """The extents that the decision kinds' kernels are shaped by."""
+    return [feature for name in _classes(decision_kinds) for feature in _SIZES[name]]
 
 
-def _classes(topics: Collection[Topic]) -> list[str]:
-    return sorted({name for topic in topics for name in topic.classes})
+def _classes(decision_kinds: Collection[DecisionKind]) -> list[str]:
+    return sorted({name for decision_kind in decision_kinds for name in decision_kind.classes})

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 
 import pandas as pd
 
-from discovery.dataset.decision_kind import Topic
+from discovery.dataset.decision_kind import DecisionKind
 from discovery.dataset.table import decisions, label_table
 from discovery.sampling.queue import LEADING_PATTERNS, PATTERN_OPS
 from featurize.group_class import PLAIN
@@ -19,14 +19,14 @@ from rule_export.language.ast import Rule
 from rule_export.planner.plan_graph import plan_by_rules
 
 
-def pattern_topics(training: pd.DataFrame) -> dict[str, Topic]:
+def pattern_decision_kinds(training: pd.DataFrame) -> dict[str, DecisionKind]:
     """By structure, the whole groups on which the training models spend the most time."""
     whole = training.drop(decisions(training).index)
     whole = whole[whole["ops"].isin(PATTERN_OPS) & whole["family"].isin(PLAIN)]
     traffic = (whole["frequency"] * whole["bytes_moved"] ** 0.5).groupby(whole["structure"]).sum()
     leading = Counter(traffic.to_dict()).most_common(LEADING_PATTERNS)
-    topics = dict(zip(whole["structure"], whole["topic"], strict=True))
-    return {structure: topics[structure] for structure, _ in leading}
+    decision_kinds = dict(zip(whole["structure"], whole["decision_kind"], strict=True))
+    return {structure: decision_kinds[structure] for structure, _ in leading}
 
 
 def baselines(
@@ -41,17 +41,17 @@ def baselines(
 
 
 def against_plans(
-    table: pd.DataFrame, topics: Mapping[str, Topic], planned: Mapping[Group, Label]
+    table: pd.DataFrame, decision_kinds: Mapping[str, DecisionKind], planned: Mapping[Group, Label]
 ) -> pd.DataFrame:
-    """One row for each group of `topics`, with its label in `planned` if it has one.
+    """One row for each group of `decision kinds`, with its label in `planned` if it has one.
 
     Otherwise the merge rules form it too, or its plan was not measured. The last merge on the way to
     it then stands in, and of several the one that gains least.
     """
-    rows = table[table["structure"].isin(list(topics))]
+    rows = table[table["structure"].isin(list(decision_kinds))]
     found = [(planned.get(row.sample.group), row.origins) for row in rows.itertuples()]
     origins = {label.sample.key: each for label, each in found if label}
     measured = label_table({label.sample.key: label for label, _ in found if label}.values(), origins)
     last_merges = rows[rows["launches_saved"] == 1].sort_values("speedup", kind="stable")
     both = (pd.concat([measured, last_merges]) if len(measured) else last_merges).drop_duplicates("group_key")
-    return both.assign(topic=[topics[structure] for structure in both["structure"]])
+    return both.assign(decision_kind=[decision_kinds[structure] for structure in both["structure"]])

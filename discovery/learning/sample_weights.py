@@ -7,14 +7,14 @@ from dataclasses import dataclass, replace
 import numpy as np
 import pandas as pd
 
-from discovery.dataset.decision_kind import Topic
+from discovery.dataset.decision_kind import DecisionKind
 from discovery.sampling.gaussian_process import Floats
 from gpu_profiler.labels.label import TIE_MARGIN
 
-STAKE_POWER = 0.3
+WEIGHT_POWER = 0.3
 """A label speaks for like samples of other models too, whose sizes and counts differ from its own."""
 
-_SWEPT_STAKE = 0.6
+_SWEPT_WEIGHT = 0.6
 _DENSE_SCALE = 4
 """Matmuls and convs take about that many times as long in a network as all its other ops."""
 _LARGEST_GAIN = 0.4
@@ -38,27 +38,29 @@ class Standard:
     min_wins: int
     condition_price: float
     """In typical labels of the rule's scope."""
-    doubt: float
+    uncertainty: float
     """By how many standard deviations the labels that a condition leaves out must lose, beside its price."""
 
 
-USUAL = Standard(loss_weight=2, least_loss=0.06, vendor_margin=0.03, min_wins=3, condition_price=1, doubt=1.5)
+USUAL = Standard(
+    loss_weight=2, least_loss=0.06, vendor_margin=0.03, min_wins=3, condition_price=1, uncertainty=1.5
+)
 PORTABLE = replace(USUAL, vendor_margin=0.06)
 """For rules that must hold on other devices. Saved traffic carries over, and a lead on the vendor may not."""
 
 
 def is_dense(table: pd.DataFrame) -> np.ndarray:
-    return np.array([topic.is_dense for topic in table["topic"]], bool)
+    return np.array([decision_kind.is_dense for decision_kind in table["decision_kind"]], bool)
 
 
-def stakes(table: pd.DataFrame) -> Floats:
+def sample_weights(table: pd.DataFrame) -> Floats:
     """Grows with the models' time in each sample. The mean is 1 for dense samples, and 1 for the others."""
     frequency = table["frequency"].to_numpy(float)
-    stake = (frequency.clip(1) * table["unfused_us"].to_numpy()) ** STAKE_POWER
-    stake *= np.where(frequency > 0, 1, _SWEPT_STAKE)
+    weights = (frequency.clip(1) * table["unfused_us"].to_numpy()) ** WEIGHT_POWER
+    weights *= np.where(frequency > 0, 1, _SWEPT_WEIGHT)
     for side in (dense := is_dense(table), ~dense):
-        stake[side] /= stake[side].mean() if side.any() else 1
-    return np.asarray(stake)
+        weights[side] /= weights[side].mean() if side.any() else 1
+    return np.asarray(weights)
 
 
 def gains_clearly(table: pd.DataFrame) -> np.ndarray:
@@ -73,13 +75,15 @@ def _is_against_vendor(table: pd.DataFrame) -> np.ndarray:
     return np.asarray((table["vendor_parts"] > table["rivals"]) | (table["launches_saved"] == 0))
 
 
-def _leads_on(topic: Topic) -> float:
-    return (topic.kind == "merge") / (2 if "siblings" in topic.classes else 1)
+def _leads_on(decision_kind: DecisionKind) -> float:
+    return (decision_kind.rule_kind == "merge") / (2 if "siblings" in decision_kind.classes else 1)
 
 
-def worth_of(table: pd.DataFrame, standard: Standard) -> Floats:
+def utility_of(table: pd.DataFrame, standard: Standard) -> Floats:
     scale, against_vendor = np.where(is_dense(table), _DENSE_SCALE, 1), _is_against_vendor(table)
-    leads_on = np.array([_leads_on(topic) for topic in table["topic"]]) * ~against_vendor
+    leads_on = (
+        np.array([_leads_on(decision_kind) for decision_kind in table["decision_kind"]]) * ~against_vendor
+    )
     leads_on /= np.where(table["edge_outputs"] > 0, 2, 1)
     gain = table["gain"].to_numpy().clip(-_LARGEST_GAIN, _LARGEST_GAIN) * scale
     gain -= standard.vendor_margin * against_vendor
@@ -89,4 +93,4 @@ def worth_of(table: pd.DataFrame, standard: Standard) -> Floats:
     ).to_numpy()
     gain = np.where(lost, np.minimum(gain, -standard.least_loss), gain + _CHAIN_GAIN * leads_on)
     weight = np.where(lost, standard.loss_weight, 1)
-    return np.asarray(gain * weight * stakes(table))
+    return np.asarray(gain * weight * sample_weights(table))

@@ -4,8 +4,8 @@ Surrogate trees imitate the classifier, with round thresholds only. Each path in
 at a guard. The measured labels then polish it: a condition is added, moved or dropped while that pays.
 
 Labels are noisy, and a search through hundreds of thresholds always finds one that fits the noise. So a
-difference counts only beyond chance: `Standard.doubt` times the root of the summed squares of the labels
-that make it. At 1.5, two labels never make a difference, however large, and three equal ones just do.
+difference counts only beyond chance: `Standard.uncertainty` times the root of the summed squares of the
+labels that make it. At 1.5, two labels never make a difference, however large, and three equal ones just do.
 """
 
 from __future__ import annotations
@@ -44,31 +44,31 @@ class GuardSearch:
         rows: Rows,
         bounds: Bounds,
         room: int,
-        worth: Floats,
+        utility: Floats,
         would_fuse: Mask,
         prices: Mapping[str, float],
-        doubt: float,
+        uncertainty: float,
     ) -> None:
         """`worth` and `would_fuse` are for the whole table. `prices` are by feature, in typical labels."""
-        self._room, self._doubt = room, doubt
+        self._room, self._uncertainty = room, uncertainty
         self._rows = rows[:: 1 + len(rows) // _MOST_LABELS]
         self._scale = len(rows) / len(self._rows)
-        self._worth, self._would_fuse = worth[self._rows], would_fuse[self._rows]
+        self._utility, self._would_fuse = utility[self._rows], would_fuse[self._rows]
         masks = dict(_possible_conditions(matcher, self._rows, bounds)) if room > 0 else {}
         self._conditions = list(masks)
         self._holds = np.array(list(masks.values()), np.float32).reshape(len(masks), len(self._rows))
-        self.typical = math.sqrt((self._worth**2).mean())
-        share = _CONDITION_SHARE * self._worth.clip(0).sum()
+        self.typical = math.sqrt((self._utility**2).mean())
+        share = _CONDITION_SHARE * self._utility.clip(0).sum()
         # Of conditions that match the same labels the first is taken, and it is the tightest.
         order = 1 + 1e-3 * np.arange(len(masks)) / max(len(masks), 1)
         self._prices = np.array([self.typical * prices[c.feature] + share for c in masks]) * order
 
-    def guards(self, open_worth: Floats, aim: Floats | None = None) -> Iterator[tuple[Guard, float]]:
+    def guards(self, open_utility: Floats, aim: Floats | None = None) -> Iterator[tuple[Guard, float]]:
         """Each with its price. `open_worth` is what is left to earn, and `aim` what to search by instead."""
-        worth, sought = open_worth[self._rows], (open_worth if aim is None else aim)[self._rows]
+        utility, sought = open_utility[self._rows], (open_utility if aim is None else aim)[self._rows]
         for choice in dict.fromkeys(self._polished(guess, sought) for guess in self._guesses):
-            chance = sum(self._parted(choice - {at}, worth)[1][at] for at in choice)
-            price = self._scale * (float(self._prices[sorted(choice)].sum()) + chance)
+            noise_threshold = sum(self._parted(choice - {at}, utility)[1][at] for at in choice)
+            price = self._scale * (float(self._prices[sorted(choice)].sum()) + noise_threshold)
             yield tightest([self._conditions[at] for at in choice]), price
 
     @cached_property
@@ -77,7 +77,7 @@ class GuardSearch:
             return [frozenset()]
         tree = DecisionTreeClassifier(
             max_depth=min(self._room, _SURROGATE_DEPTH), min_samples_leaf=_LEAF_LABELS, random_state=0
-        ).fit(self._holds.T, self._would_fuse, np.abs(self._worth) + 1e-9)
+        ).fit(self._holds.T, self._would_fuse, np.abs(self._utility) + 1e-9)
         return list(dict.fromkeys([frozenset(), *self._paths(tree, 0, frozenset())]))
 
     def _paths(self, tree: DecisionTreeClassifier, node: int, path: Choice) -> Iterator[Choice]:
@@ -92,30 +92,30 @@ class GuardSearch:
         yield from self._paths(tree, nodes.children_left[node], path.union(opposite))
         yield from self._paths(tree, nodes.children_right[node], path | {at})
 
-    def _polished(self, choice: Choice, worth: Floats) -> Choice:
+    def _polished(self, choice: Choice, utility: Floats) -> Choice:
         """Each condition gives way to the best for its place, or to none, and then one more is tried."""
         seen = set()
         while self._conditions and choice not in seen:
             seen.add(choice)
             for at in sorted(choice):
-                choice = self._extended(choice - {at}, worth)
+                choice = self._extended(choice - {at}, utility)
             if len(choice) < self._room:
-                choice = self._extended(choice, worth)
+                choice = self._extended(choice, utility)
         return choice
 
-    def _extended(self, choice: Choice, worth: Floats) -> Choice:
+    def _extended(self, choice: Choice, utility: Floats) -> Choice:
         """With the condition that leaves out most harm, if that is more than its price and than chance."""
-        left_out, chance = self._parted(choice, worth)
-        earned = -left_out - chance - self._prices
+        left_out, noise_threshold = self._parted(choice, utility)
+        earned = -left_out - noise_threshold - self._prices
         return choice | {int(earned.argmax())} if earned.max() > 0 else choice
 
-    def _parted(self, choice: Choice, worth: Floats) -> tuple[Floats, Floats]:
+    def _parted(self, choice: Choice, utility: Floats) -> tuple[Floats, Floats]:
         """For each further condition, the worth that it leaves out, and how much chance could explain."""
-        matched = self._mask(choice) * worth
+        matched = self._mask(choice) * utility
         moments = np.array([matched, matched**2], np.float32)
         kept = moments @ self._holds.T
         left_out = moments.sum(axis=1, keepdims=True) - kept
-        return left_out[0], self._doubt * np.sqrt(np.minimum(kept[1], left_out[1]).clip(0))
+        return left_out[0], self._uncertainty * np.sqrt(np.minimum(kept[1], left_out[1]).clip(0))
 
     def _mask(self, choice: Choice) -> Floats:
         return np.asarray(self._holds[sorted(choice)].prod(axis=0))

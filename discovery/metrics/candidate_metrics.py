@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 import pandas as pd
 
-from discovery.dataset.decision_kind import Topic, topic_of
+from discovery.dataset.decision_kind import DecisionKind, decision_kind_of
 from discovery.dataset.split import Split
 from discovery.dataset.table import decisions
 from discovery.learning.learn_rules import Learned
@@ -45,18 +45,20 @@ def judge(learned: Learned, split: Split, mining: Mining) -> Judgement:
     """No rule is dropped or changed for how it does here, or the figures would flatter those that stay."""
     unseen = {"held_out": split.held_out, "reserved": split.reserved}
     steps = {side: decisions(table) for side, table in unseen.items()}
-    wholes = {side: against_plans(table, learned.topics, learned.planned) for side, table in unseen.items()}
+    wholes = {
+        side: against_plans(table, learned.decision_kinds, learned.planned) for side, table in unseen.items()
+    }
     wholes = {
         side: rows[~rows["group_key"].isin(split.training["group_key"])] for side, rows in wholes.items()
     }
     every = pd.concat([split.training, split.held_out, split.reserved])
-    every_step, every_whole = decisions(every), against_plans(every, learned.topics, learned.planned)
+    every_step, every_whole = decisions(every), against_plans(every, learned.decision_kinds, learned.planned)
     merges = hits_of(learned.rules, mining.merges)
-    takeovers = hits_of(learned.rules, mining.takeovers)
+    single_ops = hits_of(learned.rules, mining.single_ops)
     candidates = []
     for rule in learned.rules:
         kind = kind_of(rule)
-        hits, mined = (takeovers, mining.takeovers) if kind == "takeover" else (merges, mining.merges)
+        hits, mined = (single_ops, mining.single_ops) if kind == "takeover" else (merges, mining.merges)
         judged_on, rows = _judging_rows(rule, split, **(wholes if kind == "pattern" else steps))
         op_by_op = _matching(rule, _op_by_op(pd.concat(unseen.values()))) if kind == "pattern" else rows[:0]
         candidates.append(
@@ -118,17 +120,20 @@ def _op_by_op(table: pd.DataFrame) -> pd.DataFrame:
 
 def hits_of(rules: Sequence[Rule], samples: Sequence[Mined]) -> Mapping[str, Mapping[str, Mined]]:
     """By rule id, and then by sample key, the mined samples that each rule matches."""
-    by_topic: defaultdict[Topic, list[tuple[Mined, Features]]] = defaultdict(list)
+    by_decision_kind: defaultdict[DecisionKind, list[tuple[Mined, Features]]] = defaultdict(list)
     for mined in samples:
-        by_topic[topic_of(mined.sample)].append((mined, features_of(mined.sample)))
+        by_decision_kind[decision_kind_of(mined.sample)].append((mined, features_of(mined.sample)))
 
     def hits(rule: Rule) -> Iterator[Mined]:
         if kind_of(rule) == "pattern":
-            # A merge that completes the pattern counts, whatever its topic.
-            every = (entry for entries in by_topic.values() for entry in entries)
+            # A merge that completes the pattern counts, whatever its decision kind.
+            every = (entry for entries in by_decision_kind.values() for entry in entries)
             return (mined for mined, features in every if matches(rule, mined.sample, features))
         spoken = (
-            entry for topic, entries in by_topic.items() if topic.falls_under(rule) for entry in entries
+            entry
+            for decision_kind, entries in by_decision_kind.items()
+            if decision_kind.falls_under(rule)
+            for entry in entries
         )
         return (mined for mined, features in spoken if fires(rule, features))
 

@@ -10,7 +10,7 @@ import pandas as pd
 
 from discovery.dataset.table import decisions
 from discovery.learning.match_table import Matcher
-from discovery.learning.sample_weights import Standard, worth_of
+from discovery.learning.sample_weights import Standard, utility_of
 from discovery.learning.select_rules import LABELS_TO_TELL, supports
 from discovery.metrics.results import Candidate
 from rule_export.language.ast import Rule
@@ -27,7 +27,7 @@ def with_changes(
     An earlier rule that no label speaks of is neither replaced nor unsupported: nothing is known of it.
     """
     steps = decisions(table)
-    matcher, worth = Matcher(steps), worth_of(steps, standard)
+    matcher, utility = Matcher(steps), utility_of(steps, standard)
     ids, earlier_ids = {c.rule.id for c in candidates}, {rule.id for rule in earlier}
     left = {rule: matcher.rows_of(rule) for rule in earlier if rule.id not in ids}
 
@@ -46,6 +46,6 @@ def with_changes(
     unsupported = tuple(
         rule
         for rule, rows in left.items()
-        if len(rows) >= LABELS_TO_TELL and not supports(matcher, worth, rows)
+        if len(rows) >= LABELS_TO_TELL and not supports(matcher, utility, rows)
     )
     return tuple(map(marked, candidates)), unsupported

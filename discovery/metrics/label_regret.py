@@ -1,4 +1,4 @@
-"""Scores decisions on stored labels, one merge or takeover at a time. `evaluate` times whole plans."""
+"""Scores decisions on stored labels, one sample at a time. `evaluate` times whole plans."""
 
 from __future__ import annotations
 

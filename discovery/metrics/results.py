@@ -37,7 +37,7 @@ class Candidate:
     peak_memory: float | None
     """The geometric mean of the fused side's peak memory over the unfused side's."""
     coverage: float | None
-    """The share of the mined merges that the rule matches; for a takeover rule, of the mined ops.
+    """The share of the mined merges that the rule matches; for a single-op rule, of the mined ops.
 
     None for a person's rule, if those models are not at hand.
     """

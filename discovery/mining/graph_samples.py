@@ -22,11 +22,11 @@ from opgraph.ops.tensors import TensorType
 from opgraph.targets import Limits
 from rule_export.planner.enumerate_decisions import decisions_in
 
-KINDS = ("merges", "patterns", "takeovers")
+KINDS = ("merges", "patterns", "single_ops")
 
 
 @dataclass(frozen=True)
-class Extract:
+class GraphSamples:
     """The samples stay packed until they are asked for, so counting groups never builds one."""
 
     architecture: str
@@ -46,9 +46,9 @@ class Extract:
         return json.dumps(head).encode() + b"\n" + self.packed
 
     @staticmethod
-    def from_bytes(data: bytes) -> Extract:
+    def from_bytes(data: bytes) -> GraphSamples:
         head, _, packed = data.partition(b"\n")
-        return Extract(**json.loads(head), packed=packed)
+        return GraphSamples(**json.loads(head), packed=packed)
 
 
 class Unpacker:
@@ -59,7 +59,7 @@ class Unpacker:
         self._nodes: dict[Hashable, Node] = {}
         self._types: dict[TensorType, TensorType] = {}
 
-    def samples(self, extract: Extract) -> Iterator[tuple[str, Sample, int]]:
+    def samples(self, extract: GraphSamples) -> Iterator[tuple[str, Sample, int]]:
         """Each sample's kind, the sample, and its count."""
         body = json.loads(zlib.decompress(extract.packed))
         for key, text in body["groups"].items():
@@ -75,37 +75,37 @@ class Unpacker:
         return replace(group, nodes=tuple(nodes), inputs=tuple(map(sys.intern, group.inputs)), types=types)
 
 
-def extract_of(imported: Imported, limits: Limits) -> Extract:
+def extract_of(imported: Imported, limits: Limits) -> GraphSamples:
     """Of a model as it is written."""
     graph, declared = imported.graph, imported.metadata.get(METADATA_KEY, "")
     unknown_ops = Counter(node.op for node in graph.nodes if node.opaque.startswith("unknown op"))
-    return Extract(
+    return GraphSamples(
         declared if isinstance(declared, str) else "",  # Protobuf gives bytes for what is not UTF-8.
         wiring_of(graph),
         list(imported.dims),
         dict(imported.defaulted),
         dict(unknown_ops),
         sum(node.opaque.startswith("unknown shape") for node in graph.nodes),
-        *_mined(graph, limits, takeovers=False),
+        *_mined(graph, limits, single_ops=False),
     )
 
 
-def optimised_extract(graph: Graph, limits: Limits) -> Extract:
+def optimised_extract(graph: Graph, limits: Limits) -> GraphSamples:
     """Of a model as ONNX Runtime leaves it. It holds samples alone."""
-    return Extract("", (), (), {}, {}, 0, *_mined(graph, limits, takeovers=True))
+    return GraphSamples("", (), (), {}, {}, 0, *_mined(graph, limits, single_ops=True))
 
 
-def _mined(graph: Graph, limits: Limits, takeovers: bool) -> tuple[dict[str, str], bytes]:
+def _mined(graph: Graph, limits: Limits, single_ops: bool) -> tuple[dict[str, str], bytes]:
     sampler = Sampler(graph)
     merges, largest = walk(graph, limits)
     alone = []
-    if takeovers:
+    if single_ops:
         planner = Planner(graph)
         alone = [at for at in fusable_nodes(graph) if not why_illegal(planner, (at,), limits)]
     places: dict[str, Iterable[Place]] = {
         "merges": [*merges, *decisions_in(graph, limits)],
         "patterns": (tuple((at,) for at in group) for group in largest),
-        "takeovers": (((at,),) for at in alone),
+        "single_ops": (((at,),) for at in alone),
     }
     groups: dict[str, str] = {}
     families: dict[str, str] = {}

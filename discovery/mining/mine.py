@@ -12,7 +12,7 @@ from discovery.mining.graph_samples import KINDS
 from discovery.mining.mine_file import Remote
 from discovery.mining.mine_files import Extracted, Extractor
 from discovery.mining.mined_model import Model
-from discovery.mining.totals import Census, Mined, Tally
+from discovery.mining.totals import Census, Mined, Totals
 from gpu_profiler.backends.registry import backend_of
 from hostutil.errors import FusemineError
 from hostutil.progress import Progress, silent
@@ -64,7 +64,7 @@ class Mining(Survey):
     merges: tuple[Mined, ...]
     patterns: tuple[Mined, ...]
     """The largest legal groups of plain ops, against one kernel for each op."""
-    takeovers: tuple[Mined, ...]
+    single_ops: tuple[Mined, ...]
     """The single ops that ONNX Runtime leaves."""
 
 
@@ -79,7 +79,7 @@ def mine(
     remote: Remote | None = None,
 ) -> Mining:
     """Mines files and folders. Given a `cache_dir`, also the optimised graphs, if the target gets those."""
-    tally = Tally()
+    totals = Totals()
     found = survey(
         paths,
         dims,
@@ -89,10 +89,10 @@ def mine(
         jobs=jobs,
         remote=remote,
         optimise=cache_dir is not None and backend_of(target).follows_runtime,
-        on_model=tally.add,
+        on_model=totals.add,
     )
-    merges, patterns, takeovers = (tally.mined(kind, found.models) for kind in KINDS)
-    return Mining(**vars(found), merges=merges, patterns=patterns, takeovers=takeovers)
+    merges, patterns, single_ops = (totals.mined(kind, found.models) for kind in KINDS)
+    return Mining(**vars(found), merges=merges, patterns=patterns, single_ops=single_ops)
 
 
 def survey(

@@ -35,7 +35,7 @@ class Setting:
 
 
 @dataclass(frozen=True)
-class Parcel:
+class MiningJob:
     suffix: str
     content: bytes
     setting: Setting
@@ -43,7 +43,7 @@ class Parcel:
     """The sender's `miner_version`."""
 
 
-Remote = Callable[[Parcel], bytes]
+Remote = Callable[[MiningJob], bytes]
 """Runs `mine_parcel` on another machine, and waits for it. Several threads call it at once."""
 
 
@@ -57,15 +57,15 @@ def mine_file(path: Path, setting: Setting, cache_dir: Path | None) -> bytes:
     return optimised_extract(optimised_graph(path, setting.dims, cache_dir), setting.limits).to_bytes()
 
 
-def mine_parcel(parcel: Parcel) -> bytes:
+def run_mining_job(job: MiningJob) -> bytes:
     """What `mine_file` gives on the sender's machine. It refuses where that is not certain."""
-    if parcel.version != miner_version(parcel.setting.optimised):
+    if job.version != miner_version(job.setting.optimised):
         raise FusemineError("this worker has another fusemine, ONNX Runtime or kind of CPU than the sender")
     with scratch_folder() as scratch:
-        path = scratch / "model" / f"model{parcel.suffix}"
+        path = scratch / "model" / f"model{job.suffix}"
         path.parent.mkdir()
-        path.write_bytes(parcel.content)
-        return mine_file(path, parcel.setting, scratch)
+        path.write_bytes(job.content)
+        return mine_file(path, job.setting, scratch)
 
 
 @cache

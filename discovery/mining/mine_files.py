@@ -12,8 +12,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from discovery.mining.cache import Content, MiningCache, file_bytes
-from discovery.mining.graph_samples import Extract
-from discovery.mining.mine_file import Parcel, Remote, Setting, miner_version
+from discovery.mining.graph_samples import GraphSamples
+from discovery.mining.mine_file import MiningJob, Remote, Setting, miner_version
 from discovery.mining.processes import MiningProcesses, UnusableError
 from hostutil.cores import usable_cores
 from hostutil.errors import FusemineError
@@ -32,8 +32,8 @@ _COPIES = 8
 @dataclass(frozen=True)
 class Extracted:
     path: Path
-    written: Extract | None
-    optimised: Extract | None
+    written: GraphSamples | None
+    optimised: GraphSamples | None
     problem: str
     """Why one that was asked for is None. It names the file."""
     is_cached: bool
@@ -79,12 +79,12 @@ class Extractor:
             self._processes.close()
 
     def _model(self, path: Path) -> Extracted:
-        extracts: list[Extract | None] = [None, None]
+        extracts: list[GraphSamples | None] = [None, None]
         problem, is_cached = "", True
         try:
             for setting in self._settings:
                 data, was_cached = self._graph(path, setting)
-                extracts[setting.optimised] = Extract.from_bytes(data)
+                extracts[setting.optimised] = GraphSamples.from_bytes(data)
                 is_cached &= was_cached
         except UnusableError as error:
             problem, is_cached = str(error), False
@@ -110,7 +110,7 @@ class Extractor:
             # Whatever went wrong there is tried again here, where the cause can be told and the file named.
             with suppress(Exception):
                 version = miner_version(setting.optimised)
-                return self._remote(Parcel(path.suffix, path.read_bytes(), setting, version))
+                return self._remote(MiningJob(path.suffix, path.read_bytes(), setting, version))
         with self._room_for(sum(content.sizes if setting.optimised else content.sizes[:1])):
             return self._processes.extract(path, setting)
 

@@ -85,7 +85,7 @@ class Census:
         )
 
 
-class Tally:
+class Totals:
     """It holds each distinct sample once, and for each model two numbers for each of its samples."""
 
     def __init__(self) -> None:

@@ -45,7 +45,7 @@ def hand_over(store: Store) -> None:
             for rule_id, runs in queued.items():
                 theirs = shared.get(rule_id, runs)
                 agreed = runs[0].data.tags.get(agreed_tag, PENDING)
-                settled[rule_id] = _settled(agreed, status_of(runs), status_of(theirs))
+                settled[rule_id] = _merged_status(agreed, status_of(runs), status_of(theirs))
                 if status_of(theirs) != settled[rule_id]:
                     for run in theirs:
                         retag(team, run, _tag_for(settled[rule_id]))
@@ -60,7 +60,7 @@ def _tag_for(status: str) -> dict[str, str | None]:
     return {REVIEW_TAG: None if status == PENDING else status}
 
 
-def _settled(agreed: str, ours: str, theirs: str) -> str:
+def _merged_status(agreed: str, ours: str, theirs: str) -> str:
     """The side that changed has its way. If both did, a rejection stands, or else the team's word."""
     if ours == agreed:
         return theirs

@@ -17,9 +17,9 @@ from opgraph.graph import Graph, Node
 from opgraph.type_inference import result_types
 
 
-def with_epilogues(takeovers: Iterable[Mined]) -> Iterator[Mined]:
+def with_epilogues(single_ops: Iterable[Mined]) -> Iterator[Mined]:
     """Each counts as a sweep of its conv, so it is held out with that conv's architecture."""
-    convs = [mined for mined in takeovers if _slides(mined.sample)]
+    convs = [mined for mined in single_ops if _slides(mined.sample)]
     for lap in range(3):
         for at, mined in enumerate(convs):
             origins = tuple(replace(origin, own_shapes=False) for origin in mined.origins)

@@ -1,7 +1,7 @@
 """What one more label would be worth, given the labels so far. It needs NumPy alone.
 
-Each topic has a Gaussian process over a few features. Its variance falls as soon as a sample is chosen,
-before any label comes, so one round never spends itself on near copies.
+Each decision kind has a Gaussian process over a few features. Its variance falls as soon as a sample is
+chosen, before any label comes, so one round never spends itself on near copies.
 """
 
 from __future__ import annotations
@@ -32,28 +32,28 @@ _REACH: Mapping[str, float] = {
 _LARGEST_GAIN = 0.3
 """As a logarithm. How far a clear win or loss goes says nothing of where the sign changes."""
 _NOISE = 0.4
-"""A label's variance, beside 1 for the part that the features explain and 1 for the topic's mean."""
+"""A label's variance, beside 1 for the part that the features explain and 1 for the decision kind's mean."""
 _PRIOR_LABELS = 3
 _MOST_LABELS, _STAND_INS = 400, 128
 _LABELS_FOR_A_RULE = 16
-"""Until a topic has this many, even a clear win is worth measuring: a rule needs evidence."""
+"""Until a decision kind has this many, even a clear win is worth measuring: a rule needs evidence."""
 _WINS_FOR_A_RULE = 6
-"""With fewer a topic may get no rule, so each of them earns its share of all that the topic could gain."""
+"""With fewer a decision kind may get no rule, so each of them earns its share of all it could gain."""
 
 
 def point_of(features: Mapping[str, Value]) -> Floats:
     return np.array([math.log2(1 + float(features[name])) / reach for name, reach in _REACH.items()])
 
 
-class Belief:
-    """About some samples of one topic."""
+class Posterior:
+    """About some samples of one decision kind."""
 
     def __init__(
         self,
         labelled: Sequence[tuple[Floats, float]],
         awaited: Sequence[Floats],
         open_points: Sequence[Floats],
-        stakes: Sequence[float],
+        weights: Sequence[float],
         usual_gain: float,
     ) -> None:
         """`labelled` holds points and speedups. `usual_gain` is the spread to expect before any label."""
@@ -71,12 +71,12 @@ class Belief:
         count = len(gains)
         self._mean = self._explained[:count].T @ np.linalg.solve(factor[:count, :count], gains)
         self._variance = 2 - (self._explained**2).sum(axis=0)
-        self._watched, self._stakes = _stand_ins(np.array(stakes))
+        self._watched, self._weights = _stand_ins(np.array(weights))
         explained = self._explained[:, self._watched].T @ self._explained
         self._covariance = _likeness(self._points[self._watched], self._points) - explained
 
-    def worth(self) -> Floats:
-        """For each open sample, how much of the topic's stakes in doubt its label would settle.
+    def utility(self) -> Floats:
+        """For each open sample, how much of the decision kind's stakes in doubt its label would settle.
 
         An outlier is most in doubt itself, but its label says little of the others.
         """
@@ -84,10 +84,12 @@ class Belief:
         deviation = self._spread * np.sqrt(variance)
         margin = np.abs(self._mean) / np.hypot(deviation, self._spread * math.sqrt(_NOISE))
         doubt = deviation * np.exp(-margin * min(self._count / _LABELS_FOR_A_RULE, 1) ** 2)
-        worth = self._stakes * (doubt / variance)[self._watched] @ self._covariance**2 / (variance + _NOISE)
+        utility = (
+            self._weights * (doubt / variance)[self._watched] @ self._covariance**2 / (variance + _NOISE)
+        )
         if self._wins < _WINS_FOR_A_RULE:
-            worth += self._stakes.sum() * (self._mean + deviation).clip(0) / _WINS_FOR_A_RULE
-        return np.asarray(worth)
+            utility += self._weights.sum() * (self._mean + deviation).clip(0) / _WINS_FOR_A_RULE
+        return np.asarray(utility)
 
     def await_label(self, at: int) -> None:
         shared = _likeness(self._points[[at]], self._points)[0] - self._explained[:, at] @ self._explained
@@ -99,10 +101,10 @@ class Belief:
         self._covariance -= np.outer(shared[self._watched], shared)
 
 
-def _stand_ins(stakes: Floats) -> tuple[NDArray[np.intp], Floats]:
+def _stand_ins(weights: Floats) -> tuple[NDArray[np.intp], Floats]:
     """Positions evenly spaced along the running sum of the stakes, and the stake that each stands for."""
-    step = stakes.sum() / _STAND_INS
-    drawn = np.searchsorted(stakes.cumsum(), step * (np.arange(_STAND_INS) + 0.5))
+    step = weights.sum() / _STAND_INS
+    drawn = np.searchsorted(weights.cumsum(), step * (np.arange(_STAND_INS) + 0.5))
     positions, counts = np.unique(drawn, return_counts=True)
     return positions, step * counts
 

@@ -8,7 +8,7 @@ from functools import partial
 from itertools import chain
 from typing import Any
 
-from discovery.dataset.decision_kind import rival_takeovers
+from discovery.dataset.decision_kind import rival_single_ops
 from discovery.mining.mine import Mined, Mining
 from discovery.sampling.active_learning import Chooser
 from discovery.sampling.queue import at_other_shapes, in_order
@@ -48,13 +48,13 @@ def label(
 
 def to_measure(chosen: Iterable[Mined], mining: Mining, store: LabelStore) -> Iterator[Sample]:
     """Origins go in first, so that no interrupt can leave a label without them."""
-    mined_takeovers = {mined.sample.key: mined for mined in mining.takeovers}
+    mined_single_ops = {mined.sample.key: mined for mined in mining.single_ops}
     for mined in chosen:
         if not lowers_to_strides(mined.sample.group):
             continue
         rivals = [
-            mined_takeovers.get(sample.key) or replace(at_other_shapes(mined), sample=sample)
-            for sample in (rival_takeovers(mined.sample) if mined_takeovers else ())
+            mined_single_ops.get(sample.key) or replace(at_other_shapes(mined), sample=sample)
+            for sample in (rival_single_ops(mined.sample) if mined_single_ops else ())
         ]
         for each in (mined, *rivals):
             store.add_origins({each.sample.key: each.origins})

@@ -12,7 +12,7 @@ from typing import Any
 
 import pandas as pd
 
-from discovery.dataset.decision_kind import topic_of
+from discovery.dataset.decision_kind import decision_kind_of
 from discovery.dataset.table import decisions, label_table
 from discovery.sampling.label_budget import label_samples
 from gpu_profiler.labels.label import DeviceInfo, Label
@@ -97,5 +97,5 @@ def stored_source(store: LabelStore, target: str, shipped_files: Sequence[Path])
 def _has_enough(store: LabelStore, info: DeviceInfo) -> bool:
     """Counts as `Source.table` does, without reading every label."""
     labels = (store.label(info, key) for key in store.origins())
-    learnable = (label for label in labels if label and topic_of(label.sample).kind != "pattern")
+    learnable = (label for label in labels if label and decision_kind_of(label.sample).rule_kind != "pattern")
     return len(list(islice(learnable, MIN_LABELS))) == MIN_LABELS

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import islice, zip_longest
 
-from discovery.dataset.decision_kind import topic_of
+from discovery.dataset.decision_kind import decision_kind_of
 from discovery.mining.mine import Mined, Mining, structure_of
 from discovery.sampling.family_sweeps import Reach
 from discovery.sampling.queue import MAX_ELEMENTS, at_other_shapes, elements_in
@@ -27,14 +27,22 @@ _SCALED_UNITS = ("bytes", "elements")
 
 def around_thresholds(rules: Sequence[Rule], mining: Mining) -> Iterator[Mined]:
     """The thresholds take turns. A sample meets the rest of its rule's guard, so that this one decides."""
-    known = [(m, topic_of(m.sample), features_of(m.sample)) for m in (*mining.merges, *mining.takeovers)]
+    known = [
+        (m, decision_kind_of(m.sample), features_of(m.sample)) for m in (*mining.merges, *mining.single_ops)
+    ]
     streams = []
     for rule in rules:
-        spoken = {topic for topic in {topic for _, topic, _ in known} if topic.falls_under(rule)}
+        spoken = {
+            decision_kind
+            for decision_kind in {decision_kind for _, decision_kind, _ in known}
+            if decision_kind.falls_under(rule)
+        }
         for bound in filter(_is_threshold, rule.guard):
             rest = [condition for condition in rule.guard if condition != bound]
             open_to_it = [
-                (m, f) for m, topic, f in known if topic in spoken and all(c.holds(f) for c in rest)
+                (m, f)
+                for m, decision_kind, f in known
+                if decision_kind in spoken and all(c.holds(f) for c in rest)
             ]
             streams.append(_around(bound, rest, open_to_it, TARGETS[mining.target].limits))
     given = (mined for turn in zip_longest(*streams) for mined in turn if mined)

@@ -15,15 +15,15 @@ from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from itertools import zip_longest
 
-from discovery.dataset.decision_kind import topic_of
+from discovery.dataset.decision_kind import decision_kind_of
 from discovery.mining.enumerate_merges import MAX_OPS
 from discovery.mining.mine import Mined, Mining, structure_of
 from discovery.sampling.epilogues import with_epilogues
 from discovery.sampling.family_sweeps import FAMILY_SWEEPS, sweeps_key
 from discovery.sampling.shape_sweeps import (
     BROADCAST_SWEEPS,
+    SINGLE_OP_SWEEPS,
     SWEEPS,
-    TAKEOVER_SWEEPS,
     Resize,
     Sweep,
     swept,
@@ -43,15 +43,15 @@ PATTERN_OPS = range(3, 17)
 """Two ops are a merge, and a reviewer cannot read a pattern of many more than a dozen."""
 MAX_ELEMENTS = 2**26
 """Over all of a group's values, which verifying holds as float64. A larger sample is only swept."""
-DENSE_OP_STAKE = 2.5
+DENSE_OP_WEIGHT = 2.5
 """A matmul, conv or attention itself moves more of a model's time than any one merge around it."""
 _LEAST_FAMILY_SHARE = 0.06
-_NOT_APPLIED_WORTH = 0.2
+_NOT_APPLIED_UTILITY = 0.2
 _SEED_DOUBLINGS = 3
 """How far the seed may move a sample's worth."""
 
 # What a label costs, roughly. These only order the samples.
-_LABEL_S, _TAKEOVER_S, _OP_S, _ELEMENT_S = 0.07, 0.08, 0.003, 22e-9
+_LABEL_S, _SINGLE_OP_S, _OP_S, _ELEMENT_S = 0.07, 0.08, 0.003, 22e-9
 _DENSE_LABEL_S, _PRODUCT_S = 0.22, 0.8e-9
 
 Stream = Iterator[Mined]
@@ -62,28 +62,30 @@ def in_order(mining: Mining, seed: int = 0, mined_only: bool = False) -> Stream:
     limits = TARGETS[mining.target].limits
     huge = [Resize(size) for size in backend_of(mining.target).huge_bytes]
     merges, other_merges = _classes_by_family(mining.merges, seed)
-    takeovers, other_takeovers = _classes_by_family(mining.takeovers, seed)
-    others = list(zip(_stakes(other_merges + other_takeovers), other_merges + other_takeovers, strict=True))
+    single_ops, other_single_ops = _classes_by_family(mining.single_ops, seed)
+    others = list(
+        zip(_weights(other_merges + other_single_ops), other_merges + other_single_ops, strict=True)
+    )
     costly_producers = [[m for m in members if _has_costly_producer(m.sample)] for members in merges]
     last_merges = _last_merges(mining)
     own = [
         (22, _shared_out(map(iter, merges))),
-        (5, _shared_out(map(iter, takeovers))),
-        (5, iter(_by_worth(mining.patterns, seed))),
+        (5, _shared_out(map(iter, single_ops))),
+        (5, iter(_by_utility(mining.patterns, seed))),
         (2, _shared_out(map(iter, last_merges))),
-        (30, _weighted_merge((stake, iter(members)) for stake, members in others)),
+        (30, _weighted_merge((weight, iter(members)) for weight, members in others)),
     ]
     made = [
         (14, _shared_out(_sweeps(members, SWEEPS, limits) for members in merges)),
         (3, _shared_out(_sweeps(members, BROADCAST_SWEEPS, limits) for members in costly_producers)),
-        (4, _shared_out(_sweeps(members, TAKEOVER_SWEEPS, limits) for members in takeovers)),
+        (4, _shared_out(_sweeps(members, SINGLE_OP_SWEEPS, limits) for members in single_ops)),
         (6, hard_cases(mining)),
-        (2, with_epilogues(mining.takeovers)),
+        (2, with_epilogues(mining.single_ops)),
         (2, _shared_out(_sweeps(members, SWEEPS, limits) for members in last_merges)),
-        (2, _shared_out(_sweeps(members, huge, limits) for members in merges + takeovers)),
-        (16, _weighted_merge((stake, _family_sweeps(members, limits)) for stake, members in others)),
+        (2, _shared_out(_sweeps(members, huge, limits) for members in merges + single_ops)),
+        (16, _weighted_merge((weight, _family_sweeps(members, limits)) for weight, members in others)),
     ]
-    mined_by_key = {m.sample.key: m for m in (*mining.patterns, *mining.merges, *mining.takeovers)}
+    mined_by_key = {m.sample.key: m for m in (*mining.patterns, *mining.merges, *mining.single_ops)}
     given = set()
     for mined in _weighted_merge(own if mined_only else own + made):
         if mined.sample.key not in given:
@@ -98,8 +100,8 @@ def at_other_shapes(mined: Mined) -> Mined:
 def leading_patterns(mining: Mining) -> list[list[Mined]]:
     """For each of the structures that matter most, its pattern samples."""
     sized = (mined for mined in mining.patterns if len(mined.sample.parts) in PATTERN_OPS)
-    structures = _grouped(_by_worth(sized), lambda mined: structure_of(mined.sample.group))
-    return sorted(structures, key=lambda members: -sum(map(_worth, members)))[:LEADING_PATTERNS]
+    structures = _grouped(_by_utility(sized), lambda mined: structure_of(mined.sample.group))
+    return sorted(structures, key=lambda members: -sum(map(_utility, members)))[:LEADING_PATTERNS]
 
 
 def elements_in(sample: Sample) -> int:
@@ -117,7 +119,7 @@ def cost_s(mined: Mined) -> float:
     """About how long its label takes."""
     streaming_s = (
         _LABEL_S
-        + _TAKEOVER_S * mined.sample.is_takeover
+        + _SINGLE_OP_S * mined.sample.is_single_op
         + _OP_S * min(len(mined.sample.group.nodes), MAX_OPS)
         + _ELEMENT_S * elements_in(mined.sample)
     )
@@ -125,11 +127,11 @@ def cost_s(mined: Mined) -> float:
     return streaming_s + (_DENSE_LABEL_S + _PRODUCT_S * products if products else 0)
 
 
-def _stakes(classes: Sequence[Sequence[Mined]]) -> list[float]:
+def _weights(classes: Sequence[Sequence[Mined]]) -> list[float]:
     """A class's share grows slowly with the models' time in it, and a rare family gets a share too."""
     shares = [
         float(sum(_places(mined) * cost_s(mined) for mined in members) ** 0.4)
-        * (DENSE_OP_STAKE if topic_of(members[0].sample).is_dense_op_itself else 1)
+        * (DENSE_OP_WEIGHT if decision_kind_of(members[0].sample).is_dense_op_itself else 1)
         for members in classes
     ]
     families = [members[0].sample.group.family for members in classes]
@@ -141,18 +143,18 @@ def _stakes(classes: Sequence[Sequence[Mined]]) -> list[float]:
 
 
 def _places(mined: Mined) -> float:
-    return mined.frequency * (1 if mined.applied else _NOT_APPLIED_WORTH)
+    return mined.frequency * (1 if mined.applied else _NOT_APPLIED_UTILITY)
 
 
-def _worth(mined: Mined) -> float:
+def _utility(mined: Mined) -> float:
     """Grows with frequency and size, until a sample is so large that it costs more than it tells."""
     return _places(mined) * math.sqrt(elements_in(mined.sample)) / cost_s(mined)
 
 
-def _by_worth(samples: Iterable[Mined], seed: int = 0) -> list[Mined]:
+def _by_utility(samples: Iterable[Mined], seed: int = 0) -> list[Mined]:
     def shaken(mined: Mined) -> float:
         luck = random.Random(f"{seed} {mined.sample.key}").random()
-        return float(_worth(mined) * 2 ** (_SEED_DOUBLINGS * luck))
+        return float(_utility(mined) * 2 ** (_SEED_DOUBLINGS * luck))
 
     return sorted(samples, key=lambda mined: (-shaken(mined), mined.sample.key))
 
@@ -160,7 +162,8 @@ def _by_worth(samples: Iterable[Mined], seed: int = 0) -> list[Mined]:
 def _classes_by_family(samples: Sequence[Mined], seed: int) -> tuple[list[list[Mined]], list[list[Mined]]]:
     """The classes of pointwise, reduce and layout groups, and those of the other families."""
     classes = _classes(
-        _by_worth(samples, seed), lambda mined: (topic_of(mined.sample), mined.sample.group.family in PLAIN)
+        _by_utility(samples, seed),
+        lambda mined: (decision_kind_of(mined.sample), mined.sample.group.family in PLAIN),
     )
     plain = [members for members in classes if members[0].sample.group.family in PLAIN]
     return plain, [members for members in classes if members[0].sample.group.family not in PLAIN]
@@ -184,8 +187,8 @@ def _last_merges(mining: Mining) -> list[list[Mined]]:
 
 def _classes(samples: Iterable[Mined], class_of: Callable[[Mined], Hashable]) -> list[list[Mined]]:
     return [
-        _in_turns(
-            _in_turns(_grouped(own, lambda mined: structure_of(mined.sample.group)))
+        _round_robin(
+            _round_robin(_grouped(own, lambda mined: structure_of(mined.sample.group)))
             for own in _grouped(members, lambda mined: mined.origins[0].architecture)
         )
         for members in _grouped(samples, class_of)
@@ -199,7 +202,7 @@ def _grouped(samples: Iterable[Mined], key: Callable[[Mined], Hashable]) -> list
     return list(groups.values())
 
 
-def _in_turns(lists: Iterable[list[Mined]]) -> list[Mined]:
+def _round_robin(lists: Iterable[list[Mined]]) -> list[Mined]:
     return [mined for turn in zip_longest(*lists) for mined in turn if mined]
 
 

@@ -67,7 +67,7 @@ SWEEPS = (
 
 BROADCAST_SWEEPS = tuple(sweep for sweep in SWEEPS if sweep.broadcast)
 
-TAKEOVER_SWEEPS = (
+SINGLE_OP_SWEEPS = (
     Resize(2 * MIB),
     Resize(1 * MIB, inner_extent=49),
     Resize(512 * KIB),
@@ -121,9 +121,9 @@ def _resized(group: Group, sweep: Resize) -> Group:
 
 
 def _broadcast(sample: Sample, shrink: Callable[[Extents], Extents]) -> Group:
-    """In a takeover, the op's last operand stands for the producer."""
+    """In a single-op replacement, the op's last operand stands for the producer."""
     group = sample.group
-    if sample.is_takeover:
+    if sample.is_single_op:
         shrunk = set(group.inputs[-1:])
     else:
         shrunk = {value for value in group.inputs if group.readers[value] <= set(sample.parts[0])}

@@ -189,21 +189,21 @@ def prepare(
     with (
         workspace.cache() as cache,
         LabelStore(workspace.labels) as labels,
-        join(scheduler, wanted, tell) as crew,
+        join(scheduler, wanted, tell) as worker_pool,
     ):
         if target == "auto" and not budget_s:
             target = next((info.target for info in labels.devices()), DEFAULT_TARGET)
             tell(f"Target auto picked {target}: nothing is measured, and most labels at hand are for it.")
         device: Device[Any] | None = None
-        if budget_s and crew:
-            device = pick_device(crew, target, labels.devices())
+        if budget_s and worker_pool:
+            device = pick_device(worker_pool, target, labels.devices())
         elif budget_s:
             device = open_device(pick_target(target, tell), threads, gpu, cache)
         target = device.info.target if device else pick_target(target, tell)
         if device:
             tell(f"Measuring on {device.info}, for up to {budget_s:g} s.")
         try:
-            with spread(crew) as workers:
+            with spread(worker_pool) as workers:
                 mining = mine(models, dims, target=target, cache_dir=cache, progress=progress, **workers)
             yield Prepared(workspace, mining, labels, device, budget_s)
         except KeyboardInterrupt as interrupt:

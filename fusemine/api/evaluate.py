@@ -1,4 +1,4 @@
-"""An evaluation in a workspace: pick the device and the entrants, and let the referee time their plans."""
+"""An evaluation in a workspace: pick the device and the policies, and let the evaluator time their plans."""
 
 from __future__ import annotations
 
@@ -7,9 +7,9 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from discovery.evaluation.evaluator import Referee
+from discovery.evaluation.evaluator import Evaluator
 from discovery.evaluation.learned_policies import (
-    Entrants,
+    LearnedPolicies,
     as_given,
     coverage_of,
     leaving_each_out,
@@ -82,27 +82,29 @@ def evaluate(
         if budget_s:
             tell(f"Measuring on {device.info}, for up to {budget_s:g} s.")
         mining = mine(models, dims, target=device.info.target, cache_dir=cache, progress=progress)
-        entrants, description, seen = _entrants(mining, given, labels, device.info, seed, progress)
-        referee = Referee(mining.models, plans, device.info, device, progress)
+        evaluated, description, seen = _evaluated(mining, given, labels, device.info, seed, progress)
+        evaluator = Evaluator(mining.models, plans, device.info, device, progress)
         try:
-            report = referee.judge(entrants.policies, budget_s, seed)
+            report = evaluator.judge(evaluated.policies, budget_s, seed)
         except KeyboardInterrupt as interrupt:
             interrupt.add_note(
                 f"The timings so far are in {plans.path}; the same command goes on from there."
             )
             raise
-    rules = max(map(len, entrants.rules.values()))
-    return Evaluated(mining, report, description, rules, held_out, seen, *coverage_of(mining, entrants.rules))
+    rules = max(map(len, evaluated.rules.values()))
+    return Evaluated(
+        mining, report, description, rules, held_out, seen, *coverage_of(mining, evaluated.rules)
+    )
 
 
-def _entrants(
+def _evaluated(
     mining: Mining,
     given: RulesInUse | None,
     labels: LabelStore,
     info: DeviceInfo,
     seed: int,
     progress: Progress,
-) -> tuple[Entrants, str, dict[str, float]]:
+) -> tuple[LearnedPolicies, str, dict[str, float]]:
     files = shipped.label_files()
     if given is None:
         own = _source(labels, info, files)
@@ -113,13 +115,13 @@ def _entrants(
     source = None
     with suppress(FusemineError):  # Without labels there is no classifier, and the rules can still be judged.
         source = _source(labels, info, files)
-    entrants = as_given(mining, given.rules, given.starter, source, seed)
+    evaluated = as_given(mining, given.rules, given.starter, source, seed)
     with LabelStore() as came_with:
         # Where a file's rules came from is unknown, so any label may be behind them.
         for file in files if given.starter or given.rules else ():
             import_labels(came_with, file)
         seen = seen_shares(mining, [came_with, labels] if given.rules else [came_with])
-    return entrants, given.description, {name: share for name, share in seen.items() if share}
+    return evaluated, given.description, {name: share for name, share in seen.items() if share}
 
 
 def _source(labels: LabelStore, info: DeviceInfo, shipped_files: Sequence[Path]) -> Source:

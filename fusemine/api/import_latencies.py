@@ -11,7 +11,7 @@ from functools import cache
 from pathlib import Path
 
 from discovery.feedback.latency_csv import Row, read_sheet, refusal
-from discovery.feedback.rule_record import Standing, in_production
+from discovery.feedback.rule_record import RuleRecord, in_production
 from fusemine.api.latency_nodes import Finder
 from fusemine.api.plan import TARGET
 from fusemine.approval.rules_in_use import Warn, revoke
@@ -34,7 +34,7 @@ THIS_MACHINE = "local"
 class Judged:
     rule: Rule
     device: DeviceInfo
-    standing: Standing
+    record: RuleRecord
 
 
 @dataclass(frozen=True)
@@ -64,13 +64,13 @@ def import_latencies(workspace: Workspace, path: Path, warn: Warn) -> Imported:
     with LabelStore(workspace.labels) as store:
         new = store.merge((), {}, latencies)
     judged = [
-        Judged(finder.rule(rule_id), device, standing)
-        for (rule_id, device), standing in in_production(latencies).items()
+        Judged(finder.rule(rule_id), device, record)
+        for (rule_id, device), record in in_production(latencies).items()
     ]
-    losers = [each for each in judged if each.standing.verdict == "loss" and each.rule.id in finder.in_use]
+    losers = [each for each in judged if each.record.verdict == "loss" and each.rule.id in finder.in_use]
     evidence: defaultdict[str, str] = defaultdict(str)
     for each in losers:
-        evidence[each.rule.id] += f" It lost in production on {each.device}, by {path.name}: {each.standing}."
+        evidence[each.rule.id] += f" It lost in production on {each.device}, by {path.name}: {each.record}."
     version = (
         revoke(workspace, {key: text.strip() for key, text in evidence.items()}, warn) if losers else None
     )

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from discovery.feedback.retime import Retimed, retime, weightiest
+from discovery.feedback.retime import Retimed, costliest, retime
 from discovery.mining.mine import Mined, mine
 from fusemine.approval.rules_in_use import Warn, revoke
 from fusemine.workspace.mined_models import mined_models
@@ -52,13 +52,13 @@ def measure(
     with workspace.cache() as cache_dir, LabelStore(workspace.labels) as store:
         device = open_device(target, threads, gpu, cache_dir)
         warn(f"Measuring on {device.info}, for up to {budget_s:g} s.")
-        chosen = weightiest(rules, _mined(workspace, target, cache_dir, progress, warn))
+        chosen = costliest(rules, _mined(workspace, target, cache_dir, progress, warn))
         if unmatched := [rule for rule in rules if not chosen[rule.id] and rule.rewrite != "keep"]:
-            chosen |= weightiest(unmatched, _labelled(store, target))
+            chosen |= costliest(unmatched, _labelled(store, target))
         retimed = retime(rules, chosen, device, store, budget_s, progress)
     losers = [each for each in retimed if each.loses and revoking]
     evidence = {
-        each.rule.id: f"It lost when timed again on {device.info}: {each.standing}, and then {each.repeat}."
+        each.rule.id: f"It lost when timed again on {device.info}: {each.record}, and then {each.repeat}."
         for each in losers
     }
     version = revoke(workspace, evidence, warn) if losers else None
@@ -74,7 +74,7 @@ def _mined(workspace: Workspace, target: str, cache_dir: Path, progress: Progres
         mining = mine(paths, dict(dims), target=target, cache_dir=cache_dir, progress=progress)
         for bad in mining.skipped:
             warn(bad.reason)
-        found |= {each.sample.key: each for each in (*mining.patterns, *mining.merges, *mining.takeovers)}
+        found |= {each.sample.key: each for each in (*mining.patterns, *mining.merges, *mining.single_ops)}
     return list(found.values())
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
-from discovery.feedback.rejected_rules import TurnedDown
+from discovery.feedback.rejected_rules import RejectedRule
 from discovery.review import queue
 from discovery.review.mlflow_store import Store
 from discovery.review.run_tags import REJECTED, REVOKED
@@ -14,7 +14,7 @@ from rule_export.library.library import Library
 from rule_export.library.versions import REVOKE
 
 
-def turned_down(workspace: Workspace) -> list[TurnedDown]:
+def turned_down(workspace: Workspace) -> list[RejectedRule]:
     """A rule that a rollback took out counts as rejected: a person chose that, and no measurement."""
     listed = list_rules(workspace, lambda _: None, gates=False)
     if not (out := [item for item in listed if item.status in (REJECTED, REVOKED)]):
@@ -27,7 +27,7 @@ def turned_down(workspace: Workspace) -> list[TurnedDown]:
         lost = item.status == REVOKED and removal is not None and removal.kind == REVOKE
         # A version's date is rounded down to the second.
         since = max(scored_at.get(item.rule.id, 0), removal.seconds + 1 if removal else 0)
-        found.append(TurnedDown(item.rule, lost, since, item.metrics.get("speedup")))
+        found.append(RejectedRule(item.rule, lost, since, item.metrics.get("speedup")))
     return found
 
 

@@ -94,7 +94,7 @@ def _as_json(comparison: Comparison | None, reach: Reach) -> dict[str, Any]:
 
 
 def _print(found: Evaluated) -> None:
-    from discovery.evaluation.report_text import reach_sentences, scopes_of
+    from discovery.evaluation.report_text import reach_sentences, sections_of
     from discovery.review.page.text import percent
 
     report, mining = found.report, found.mining
@@ -114,12 +114,12 @@ def _print(found: Evaluated) -> None:
     console.say(
         f"Made {console.count(report.measured, 'timing')} in {report.spent_s:.0f} s on {report.device}."
     )
-    for title, (comparison, reach) in scopes_of(report).items():
+    for title, (comparison, reach) in sections_of(report).items():
         console.say(f"\n{title.capitalize()}")
         console.say(" ".join(reach_sentences(reach)))
         if comparison:
             _print_comparison(comparison)
-    if any(reach.judged < reach.regions for _, reach in scopes_of(report).values()):
+    if any(reach.judged < reach.regions for _, reach in sections_of(report).values()):
         console.say("\nThe same command goes on from here, and a larger --budget goes further.")
 
 

@@ -12,7 +12,7 @@ from fusemine.workspace.workspace import Workspace
 
 if TYPE_CHECKING:
     from discovery.feedback.retime import Retimed
-    from discovery.feedback.rule_record import Standing
+    from discovery.feedback.rule_record import RuleRecord
     from rule_export.language.ast import Rule
 
 _FIGURES = [">labels", ">lost", ">speedup", ">noise"]
@@ -56,16 +56,16 @@ def measure_rules(
         )
     console.table(
         ["id", "rule", *_FIGURES, "verdict"],
-        ([each.rule.id, each.rule.name, *_cells(each.standing), _outcome(each)] for each in found.rules),
+        ([each.rule.id, each.rule.name, *_cells(each.record), _outcome(each)] for each in found.rules),
     )
-    if any(each.standing and each.standing.noise > NOISY for each in found.rules):
+    if any(each.record and each.record.noise > NOISY for each in found.rules):
         console.note("That much noise can hide a loss. Measure again while the machine has no other work.")
     if not revoking and any(each.loses for each in found.rules):
         console.say("The file was left as it is: only the library's rules are revoked.")
     _say_revoked(workspace, found.revoked, found.version)
     return {
         "device": str(found.device),
-        "measured": [_json(each.rule, each.standing) | {"loses": each.loses} for each in found.rules],
+        "measured": [_json(each.rule, each.record) | {"loses": each.loses} for each in found.rules],
         "revoked": [rule.id for rule in found.revoked],
     }
 
@@ -81,18 +81,15 @@ def import_csv(workspace: Workspace, file: Path) -> dict[str, Any]:
     if found.judged:
         console.table(
             ["id", "rule", "device", *_FIGURES, "verdict"],
-            (
-                [e.rule.id, e.rule.name, e.device, *_cells(e.standing), e.standing.verdict]
-                for e in found.judged
-            ),
+            ([e.rule.id, e.rule.name, e.device, *_cells(e.record), e.record.verdict] for e in found.judged),
         )
-    idle = {e.rule.id for e in found.judged if e.standing.verdict == "loss" and e.rule not in found.revoked}
+    idle = {e.rule.id for e in found.judged if e.record.verdict == "loss" and e.rule not in found.revoked}
     if idle:
         console.say(f"Not in use, so there is nothing to revoke: {', '.join(sorted(idle))}.")
     _say_revoked(workspace, found.revoked, found.version)
     return {
         "labels": len(found.latencies),
-        "measured": [_json(each.rule, each.standing) | {"device": str(each.device)} for each in found.judged],
+        "measured": [_json(each.rule, each.record) | {"device": str(each.device)} for each in found.judged],
         "revoked": [rule.id for rule in found.revoked],
     }
 
@@ -102,24 +99,24 @@ def _outcome(retimed: Retimed) -> str:
         return "not timed: it is a veto"
     if not retimed.samples:
         return "not timed: it matches nothing in the mined models or the labels"
-    if not retimed.standing:
+    if not retimed.record:
         return "too few samples were timed; try a larger --budget"
-    if retimed.standing.verdict != "loss" or retimed.loses:
-        return retimed.standing.verdict
+    if retimed.record.verdict != "loss" or retimed.loses:
+        return retimed.record.verdict
     if retimed.repeat:
         return f"a loss, but then a {retimed.repeat.verdict}: it stays"
     return "a loss, with no time to confirm it; try a larger --budget"
 
 
-def _cells(standing: Standing | None) -> list[object]:
-    if not standing:
+def _cells(record: RuleRecord | None) -> list[object]:
+    if not record:
         return ["-"] * len(_FIGURES)
-    return [standing.labels, standing.losses, f"{standing.speedup:.2f}x", f"{standing.noise:.1%}"]
+    return [record.labels, record.losses, f"{record.speedup:.2f}x", f"{record.noise:.1%}"]
 
 
-def _json(rule: Rule, standing: Standing | None) -> dict[str, Any]:
+def _json(rule: Rule, record: RuleRecord | None) -> dict[str, Any]:
     figures = ("labels", "losses", "fused_us", "unfused_us", "speedup", "noise", "verdict")
-    return {"id": rule.id, "name": rule.name} | {name: getattr(standing, name, None) for name in figures}
+    return {"id": rule.id, "name": rule.name} | {name: getattr(record, name, None) for name in figures}
 
 
 def _say_revoked(workspace: Workspace, rules: Sequence[Rule], version: int | None) -> None:

@@ -50,8 +50,8 @@ def mine(
     with (
         workspace.cache() as cache,
         ProgressLine() as progress,
-        join(scheduler, Wanted(), progress.tell) as crew,
-        spread(crew) as workers,
+        join(scheduler, Wanted(), progress.tell) as worker_pool,
+        spread(worker_pool) as workers,
     ):
         mining = survey(paths, dims, cache_dir=cache, progress=progress, **(workers or {"jobs": jobs}))
     print_mining(mining)

@@ -9,10 +9,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
-from discovery.mining.mine_file import Parcel, mine_parcel
+from discovery.mining.mine_file import MiningJob, run_mining_job
 from fusemine.cluster import worker_tasks
 from fusemine.cluster.scheduler import Worker, WorkerFault, WorkerLost, pause
-from fusemine.cluster.workers import Crew
+from fusemine.cluster.workers import WorkerPool
 from fusemine.terminal.console import count
 from hostutil.errors import FusemineError
 
@@ -21,49 +21,49 @@ _SHOWN_REASONS = 3
 
 
 @contextmanager
-def spread(crew: Crew | None) -> Iterator[dict[str, Any]]:
+def spread(worker_pool: WorkerPool | None) -> Iterator[dict[str, Any]]:
     """The arguments that make `discovery.mining.mine.mine` use the workers, if there is a cluster."""
-    if crew is None:
+    if worker_pool is None:
         yield {}
         return
-    miners = _Miners(crew)
+    miners = _Miners(worker_pool)
     try:
-        yield {"remote": miners.mine, "jobs": max(1, len(crew.offers()))}
+        yield {"remote": miners.mine, "jobs": max(1, len(worker_pool.offers()))}
     finally:
         miners.stopped = True
     if mined := miners.mined:
-        crew.tell(f"{count(len(mined), 'worker')} mined {count(mined.total(), 'graph')}.")
+        worker_pool.tell(f"{count(len(mined), 'worker')} mined {count(mined.total(), 'graph')}.")
     for reason, graphs in miners.given_back.most_common(_SHOWN_REASONS):
-        crew.tell(f"{count(graphs, 'graph')} had to be mined on this machine: {reason}")
+        worker_pool.tell(f"{count(graphs, 'graph')} had to be mined on this machine: {reason}")
 
 
 class _Miners:
     """Mining holds the interpreter's lock, so a worker gets one model at a time."""
 
-    def __init__(self, crew: Crew) -> None:
-        self._crew, self._lock = crew, threading.Lock()
+    def __init__(self, worker_pool: WorkerPool) -> None:
+        self._worker_pool, self._lock = worker_pool, threading.Lock()
         self._busy: set[Worker] = set()
         self.stopped = False
         self.mined: Counter[Worker] = Counter()
         self.given_back: Counter[str] = Counter()
 
-    def mine(self, parcel: Parcel) -> bytes:
+    def mine(self, job: MiningJob) -> bytes:
         try:
             with self._idle_worker() as worker:
-                return self._mine_on(worker, parcel)
+                return self._mine_on(worker, job)
         except (FusemineError, WorkerFault, WorkerLost) as error:
             # Of a bad model the miner tells, by its real name.
-            if f"model{parcel.suffix}" not in str(error):
+            if f"model{job.suffix}" not in str(error):
                 with self._lock:
                     self.given_back[str(error) or "a worker was lost"] += 1
             raise
 
-    def _mine_on(self, worker: Worker, parcel: Parcel) -> bytes:
-        task = self._crew.scheduler.start(worker, worker_tasks.mine, mine_parcel, parcel)
+    def _mine_on(self, worker: Worker, job: MiningJob) -> bytes:
+        task = self._worker_pool.scheduler.start(worker, worker_tasks.mine, run_mining_job, job)
         deadline = time.monotonic() + _MODEL_S
         while not (task.is_over or self.stopped):
             if time.monotonic() > deadline:
-                self._crew.leave_out(worker, f"it did not mine a model within {_MODEL_S:g} s")
+                self._worker_pool.leave_out(worker, f"it did not mine a model within {_MODEL_S:g} s")
                 break
             pause()
         mined: bytes = task.result()
@@ -74,7 +74,7 @@ class _Miners:
     def _idle_worker(self) -> Iterator[Worker]:
         worker = None
         while worker is None:
-            if self.stopped or not (offers := self._crew.offers()):
+            if self.stopped or not (offers := self._worker_pool.offers()):
                 raise FusemineError("no worker was left")
             with self._lock, suppress(ValueError):
                 worker = min(offers.keys() - self._busy, key=self.mined.__getitem__)

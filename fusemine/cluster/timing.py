@@ -12,7 +12,7 @@ from typing import Any, Generic
 from fusemine.cluster import worker_tasks
 from fusemine.cluster.scheduler import Task, Worker, WorkerFault, WorkerLost, pause
 from fusemine.cluster.worker_tasks import Offer
-from fusemine.cluster.workers import JOIN_S, Crew
+from fusemine.cluster.workers import JOIN_S, WorkerPool
 from fusemine.terminal.console import count
 from gpu_profiler.labels.label import DeviceInfo
 from gpu_profiler.measure.batches import Budget, Caps, Tag
@@ -38,8 +38,8 @@ class ClusterDevice:
 
     lock_name = "cluster"
 
-    def __init__(self, crew: Crew, model: Device[Any]) -> None:
-        self.crew, self._model = crew, model
+    def __init__(self, worker_pool: WorkerPool, model: Device[Any]) -> None:
+        self.worker_pool, self._model = worker_pool, model
         self.info, self.versions, self.memory_bytes = model.info, model.versions, model.memory_bytes
         self.timed: Counter[str] = Counter()
         """How many trials each worker has answered, by its address."""
@@ -69,12 +69,12 @@ class ClusterDevice:
     def hardware(self) -> dict[Hardware, dict[Worker, Offer]]:
         """The workers that have this device now. Of any other it says, once, why it times nothing."""
         found: defaultdict[Hardware, dict[Worker, Offer]] = defaultdict(dict)
-        for worker, offer in self.crew.offers().items():
+        for worker, offer in self.worker_pool.offers().items():
             if not (reason := self._unlike(offer)):
                 found[offer.host, offer.devices[self.info.target].lock_name][worker] = offer
             elif worker not in self._told:
                 self._told.add(worker)
-                self.crew.tell(f"The worker {worker.address} times nothing: {reason}.")
+                self.worker_pool.tell(f"The worker {worker.address} times nothing: {reason}.")
         return found
 
     def _unlike(self, offer: Offer) -> str:
@@ -89,25 +89,29 @@ class ClusterDevice:
         )
 
 
-def pick_device(crew: Crew, target: str, labelled: Mapping[DeviceInfo, int]) -> ClusterDevice:
+def pick_device(worker_pool: WorkerPool, target: str, labelled: Mapping[DeviceInfo, int]) -> ClusterDevice:
     """The one that has the most labels already, so that a rerun goes on, or else the commonest."""
-    offers = crew.offers()
+    offers = worker_pool.offers()
     if target == "auto":
         offered = {name for offer in offers.values() for name in offer.devices} - {DEFAULT_TARGET}
         target = next((name for name in TARGETS if name in offered), DEFAULT_TARGET)
-        crew.tell(f"Target auto picked {target}: {'a' if offered else 'no'} worker offers a GPU.")
+        worker_pool.tell(f"Target auto picked {target}: {'a' if offered else 'no'} worker offers a GPU.")
     pieces: defaultdict[Any, dict[Hardware, Device[Any]]] = defaultdict(dict)
     for offer in offers.values():
         if device := offer.devices.get(target):
             pieces[device.info, *sorted(device.versions.items())][offer.host, device.lock_name] = device
     if not pieces:
         reasons = "".join(f"\n  {w.address}: {offer.refusals[target]}" for w, offer in offers.items())
-        raise FusemineError(f"--scheduler {crew.scheduler.address}: no worker can time on {target}{reasons}")
+        raise FusemineError(
+            f"--scheduler {worker_pool.scheduler.address}: no worker can time on {target}{reasons}"
+        )
     kind = max(pieces, key=lambda k: (labelled.get(k[0], 0), len(pieces[k]), k[0].fingerprint, k[1:]))
-    picked = ClusterDevice(crew, next(iter(pieces[kind].values())))
+    picked = ClusterDevice(worker_pool, next(iter(pieces[kind].values())))
     hardware = picked.hardware()
     workers = count(sum(map(len, hardware.values())), "worker")
-    crew.tell(f"Timing on {count(len(hardware), 'device')}, through {workers} of {crew.scheduler.address}.")
+    worker_pool.tell(
+        f"Timing on {count(len(hardware), 'device')}, through {workers} of {worker_pool.scheduler.address}."
+    )
     return picked
 
 
@@ -127,7 +131,7 @@ class _Dispatch(Generic[Tag]):
         report: Callable[[Tag, Outcome], None],
         caps: Caps,
     ) -> None:
-        self._device, self._crew, self._source = device, device.crew, source
+        self._device, self._worker_pool, self._source = device, device.worker_pool, source
         self._budget, self._report, self._caps = budget, report, caps
         self._waiting: deque[tuple[Tag, Trial]] = deque()
         self._running: dict[Hardware, _Batch[Tag]] = {}
@@ -147,7 +151,7 @@ class _Dispatch(Generic[Tag]):
                 elif not self._has_work(1):
                     return
                 elif time.monotonic() - busy_at > 2 * JOIN_S:
-                    raise self._crew.shortage(f"no worker with {self._device.info} is left")
+                    raise self._worker_pool.shortage(f"no worker with {self._device.info} is left")
                 pause()
         finally:
             for batch in self._running.values():
@@ -163,7 +167,7 @@ class _Dispatch(Generic[Tag]):
         """Workers that share a device take turns."""
         worker = min(offers, key=lambda worker: self._device.timed[worker.address])
         batch = [self._waiting.popleft() for _ in range(min(self._size, len(self._waiting)))]
-        task = self._crew.scheduler.start(
+        task = self._worker_pool.scheduler.start(
             worker,
             worker_tasks.time_batch,
             offers[worker].devices[self._device.info.target],
@@ -180,9 +184,11 @@ class _Dispatch(Generic[Tag]):
             outcomes = batch.task.result()
         except WorkerLost:
             again = count(len(batch.trials), "sample")
-            self._crew.tell(f"The worker {worker.address} was lost; another takes the {again} that it held.")
+            self._worker_pool.tell(
+                f"The worker {worker.address} was lost; another takes the {again} that it held."
+            )
         except WorkerFault as fault:
-            self._crew.leave_out(worker, str(fault))
+            self._worker_pool.leave_out(worker, str(fault))
         self._waiting.extendleft(reversed([t for at, t in enumerate(batch.trials) if at not in outcomes]))
         if outcomes:
             fitting = len(outcomes) * _BATCH_S / (time.monotonic() - batch.started_at)

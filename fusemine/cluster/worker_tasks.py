@@ -100,9 +100,9 @@ def introduce(clients_code: str, wanted: Wanted) -> Offer:
     return Offer(_host(), amount, devices, refusals)
 
 
-def mine(function: Callable[[Any], T], parcel: object) -> T:
+def mine(function: Callable[[Any], T], job: object) -> T:
     with timer_lock(HOST, shared=True):
-        return function(parcel)
+        return function(job)
 
 
 def time_batch(

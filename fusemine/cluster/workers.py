@@ -20,7 +20,7 @@ _STRAGGLER_S = 10.0
 """Once one has answered. A later answer still counts, but has no say in which device is picked."""
 
 
-class Crew:
+class WorkerPool:
     """Threads may share it."""
 
     def __init__(self, scheduler: Scheduler, wanted: Wanted, tell: Callable[[str], None]) -> None:
@@ -88,12 +88,12 @@ class Crew:
 
 
 @contextmanager
-def join(address: str | None, wanted: Wanted, tell: Callable[[str], None]) -> Iterator[Crew | None]:
+def join(address: str | None, wanted: Wanted, tell: Callable[[str], None]) -> Iterator[WorkerPool | None]:
     """Without an address there is no cluster."""
     if address is None:
         yield None
         return
     with connect(address) as scheduler:
-        crew = Crew(scheduler, wanted, tell)
-        crew.gather()
-        yield crew
+        worker_pool = WorkerPool(scheduler, wanted, tell)
+        worker_pool.gather()
+        yield worker_pool

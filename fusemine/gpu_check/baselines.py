@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from fusemine.gpu_check.cases import Contest
+from fusemine.gpu_check.cases import BaselineCase
 from gpu_profiler.backends.cuda.cupy_driver import Gpu, Work
 from opgraph.ops.tensors import Array
 
@@ -20,19 +20,19 @@ class Entry:
     """Gives the replay of a graph of so many runs."""
 
 
-Rival = Callable[[Gpu, Contest, Sequence[Array]], Entry]
+Baseline = Callable[[Gpu, BaselineCase, Sequence[Array]], Entry]
 
 
-def cupy_ops(gpu: Gpu, contest: Contest, inputs: Sequence[Array], fused: bool = False) -> Entry:
-    work = gpu.array_program(contest.in_cupy, inputs, fused)
+def cupy_ops(gpu: Gpu, baseline_case: BaselineCase, inputs: Sequence[Array], fused: bool = False) -> Entry:
+    work = gpu.array_program(baseline_case.in_cupy, inputs, fused)
     return Entry(gpu.read(work()), partial(gpu.capture, work))
 
 
-def cupy_fuse(gpu: Gpu, contest: Contest, inputs: Sequence[Array]) -> Entry:
-    return cupy_ops(gpu, contest, inputs, fused=True)
+def cupy_fuse(gpu: Gpu, baseline_case: BaselineCase, inputs: Sequence[Array]) -> Entry:
+    return cupy_ops(gpu, baseline_case, inputs, fused=True)
 
 
-def torch_compile(gpu: Gpu, contest: Contest, inputs: Sequence[Array]) -> Entry:
+def torch_compile(gpu: Gpu, baseline_case: BaselineCase, inputs: Sequence[Array]) -> Entry:
     # Its pool of compiling processes would outlive a step that is stopped.
     os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
     import torch
@@ -41,7 +41,7 @@ def torch_compile(gpu: Gpu, contest: Contest, inputs: Sequence[Array]) -> Entry:
     stream = torch.cuda.ExternalStream(gpu.stream_handle)
     torch.cuda.set_stream(stream)
     tensors = [torch.tensor(array, device="cuda") for array in inputs]
-    formula = contest.in_torch
+    formula = baseline_case.in_torch
     # What is compiled is cached by code object, and all contests share this lambda's.
     torch.compiler.reset()
     compiled = torch.compile(lambda *operands: formula(torch, *operands), dynamic=False)

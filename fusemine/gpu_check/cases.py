@@ -17,7 +17,7 @@ Formula = Callable[..., Any]
 
 
 @dataclass(frozen=True)
-class Contest:
+class BaselineCase:
     group: Group
     in_cupy: Formula
     in_torch: Formula
@@ -97,32 +97,32 @@ def schedule_cases() -> dict[str, Group]:
     }
 
 
-def contests(l2_bytes: int) -> dict[str, Contest]:
+def baseline_cases(l2_bytes: int) -> dict[str, BaselineCase]:
     """Each large tensor is twice the size of the L2 cache, so that memory sets the pace."""
     rows = max(1, 2 * l2_bytes // (4 * _WIDTH))
     gated = (lambda cp, x, y: x / (1 + cp.exp(-x)) * y, lambda t, x, y: t.nn.functional.silu(x) * y)
     return {
-        "bias and ReLU": Contest(
+        "bias and ReLU": BaselineCase(
             bias_relu("f32", rows, _WIDTH),
             lambda cp, x, b: cp.maximum(x + b, 0),
             lambda t, x, b: t.relu(x + b),
         ),
-        "SwiGLU": Contest(swiglu("f32", rows, _WIDTH), *gated),
-        "SwiGLU, float16": Contest(swiglu("f16", 2 * rows, _WIDTH), *gated),
-        "scaled row sum": Contest(
+        "SwiGLU": BaselineCase(swiglu("f32", rows, _WIDTH), *gated),
+        "SwiGLU, float16": BaselineCase(swiglu("f16", 2 * rows, _WIDTH), *gated),
+        "scaled row sum": BaselineCase(
             scaled_sum("f32", rows, _WIDTH, axis=1),
             lambda cp, x, s: cp.sum(x * s, axis=1),
             lambda t, x, s: t.sum(x * s, 1),
         ),
-        "softmax": Contest(
+        "softmax": BaselineCase(
             softmax("f32", 4 * rows, _WIDTH // 4), _cupy_softmax, lambda t, x: t.softmax(x, 1)
         ),
-        "layer norm": Contest(
+        "layer norm": BaselineCase(
             layer_norm("f32", rows, _WIDTH),
             _cupy_layer_norm,
             lambda t, x, scale, bias: t.nn.functional.layer_norm(x, (_WIDTH,), scale, bias),
         ),
-        "transpose and add": Contest(
+        "transpose and add": BaselineCase(
             transposed_add("f32", rows, _WIDTH), lambda cp, x, y: y + x.T, lambda t, x, y: y + x.T
         ),
     }

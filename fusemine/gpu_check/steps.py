@@ -36,7 +36,7 @@ _ROUNDS = 9
 _LAUNCHES = 200
 _WIND_DOWN_S = 8
 """Left at the end of labelling, for the last batch and the count of failures."""
-_RIVAL_TOLERANCE = 2e-2
+_BASELINE_TOLERANCE = 2e-2
 
 
 class _Placed:
@@ -130,12 +130,14 @@ def each_family(setting: Setting) -> Iterator[Finding]:
 
 
 def against_cupy(setting: Setting) -> Iterator[Finding]:
-    return _contests(setting.device, {"CuPy's ops": baselines.cupy_ops, "cupy.fuse": baselines.cupy_fuse})
+    return _compare_baselines(
+        setting.device, {"CuPy's ops": baselines.cupy_ops, "cupy.fuse": baselines.cupy_fuse}
+    )
 
 
 def against_torch(setting: Setting) -> Iterator[Finding]:
     if find_spec("torch"):
-        yield from _contests(setting.device, {"torch.compile": baselines.torch_compile})
+        yield from _compare_baselines(setting.device, {"torch.compile": baselines.torch_compile})
     else:
         yield Finding("torch.compile", remark="skipped: PyTorch is not installed")
 
@@ -168,24 +170,24 @@ def _copy_gb_per_s(device: CudaDevice) -> float:
     return 2 * nbytes / copy_us / 1000
 
 
-def _contests(device: CudaDevice, field: Mapping[str, baselines.Rival]) -> Iterator[Finding]:
+def _compare_baselines(device: CudaDevice, field: Mapping[str, baselines.Baseline]) -> Iterator[Finding]:
     with timer_lock(device.lock_name):
         copy_gb_per_s = _copy_gb_per_s(device)
-        for name, contest in cases.contests(device.properties.l2_bytes).items():
+        for name, baseline_case in cases.baseline_cases(device.properties.l2_bytes).items():
             try:
-                yield from _contest(device, name, contest, field, copy_gb_per_s)
+                yield from _against_baselines(device, name, baseline_case, field, copy_gb_per_s)
             except KernelFault as fault:
                 yield failure(name, fault)
 
 
-def _contest(
+def _against_baselines(
     device: CudaDevice,
     name: str,
-    contest: cases.Contest,
-    field: Mapping[str, baselines.Rival],
+    baseline_case: cases.BaselineCase,
+    field: Mapping[str, baselines.Baseline],
     copy_gb_per_s: float,
 ) -> Iterator[Finding]:
-    group, placed = contest.group, _Placed(device, contest.group)
+    group, placed = baseline_case.group, _Placed(device, baseline_case.group)
     ours = placed.arena.bind([placed.call])
     placed.buffers.poison()
     ours.time_us(1)
@@ -197,8 +199,8 @@ def _contest(
     yield Finding(name, figures, f"{group.types['x0']}; {ours.kernels[0].launch}")
     for rival, enter in field.items():
         try:
-            entry = enter(device.gpu, contest, placed.verifier.inputs)
-            if not np.allclose(glance(entry.result), expected, _RIVAL_TOLERANCE, _RIVAL_TOLERANCE):
+            entry = enter(device.gpu, baseline_case, placed.verifier.inputs)
+            if not np.allclose(glance(entry.result), expected, _BASELINE_TOLERANCE, _BASELINE_TOLERANCE):
                 raise ValueError("its result differs from the reference")
             timing = time_sides(ours, GraphSide(entry.capture, device.gpu))
         except Exception as error:

@@ -10,10 +10,10 @@ from opgraph.fusion.sample import Sample
 
 _SPARE_TURNS, _MOST_TURNS = 8.0, 64.0
 _EARNED_BY_NEW, _EARNED_BY_SECOND = 0.5, 2.0
-"""Turns, by a label that came out calm. A second look costs one."""
+"""Turns, by a label that came out calm. A re-measurement costs one."""
 
 
-class SecondLooks:
+class Remeasurements:
     """A sample gets one in a run. It comes a batch later at least, since noise comes in spells."""
 
     def __init__(self) -> None:

@@ -82,13 +82,13 @@ class Trial:
     A part that is one matmul, conv, window or gather op runs as the vendor's, unless it is the whole
     fused side. One that can be folded into a convolution's weights runs as that convolution.
     """
-    takeovers: frozenset[int] = frozenset()
+    single_ops: frozenset[int] = frozenset()
     """Further nodes that the fused side runs as our kernels although they are alone."""
 
     @cached_property
     def fused_steps(self) -> tuple[Step, ...]:
         return tuple(
-            self._step(part, len(self.fused) == 1 or not self.takeovers.isdisjoint(part))
+            self._step(part, len(self.fused) == 1 or not self.single_ops.isdisjoint(part))
             for part in self.fused
         )
 
@@ -189,7 +189,7 @@ class Trial:
 
 
 def trial_of(sample: Sample) -> Trial:
-    return Trial(sample.group, (sample.group.working_nodes,), () if sample.is_takeover else sample.parts)
+    return Trial(sample.group, (sample.group.working_nodes,), () if sample.is_single_op else sample.parts)
 
 
 def staggered_slots(sizes: Sequence[int]) -> tuple[Slot, ...]:

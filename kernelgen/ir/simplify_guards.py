@@ -17,12 +17,12 @@ def guards_under(roots: Iterable[Expr]) -> list[Index]:
     return list(dict.fromkeys(guard for access in loads for guard in access.guards))
 
 
-def settled(root: Expr, verdict: Verdict, done: dict[Expr, Expr] | None = None) -> Expr:
+def simplified(root: Expr, verdict: Verdict, done: dict[Expr, Expr] | None = None) -> Expr:
     """`root` holds no total. `done` holds what has been settled so far, and gains the rest."""
     done = {} if done is None else done
     for expr in operands_first([root], done.__contains__):
         if expr not in done:
-            done[expr] = _settled(expr, [done[arg] for arg in expr.args], verdict)
+            done[expr] = _simplified(expr, [done[arg] for arg in expr.args], verdict)
     return done[root]
 
 
@@ -32,7 +32,7 @@ def adds_nothing(total: Expr, body: Expr) -> bool:
     return body.args[0] is neutral if total.op == "dot" else body is neutral
 
 
-def _settled(expr: Expr, args: list[Expr], verdict: Verdict) -> Expr:
+def _simplified(expr: Expr, args: list[Expr], verdict: Verdict) -> Expr:
     if expr.op == "load":
         verdicts = {guard: verdict(guard) for guard in expr.detail.guards}
         if False in verdicts.values():

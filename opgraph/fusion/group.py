@@ -227,14 +227,14 @@ def _assemble(
 ) -> Group:
     """The types of the results are inferred, unless they are `known`."""
     types = dict(inputs) | {c: TensorType(_DTYPE_NAMES[v.dtype], v.shape) for c, v in literals.items()}
-    settled = []
+    normalized = []
     for node in nodes:
         results = [known[name] for name in node.outputs] if known else result_types(node, types)
         types.update(zip(node.outputs, results, strict=True))
         # 0 and -1 let one shape be spelled in several ways, and a key needs one.
         spelled_out = "shape" in node.attrs and results[0].is_static
-        settled.append(replace(node, attrs={"shape": results[0].shape}) if spelled_out else node)
-    return Group(tuple(settled), tuple(inputs), outputs, types, literals, sizes, constants)
+        normalized.append(replace(node, attrs={"shape": results[0].shape}) if spelled_out else node)
+    return Group(tuple(normalized), tuple(inputs), outputs, types, literals, sizes, constants)
 
 
 def _read_dim(dim: Any) -> Dim:

@@ -17,7 +17,7 @@ class Sample:
     parts: tuple[tuple[int, ...], ...]
     """The unfused side's kernels, in an order that they can run in, as nodes of the group.
 
-    Views are in no part. A single part is a takeover: the unfused side is then the runtime's own op.
+    Views are in no part. A single part is a single-op replacement: the unfused side is the runtime's op.
     """
 
     @cached_property
@@ -25,7 +25,7 @@ class Sample:
         return digest([self.group.key, sorted(self.parts)])
 
     @property
-    def is_takeover(self) -> bool:
+    def is_single_op(self) -> bool:
         return len(self.parts) == 1
 
     @cached_property

@@ -58,48 +58,48 @@ def stored_content(tensor: ir.TensorProtocol) -> Array | None:
         return None
 
 
-def computed_contents(call: Call, settled: Node | None, extents: Extents) -> dict[str, Array]:
+def computed_contents(call: Call, normalized: Node | None, extents: Extents) -> dict[str, Array]:
     """The node's results, if they are small and follow from what is known. Their types are in `call`."""
-    operands = () if call.op in READS_ONLY_SHAPE else (settled or call).inputs
+    operands = () if call.op in READS_ONLY_SHAPE else (normalized or call).inputs
     if any(name and name not in call.contents for name in operands):
         return {}
-    outputs = (settled or call).outputs
+    outputs = (normalized or call).outputs
     try:
         # NumPy may build an empty result by way of its other axes.
         if any(math.prod(filter(None, call.types[name].extents)) > MAX_ELEMENTS for name in outputs):
             return {}
         with np.errstate(all="ignore"):
-            results = _results(call, settled, extents)
+            results = _results(call, normalized, extents)
             pairs = zip(outputs, results if isinstance(results, tuple) else [results], strict=False)
             return {name: _typed(result, call.types[name]) for name, result in pairs}
     except MALFORMED:
         return {}
 
 
-def _results(call: Call, settled: Node | None, extents: Extents) -> Any:
-    arrays = [call.contents.get(name) for name in (settled or call).inputs]
+def _results(call: Call, normalized: Node | None, extents: Extents) -> Any:
+    arrays = [call.contents.get(name) for name in (normalized or call).inputs]
     if call.op in _FOLDERS:
         return _FOLDERS[call.op](call)
     symbolic_or_empty = any(a is not None and (a.dtype == object or not a.size) for a in arrays)
     if call.op in _ON_EXTENTS and call.dtype() in _INDEX_DTYPES:
         each = np.frompyfunc(lambda a, b: _ON_EXTENTS[call.op](extents, a, b), 2, 1)
         return reduce(each, (call.content(at).astype(object) for at in range(len(arrays))))
-    if settled is None or (
-        symbolic_or_empty and OPS[settled.op].kind not in ("layout", "view") and call.op not in _EXACT
+    if normalized is None or (
+        symbolic_or_empty and OPS[normalized.op].kind not in ("layout", "view") and call.op not in _EXACT
     ):
         raise ValueError("the op is not folded")
-    if settled.kind in ("conv", "window"):
+    if normalized.kind in ("conv", "window"):
         raise ValueError("its padding may be of any size, and no shape depends on its result")
-    if settled.op == "Cast":
+    if normalized.op == "Cast":
         return arrays[0]
-    shapes = aligned_shapes(settled, call.types)
+    shapes = aligned_shapes(normalized, call.types)
     operands = [
         _widened(call, at).reshape([extents.size(dim) for dim in shapes[at]])
-        if at < len(arrays) and settled.inputs[at]
-        else OPS[settled.op].stand_in(operand, call.dtype())
-        for at, operand in enumerate(operand_names(settled))
+        if at < len(arrays) and normalized.inputs[at]
+        else OPS[normalized.op].stand_in(operand, call.dtype())
+        for at, operand in enumerate(operand_names(normalized))
     ]
-    return OPS[settled.op].reference(*operands, **settled.attrs)
+    return OPS[normalized.op].reference(*operands, **normalized.attrs)
 
 
 def _widened(call: Call, at: int) -> Array:

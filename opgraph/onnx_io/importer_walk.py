@@ -20,7 +20,7 @@ from opgraph.onnx_io.constant_folding import (
     stored_content,
 )
 from opgraph.onnx_io.node_view import MALFORMED, Call, Opaque
-from opgraph.onnx_io.normalize_ops import settle
+from opgraph.onnx_io.normalize_ops import normalize
 from opgraph.onnx_io.opaque_shapes import declared_type, inferred_types, is_followed
 from opgraph.onnx_io.symbolic_extents import Extents
 from opgraph.ops.dims import Shape, symbols_in
@@ -105,17 +105,17 @@ class ModelWalk:
             self._store(call.outputs[0], tensor)
             self.constants.add(call.outputs[0])
             return
-        settled, reason = self._settle(call)
+        normalized, reason = self._normalize(call)
         if reason:
             self._type_opaque(origin, call)
-        contents = computed_contents(call, settled, self.extents)
+        contents = computed_contents(call, normalized, self.extents)
         self.contents |= contents
-        if settled and not reason and self._hides_an_edge(call, settled):
+        if normalized and not reason and self._hides_an_edge(call, normalized):
             reason = "run-time parameter"
-        if self._is_constant(origin, call, settled if not reason else None):
+        if self._is_constant(origin, call, normalized if not reason else None):
             self.constants.update(call.outputs)
-        elif settled and not reason and not (contents and self.symbolic):
-            self.nodes.append((replace(settled, name=origin.name or ""), origin))
+        elif normalized and not reason and not (contents and self.symbolic):
+            self.nodes.append((replace(normalized, name=origin.name or ""), origin))
         else:
             inputs = (*call.inputs, *(str(value.name) for value in captures(origin)))
             reason = "shape arithmetic" if contents and self.symbolic else reason
@@ -123,14 +123,14 @@ class ModelWalk:
                 (Node(origin.op_type, inputs, call.outputs, {}, origin.name or "", reason), origin)
             )
 
-    def _settle(self, call: Call) -> tuple[Node | None, str]:
+    def _normalize(self, call: Call) -> tuple[Node | None, str]:
         """The node as its row has it, and why no kernel can run it. If one can, its results are typed."""
         try:
-            settled = settle(call)
+            normalized = normalize(call)
         except Opaque as error:
             return None, str(error)
-        node = settled.node
-        for name, literal in settled.literals.items():
+        node = normalized.node
+        for name, literal in normalized.literals.items():
             self.types[name], self.contents[name] = TensorType(call.dtype(), ()), literal
             self.constants.add(name)
         if len(node.inputs) > MAX_OPERANDS:
@@ -158,11 +158,11 @@ class ModelWalk:
                 if name and tensor and (self.symbolic or tensor.is_static):
                     self.types.setdefault(name, tensor)
 
-    def _hides_an_edge(self, call: Call, settled: Node) -> bool:
+    def _hides_an_edge(self, call: Call, normalized: Node) -> bool:
         """Whether an operand that became an attribute is computed, or fed, when the model runs."""
         if call.op == "CastLike" and not self.symbolic:
             return False
-        return not set(call.inputs) - set(settled.inputs) <= self.constants
+        return not set(call.inputs) - set(normalized.inputs) <= self.constants
 
     def _is_constant(self, origin: ir.Node, call: Call, fusable: Node | None) -> bool:
         if fusable:

@@ -36,13 +36,13 @@ SUM_OUTPUT = 3
 
 
 @dataclass(frozen=True)
-class Settled:
+class Normalized:
     node: Node
     literals: dict[str, Array] = field(default_factory=dict)
     """Operands that were attributes in the file, and so are none of its values."""
 
 
-_Reader = Callable[[Call, str], Settled]
+_Reader = Callable[[Call, str], Normalized]
 
 
 @dataclass(frozen=True)
@@ -57,7 +57,7 @@ def op_type(row: str) -> str:
     return row.removeprefix("Nchwc")
 
 
-def settle(call: Call) -> Settled:
+def normalize(call: Call) -> Normalized:
     """Raises `Opaque`. Whether the operands' types suit a kernel is for `result_types` to say."""
     form = _FORMS.get(call.op)
     if form is None:
@@ -74,7 +74,7 @@ def settle(call: Call) -> Settled:
         raise Opaque("unknown attribute value or operand") from None
 
 
-def _node(call: Call, row: str, operands: int | None = None, **attrs: Any) -> Settled:
+def _node(call: Call, row: str, operands: int | None = None, **attrs: Any) -> Normalized:
     """The row's float attributes come from the call; the caller gives the others."""
     floats = {
         name: float(np.float32(call.attrs.get(name, default) + 0.0))
@@ -89,7 +89,7 @@ def _node(call: Call, row: str, operands: int | None = None, **attrs: Any) -> Se
     outputs = tuple(call.outputs[at] for at in kept)
     if not all(outputs):
         raise Opaque("a result is omitted")
-    return Settled(Node(row, call.inputs[:operands], outputs, floats | attrs))
+    return Normalized(Node(row, call.inputs[:operands], outputs, floats | attrs))
 
 
 def _numbers(dims: tuple[Any, ...], least: int | None = None) -> tuple[int, ...]:
@@ -107,14 +107,14 @@ def _extent(call: Call, axis: int) -> int:
     return extent
 
 
-def _gelu(call: Call, row: str) -> Settled:
+def _gelu(call: Call, row: str) -> Normalized:
     return _node(call, row, approximate=call.require("approximate", "none", "tanh"))
 
 
-def _clip(call: Call, row: str) -> Settled:
+def _clip(call: Call, row: str) -> Normalized:
     node = _node(call, row).node
     if not call.attrs:
-        return Settled(node)
+        return Normalized(node)
     if call.dtype() not in FLOATS:
         raise Opaque(f"unknown type {call.dtype()}")
     # The NUL keeps these names apart from the model's own.
@@ -122,27 +122,27 @@ def _clip(call: Call, row: str) -> Settled:
     with np.errstate(over="ignore"):
         literals = {names[side]: np.asarray(v + 0.0, DTYPES[call.dtype()]) for side, v in call.attrs.items()}
     inputs = (call.inputs[0], names.get("min", ""), *([names["max"]] if "max" in names else []))
-    return Settled(Node(row, inputs, node.outputs), literals)
+    return Normalized(Node(row, inputs, node.outputs), literals)
 
 
-def _cast(call: Call, row: str) -> Settled:
+def _cast(call: Call, row: str) -> Normalized:
     return _node(call, row, 1, to=call.dtype(1) if call.op == "CastLike" else DTYPE_NAMES[call.attrs["to"]])
 
 
-def _dropout(call: Call, row: str) -> Settled:
+def _dropout(call: Call, row: str) -> Normalized:
     if call.has(2) and call.content(2).any():
         raise Opaque("it is random")
     return _node(call, row, 1)
 
 
-def _batch_norm(call: Call, row: str) -> Settled:
+def _batch_norm(call: Call, row: str) -> Normalized:
     call.require("spatial", 1)
     if call.require("training_mode", 0) or any(call.outputs[1:]):
         raise Opaque("it is in training mode")
     return _node(call, row)
 
 
-def _reduction(call: Call, row: str) -> Settled:
+def _reduction(call: Call, row: str) -> Normalized:
     axes = call.axes(call.ints("axes", 1))
     if not axes and not call.require("noop_with_empty_axes", 0, 1):
         axes = tuple(range(call.rank))
@@ -157,30 +157,30 @@ def _axes_from(call: Call, axis: int) -> tuple[int, ...]:
     return tuple(range(call.axis(axis), call.rank))
 
 
-def _softmax(call: Call, row: str) -> Settled:
+def _softmax(call: Call, row: str) -> Normalized:
     if call.opset < 13:
         return _node(call, row, axes=_axes_from(call, call.attrs.get("axis", 1)))
     return _node(call, row, axes=(call.axis(call.attrs.get("axis", -1)),))
 
 
-def _norm(call: Call, row: str) -> Settled:
+def _norm(call: Call, row: str) -> Normalized:
     call.require("stash_type", 1)
     return _node(call, row, axes=_axes_from(call, call.attrs.get("axis", -1)))
 
 
-def _instance_norm(call: Call, row: str) -> Settled:
+def _instance_norm(call: Call, row: str) -> Normalized:
     return _node(call, row, axes=_axes_from(call, 2))
 
 
-def _global_pool(call: Call, row: str) -> Settled:
+def _global_pool(call: Call, row: str) -> Normalized:
     return _node(call, row, axes=_axes_from(call, 2), keepdims=1)
 
 
-def _transpose(call: Call, row: str) -> Settled:
+def _transpose(call: Call, row: str) -> Normalized:
     return _node(call, row, perm=_numbers(tuple(call.attrs.get("perm", range(call.rank)[::-1]))))
 
 
-def _slice(call: Call, row: str) -> Settled:
+def _slice(call: Call, row: str) -> Normalized:
     cuts = []
     for axis, bounds in slice_bounds(call).items():
         start, end, step = _numbers(bounds)
@@ -193,7 +193,7 @@ def _slice(call: Call, row: str) -> Settled:
     return _node(call, row, 1, axes=axes, starts=starts, ends=ends, steps=steps)
 
 
-def _split(call: Call, row: str) -> Settled:
+def _split(call: Call, row: str) -> Normalized:
     axis, count = call.axis(call.attrs.get("axis", 0)), len(call.outputs)
     call.require("num_outputs", count)
     extent = _extent(call, axis)
@@ -202,7 +202,7 @@ def _split(call: Call, row: str) -> Settled:
     return _node(call, row, 1, axis=axis, sizes=_numbers(sizes, 0))
 
 
-def _gather(call: Call, row: str) -> Settled:
+def _gather(call: Call, row: str) -> Normalized:
     axis, known = call.axis(call.attrs.get("axis", 0)), call.contents.get(call.inputs[1])
     if known is None or known.dtype == object:
         return _node(call, row, axis=axis)
@@ -219,7 +219,7 @@ def _with(read: Callable[[Call, str], dict[str, Any]], operands: int | None = No
     return lambda call, row: _node(call, row, operands, **read(call, row))
 
 
-def _pad(call: Call, row: str) -> Settled:
+def _pad(call: Call, row: str) -> Normalized:
     call.require("mode", "constant")
     value = call.content(2).item() if call.has(2) else call.attrs.get("value", 0)
     if call.dtype() in FLOATS:
@@ -229,13 +229,13 @@ def _pad(call: Call, row: str) -> Settled:
     )
 
 
-def _reorder(call: Call, row: str) -> Settled:
+def _reorder(call: Call, row: str) -> Normalized:
     block = normalize_conv_matmul.block(call, row)
     call.require("channels", call.shape()[1])
     return _node(call, row, **block, channels_last=call.require("channels_last", 0, 1))
 
 
-def _reshape(call: Call, row: str) -> Settled:
+def _reshape(call: Call, row: str) -> Normalized:
     shape = _numbers(tuple(call.content(1).tolist()), -1)
     if call.require("allowzero", 0, 1) and 0 in shape:
         raise Opaque("a tensor is empty")
@@ -244,29 +244,29 @@ def _reshape(call: Call, row: str) -> Settled:
     return _node(call, row, 1, shape=shape)
 
 
-def _expand(call: Call, row: str) -> Settled:
+def _expand(call: Call, row: str) -> Normalized:
     return _node(call, row, 1, shape=_numbers(tuple(call.content(1).tolist()), 0))
 
 
-def _tile(call: Call, row: str) -> Settled:
+def _tile(call: Call, row: str) -> Normalized:
     return _node(call, row, 1, repeats=_numbers(call.ints("", 1), 0))
 
 
-def _concat(call: Call, row: str) -> Settled:
+def _concat(call: Call, row: str) -> Normalized:
     return _node(call, row, axis=call.axis(call.attrs["axis"]))
 
 
-def _flatten(call: Call, row: str) -> Settled:
+def _flatten(call: Call, row: str) -> Normalized:
     axis = call.attrs.get("axis", 1)
     return _node(call, row, axis=call.rank if axis == call.rank else call.axis(axis))
 
 
-def _squeeze(call: Call, row: str) -> Settled:
+def _squeeze(call: Call, row: str) -> Normalized:
     axes = call.axes(call.ints("axes", 1)) or [axis for axis in range(call.rank) if _extent(call, axis) == 1]
     return _node(call, row, 1, axes=tuple(sorted(axes)))
 
 
-def _unsqueeze(call: Call, row: str) -> Settled:
+def _unsqueeze(call: Call, row: str) -> Normalized:
     axes = call.ints("axes", 1)
     return _node(call, row, 1, axes=tuple(sorted(call.axes(axes, call.rank + len(axes)))))
 

@@ -22,7 +22,7 @@ from ort_backend.check.differences import largest_error, repeatable_outputs
 from ort_backend.emit.custom_op_library import op_prefix
 from ort_backend.load.optimize import checked_proto, is_loadable, loadable, read_proto
 from ort_backend.load.optimize_cache import optimised_structure
-from ort_backend.load.resource_limits import room_to_run
+from ort_backend.load.resource_limits import limits_to_run
 from ort_backend.load.sample_inputs import Unchecked, inputs_of, read_inputs
 from ort_backend.load.weights import absent_files, drawn_by_use, gather_weights, save_with_weights
 from ort_backend.sessions import Feeds, Level, RuntimeRefusal, open_session, run, run_limit_s, session_options
@@ -106,7 +106,7 @@ def seeded_feeds(path: Path, dims: Mapping[str, int], given_file: Path | None = 
         inputs = inputs_of(proto.graph, graph, read_inputs(given_file, proto.graph) if given_file else None)
     except Unchecked as error:
         raise FusemineError(f"{path}: {error}") from error
-    room_to_run(path, proto, view, inputs.sizes)
+    limits_to_run(path, proto, view, inputs.sizes)
     return inputs.feeds(inputs.sizes if given_file else {**inputs.sizes, **dims}, seed)
 
 

@@ -9,12 +9,12 @@ from pathlib import Path
 from typing import Any, cast
 
 from hostutil.worker import Crash
-from ort_backend.check.compare import Comparison, Judge
+from ort_backend.check.compare import Comparison, OutputComparer
 from ort_backend.check.crash_recovery import Attempts, persevering
 from ort_backend.check.reference_runs import Original
 from ort_backend.emit.emit_model import Emitted
 from ort_backend.load.optimize_model import Optimised
-from ort_backend.load.ort_optimizer import Room, limited_session
+from ort_backend.load.ort_optimizer import LoadLimits, limited_session
 from ort_backend.load.sample_inputs import Sizes, Unchecked
 from ort_backend.sessions import Level, checking_options, checking_session
 
@@ -32,7 +32,7 @@ class Checker:
 
     _call: Callable[..., Any]
 
-    def load(self, source: Path, saved: Path | None, level: Level, room: Room) -> None:
+    def load(self, source: Path, saved: Path | None, level: Level, room: LoadLimits) -> None:
         self._call(_Child.load, source, saved, level, room)
 
     def running_sizes(self, optimised: Optimised) -> Sizes:
@@ -55,12 +55,12 @@ class _Child:
     def __init__(self, attempts: Attempts) -> None:
         self._attempts = attempts
         self._loaded: Any = None
-        self._judge: Judge | None = None
+        self._judge: OutputComparer | None = None
 
     def __call__(self, method: Callable[..., Any], *args: Any) -> Any:
         return method(self, *args)
 
-    def load(self, source: Path, saved: Path | None, level: Level, room: Room) -> None:
+    def load(self, source: Path, saved: Path | None, level: Level, room: LoadLimits) -> None:
         """The session that optimises the original goes on to give its outputs."""
         session = limited_session(source, saved, checking_options(level), room)
         self._loaded = None if self._judge else session
@@ -71,9 +71,9 @@ class _Child:
     def verify(self, optimised: Optimised, emitted: Emitted) -> Comparison:
         return self._judge_of(optimised).compare(optimised, emitted)
 
-    def _judge_of(self, optimised: Optimised) -> Judge:
+    def _judge_of(self, optimised: Optimised) -> OutputComparer:
         if not self._judge:
             session = self._loaded or checking_session(optimised.original, optimised.level)
             self._loaded = None
-            self._judge = Judge(Original(optimised, session, self._attempts))
+            self._judge = OutputComparer(Original(optimised, session, self._attempts))
         return self._judge

@@ -44,7 +44,7 @@ class _Differs(Exception):
     """Says how the outputs differ, as the end of a sentence."""
 
 
-class Judge:
+class OutputComparer:
     def __init__(self, original: Original) -> None:
         self.original, self._optimised, self._trials = original, original.optimised, original.trials
         self._names = repeatable_outputs(self._optimised.model)

@@ -13,8 +13,8 @@ from opgraph.files.external_data import data_files
 from opgraph.files.protos import all_nodes
 from opgraph.files.read_model import read_model
 from ort_backend.load.optimize import checked_proto
-from ort_backend.load.ort_optimizer import Room
-from ort_backend.load.resource_limits import missing_weights, room_to_run
+from ort_backend.load.ort_optimizer import LoadLimits
+from ort_backend.load.resource_limits import limits_to_run, missing_weights
 from ort_backend.load.sample_inputs import given_sizes, read_inputs
 from ort_backend.load.weights import absent_files
 from ort_backend.sessions import NCHWC_DOMAIN, Feeds, Level
@@ -30,7 +30,7 @@ class Source:
     dims: Mapping[str, int]
     given: Feeds | None
     """The user's inputs."""
-    room: Room
+    load_limits: LoadLimits
 
 
 def load_model(path: Path, level: Level, dims: Mapping[str, int], inputs: Path | None = None) -> Source:
@@ -46,5 +46,5 @@ def load_model(path: Path, level: Level, dims: Mapping[str, int], inputs: Path |
             f"{path}: it is already laid out for one kind of CPU; start from the original model"
         )
     given = read_inputs(inputs, model.graph) if inputs else None
-    room = room_to_run(path, model, view, dims if given is None else given_sizes(model.graph, given))
-    return Source(path, model, tuple(data_files(model, path.parent)), level, dims, given, room)
+    load_limits = limits_to_run(path, model, view, dims if given is None else given_sizes(model.graph, given))
+    return Source(path, model, tuple(data_files(model, path.parent)), level, dims, given, load_limits)

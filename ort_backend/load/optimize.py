@@ -12,7 +12,7 @@ from hostutil.errors import ModelError
 from opgraph.files.protos import nested_nodes, refill, subgraphs
 from opgraph.files.read_model import read_model, summary
 from ort_backend.load.node_order import drop_unneeded, names_read
-from ort_backend.load.ort_optimizer import Load, Room, is_utf8, load_in_idle_child, runtime_graph
+from ort_backend.load.ort_optimizer import Load, LoadLimits, is_utf8, load_in_idle_child, runtime_graph
 from ort_backend.load.resource_limits import check_weights
 from ort_backend.load.weights import StandIn, absent_files, gather_weights
 from ort_backend.sessions import Level
@@ -65,13 +65,13 @@ def optimise(
     original: ModelProto,
     level: Level,
     scratch: Path,
-    room: Room,
+    load_limits: LoadLimits,
     load: Load = load_in_idle_child,
 ) -> ModelProto:
     """The optimised model, with the interface of `original` and its weights in a file in `scratch`."""
-    model = runtime_graph(path, source, level, scratch, room, load)
+    model = runtime_graph(path, source, level, scratch, load_limits, load)
     _restore_interface(model, original)
-    _settle(model.graph, original.graph)
+    _make_repeatable(model.graph, original.graph)
     return model
 
 
@@ -83,7 +83,7 @@ def _restore_interface(model: ModelProto, original: ModelProto) -> None:
     refill(model.metadata_props, original.metadata_props)
 
 
-def _settle(graph: GraphProto, original: GraphProto) -> None:
+def _make_repeatable(graph: GraphProto, original: GraphProto) -> None:
     """Fix the order of the nodes and the names that ONNX Runtime made up: both vary from run to run."""
     drop_unneeded(graph)
     known = {value.name for value in (*original.input, *original.initializer)}
@@ -92,16 +92,16 @@ def _settle(graph: GraphProto, original: GraphProto) -> None:
     known.discard("")
     names = {"": ""}
 
-    def settled(name: str, hint: str, at: int) -> str:
+    def stable_name(name: str, hint: str, at: int) -> str:
         fresh = f"{hint}.{at}"
         while name not in known and fresh in known:
             fresh += "_"
         return name if name in known else fresh
 
     for at, node in enumerate(graph.node):
-        node.name = settled(node.name, node.op_type, at)
+        node.name = stable_name(node.name, node.op_type, at)
         for side, hint in ((node.input, "constant"), (node.output, node.op_type.lower())):
-            side[:] = [names.setdefault(name, settled(name, hint, len(names))) for name in side]
+            side[:] = [names.setdefault(name, stable_name(name, hint, len(names))) for name in side]
         refill(node.attribute, sorted(node.attribute, key=lambda attr: attr.name))
     for field in (graph.initializer, graph.value_info):
         for value in field:

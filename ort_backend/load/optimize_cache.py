@@ -16,7 +16,7 @@ from opgraph.files.read_model import read_model
 from opgraph.graph import Graph
 from opgraph.onnx_io.importer import import_model
 from ort_backend.load.optimize import checked_proto, loadable, optimise
-from ort_backend.load.resource_limits import room_to_load
+from ort_backend.load.resource_limits import limits_to_load
 from ort_backend.load.weights import zeros
 from ort_backend.sessions import nchwc_block
 
@@ -37,10 +37,10 @@ def optimised_structure(path: Path, cache_dir: Path) -> Path:
     original = checked_proto(path, view)
 
     def build(scratch: Path) -> Path:
-        room = room_to_load(path, original, view)
+        load_limits = limits_to_load(path, original, view)
         source = loadable(path, original, scratch, zeros)
         structure = scratch / "structure.onnx"
-        onnx.save(optimise(path, source, original, "all", scratch, room), structure)
+        onnx.save(optimise(path, source, original, "all", scratch, load_limits), structure)
         return structure
 
     key = [_CACHE_VERSION, ort.__version__, nchwc_block(), _content_hash(path, original)]

@@ -17,7 +17,7 @@ from opgraph.onnx_io.importer import import_model
 from ort_backend.load.load_model import Source
 from ort_backend.load.node_order import drop_unneeded
 from ort_backend.load.optimize import loadable, optimise
-from ort_backend.load.ort_optimizer import Room, runtime_graph, try_loading
+from ort_backend.load.ort_optimizer import LoadLimits, runtime_graph, try_loading
 from ort_backend.load.sample_inputs import Inputs, Sizes, inputs_of
 from ort_backend.load.weights import gather_weights, zeros
 from ort_backend.sessions import Level, nchwc_block
@@ -44,7 +44,7 @@ class Optimised:
 class Runtime(Protocol):
     """ONNX Runtime, in a child process."""
 
-    def load(self, source: Path, saved: Path | None, level: Level, room: Room) -> None: ...
+    def load(self, source: Path, saved: Path | None, level: Level, load_limits: LoadLimits) -> None: ...
 
     def running_sizes(self, optimised: Optimised) -> Sizes: ...
 
@@ -73,15 +73,15 @@ def optimise_model(source: Source, data: Path, runtime: Runtime) -> Optimised:
 
 
 def _with_gathered_weights(source: Source, original: Path, data: Path, runtime: Runtime) -> ModelProto:
-    path, level, room = source.path, source.level, source.room
+    path, level, load_limits = source.path, source.level, source.load_limits
     with scratch_folder(data.parent) as scratch:
         if level == "none":
-            try_loading(path, original, level, room, load=runtime.load)
+            try_loading(path, original, level, load_limits, load=runtime.load)
             model, weights_folder = ModelProto(), path.parent
             model.CopyFrom(source.model)
             drop_unneeded(model.graph, keep_order=True)
         else:
-            model = optimise(path, original, source.model, level, scratch, room, runtime.load)
+            model = optimise(path, original, source.model, level, scratch, load_limits, runtime.load)
             weights_folder = scratch
         gather_weights(model, weights_folder, data)
     return model
@@ -96,7 +96,7 @@ def _without_blocked_ops(source: Source, optimised: Optimised, runtime: Runtime)
     with scratch_folder(data.parent) as scratch:
         trial = data.with_name(f"{data.name}.trial")
         onnx.save(model, trial, format="protobuf")
-        loaded = runtime_graph(source.path, trial, "all", scratch, source.room, runtime.load)
+        loaded = runtime_graph(source.path, trial, "all", scratch, source.load_limits, runtime.load)
     kept = {(node.op_type, name) for node in loaded.graph.node for name in node.output}
     moved = {name for node in model.graph.node for name in node.output if (node.op_type, name) not in kept}
     reason = "ONNX Runtime changes it when it loads a portable model"

@@ -40,22 +40,22 @@ _idle: defaultdict[int, list[Worker]] = defaultdict(list)
 
 
 @dataclass(frozen=True)
-class Room:
+class LoadLimits:
     """What loading one model may take."""
 
     size_bytes: int
     cpu_s: float
 
 
-Load = Callable[[Path, Path | None, Level, Room], None]
+Load = Callable[[Path, Path | None, Level, LoadLimits], None]
 """Opens a `limited_session` in a child. Raises `RuntimeRefusal`, `Crash` or `MemoryError`."""
 
 
-def load_in_idle_child(source: Path, saved: Path | None, level: Level, room: Room) -> None:
+def load_in_idle_child(source: Path, saved: Path | None, level: Level, load_limits: LoadLimits) -> None:
     """For one model after another, none of which is then run."""
     child = _live_child()
     try:
-        child.call(_load, source, saved, level, room)
+        child.call(_load, source, saved, level, load_limits)
     except RuntimeRefusal:
         _idle[os.getpid()].append(child)
         raise
@@ -66,24 +66,29 @@ def load_in_idle_child(source: Path, saved: Path | None, level: Level, room: Roo
 
 
 def runtime_graph(
-    path: Path, source: Path, level: Level, scratch: Path, room: Room, load: Load = load_in_idle_child
+    path: Path,
+    source: Path,
+    level: Level,
+    scratch: Path,
+    load_limits: LoadLimits,
+    load: Load = load_in_idle_child,
 ) -> onnx.ModelProto:
     """What ONNX Runtime saves for `source`, which is the user's model `path` or is made from it."""
     saved = scratch / f"optimised-{level}.onnx"
-    try_loading(path, source, level, room, load, saved.absolute())
+    try_loading(path, source, level, load_limits, load, saved.absolute())
     return onnx.load(saved, load_external_data=False)
 
 
 def try_loading(
-    path: Path, source: Path, level: Level, room: Room, load: Load, saved: Path | None = None
+    path: Path, source: Path, level: Level, load_limits: LoadLimits, load: Load, saved: Path | None = None
 ) -> None:
     """Raises `FusemineError` unless ONNX Runtime loads `source`."""
     try:
-        load(source.absolute(), saved, level, room)
+        load(source.absolute(), saved, level, load_limits)
     except (RuntimeRefusal, Crash, MemoryError) as error:
         refusal = str(error) or ("bad_alloc" if isinstance(error, MemoryError) else "it gives no reason")
         if isinstance(error, Crash) and error.status == -signal.SIGPROF:
-            refusal = f"it had not finished after {room.cpu_s:.0f} s; the model may be damaged"
+            refusal = f"it had not finished after {load_limits.cpu_s:.0f} s; the model may be damaged"
         advice = next((f"\nNote: {step}." for sign, step in _ADVICE.items() if sign in refusal), "")
         raise FusemineError(
             f"{path}: ONNX Runtime {ort.__version__} cannot load it: {refusal[:_MESSAGE_LENGTH]}{advice}"
@@ -111,13 +116,13 @@ def _stop_idle_children() -> None:
         child.stop()
 
 
-def _load(source: Path, saved: Path | None, level: Level, room: Room) -> None:
+def _load(source: Path, saved: Path | None, level: Level, load_limits: LoadLimits) -> None:
     options = session_options(level)
     options.add_session_config_entry("session.disable_prepacking", "1")
-    limited_session(source, saved, options, room)
+    limited_session(source, saved, options, load_limits)
 
 
-def limited_session(source: Path, saved: Path | None, options: Any, room: Room) -> Any:
+def limited_session(source: Path, saved: Path | None, options: Any, load_limits: LoadLimits) -> Any:
     """Only for a child, which ends if loading takes too long. The optimised model goes to `saved`."""
     if odd := [file.parent for file in (source, saved) if file and not is_utf8(file)]:
         raise RuntimeRefusal(f"it takes only paths in UTF-8, and {odd[0]} is not one")
@@ -130,10 +135,10 @@ def limited_session(source: Path, saved: Path | None, options: Any, room: Room) 
         options.add_session_config_entry(f"session.{key}", str(value))
     limits = resource.getrlimit(resource.RLIMIT_AS)
     if (status := Path("/proc/self/statm")).exists():
-        bound = int(status.read_text().split()[0]) * resource.getpagesize() + room.size_bytes
+        bound = int(status.read_text().split()[0]) * resource.getpagesize() + load_limits.size_bytes
         if limits[0] == resource.RLIM_INFINITY or bound < limits[0]:
             resource.setrlimit(resource.RLIMIT_AS, (bound, limits[1]))
-    signal.setitimer(signal.ITIMER_PROF, room.cpu_s)  # Its signal ends the process.
+    signal.setitimer(signal.ITIMER_PROF, load_limits.cpu_s)  # Its signal ends the process.
     try:
         return open_session(source, options)
     finally:

@@ -24,7 +24,7 @@ from opgraph.files.external_data import (
 from opgraph.files.protos import all_nodes, all_tensors
 from opgraph.files.read_model import naming
 from opgraph.limits import MAX_TENSOR_BYTES, memory_bytes
-from ort_backend.load.ort_optimizer import Room
+from ort_backend.load.ort_optimizer import LoadLimits
 from ort_backend.load.tensor_sizes import Made, made_tensors
 from ort_backend.load.weights import require_whole
 
@@ -73,7 +73,7 @@ def missing_weights(path: Path, file: Path) -> str:
     return f"{path}: its weights are missing: there is no file {file}. Put it there."
 
 
-def room_to_load(path: Path, model: ModelProto, view: ir.Model) -> Room:
+def limits_to_load(path: Path, model: ModelProto, view: ir.Model) -> LoadLimits:
     """What optimising may take. Refuses a model whose constants alone are too large.
 
     `view` is the same model as `read_model` gives it.
@@ -83,21 +83,21 @@ def room_to_load(path: Path, model: ModelProto, view: ir.Model) -> Room:
     return _room(path, model, constants)
 
 
-def room_to_run(path: Path, model: ModelProto, view: ir.Model, dims: Mapping[str, int]) -> Room:
-    """As `room_to_load`, and refuses a model with any tensor that is too large at `dims`."""
+def limits_to_run(path: Path, model: ModelProto, view: ir.Model, dims: Mapping[str, int]) -> LoadLimits:
+    """As `limits_to_load`, and refuses a model with any tensor that is too large at `dims`."""
     with naming(path):
         made = made_tensors(view, dims)
-    room = _room(path, model, made)
+    load_limits = _room(path, model, made)
     edge = {value.name for value in (*model.graph.input, *model.graph.output)}
     if (total := sum(each.size_bytes for each in made if each.name in edge)) > memory_bytes() // 2:
         raise FusemineError(
             f"{path}: its inputs and outputs would take {_gb(total)}, over half of this machine's memory; "
             "make them smaller, with --dim where sizes are symbolic"
         )
-    return room
+    return load_limits
 
 
-def _room(path: Path, model: ModelProto, made: Sequence[Made]) -> Room:
+def _room(path: Path, model: ModelProto, made: Sequence[Made]) -> LoadLimits:
     weights = [_declared_bytes(path, tensor) for tensor in all_tensors(model)]
     limit = max(MAX_TENSOR_BYTES, _WIDENING * max(weights, default=0))
     for each in made:
@@ -109,7 +109,7 @@ def _room(path: Path, model: ModelProto, made: Sequence[Made]) -> Room:
     folded_bytes = min(2 * sum(each.size_bytes for each in made if each.is_constant), memory_bytes() // 2)
     graph_bytes = _BYTES_A_NODE * sum(1 for _ in all_nodes(model)) + _WIDENING * path.stat().st_size
     own_bytes = graph_bytes + _WIDENING * sum(weights) + folded_bytes
-    return Room(_BASE_BYTES + own_bytes, _BASE_CPU_S + own_bytes / _BYTES_A_SECOND)
+    return LoadLimits(_BASE_BYTES + own_bytes, _BASE_CPU_S + own_bytes / _BYTES_A_SECOND)
 
 
 def _declared_bytes(path: Path, tensor: TensorProto) -> int:

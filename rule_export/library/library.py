@@ -127,20 +127,20 @@ class Library:
             self.history.mkdir(parents=True, exist_ok=True)
             with (self.history / "lock").open("w") as lock:
                 fcntl.flock(lock, fcntl.LOCK_EX)
-                self._settle()
+                self._recover()
                 try:
                     yield
                 finally:
                     # Readers do without it, and the next writer tries again.
                     with suppress(OSError):
-                        self._settle()
+                        self._recover()
         except OSError as error:
             raise FusemineError(
                 f"{self.path}: cannot write the library: {error.strerror}; "
                 "check the folder's permissions and free space"
             ) from error
 
-    def _settle(self) -> None:
+    def _recover(self) -> None:
         """Finishes or takes back the last write, which may have been a killed process's."""
         if self._is_committed():
             self._pending.replace(self.history / read_version(self._pending).file_name)

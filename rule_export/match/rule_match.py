@@ -63,7 +63,7 @@ def rewrite_of(sample: Sample) -> str:
     """The rewrite that the sample's label measures."""
     if class_pattern_of(sample) == SIBLING_MATMULS:
         return "batch"
-    return "fold" if not sample.is_takeover and is_foldable(sample.group) else "fuse"
+    return "fold" if not sample.is_single_op and is_foldable(sample.group) else "fuse"
 
 
 def takes(rewrite: str, sample: Sample) -> bool:

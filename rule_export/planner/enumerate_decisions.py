@@ -39,7 +39,7 @@ def decisions_in(graph: Graph, limits: Limits) -> list[Parts]:
     facts = _FewFacts(graph, limits)
     met: dict[Parts, None] = {}
     for rules in _stand_ins():
-        draft = _Rehearsal(facts, RulePolicy(rules, DEFAULT_TARGET))
+        draft = _SharedDraft(facts, RulePolicy(rules, DEFAULT_TARGET))
         run_phases(draft)
         met |= {parts: None for parts in draft.verdicts if not _is_plain_edge(facts.pattern(parts))}
     return [parts for parts in met if not facts.why_illegal(nodes_of(parts))]
@@ -67,7 +67,7 @@ class _FewFacts(Facts):
         return self._few[parts]
 
 
-class _Rehearsal(Draft):
+class _SharedDraft(Draft):
     """Shares what it finds out about legality with the other stand-ins."""
 
     def why_not(self, nodes: Collection[int], rewrite: str = "fuse") -> str:

@@ -34,7 +34,7 @@ def label_of(sample, speedup, device=DEVICE):
         sample=sample,
         device=device,
         fused_kernel=KernelInfo("fused"),
-        unfused_kernels=() if sample.is_takeover else (KernelInfo("part"),) * len(sample.parts),
+        unfused_kernels=() if sample.is_single_op else (KernelInfo("part"),) * len(sample.parts),
         versions={"compiler": "none", "runtime": "none", "timer": "none"},
     )
 

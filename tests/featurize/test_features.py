@@ -46,7 +46,7 @@ def test_siblings_save_the_shared_read():
     assert_features(features(b), bytes_saved=1024, edge_bytes=0, output_shapes=2)
 
 
-def test_a_takeover_saves_nothing_countable():
+def test_a_single_op_saves_nothing_countable():
     b = Builder()
     b.op("Softmax", b.input(6, 50, dtype="f16"), axes=(1,))
     assert_features(

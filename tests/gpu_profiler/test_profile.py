@@ -132,7 +132,7 @@ def test_compiling_overlaps_timing_on_a_gpu(cpu, store):
     assert measured_when_taken == [0] * 10
 
 
-def test_a_tiny_takeover_is_timed_against_the_runtime_less_its_call(cpu):
+def test_a_tiny_single_op_is_timed_against_the_runtime_less_its_call(cpu):
     label = measure(chain(64, ["Neg"]), cpu)
     assert label.unfused_kernels == (VENDOR_KERNEL,)
     assert label.noise * label.fused_us >= label.subtracted_us * 0.999 > 0

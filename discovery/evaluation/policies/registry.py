@@ -6,7 +6,7 @@ from collections.abc import Callable
 from functools import partial
 from weakref import WeakKeyDictionary
 
-from discovery.dataset.decision_kind import class_takeover
+from discovery.dataset.decision_kind import class_pattern
 from discovery.evaluation.policies.inductor import inductor_plan
 from discovery.evaluation.policies.plan_space import Plan, PlanSpace, plan_of
 from discovery.evaluation.policies.roofline import Roofline
@@ -28,7 +28,7 @@ from rule_export.planner.rule_policy import RulePolicy, fusing_all
 
 def baselines(roofline: Roofline, target: str) -> dict[str, Policy]:
     # Replacing a lone op changes no plan here. It gets an epilogue asked as early as it is for the rules.
-    replacing = [Rule("replace", target, class_takeover(kind)) for kind in VENDORED]
+    replacing = [Rule("replace", target, class_pattern(kind)) for kind in VENDORED]
     replacing *= backend_of(target).follows_runtime
     return {
         "never": RulePolicy([], target),
@@ -86,7 +86,7 @@ def _is_fast(group: Group) -> bool:
 
 
 def _roofline_gain_us(roofline: Roofline, sample: Sample) -> float:
-    if sample.is_takeover:  # To a roofline, our kernel is as good as the library's.
+    if sample.is_single_op:  # To a roofline, our kernel is as good as the library's.
         return roofline.launch_us
     analysis = Analysis(sample)
     return sum(map(roofline.time_us, analysis.parts)) - roofline.time_us(analysis.fused)

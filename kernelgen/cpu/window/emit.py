@@ -16,7 +16,7 @@ from kernelgen.cpu.window.transposed_store import TurnedStores
 from kernelgen.ir.indices import Index, Var
 from kernelgen.ir.loop_nest import TOTALS, Expr, Pass, constant
 from kernelgen.ir.render import Writer, render_guards
-from kernelgen.ir.simplify_guards import Verdict, adds_nothing, guards_under, settled
+from kernelgen.ir.simplify_guards import Verdict, adds_nothing, guards_under, simplified
 from kernelgen.ir.substitute import substituted, substituted_access
 from opgraph.ops.tensors import DTYPES
 
@@ -46,7 +46,7 @@ class WindowWriter:
         plan = self.plan
         if plan.taps.stores or not guard.vars.isdisjoint({plan.along, plan.vector, plan.unrolled}):
             return False
-        return all(adds_nothing(total, settled(total.args[0], {guard: False}.get)) for total in self.sums)
+        return all(adds_nothing(total, simplified(total.args[0], {guard: False}.get)) for total in self.sums)
 
     def _hoist(
         self, bound: frozenset[Var], lanes: Lanes, ready: Callable[[Expr], bool] = lambda _: True
@@ -183,7 +183,7 @@ class WindowWriter:
             return f"fm_held({text})" if is_shared else text
 
         def at_turn(expr: Expr, values: dict[Var, Index]) -> Expr:
-            return settled(substituted(expr, values), lambda g: g in self.skipping or verdict(g), done)
+            return simplified(substituted(expr, values), lambda g: g in self.skipping or verdict(g), done)
 
         with ExitStack() as stack:
             for loop in looped:

@@ -18,7 +18,7 @@ from kernelgen.cpu.loops.vector_values import address, leaf_text
 from kernelgen.ir.indices import Index, Var
 from kernelgen.ir.loop_nest import Access, Expr, load, operands_first
 from kernelgen.ir.render import render_guards
-from kernelgen.ir.simplify_guards import guards_under, settled
+from kernelgen.ir.simplify_guards import guards_under, simplified
 from kernelgen.ir.substitute import substituted
 from opgraph.ops.dims import Dim, exact_quotient, symbol
 
@@ -159,14 +159,14 @@ def _write_element(loops: Loops, element: Access, value: Expr, lanes: Lanes) -> 
         loops.out.compute([expr], partial(leaf_text, lanes=lanes))
         loops.out.line(f"fm_store_f32({address(element)}, {loops.out.names[expr]});")
 
-    outside = {g: settled(value, {g: False}.get) for g in guards_under([value]) if lanes.var not in g.vars}
+    outside = {g: simplified(value, {g: False}.get) for g in guards_under([value]) if lanes.var not in g.vars}
     padding = next((expr for expr in outside.values() if expr.op == "const"), None)
     if padding is None:
         store(value)
         return
     guards = [guard for guard in outside if outside[guard] is padding]
     with loops.out.block(f"if ({render_guards(guards)})"):
-        store(settled(value, dict.fromkeys(guards, True).get))
+        store(simplified(value, dict.fromkeys(guards, True).get))
     with loops.out.block("else"):
         store(padding)
 

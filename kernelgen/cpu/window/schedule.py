@@ -12,7 +12,7 @@ from kernelgen.cpu.window.padded_tile import Staging, slides_of, staging
 from kernelgen.ir.indices import Index, Var
 from kernelgen.ir.loop_nest import Expr, Pass, Stage, Store, operands_first
 from kernelgen.ir.op_formula import PRIMITIVE_COSTS
-from kernelgen.ir.simplify_guards import settled
+from kernelgen.ir.simplify_guards import simplified
 from kernelgen.ir.substitute import substituted
 from opgraph.ops.dims import Dim
 
@@ -159,7 +159,7 @@ def _cost(option: WindowSchedule, lanes: int) -> float:
 
     cost = 1.0
     copies: dict[Expr, int] = {}
-    for expr in operands_first([settled(root, verdict) for root in option.taps.roots]):
+    for expr in operands_first([simplified(root, verdict) for root in option.taps.roots]):
         index = expr.detail.index if expr.op == "load" else expr.detail
         counts = [copies[arg] for arg in expr.args]
         copies[expr] = option.distinct(index) if isinstance(index, Index) else max(counts, default=0)
@@ -169,7 +169,7 @@ def _cost(option: WindowSchedule, lanes: int) -> float:
     inner = option.rows[option.rows.index(option.along) + 1 :]
     cost += _STREAMS_COST * any(row != vector for row in inner)
     if tile := option.staging:
-        filling = work_cost([settled(tile.operand, lambda g: vector not in g.vars or None)], option.rows)
+        filling = work_cost([simplified(tile.operand, lambda g: vector not in g.vars or None)], option.rows)
         loads = (expr.detail for expr in operands_first([tile.operand]) if expr.op == "load")
         filling += _FILL_COST + sum(access_cost(access, vector, lanes) for access in loads)
         cost += filling * tile.elements_per_output / guess(option.taps.extent)

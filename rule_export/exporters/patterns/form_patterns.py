@@ -91,7 +91,7 @@ def formed_patterns(
 
 
 def in_order(written: Sequence[Fixed], formed: Sequence[Fixed]) -> list[Fixed]:
-    """Written patterns go by priority, and formed ones by size. Takeovers come last, as in the engine."""
+    """Written patterns go by priority, and formed ones by size. Single ops come last, as in the engine."""
     largest = max((fixed.size for fixed in written), default=0)
     by_size = sorted(
         formed, key=lambda f: (-f.size, -sum(len(step.operands) for step in f.pattern.steps), f.name)

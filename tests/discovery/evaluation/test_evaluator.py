@@ -6,7 +6,7 @@ from contextlib import closing
 import pytest
 
 from discovery.evaluation import time_plans
-from discovery.evaluation.evaluator import Referee
+from discovery.evaluation.evaluator import Evaluator
 from discovery.evaluation.log_mlflow import TABLE_FILE, comparison_note, log_comparison
 from discovery.evaluation.policies.plan_space import CopyingTrial, PlanSpace, plan_of
 from discovery.evaluation.policies.registry import CompilerStyle
@@ -82,8 +82,8 @@ def fuse_first_two(space):
 
 
 def judged(models, store=None, device=None, rules=fuse_first_two):
-    referee = Referee(models, store or PlanStore(), DEVICE, device or MadeUpDevice())
-    return referee.judge({"rules": rules}, budget_s=1000)
+    evaluator = Evaluator(models, store or PlanStore(), DEVICE, device or MadeUpDevice())
+    return evaluator.judge({"rules": rules}, budget_s=1000)
 
 
 def regrets(report):
@@ -156,14 +156,14 @@ def test_stored_timings_are_reused_until_the_tools_change(runner, tmp_path):
     with PlanStore(tmp_path / "plans") as store:
         again = judged(models, store)
         assert (again.measured, again.plain) == (0, first.plain)
-        assert Referee(models, store, DEVICE).judge({"rules": fuse_first_two}, 0).plain == first.plain
+        assert Evaluator(models, store, DEVICE).judge({"rules": fuse_first_two}, 0).plain == first.plain
 
         @policy
         def pairs(space):
             return ((0, 1), (2, 3), (4, 5))
 
-        referee, before = Referee(models, store, DEVICE, MadeUpDevice()), len(runner.trials)
-        assert referee.regrets({"new": pairs}, budget_s=1000)["new"] == pytest.approx(36 / 16 - 1)
+        evaluator, before = Evaluator(models, store, DEVICE, MadeUpDevice()), len(runner.trials)
+        assert evaluator.regrets({"new": pairs}, budget_s=1000)["new"] == pytest.approx(36 / 16 - 1)
         assert len(runner.trials) == before + 1
         assert judged(models, store, MadeUpDevice(timer="2")).measured == first.measured
 
@@ -178,12 +178,12 @@ def test_a_store_without_duels_keeps_its_timings_and_gets_them(runner, tmp_path)
     with PlanStore(path) as store:
         first = judged(models, store)
     with closing(sqlite3.connect(path, isolation_level=None)) as database:
-        duels = database.execute("DELETE FROM timings WHERE typeof(attempt) = 'text'").rowcount
+        paired_timings = database.execute("DELETE FROM timings WHERE typeof(attempt) = 'text'").rowcount
     with PlanStore(path) as store:
-        before = Referee(models, store, DEVICE).judge({"rules": fuse_first_two}, 0).plain_reach
+        before = Evaluator(models, store, DEVICE).judge({"rules": fuse_first_two}, 0).plain_reach
         again = judged(models, store)
     assert (before.judged, before.head_to_head) == (1, 0)
-    assert again.measured == duels > 0 and again.plain == first.plain
+    assert again.measured == paired_timings > 0 and again.plain == first.plain
 
 
 def test_a_foreign_damaged_or_newer_store_is_refused(tmp_path):

@@ -19,15 +19,15 @@ def labels_of(mining, speedup_of):
 def test_an_architecture_is_planned_by_what_the_others_taught():
     mining = mining_of("lstm", "preprocessing")
     store = labels_of(mining, lambda models: 2.0 if "lstm" in models else 0.5)
-    entrants = leaving_each_out(mining, Source(store, DEVICE), seed=0)
+    evaluated = leaving_each_out(mining, Source(store, DEVICE), seed=0)
     lstm, preprocessing = mining.models
     for model, fuses in ((lstm, False), (preprocessing, True)):
         space = PlanSpace(regions_in([model])[0].group, "cpu")
-        assert bool(entrants.rules[model.architecture]) == fuses
+        assert bool(evaluated.rules[model.architecture]) == fuses
         assert (
-            plan_region(entrants.policies["classifier"][model.architecture], space) != space.unfused
+            plan_region(evaluated.policies["classifier"][model.architecture], space) != space.unfused
         ) == fuses
-    assert coverage_of(mining, entrants.rules)[1]["lstm"] == 0
+    assert coverage_of(mining, evaluated.rules)[1]["lstm"] == 0
 
 
 def test_a_model_is_known_by_its_labels_and_its_classifier_never_sees_them():

@@ -99,11 +99,11 @@ def test_the_classifier_is_asked_about_each_merge():
     assert sorted(map(len, map(str.split, planned(policy, under_a_broadcast("Tanh", "Exp"))))) == [1, 2]
 
 
-def test_a_takeover_is_no_decision():
-    takeover = Rule("take", "cpu", OpPattern((Call("matmul", ("x",)),)))
+def test_a_single_op_is_no_decision():
+    single_op = Rule("take", "cpu", OpPattern((Call("matmul", ("x",)),)))
     space = PlanSpace(epilogue().group(), "cpu")
-    assert plan_by_rules(space.group, [takeover], "cpu").groups
-    assert plan_region(RulePolicy([takeover], "cpu"), space) == space.unfused
+    assert plan_by_rules(space.group, [single_op], "cpu").groups
+    assert plan_region(RulePolicy([single_op], "cpu"), space) == space.unfused
 
 
 def test_rules_and_always_plan_as_apply_does_and_every_plan_is_legal():

@@ -7,9 +7,9 @@ import pytest
 
 from discovery.dataset.table import label_table
 from discovery.feedback.production_labels import with_production
-from discovery.feedback.rejected_rules import TurnedDown, hear
-from discovery.feedback.retime import SAMPLES_A_RULE, weightiest
-from discovery.feedback.rule_record import Standing, in_production
+from discovery.feedback.rejected_rules import RejectedRule, filter_rejected
+from discovery.feedback.retime import SAMPLES_A_RULE, costliest
+from discovery.feedback.rule_record import RuleRecord, in_production
 from discovery.sampling.label_source import Source
 from gpu_profiler.labels.label import Origin, Timing
 from gpu_profiler.labels.production_latency import Latency, named_device
@@ -35,25 +35,25 @@ def latency(speedup, imported_at=1.0, **changes):
     return Latency((10.0,), (10.0 * speedup,), **fields | changes)
 
 
-def heard(learned, before, since, revoked=False, latencies=()):
+def after_filter(learned, before, since, revoked=False, latencies=()):
     """`before` and `since` are the speedups of the labels on each side of the decision."""
     dated = [*((s, DECIDED_AT - 1) for s in before), *((s, DECIDED_AT + 1) for s in since)]
     labels = {
         sample.key: replace(label_of(sample, speedup), measured_at=at)
         for sample, (speedup, at) in zip(SAMPLES, dated, strict=False)
     }
-    old = TurnedDown(rule(), revoked, DECIDED_AT, 1.2)
-    return hear(learned, [old], label_table(labels.values(), ORIGINS), latencies)
+    old = RejectedRule(rule(), revoked, DECIDED_AT, 1.2)
+    return filter_rejected(learned, [old], label_table(labels.values(), ORIGINS), latencies)
 
 
 def test_a_sum_loses_only_beyond_its_noise_and_counts_every_occurrence():
     slow, quick, shaky = Timing((12,), (10,)), Timing((1,), (2,)), Timing((12, 12, 12), (10, 10, 14))
-    assert Standing.of([(slow, 1), (quick, 1)]).verdict == "loss"
-    assert Standing.of([(slow, 1), (quick, 5)]).verdict == "win"
-    assert Standing.of([(shaky, 1)]).verdict == shaky.verdict == "tie"
-    assert Standing.of([(shaky, 1)] * 9).verdict == "loss"
-    assert Standing.of([(latency(0.8, stated_noise=0.3), 1)]).verdict == "tie"
-    assert Standing.of([(replace(label_of(chain(), 0.8), disturbance=0.5), 1)]).verdict == "tie"
+    assert RuleRecord.of([(slow, 1), (quick, 1)]).verdict == "loss"
+    assert RuleRecord.of([(slow, 1), (quick, 5)]).verdict == "win"
+    assert RuleRecord.of([(shaky, 1)]).verdict == shaky.verdict == "tie"
+    assert RuleRecord.of([(shaky, 1)] * 9).verdict == "loss"
+    assert RuleRecord.of([(latency(0.8, stated_noise=0.3), 1)]).verdict == "tie"
+    assert RuleRecord.of([(replace(label_of(chain(), 0.8), disturbance=0.5), 1)]).verdict == "tie"
 
 
 def test_production_is_judged_by_device_and_by_its_last_import():
@@ -68,8 +68,8 @@ def test_more_of_the_same_brings_back_neither_a_rejected_rule_nor_a_near_copy():
         rule("bytes_saved >= 8 KiB"),
         rule("", "any -> reduce"),
     )
-    hearing = heard([rule(), near, narrow, other], [1.2] * 8, [1.25] * 16)
-    assert (hearing.allowed, hearing.reopened) == ((narrow, other), {})
+    filtered = after_filter([rule(), near, narrow, other], [1.2] * 8, [1.25] * 16)
+    assert (filtered.allowed, filtered.reopened) == ((narrow, other), {})
 
 
 @pytest.mark.parametrize(
@@ -86,14 +86,14 @@ def test_more_of_the_same_brings_back_neither_a_rejected_rule_nor_a_near_copy():
     ],
 )
 def test_only_new_evidence_brings_a_rule_back(before, since, revoked, latencies, again):
-    hearing = heard([rule()], before, since, revoked, latencies)
-    assert (rule() in hearing.allowed, rule().id in hearing.reopened) == (again, again)
+    filtered = after_filter([rule()], before, since, revoked, latencies)
+    assert (rule() in filtered.allowed, rule().id in filtered.reopened) == (again, again)
 
 
 def test_a_guard_that_leaves_out_a_revoked_rule_s_losses_is_no_copy():
     repaired = rule("bytes_saved >= 2 KiB")
-    assert heard([repaired], [0.1] * 3 + [1.2] * 21, [], revoked=True).allowed == (repaired,)
-    assert not heard([repaired], [1.2] * 21 + [0.1] * 3, [], revoked=True).allowed
+    assert after_filter([repaired], [0.1] * 3 + [1.2] * 21, [], revoked=True).allowed == (repaired,)
+    assert not after_filter([repaired], [1.2] * 21 + [0.1] * 3, [], revoked=True).allowed
 
 
 def test_a_node_s_latency_is_learned_from_on_its_own_device_alone():
@@ -125,7 +125,7 @@ def test_a_rule_is_timed_on_samples_that_it_matches():
         rule("", rewrite="keep"),
         rule("", "attention"),
     ]
-    merge, pattern, veto, absent = weightiest(rules, (*mining.patterns, *mining.merges)).values()
+    merge, pattern, veto, absent = costliest(rules, (*mining.patterns, *mining.merges)).values()
     assert 3 <= len(merge) <= SAMPLES_A_RULE and all(matches(rules[0], mined.sample) for mined in merge)
     assert pattern and all(matches(rules[1], mined.sample) for mined in pattern)
     assert not veto and not absent

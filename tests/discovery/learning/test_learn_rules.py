@@ -207,7 +207,7 @@ def test_an_op_is_taken_over_only_where_ours_wins(tmp_path):
     source = starter.read_source(tmp_path / "cpu.parquet")
     [rule] = starter.starter_rules(source.table(), source)
     assert (rule.name, format_guard(rule.guard)) == ("take_over_tanh", "dtype == f32")
-    taken = [mined for mined in mining.takeovers if matches(rule, mined.sample)]
+    taken = [mined for mined in mining.single_ops if matches(rule, mined.sample)]
     assert len({structure_of(mined.sample.group) for mined in taken}) == 1
 
 

@@ -6,7 +6,7 @@ from itertools import islice
 
 import pytest
 
-from discovery.dataset.decision_kind import rival_takeovers, topic_of
+from discovery.dataset.decision_kind import decision_kind_of, rival_single_ops
 from discovery.dataset.table import decisions, label_table
 from discovery.learning.classifier import calibrated, train
 from discovery.learning.distill import Distiller, distil
@@ -65,7 +65,7 @@ def chain(rows):
     return sample_of(b.graph(), [[0], [1]])
 
 
-def test_takeovers_that_share_a_guard_become_one_rule():
+def test_single_ops_that_share_a_guard_become_one_rule():
     costly, cheap = ("Exp", "Tanh", "Erf", "Sigmoid", "Log"), ("Neg", "Abs", "Relu")
     samples = [lone(op, size) for op in (*costly, *cheap) for size in (8, 64, 512, 4096)]
     [rule] = rules_from(table_of(lambda s: 2 if s.group.nodes[0].op in costly else 0.9, samples))
@@ -86,18 +86,20 @@ def test_a_slight_lead_on_the_vendor_is_not_portable():
 
 
 def test_a_family_that_loses_is_left_alone():
-    table = table_of(lambda s: 0.96 if topic_of(s).name.endswith("matmul") else 1.5)
+    table = table_of(lambda s: 0.96 if decision_kind_of(s).name.endswith("matmul") else 1.5)
     fused = fired(rules_from(table), table)
     lost = (table["verdict"] == "loss").to_numpy()
     assert lost.sum() > 10 and not fused[lost].any() and fused[~lost].mean() > 0.85
 
 
 def test_a_merge_must_beat_taking_its_gather_over():
-    merges = [mined.sample for mined in offers() if topic_of(mined.sample).name == "gather_into_reduce"]
-    rivals = [rival for merge in merges for rival in rival_takeovers(merge)]
+    merges = [
+        mined.sample for mined in offers() if decision_kind_of(mined.sample).name == "gather_into_reduce"
+    ]
+    rivals = [rival for merge in merges for rival in rival_single_ops(merge)]
 
-    def names(takeover_speedup):
-        table = table_of(lambda s: takeover_speedup if s.is_takeover else 1.3, [*merges, *rivals])
+    def names(single_op_speedup):
+        table = table_of(lambda s: single_op_speedup if s.is_single_op else 1.3, [*merges, *rivals])
         return [rule.name for rule in rules_from(table)]
 
     assert "gather_into_reduce" in names(1.0) and "gather_into_reduce" not in names(1.8)
@@ -179,7 +181,7 @@ def test_a_rule_from_two_devices_names_both_and_loses_on_neither(tmp_path):
     other, store = DeviceInfo("cpu", "Other CPU", "other"), LabelStore()
     sizes = range(16, 400, 32)
     for sample in (*map(chain, sizes), *(lone("Exp", size) for size in sizes)):
-        labels = [label_of(sample, 3.0), label_of(sample, 0.95 if sample.is_takeover else 1.2, other)]
+        labels = [label_of(sample, 3.0), label_of(sample, 0.95 if sample.is_single_op else 1.2, other)]
         store.merge(labels, {sample.key: ORIGINS})
     export_labels(store, tmp_path / "both.parquet")
     source = read_source(tmp_path / "both.parquet")

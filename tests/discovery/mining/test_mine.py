@@ -41,7 +41,7 @@ def test_a_place_counts_once_however_often_it_is_met(tmp_path):
     mining = mine([write(tmp_path / "m.onnxtxt", TWO_BLOCKS)], cache_dir=tmp_path / "cache")
     assert mining.models[0].optimised
     assert [(ops_of(mined), mined.frequency) for mined in mining.merges] == [(["Neg", "Exp"], 2)]
-    assert sorted((ops_of(m), m.frequency) for m in mining.takeovers) == [(["Exp"], 2), (["Neg"], 2)]
+    assert sorted((ops_of(m), m.frequency) for m in mining.single_ops) == [(["Exp"], 2), (["Neg"], 2)]
     assert (mining.groups, mining.families, mining.unknown_ops) == (1, {"pointwise": 1}, {"Hardmax": 1})
 
 
@@ -49,9 +49,9 @@ def test_the_runtime_s_own_ops_are_mined_for_the_cpu_only(tmp_path):
     path = write(tmp_path / "m.onnxtxt", "s = Sigmoid(x) a = Mul(x, s) y = Neg(a)")
     cpu, cuda = (mine([path], target=target, cache_dir=tmp_path) for target in ("cpu", "cuda"))
     assert ["QuickGelu", "Neg"] in map(ops_of, cpu.merges)
-    assert ["QuickGelu"] in map(ops_of, cpu.takeovers)
+    assert ["QuickGelu"] in map(ops_of, cpu.single_ops)
     assert ["QuickGelu", "Neg"] not in map(ops_of, cuda.merges)
-    assert not cuda.takeovers
+    assert not cuda.single_ops
 
 
 def test_a_model_that_the_runtime_refuses_is_still_mined(tmp_path):
@@ -145,7 +145,7 @@ def test_the_zoo_and_the_light_models_are_mined_whole(tmp_path):
     assert not mining.skipped and not mining.notes
     assert set(mining.families) == set(FAMILIES)
     assert max(len(mined.sample.group.working_nodes) for mined in mining.merges) >= 16
-    assert {"SkipLayerNormalization", "BiasGelu", "QuickGelu"} <= {ops_of(m)[0] for m in mining.takeovers}
+    assert {"SkipLayerNormalization", "BiasGelu", "QuickGelu"} <= {ops_of(m)[0] for m in mining.single_ops}
 
 
 def test_a_file_whose_name_is_not_text_gets_a_name_that_is(tmp_path):

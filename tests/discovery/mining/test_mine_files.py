@@ -15,7 +15,7 @@ import pytest
 
 from discovery.mining import cache as mining_cache
 from discovery.mining.mine import mine, survey
-from discovery.mining.mine_file import mine_file, mine_parcel
+from discovery.mining.mine_file import mine_file, run_mining_job
 from hostutil.worker import Worker
 from tests.discovery.made_up import ZOO
 
@@ -28,7 +28,7 @@ def write(path, op="Neg"):
 
 
 def whole(mining):
-    kinds = (mining.merges, mining.patterns, mining.takeovers)
+    kinds = (mining.merges, mining.patterns, mining.single_ops)
     models = [(model.name, model.architecture, model.defaulted) for model in mining.models]
     return kinds, models, list(mining.families.items()), mining.unknown_ops, mining.notes, mining.skipped
 
@@ -54,12 +54,12 @@ def no_racing_writes(monkeypatch):
 def test_fresh_cached_and_remote_results_are_identical(models, tmp_path, no_racing_writes, monkeypatch):
     (models / "weights.safetensors").write_bytes(b'\x10\0\0\0\0\0\0\0{"w":{"a":1234}}')
     fresh = mine([models], cache_dir=tmp_path / "one")
-    assert fresh.takeovers and not fresh.cached
+    assert fresh.single_ops and not fresh.cached
     assert "safetensors file" in fresh.skipped[0].reason
     sent = []
 
-    def remote(parcel):
-        sent.append(mine_parcel(pickle.loads(pickle.dumps(parcel))))
+    def remote(job):
+        sent.append(run_mining_job(pickle.loads(pickle.dumps(job))))
         return sent[-1]
 
     assert whole(mine([models], cache_dir=tmp_path / "two", jobs=2, remote=remote)) == whole(fresh)
@@ -90,7 +90,9 @@ def test_a_constant_in_external_data_is_part_of_the_content(tmp_path, no_racing_
     onnx.save(model, tmp_path / "m.onnx", save_as_external_data=True, location="m.data", size_threshold=0)
 
     def baked():
-        mining = mine([tmp_path / "m.onnx"], target="cuda", cache_dir=tmp_path / "cache", remote=mine_parcel)
+        mining = mine(
+            [tmp_path / "m.onnx"], target="cuda", cache_dir=tmp_path / "cache", remote=run_mining_job
+        )
         return [literal.item() for literal in mining.merges[0].sample.group.literals.values()]
 
     assert baked() == [2]
@@ -121,7 +123,7 @@ def test_a_cache_that_cannot_be_written_and_a_failing_cluster_lose_nothing(model
     found = survey(
         [models],
         cache_dir=tmp_path / "cache",
-        remote=lambda p: mine_parcel(replace(p, version="old")),
+        remote=lambda p: run_mining_job(replace(p, version="old")),
     )
     assert len(found.models) == 3 and "the cache failed" in found.notes[0]
 

@@ -3,9 +3,9 @@
 from collections import defaultdict
 from itertools import islice
 
-from discovery.dataset.decision_kind import rival_takeovers, topic_of
+from discovery.dataset.decision_kind import decision_kind_of, rival_single_ops
 from discovery.sampling.active_learning import Chooser
-from discovery.sampling.gaussian_process import Belief, point_of
+from discovery.sampling.gaussian_process import Posterior, point_of
 from discovery.sampling.near_thresholds import around_thresholds
 from discovery.sampling.queue import in_order
 from discovery.sampling.synthetic_cases import hard_cases
@@ -41,11 +41,11 @@ def test_labels_go_where_the_decision_is_in_doubt():
 
 def test_a_sample_like_many_others_is_worth_more_than_an_outlier_until_one_of_them_is_chosen():
     crowd, outlier = (point_of(defaultdict(int, bytes_moved=size)) for size in (0, 2**40))
-    belief = Belief([(crowd + 5, 2.0)] * 20, [], [crowd] * 4 + [outlier], [1.0] * 5, 0.2)
-    assert belief.worth()[0] > belief.worth()[4]
+    posterior = Posterior([(crowd + 5, 2.0)] * 20, [], [crowd] * 4 + [outlier], [1.0] * 5, 0.2)
+    assert posterior.utility()[0] > posterior.utility()[4]
     for at in range(3):
-        belief.await_label(at)
-    assert belief.worth()[3] < belief.worth()[4]
+        posterior.await_label(at)
+    assert posterior.utility()[3] < posterior.utility()[4]
 
 
 def test_every_offer_is_given_once_and_a_rerun_passes_its_labels_through():
@@ -76,11 +76,11 @@ def test_hard_cases_come_with_the_families_that_the_models_hold():
     assert "gather" not in {mined.sample.group.family for mined in hard_cases(mining_of("lstm"))}
 
 
-def test_a_merge_with_a_gather_brings_its_takeover():
-    merges = {topic_of(mined.sample).name: mined.sample for mined in mining_of("dlrm").merges}
-    [takeover] = rival_takeovers(merges["gather_into_reduce"])
-    assert takeover.is_takeover and takeover.group.family == "gather"
-    assert not rival_takeovers(merges["matmul_into_pointwise"])
+def test_a_merge_with_a_gather_brings_its_single_op():
+    merges = {decision_kind_of(mined.sample).name: mined.sample for mined in mining_of("dlrm").merges}
+    [single_op] = rival_single_ops(merges["gather_into_reduce"])
+    assert single_op.is_single_op and single_op.group.family == "gather"
+    assert not rival_single_ops(merges["matmul_into_pointwise"])
 
 
 def test_samples_lie_close_on_both_sides_of_a_threshold():

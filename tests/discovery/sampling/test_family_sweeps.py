@@ -1,6 +1,6 @@
 import pytest
 
-from discovery.dataset.decision_kind import topic_of
+from discovery.dataset.decision_kind import decision_kind_of
 from discovery.sampling.family_sweeps import FAMILY_SWEEPS, Copies, Graft, Reach, sweeps_key
 from discovery.sampling.shape_sweeps import KIB, Resize, swept
 from featurize import features_of
@@ -51,7 +51,7 @@ def convolution():
 def test_features_are_reached_and_the_decision_stays_the_same(make, values):
     sample = swept(make(), Reach(values), CPU)
     assert {name: features_of(sample)[name] for name in values} == values
-    assert topic_of(sample) == topic_of(make())
+    assert decision_kind_of(sample) == decision_kind_of(make())
     assert len(sample.group.constants) == len(make().group.constants)
 
 

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from fusemine.cluster import scheduler
-from fusemine.cluster import workers as crew
+from fusemine.cluster import workers as worker_pool
 from fusemine.cluster.timing import pick_device
 from fusemine.cluster.worker_tasks import Wanted
 from fusemine.workspace import shipped
@@ -78,11 +78,11 @@ def test_plain_workers_mine_and_time_and_a_killed_one_costs_nothing(tmp_path, cl
 
 @pytest.mark.slow
 def test_workers_that_cannot_be_used_are_named_with_the_cause(tmp_path, cluster, monkeypatch):
-    monkeypatch.setattr(crew, "JOIN_S", 0.5)
+    monkeypatch.setattr(worker_pool, "JOIN_S", 0.5)
     told = []
 
     def joined():
-        return crew.join(cluster.address, Wanted(("cpu",)), told.append)
+        return worker_pool.join(cluster.address, Wanted(("cpu",)), told.append)
 
     with pytest.raises(FusemineError, match=f"dask worker {cluster.address}"):
         joined().__enter__()
@@ -113,7 +113,7 @@ def test_devices_are_not_mixed_and_losing_everything_is_an_error(tmp_path, clust
         pytest.skip("needs a CPU with AVX2")
     (process, usual), (_, odd) = cluster.add_worker("--no-nanny"), cluster.add_worker("--no-nanny", **narrow)
     told, store = [], LabelStore()
-    with crew.join(cluster.address, Wanted(("cpu",)), told.append) as workers:
+    with worker_pool.join(cluster.address, Wanted(("cpu",)), told.append) as workers:
         until(lambda: len(workers.offers()) == 2)
         device = pick_device(workers, "cpu", {here: 1})
         assert any(odd in note and "devices are never mixed" in note for note in told)

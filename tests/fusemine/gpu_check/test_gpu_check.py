@@ -60,7 +60,7 @@ def test_every_step_runs(stand_in, tmp_path, monkeypatch):
     findings = findings_in(tmp_path)
     assert [*dict.fromkeys(one["step"] for one in findings)] == [*(s.title for s in steps.STEPS), "Labels"]
     assert sum(one["remark"] == "right" for one in findings) == len(steps.tested_groups())
-    assert sum("rival_us" in one["figures"] for one in findings) == 2 * len(cases.contests(1))
+    assert sum("rival_us" in one["figures"] for one in findings) == 2 * len(cases.baseline_cases(1))
     families = [one["remark"] for one in findings if "fused_peak_mb" in one["figures"]]
     assert ["without Tensor Cores" in remark for remark in families] == [True, False]
     labels, origins = read_labels(tmp_path / "labels.parquet")

@@ -10,7 +10,7 @@ from gpu_profiler.backends.registry import open_device
 from gpu_profiler.labels.label import NOISY, Timing
 from gpu_profiler.labels.store import LabelStore
 from gpu_profiler.measure.noise import unsteadiness
-from gpu_profiler.measure.remeasure import SecondLooks
+from gpu_profiler.measure.remeasure import Remeasurements
 from gpu_profiler.profile import profile
 from tests.gpu_profiler.labelled import chain, label
 
@@ -54,22 +54,22 @@ def test_a_later_run_measures_a_marked_label_again_and_keeps_the_calmer(tmp_path
 
 @pytest.mark.parametrize(("disturbance", "looks"), [(2 * NOISY, 8), (0.0, 100)])
 def test_second_looks_go_on_only_while_they_help(disturbance, looks):
-    second_looks, taken = SecondLooks(), 0
+    remeasurements, taken = Remeasurements(), 0
     for elements in range(1, 101):
-        second_looks.note(label(elements, disturbance=1.0))
-    assert not second_looks.are_due
-    second_looks.use_spare_time()
-    for sample in second_looks.due():
-        second_looks.note(label(sample=sample, disturbance=disturbance))
+        remeasurements.note(label(elements, disturbance=1.0))
+    assert not remeasurements.are_due
+    remeasurements.use_spare_time()
+    for sample in remeasurements.due():
+        remeasurements.note(label(sample=sample, disturbance=disturbance))
         taken += 1
     assert taken == looks
 
 
 def test_calm_new_labels_earn_second_looks():
-    second_looks = SecondLooks()
+    remeasurements = Remeasurements()
     for elements, disturbance in enumerate((1.0, 0.0, 0.0), start=1):
-        second_looks.note(label(elements, disturbance=disturbance))
-    assert list(second_looks.due()) == [chain(1)]
+        remeasurements.note(label(elements, disturbance=disturbance))
+    assert list(remeasurements.due()) == [chain(1)]
 
 
 def test_a_gpu_is_disturbed_if_most_rounds_of_both_sides_are_slow():

@@ -9,7 +9,7 @@ from fusemine import FusemineError
 from ort_backend.bench.bench import with_weights
 from ort_backend.load.optimize import read_proto
 from ort_backend.load.optimize_cache import optimised_graph
-from ort_backend.load.ort_optimizer import Room, runtime_graph
+from ort_backend.load.ort_optimizer import LoadLimits, runtime_graph
 from tests.ort_backend.applied import fuse_all, model_of, normal, saved
 
 HUGE = "int64[2] huge = {65536, 32768}, int64 zero = {0}, int64 one = {1}, int64 many = {2147483648}"
@@ -105,7 +105,7 @@ def test_the_optimiser_takes_no_more_memory_than_its_room(tmp_path):
 
     def is_folded(room_bytes):
         try:
-            return len(runtime_graph(path, path, "all", tmp_path, Room(room_bytes, 60)).graph.node) == 1
+            return len(runtime_graph(path, path, "all", tmp_path, LoadLimits(room_bytes, 60)).graph.node) == 1
         except FusemineError:
             return False
 

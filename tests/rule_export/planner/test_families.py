@@ -236,7 +236,7 @@ def test_a_guard_sees_a_producer_recomputed_in_overlapping_windows(stride, expec
         ("conv(x)", "fuse", []),
     ],
 )
-def test_pattern_rules_and_takeovers_name_the_vendors_ops(pattern, rewrite, expected):
+def test_pattern_rules_and_single_ops_name_the_vendors_ops(pattern, rewrite, expected):
     b = Builder()
     x = b.input(8, 16)
     b.op("Exp", linear(b, x)), b.op("FusedGemm", x, b.weight(16, 4), activation="Relu")

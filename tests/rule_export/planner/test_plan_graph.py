@@ -103,12 +103,12 @@ def test_a_veto_always_wins(fusing, keeping):
     assert planned(swiglu(100), fuse, veto) == [(0, 1, 2)]
 
 
-def test_a_takeover_is_for_an_op_that_stays_alone():
-    graph, takeover = chain("Exp", "Softmax", "Neg"), rule("Softmax(x)")
-    assert planned(graph, takeover) == [(1,)]
-    assert planned(graph, takeover, rule("pointwise -> reduce")) == [(0, 1)]
-    assert planned(graph, takeover, rule("reduce(x)", rewrite="keep")) == []
-    assert planned(graph, takeover, buildable=lambda group: False) == []
+def test_a_single_op_is_for_an_op_that_stays_alone():
+    graph, single_op = chain("Exp", "Softmax", "Neg"), rule("Softmax(x)")
+    assert planned(graph, single_op) == [(1,)]
+    assert planned(graph, single_op, rule("pointwise -> reduce")) == [(0, 1)]
+    assert planned(graph, single_op, rule("reduce(x)", rewrite="keep")) == []
+    assert planned(graph, single_op, buildable=lambda group: False) == []
 
 
 def test_a_pattern_joins_merged_groups_and_merging_goes_on():
