@@ -21,7 +21,6 @@ from discovery.mining.mine import Model
 from gpu_profiler.labels.label import DeviceInfo
 from gpu_profiler.measure.device import Device
 from hostutil.progress import Progress, silent
-from rule_export.planner.policy import Policy
 
 _LEAST_STEP_S = 5.0
 """A shorter step would end before its first batch had been compiled and timed."""
@@ -84,30 +83,6 @@ class Evaluator:
             measured=self._timer.measured - measured_before,
             spent_s=spending.spent_s,
         )
-
-    def regrets(
-        self, evaluated: Mapping[str, EvaluatedPolicy], budget_s: float = 0, dense: bool = False
-    ) -> dict[str, float | None]:
-        """For picking among policies, and not for reporting: a plan that is still untimed is estimated.
-
-        Only regions count that have been judged before, and whose architecture every policy plans for.
-        """
-        spending = _Spending(budget_s)
-        roofline = self._roofline(spending)
-        regions = [
-            region
-            for region in self._regions(dense)
-            if all(
-                isinstance(evaluated_policy, Policy) or region.model.architecture in evaluated_policy
-                for evaluated_policy in evaluated.values()
-            )
-            and self._timer.record(region.group).timings
-        ]
-        if roofline is None or not regions:
-            return dict.fromkeys(evaluated)
-        schedule = TimingSchedule(regions, evaluated, self._timer, roofline, self._planned)
-        self._spend(spending, 1, schedule.policy_plans())
-        return {**schedule.estimated_regrets()}
 
     def _spend(self, spending: _Spending, share: float, requests: Iterable[Request]) -> None:
         """At most `share` of the budget that is left."""

@@ -63,10 +63,10 @@ def reach_sentences(reach: Reach) -> list[str]:
     ]
     if reach.judged < reach.regions:
         sentences.append(f"The other {reach.regions - reach.judged} were not measured, and count nowhere.")
-    if reach.judged:
-        sentences.append(
-            f"Every legal plan was timed in {reach.exhausted}, and a search ended in {reach.searched}."
-        )
+    if reach.exhausted:
+        sentences.append(f"In {reach.exhausted} of them every legal plan was timed.")
+    if reach.searched:
+        sentences.append(f"In {reach.searched} of them a search for the best plan ran to its end.")
     if unfinished := reach.judged - reach.exhausted - reach.searched:
         sentences.append(f"In {unfinished} the best plan is the best so far, so regret may be too low.")
     if indirect := reach.judged - reach.head_to_head:

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 
-from discovery.evaluation.best_plan import KernelTimes, is_small, next_plans
+from discovery.evaluation.best_plan import is_small, next_plans
 from discovery.evaluation.bootstrap import Fusion, Outcome, Time
 from discovery.evaluation.policies.plan_space import Plan, PlanSpace
 from discovery.evaluation.policies.roofline import Roofline
@@ -124,21 +124,6 @@ class TimingSchedule:
             estimated_time_share=estimate_us(judged) / estimate_us(self._given) if judged else 0.0,
             failures=tuple(sorted(failures)),
         )
-
-    def estimated_regrets(self) -> dict[str, float]:
-        """Against the least time so far. Each region has a timing, and a plan without one is estimated."""
-        totals_us, best_us = dict.fromkeys(self._evaluated, 0.0), 0.0
-        for region in self._given:
-            record = self._record(region)
-            ratios, weight_us = record.ratios(), region.count * record.unfused_us
-            plans, least = self._plans(region), min(ratios.values())
-            if untimed := {*plans.values()} - ratios.keys():
-                times = KernelTimes(record, self._roofline)
-                ratios |= {plan: max(times.estimate(plan)[0], least) for plan in untimed}
-            best_us += weight_us * least
-            for name, plan in plans.items():
-                totals_us[name] += weight_us * ratios[plan]
-        return {name: total_us / best_us - 1 for name, total_us in totals_us.items()}
 
     @cached_property
     def _regions(self) -> list[Region]:

@@ -72,7 +72,7 @@ class Coverage:
             own = len(self._labels_of(rule))
             return (
                 True,
-                f"no other rule matches {len(added):,} of its {own:,} labels, and {wins:,} of those won",
+                f"{len(added):,} of its {own:,} labels match no other rule, and {wins:,} of those won",
             )
         if place := self._first_difference(rule, others):
             return True, f"it changes the plan of {place.model.name if place.model else 'a model'}"

@@ -26,7 +26,7 @@ MIN_SUPPORT = 5
 """With fewer held-out labels than this, the reserved shapes judge a rule too."""
 
 _BASELINES = {
-    "merge": "its parts, each as one kernel: the vendor's, for a lone matmul, conv, window or gather",
+    "merge": "its parts, each as one kernel: the library kernel, for a lone matmul, conv, window or gather",
     "takeover": "ONNX Runtime's own op",
     "pattern": "the merge rules' plan, or the last merge where they form the whole group too",
 }

@@ -50,7 +50,7 @@ _CLAUSES = {
 }
 """Any other feature is called by its name."""
 _YES_AND_NO = {
-    "vendor_parts": ("that replaces a vendor's kernel", "that replaces no vendor's kernel"),
+    "vendor_parts": ("that replaces a library kernel", "that replaces no library kernel"),
     "foldable": ("it folds into the weights", "it does not fold into the weights"),
     "depthwise": ("the convolution is depthwise", "the convolution is not depthwise"),
     "blocked": ("the channels are blocked", "the channels are not blocked"),

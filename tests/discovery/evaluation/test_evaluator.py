@@ -157,14 +157,6 @@ def test_stored_timings_are_reused_until_the_tools_change(runner, tmp_path):
         again = judged(models, store)
         assert (again.measured, again.plain) == (0, first.plain)
         assert Evaluator(models, store, DEVICE).judge({"rules": fuse_first_two}, 0).plain == first.plain
-
-        @policy
-        def pairs(space):
-            return ((0, 1), (2, 3), (4, 5))
-
-        evaluator, before = Evaluator(models, store, DEVICE, MadeUpDevice()), len(runner.trials)
-        assert evaluator.regrets({"new": pairs}, budget_s=1000)["new"] == pytest.approx(36 / 16 - 1)
-        assert len(runner.trials) == before + 1
         assert judged(models, store, MadeUpDevice(timer="2")).measured == first.measured
 
 

@@ -84,7 +84,7 @@ def test_added_coverage_leaves_out_better_candidates_and_approved_rules():
         (
             rule_of("conv(x)", "depthwise != 1 and vendor_parts >= 1 and recompute_cost <= 0.02"),
             "Run a convolution as our own kernel, in place of the runtime's, when the convolution is not "
-            "depthwise, that replaces a vendor's kernel and repeated work adds at most 2%.",
+            "depthwise, that replaces a library kernel and repeated work adds at most 2%.",
         ),
         (
             rule_of("reduce || layout", "vendor_parts > 1", "keep"),
