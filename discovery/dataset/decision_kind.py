@@ -17,7 +17,7 @@ from rule_export.language.ast import ANYTHING, Call, Condition, MergePattern, Op
 from rule_export.match.rule_match import Features, class_pattern_of, covers, pattern_of, rewrite_of
 
 DECISION_KIND_FEATURES = ("dtype", "vendor_parts", "depthwise", "blocked", "window_overlap")
-"""All that `topic_of` reads."""
+"""All that `decision_kind_of` reads."""
 
 SLIDING = Condition("window_overlap", ">=", 4)
 """As a 3x3 conv of stride 1 is. Reusing its input, a kernel can save multiplications."""

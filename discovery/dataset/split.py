@@ -1,4 +1,7 @@
-"""Which labels are learned from, and which are kept unseen to judge the result. No verdict has a say."""
+"""Which labels are learned from, and which are kept unseen to judge the result. No verdict has a say.
+
+The split comes after active learning, so held-out labels do sway which samples are measured.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,8 @@
-"""Timed regions become figures, with confidence intervals from a paired bootstrap."""
+"""Timed regions become figures, with confidence intervals from a paired bootstrap.
+
+Each draw resamples the architectures, or the regions where those are too few, and disturbs each timing by its
+uncertainty. Noise can make a regret slightly negative. If the search missed a best plan, all are too low.
+"""
 
 from __future__ import annotations
 

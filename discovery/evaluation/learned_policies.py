@@ -68,7 +68,10 @@ def as_given(
 
 
 def coverage_of(mining: Mining, rules: Mapping[str, Sequence[Rule]]) -> tuple[float | None, dict[str, float]]:
-    """The share of the mined merges, by frequency, that some rule matches: in all, and for each model."""
+    """The share of the mined merges, by frequency, that some rule matches: in all, and for each model.
+
+    Fusing everything maximises it, so it says nothing of whether the rules pay.
+    """
 
     @cache
     def possible(architecture: str, classes: ClassPattern | None) -> list[Rule]:

@@ -1,6 +1,10 @@
 """Cuts models into regions, by their structure alone: no policy and no timing has a say.
 
-A region never has a path that leaves it and comes back, so any plan for it is legal in its model.
+A region never has a path that leaves it and comes back, so any plan for it is legal in its model. The
+largest connected set would be nearly the whole model, so each model is cut twice: see `pieces_of`.
+
+A decision across a cut is never judged: a prologue that follows one matmul or conv and leads into the next,
+siblings that share no tensor, or a copy of an op into a later layer, such as a mask into a second attention.
 """
 
 from __future__ import annotations
@@ -62,7 +66,12 @@ def regions_in(models: Iterable[Model], dense: bool = False) -> list[Region]:
 
 
 def pieces_of(graph: Graph, dense: bool) -> list[Nodes]:
-    """Each op is in one piece. The edges that carry most are joined first, so the lightest are cut."""
+    """Each op is in one piece. The edges that carry most are joined first, so the lightest are cut.
+
+    Ops other than matmuls and convs join along an edge, or by a tensor that both read. With `dense`, these
+    joins follow in turn: each attention, matmuls and convs with what they feed, matmuls that share an
+    operand, attention with what feeds it, and a piece that is left with a matmul or conv that reads it.
+    """
     planner = Planner(graph)
     fusable = {at for at in graph.working_nodes if not graph.nodes[at].opaque}
     heavy = {at for at in fusable if graph.nodes[at].kind in CONTRACTIONS}

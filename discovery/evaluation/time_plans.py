@@ -27,6 +27,7 @@ from kernelgen.ir.loop_nest import Unsupported
 from opgraph.fusion.group import Group, digest
 
 FIRST, FRESH = 0, 1
+"""The quickest of many first timings was partly lucky, so only its fresh timing counts in a figure."""
 
 _CAPS = Caps(LABELLING.host_bytes, 4 * LABELLING.work)
 """A region may hold several matmuls that are each as large as a label's."""
@@ -99,7 +100,7 @@ class Record:
         return min((plan for plan in ratios if self.has(plan, FRESH)), key=ratios.__getitem__)
 
     def succession(self) -> list[Plan]:
-        """The picked plan, and then each that has beaten the one before it in a paired timing."""
+        """The picked plan, and then each that has beaten the one before it, paired, by over `TIE_MARGIN`."""
         line = [self.picked()]
         while True:
             ratios = {plan: r for plan, r in self._ratios_to(line[-1]).items() if plan not in line}

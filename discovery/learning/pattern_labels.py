@@ -43,7 +43,7 @@ def baselines(
 def against_plans(
     table: pd.DataFrame, decision_kinds: Mapping[str, DecisionKind], planned: Mapping[Group, Label]
 ) -> pd.DataFrame:
-    """One row for each group of `decision kinds`, with its label in `planned` if it has one.
+    """One row for each group of `decision_kinds`, with its label in `planned` if it has one.
 
     Otherwise the merge rules form it too, or its plan was not measured. The last merge on the way to
     it then stands in, and of several the one that gains least.

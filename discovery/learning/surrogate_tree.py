@@ -64,7 +64,7 @@ class GuardSearch:
         self._prices = np.array([self.typical * prices[c.feature] + share for c in masks]) * order
 
     def guards(self, open_utility: Floats, aim: Floats | None = None) -> Iterator[tuple[Guard, float]]:
-        """Each with its price. `open_worth` is what is left to earn, and `aim` what to search by instead."""
+        """Each with its price. `open_utility` is what is left to earn, `aim` what to search by instead."""
         utility, sought = open_utility[self._rows], (open_utility if aim is None else aim)[self._rows]
         for choice in dict.fromkeys(self._polished(guess, sought) for guess in self._guesses):
             noise_threshold = sum(self._parted(choice - {at}, utility)[1][at] for at in choice)

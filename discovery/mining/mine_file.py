@@ -44,7 +44,7 @@ class MiningJob:
 
 
 Remote = Callable[[MiningJob], bytes]
-"""Runs `mine_parcel` on another machine, and waits for it. Several threads call it at once."""
+"""Runs `run_mining_job` on another machine, and waits for it. Several threads call it at once."""
 
 
 def mine_file(path: Path, setting: Setting, cache_dir: Path | None) -> bytes:

@@ -28,7 +28,10 @@ class CoreWatch:
 
 
 def unsteadiness(timing: Timing) -> float:
-    """How far both sides' medians lie over their best rounds. A GPU's are alike unless it is shared."""
+    """How far both sides' medians lie over their best rounds. A GPU's are alike unless it is shared.
+
+    The steadier side counts. This has not been tried on a shared GPU.
+    """
     slowdowns = (
         timing.fused_us / min(timing.fused_rounds_us),
         timing.unfused_us / min(timing.unfused_rounds_us),

@@ -149,6 +149,8 @@ class Trial:
         """The most that a side holds in any step: its inputs, the live results, and that step's scratch.
 
         A result is alive from the step that makes it to the last that reads it, and an output to the end.
+        It is counted from sizes, not read from an allocator. So it leaves out the padding of packed weights,
+        the workspace of ONNX Runtime's own ops, stacks, registers and shared memory.
         """
         if steps[0].runner == "vendor":
             steps = [self._step((at,)) for at in self.group.working_nodes]

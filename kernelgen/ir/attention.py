@@ -1,4 +1,4 @@
-"""Attention, as both targets schedule it. `attention_lowering` reads it from a group.
+"""Attention, as both targets schedule it. `kernelgen.lower.attention` reads it from a group.
 
     for each batch, and each query:
         dot[key]          = sum over depth of q[depth] * k[key, depth]

@@ -15,10 +15,13 @@ from opgraph.ops.table import OPS
 
 _INLINED_KINDS = frozenset({"pointwise", "layout", "gather"})
 _MOST_REUSED_READS = 4
+"""A reused producer that reads more buffers than this is stored, and not inlined."""
 _MOST_INLINED_ON_HOST, _MOST_INLINED = 50, 30
+"""In ops, as is `_MOST_MERGED`."""
 _TRANSCENDENTAL = OPS["Exp"].cost
 _MOST_MERGED = 64
 _LEAST_SHARED_BYTES = 10
+"""For two kernels to merge, unless one reads the other."""
 
 
 def inductor_plan(space: PlanSpace, allows: Callable[[Plan], bool]) -> Plan:

@@ -16,7 +16,9 @@ from opgraph.ops.table import OPS
 
 _LAUNCH_US = 1.0
 _OVERLAP = 0.95
+"""The share of the lesser of a kernel's compute and memory times that hides behind the greater."""
 _LONG_REDUCTION = 16
+"""In elements. No kernel holds two reductions of this length or more."""
 _MOST_CONCAT_INPUTS = 8
 _COSTLY = OPS["Div"].cost
 """XLA counts a division as expensive, and all that costs more."""

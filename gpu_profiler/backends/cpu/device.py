@@ -97,7 +97,8 @@ class CpuArena(HostMemory):
         """Both sides always get the same timer, and so the same threads and caches."""
         both, threads = [*fused, *unfused], self.device.info.threads
         cooling = cooling_for(both, self)
-        # Merging independent parts saves nodes and nothing else, so there the nodes must cost what they do.
+        # Merging independent parts saves nodes and nothing else, so there the nodes must cost what they do:
+        # each kernel of either side is a node of its own, and no empty call is subtracted.
         as_nodes = len(fused) == 1 and len(connected_parts(fused[0].group, fused[0].group.working_nodes)) > 1
         if not (cooling or as_nodes or _vendor_calls(both)):
             return self._kernel_side(fused), self._kernel_side(unfused), None

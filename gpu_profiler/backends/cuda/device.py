@@ -49,6 +49,7 @@ class CudaDevice:
 
     @property
     def lock_name(self) -> str:
+        """By PCI address, so the MIG slices of one GPU time in turn."""
         return f"cuda-{digest(self.properties.bus_id)[:12]}"
 
     @property
