@@ -15,7 +15,7 @@ from opgraph.ops.layout import Ints, ShapeError, number, whole
 from opgraph.ops.tensors import LARGEST
 
 FINITE_MAX = f"max(row_max(x), {-LARGEST['f32']})"
-"""ONNX Runtime starts an undilated max pool from the lowest float32, so it never gives -inf."""
+"""ONNX Runtime starts most max pools from the lowest float32, so they never give -inf."""
 
 
 @dataclass(frozen=True)
@@ -134,11 +134,17 @@ def _meets_image(way: Slide) -> bool:
     return way.dilation == 1 or not way.before or never_negative(way.extent - way.dilation)
 
 
+def starts_finite(strides: Ints, dilations: Ints, block: int) -> bool:
+    """ONNX Runtime's plain max pools start from a pixel if they are dilated, or 2-D with a short stride."""
+    return block > 1 or not (max(dilations) > 1 or (len(strides) == 2 and strides[-1] <= 2))
+
+
 def max_pool(
     x: Shape, kernel_shape: Ints, strides: Ints, dilations: Ints, pads: Ints, ceil_mode: int, block: int = 1
 ) -> Geometry:
     ways = slides(x[2:], kernel_shape, strides, dilations, pads, ceil_mode)
-    return replace(_pool(x, ways, block, "row_max(x)" if max(dilations) > 1 else FINITE_MAX), fill=-math.inf)
+    formula = FINITE_MAX if starts_finite(strides, dilations, block) else "row_max(x)"
+    return replace(_pool(x, ways, block, formula), fill=-math.inf)
 
 
 def average_pool(

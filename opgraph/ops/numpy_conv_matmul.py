@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from opgraph.ops.conv_pool import slides
+from opgraph.ops.conv_pool import slides, starts_finite
 from opgraph.ops.layout import Ints, number
 from opgraph.ops.numpy_pointwise import reorder_input, reorder_output
 from opgraph.ops.resize import ROUNDINGS, SOURCES
@@ -102,7 +102,7 @@ def max_pool(
     x: Array, kernel_shape: Ints, strides: Ints, dilations: Ints, pads: Ints, ceil_mode: int, block: int = 1
 ) -> Any:
     taps = _taps(_planes(x, block), kernel_shape, strides, dilations, pads, ceil_mode, -math.inf)
-    start = np.asarray(-math.inf if max(dilations) > 1 else -LARGEST["f32"])
+    start = np.asarray(-LARGEST["f32"] if starts_finite(strides, dilations, block) else -math.inf)
     return _blocked(reduce(np.maximum, taps, start), block)
 
 
