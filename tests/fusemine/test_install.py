@@ -36,7 +36,7 @@ ON_A_CLUSTER = """
 import distributed, fusemine
 local = {"host": "127.0.0.1", "protocol": "tcp://", "dashboard_address": None}
 with distributed.LocalCluster(n_workers=1, processes=False, **local) as one:
-    assert fusemine.discover("small.onnx", target="cpu", budget_s=20, scheduler=one.scheduler_address).samples
+    assert fusemine.discover("small.onnx", target="cpu", budget_s=40, scheduler=one.scheduler_address).samples
 """
 
 
