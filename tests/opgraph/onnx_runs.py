@@ -15,7 +15,7 @@ from opgraph.ops.onnx_dtypes import DTYPE_CODES
 ROOT = Path(__file__).parents[2]
 ZOO = sorted((ROOT / "data" / "zoo").glob("*.onnx"))
 LIGHT = sorted((Path(onnx.__file__).parent / "backend" / "test" / "data" / "light").glob("*.onnx"))
-CASES = sorted((ROOT / "tests" / "cases").glob("*.onnxtxt"))
+CASES = sorted((ROOT / "tests" / "cases").rglob("*.onnxtxt"))
 
 
 def parse(text, opset=18, ir_version=9):

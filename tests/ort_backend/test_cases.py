@@ -19,7 +19,7 @@ from tests.ort_backend.applied import fuse_all, kernels_only, saved, session_of
 
 pytestmark = pytest.mark.usefixtures("comparing_in_this_process")
 
-CASES = sorted((Path(__file__).parents[1] / "cases").glob("*.onnxtxt"))
+CASES = sorted((Path(__file__).parents[1] / "cases").rglob("*.onnxtxt"))
 TOLERANCES = {"float16": (2e-3, 1e-3), "float32": (1e-4, 1e-5)}
 QUICK = ("branch_captures_value",)
 """Each case costs a compile, so the others are slow tests."""

@@ -95,7 +95,7 @@ def discovery(rules=RULES, speedup=1.5):
         shipped_labels=False,
         seed=0,
         budget_s=10,
-        mining=mine([Path(__file__).parents[2] / "cases" / "scaled_softmax.onnxtxt"]),
+        mining=mine([Path(__file__).parents[2] / "cases" / "attention" / "scaled_softmax.onnxtxt"]),
         counts=Counts(measured=120),
         wins=90,
         ties=20,

@@ -24,7 +24,7 @@ from tests.cuda_harness.standing_in import stand_in
 
 __all__ = ["stand_in"]
 
-MODEL = Path(__file__).parents[2] / "cases" / "scaled_softmax.onnxtxt"
+MODEL = Path(__file__).parents[2] / "cases" / "attention" / "scaled_softmax.onnxtxt"
 
 
 def findings_in(folder):

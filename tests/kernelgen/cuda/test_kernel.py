@@ -170,7 +170,9 @@ def test_the_harness_catches_a_removed_barrier(folder, group, barrier):
 
 @pytest.mark.slow
 def test_the_hard_cases(folder):
-    graphs = {path.stem: load(path).graph for path in (Path(__file__).parents[2] / "cases").glob("*.onnxtxt")}
+    graphs = {
+        path.stem: load(path).graph for path in (Path(__file__).parents[2] / "cases").rglob("*.onnxtxt")
+    }
     groups = {
         name: cut(graph, graph.working_nodes).group
         for name, graph in graphs.items()

@@ -95,12 +95,14 @@ def test_a_default_parameter_gives_a_static_type_but_is_not_baked_in():
 
 
 def test_a_subgraph_reads_what_it_captures():
-    graph = load(ROOT / "tests" / "cases" / "branch_captures_value.onnxtxt").graph
+    graph = load(ROOT / "tests" / "cases" / "graphs" / "branch_captures_value.onnxtxt").graph
     assert graph.nodes[-1].inputs == ("C", "T")
 
 
 def test_functions_are_inlined_and_origins_are_the_models_nodes():
-    model = model_of(onnx.parser.parse_model((ROOT / "tests/cases/local_function.onnxtxt").read_text()))
+    model = model_of(
+        onnx.parser.parse_model((ROOT / "tests/cases/graphs/local_function.onnxtxt").read_text())
+    )
     imported = import_model(model)
     assert [node.attrs["alpha"] for node in imported.graph.nodes] == pytest.approx([0.1, 0.5])
     assert list(imported.origins) == list(model.graph)

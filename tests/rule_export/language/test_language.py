@@ -12,7 +12,7 @@ from rule_export.language.printer import format_rules
 from rule_export.lint.check import check_text, load_rules
 from tests.rule_export.cases import EXAMPLE, rule
 
-PROBLEMS = Path(__file__).parents[1] / "problems"
+PROBLEMS = Path(__file__).parent / "problems"
 DOCS = Path(__file__).parents[3] / "docs" / "rules.md"
 
 
@@ -68,16 +68,16 @@ def test_ids_stay_the_same_between_versions_since_approvals_bind_to_them():
     assert [each.id for each in parse_rules(EXAMPLE)] == ["194135312e02", "0198ad06f115"]
 
 
-@pytest.mark.parametrize("path", sorted(PROBLEMS.glob("*.rules")), ids=lambda path: path.stem)
+@pytest.mark.parametrize("path", sorted(PROBLEMS.rglob("*.rules")), ids=lambda path: path.stem)
 def test_problems_are_reported_as_in_the_file_beside(path):
     report = check_text(path.read_text(), path.name)
     assert "".join(f"{problem}\n" for problem in report.problems) == path.with_suffix(".txt").read_text()
 
 
 def test_errors_stop_a_file_from_loading_and_warnings_do_not():
-    assert len(load_rules(PROBLEMS / "overlap.rules")) == 6
+    assert len(load_rules(PROBLEMS / "meaning" / "overlap.rules")) == 6
     with pytest.raises(RuleError, match=r"never\.rules:1:\d+: the guard can never hold"):
-        load_rules(PROBLEMS / "never.rules")
+        load_rules(PROBLEMS / "meaning" / "never.rules")
 
 
 def test_files_that_are_not_rule_text_are_named(tmp_path):
