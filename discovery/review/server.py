@@ -77,7 +77,7 @@ def _add_to_pages() -> None:
     from mlflow.server import app
 
     page = Path(str(app.static_folder), "index.html").read_text(encoding="utf-8")
-    additions = Path(__file__).with_name("additions.html").read_text(encoding="utf-8")
+    additions = Path(__file__).with_name("buttons.html").read_text(encoding="utf-8")
     app.view_functions["serve"] = lambda: page.replace("</body>", f"{additions}</body>")
 
 

@@ -118,9 +118,9 @@ def test_the_budget_ends_endless_work_and_blames_no_sample(cache_dir, store):
 
 
 @pytest.mark.slow
-def test_compiling_overlaps_timing_on_a_gpu(cpu, store):
+def test_compiling_overlaps_timing_on_a_gpu(cpu, store, monkeypatch):
     """The batches of a CUDA device, on the only device that CI has."""
-    device = replace(cpu, info=replace(cpu.info, target="cuda"))
+    monkeypatch.setattr(type(cpu), "lock_name", "gpu")
     measured_when_taken = []
 
     def samples():
@@ -128,7 +128,7 @@ def test_compiling_overlaps_timing_on_a_gpu(cpu, store):
             measured_when_taken.append(sum(store.devices().values()))
             yield chain(n)
 
-    assert profile(samples(), device, store).measured == 10
+    assert profile(samples(), cpu, store).measured == 10
     assert measured_when_taken == [0] * 10
 
 

@@ -97,7 +97,7 @@ def test_a_discovery_runs_on_it_and_its_rules_pass_the_gates(model, tmp_path):
     assert found.candidates and {rule.target for rule in found.candidates} == {"toy"}
     with LabelStore(workspace.labels) as store:
         assert max(len(label.sample.group.working_nodes) for label in store.labels(Device.info)) == 3
-    assert any("= Abs(" in file.read_text() for file in workspace.mlflow.rglob("kernel.py.txt"))
+    assert any(file.read_text().startswith("v0 = ") for file in workspace.mlflow.rglob("kernel.py.txt"))
     (workspace.root / "workspace.json").write_text('{"format": 1, "regression_models": ["../m.onnxtxt"]}')
     [[decided]] = library.approve(workspace, [found.candidates[0].id])
     assert decided["status"] == "approved" and "NumPy (toy)" in decided["gates"][1]["reason"]
