@@ -16,7 +16,7 @@ from discovery.evaluation.report import Report
 from discovery.evaluation.timing_store import PlanStore
 from discovery.feedback.production_labels import with_production
 from discovery.feedback.rejected_rules import RejectedRule, filter_rejected
-from discovery.feedback.retime import costliest, round_robin
+from discovery.feedback.retime import costliest
 from discovery.learning.classifier import train, training_report
 from discovery.learning.distill import Distiller
 from discovery.learning.learn_rules import learn_rules, learn_steps
@@ -28,6 +28,7 @@ from discovery.mining.mine import Mining
 from discovery.sampling.label_budget import label, label_samples, to_measure
 from discovery.sampling.label_source import HOW_TO_GET_LABELS, Source, stored_source
 from discovery.sampling.near_thresholds import around_thresholds
+from discovery.sampling.queue import round_robin
 from gpu_profiler.labels.store import LabelStore
 from gpu_profiler.measure.device import Device
 from gpu_profiler.profile import Counts

@@ -6,7 +6,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
-from itertools import islice, zip_longest
+from itertools import islice
 from typing import Any
 
 from discovery.dataset.decision_kind import DecisionKind, decision_kind_of
@@ -14,7 +14,7 @@ from discovery.feedback.rule_record import RuleRecord
 from discovery.mining.mine import Mined, structure_of
 from discovery.sampling.active_learning import estimated_us
 from discovery.sampling.label_budget import label_samples
-from discovery.sampling.queue import MAX_ELEMENTS, elements_in
+from discovery.sampling.queue import MAX_ELEMENTS, elements_in, round_robin
 from featurize import features_of
 from gpu_profiler.labels.label import Failure, Label
 from gpu_profiler.labels.store import LabelStore
@@ -71,11 +71,6 @@ def costliest(rules: Sequence[Rule], mined: Iterable[Mined]) -> dict[str, list[M
         timeable = (each for *_, each in sorted(turns) if lowers_to_strides(each.sample.group))
         chosen[rule.id] = list(islice(timeable, SAMPLES_A_RULE))
     return chosen
-
-
-def round_robin(chosen: Iterable[Sequence[Mined]]) -> list[Mined]:
-    """So that a short budget reaches every rule."""
-    return [each for turn in zip_longest(*chosen) for each in turn if each]
 
 
 def retime(

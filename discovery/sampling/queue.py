@@ -187,8 +187,8 @@ def _last_merges(mining: Mining) -> list[list[Mined]]:
 
 def _classes(samples: Iterable[Mined], class_of: Callable[[Mined], Hashable]) -> list[list[Mined]]:
     return [
-        _round_robin(
-            _round_robin(_grouped(own, lambda mined: structure_of(mined.sample.group)))
+        round_robin(
+            round_robin(_grouped(own, lambda mined: structure_of(mined.sample.group)))
             for own in _grouped(members, lambda mined: mined.origins[0].architecture)
         )
         for members in _grouped(samples, class_of)
@@ -202,7 +202,8 @@ def _grouped(samples: Iterable[Mined], key: Callable[[Mined], Hashable]) -> list
     return list(groups.values())
 
 
-def _round_robin(lists: Iterable[list[Mined]]) -> list[Mined]:
+def round_robin(lists: Iterable[Sequence[Mined]]) -> list[Mined]:
+    """One of each list in turn, so that a short budget reaches them all."""
     return [mined for turn in zip_longest(*lists) for mined in turn if mined]
 
 
