@@ -211,7 +211,9 @@ def as_applied(group, folder, threads):
     """The kernel as `apply` forms and runs it. Nothing is subtracted from either side."""
     source = folder / "updates.onnx"
     onnx.save(to_onnx(group), source)
-    applied = fusemine.apply(source, folder / "fused.onnx", fuse_all=True, workspace=folder / "workspace")
+    applied = fusemine.apply(
+        source, folder / "fused.onnx", fuse_all=True, workspace=folder / "workspace", measure=False
+    )
     rng = np.random.default_rng(0)
     feeds = {
         name: rng.uniform(0.5, 1.5, group.types[name].extents).astype(np.float32) for name in group.inputs

@@ -60,7 +60,7 @@ def time_network(path, rules, thread_counts, seconds, loads, ops, openvino) -> R
     with scratch_folder() as folder:
         source, _ = with_weights(path, folder, seed=0)
         applied = fusemine.apply(
-            source, folder / "fast.onnx", rules=rules, fuse_all=rules is None, workspace=folder
+            source, folder / "fast.onnx", rules=rules, fuse_all=rules is None, workspace=folder, measure=False
         )
         bodies = fused_bodies(applied.model)
         stock = Side(source, None, seeded_feeds(source, {}))
@@ -169,7 +169,9 @@ def agreement(got: np.ndarray, wanted: np.ndarray) -> str:
 
 
 def time_minilm(path, folder, rules, fuse_all, seconds):
-    applied = fusemine.apply(path, folder / "fast.onnx", rules=rules, fuse_all=fuse_all, workspace=folder)
+    applied = fusemine.apply(
+        path, folder / "fast.onnx", rules=rules, fuse_all=fuse_all, workspace=folder, measure=False
+    )
     onnx.save(without_fallbacks(onnx.load(applied.model)), applied.model)
     print(f"{path.name}: {applied.groups} groups, {applied.nodes_before} nodes became {applied.nodes_after}")
     for size in MINILM_SIZES:

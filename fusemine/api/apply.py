@@ -61,6 +61,7 @@ def apply(
     portable: bool = False,
     inputs: _PathLike | None = None,
     workspace: _PathLike | None = None,
+    measure: bool = True,
 ) -> Applied:
     """Write `model` with fused kernels to `output`, and its kernel library beside it.
 
@@ -72,7 +73,7 @@ def apply(
     space = Workspace.at(workspace)
     chosen = None if fuse_all else rules_in_use(space) if rules is None else RulesInUse(tuple(rules), (), "")
     given = Path(inputs) if inputs else None
-    return apply_rules(Path(model), Path(output), chosen, space, dims or {}, raw, portable, given)
+    return apply_rules(Path(model), Path(output), chosen, space, dims or {}, raw, portable, given, measure)
 
 
 def apply_rules(
@@ -84,6 +85,7 @@ def apply_rules(
     raw: bool = False,
     portable: bool = False,
     inputs: Path | None = None,
+    measure: bool = True,
 ) -> Applied:
     """No `rules` means fusing all that is legal."""
     level: Level = "none" if raw else "portable" if portable else "all"

@@ -29,6 +29,9 @@ Portable = Annotated[
 InputsFile = Annotated[
     Path | None, typer.Option("--inputs", metavar="FILE.npz", help="Run on these inputs, not on random ones.")
 ]
+_NoMeasure = Annotated[
+    bool, typer.Option("--no-measure", help="Time nothing: the rules alone decide, and the bytes repeat.")
+]
 
 
 def apply(
@@ -42,6 +45,7 @@ def apply(
     portable: Portable = False,
     dim: options.Dims = None,
     inputs: InputsFile = None,
+    no_measure: _NoMeasure = False,
 ) -> dict[str, Any]:
     """Fuse a model for ONNX Runtime: writes OUT.onnx, and its kernel library OUT.so."""
     from dataclasses import asdict
@@ -50,7 +54,7 @@ def apply(
 
     dims = parse_dims(dim)
     chosen, description = choose_rules(workspace, rules, no_starter, fuse_all)
-    applied = apply_rules(model, output, chosen, workspace, dims, raw, portable, inputs)
+    applied = apply_rules(model, output, chosen, workspace, dims, raw, portable, inputs, not no_measure)
     _report(applied)
     return asdict(applied) | {"rules": description}
 

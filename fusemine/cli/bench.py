@@ -50,7 +50,9 @@ def bench(
             console.say(f"{model} has no weights, so both sides get the same seeded ones.")
         try:
             output = folder / f"{source.stem}.fused.onnx"
-            applied = apply_rules(source, output, chosen, workspace, dims, raw, portable, inputs)
+            applied = apply_rules(
+                source, output, chosen, workspace, dims, raw, portable, inputs, measure=False
+            )
         except FusemineError as error:
             raise FusemineError(str(error).replace(str(source), str(model))) from error
         for note in applied.notes:

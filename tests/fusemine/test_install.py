@@ -101,7 +101,7 @@ def use(home, environment):
 
     assert {check["name"]: check["status"] for check in fusemine("doctor")["checks"]}["compiler"] == "ok"
     output_of(home, python, "-c", WRITES_A_MODEL)
-    assert fusemine("apply", "small.onnx", "-o", "fast.onnx")["groups"] >= 1
+    assert fusemine("apply", "small.onnx", "-o", "fast.onnx", "--no-measure")["groups"] >= 1
     output_of(home, python, "-c", RUNS_THE_SAME, "fast.onnx", "small.onnx")
     assert fusemine("time", "small.onnx", "--target", "cpu")["fused_us"] > 0
     found = fusemine("discover", "--target", "cpu", "--budget", 0)

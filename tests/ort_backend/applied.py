@@ -24,9 +24,9 @@ def normal(*shape, seed=0):
     return np.random.default_rng([seed, *shape]).standard_normal(shape, np.float32)
 
 
-def fuse_all(path, name="fast.onnx", **options):
+def fuse_all(path, name="fast.onnx", measure=False, **options):
     return fusemine.apply(
-        path, path.with_name(name), fuse_all=True, workspace=path.parent / "none", **options
+        path, path.with_name(name), fuse_all=True, workspace=path.parent / "none", measure=measure, **options
     )
 
 

@@ -28,7 +28,18 @@ def folder(tmp_path):
 @pytest.mark.slow
 def test_the_printed_lines_load_the_kernels_from_any_folder(folder):
     (folder / "it's fast.py").touch()
-    done = run(folder, "apply", "m.onnxtxt", "-o", "it's fast.onnx", "--rules", "my.rules", "--dim", "n=8")
+    done = run(
+        folder,
+        "apply",
+        "m.onnxtxt",
+        "-o",
+        "it's fast.onnx",
+        "--rules",
+        "my.rules",
+        "--dim",
+        "n=8",
+        "--no-measure",
+    )
     assert "1 rule from my.rules" in done.stdout and "Fused 1 group: 6 nodes became 5" in done.stdout
     assert "n=8 and at n=5" in done.stdout and "in place of" in done.stderr
     lines = done.stdout.split("\n\n")[1]

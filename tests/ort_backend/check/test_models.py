@@ -45,7 +45,9 @@ def test_interface_metadata_and_external_data_survive(tmp_path):
     (tmp_path / "in").mkdir()
     path = saved(model, tmp_path / "in" / "m.onnx", save_as_external_data=True, location="weights")
     before = {file: file.read_bytes() for file in path.parent.iterdir()}
-    applied = fusemine.apply(path, tmp_path / "fast.onnx", fuse_all=True, workspace=tmp_path / "none")
+    applied = fusemine.apply(
+        path, tmp_path / "fast.onnx", fuse_all=True, workspace=tmp_path / "none", measure=False
+    )
     assert {file: file.read_bytes() for file in path.parent.iterdir()} == before
     assert sorted(file.name for file in tmp_path.iterdir()) == [
         "fast.onnx",
@@ -97,7 +99,9 @@ def test_a_rule_takes_over_one_of_the_runtime_s_own_fused_ops(tmp_path):
     rules = parse_rules(
         "rule own for cpu { pattern SkipLayerNormalization(x, skip, gain, bias) rewrite fuse }"
     )
-    applied = fusemine.apply(path, tmp_path / "fast.onnx", rules=rules, workspace=tmp_path / "none")
+    applied = fusemine.apply(
+        path, tmp_path / "fast.onnx", rules=rules, workspace=tmp_path / "none", measure=False
+    )
     assert [node.domain for node in onnx.load(applied.model).graph.node] == [applied.domain]
     assert_same_answers(path, applied, {"x": normal(1, 9, 64), "skip": normal(1, 9, 64, seed=1)})
 
@@ -263,7 +267,8 @@ def test_a_kernel_that_does_not_compile_costs_only_its_group(tmp_path, monkeypat
 
 PEAK_OF_APPLY = """
 import resource, sys, fusemine
-fusemine.apply(sys.argv[1], sys.argv[2], fuse_all=True, raw=sys.argv[3] == "True", workspace=sys.argv[4])
+fusemine.apply(sys.argv[1], sys.argv[2], fuse_all=True, raw=sys.argv[3] == "True", workspace=sys.argv[4],
+               measure=False)
 print(1024 * resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)
 print(1024 * int(open("/proc/self/status").read().partition("VmHWM:")[2].split()[0]))
 """
