@@ -18,6 +18,7 @@ from hostutil.errors import ModelError
 from hostutil.text_files import LFS_POINTER, decoded
 from opgraph.files.external_data import check_locations, keep_only_small
 from opgraph.files.inline_functions import TOO_DEEP, check_limits, inline_functions
+from opgraph.files.skip_weights import without_weights
 from opgraph.files.toposort import put_in_order
 from opgraph.limits import MAX_BRACKET_DEPTH
 
@@ -47,9 +48,12 @@ _NOT_A_BRACKET = re.compile(r'"(?:[^"\\]|\\.?)*+"?|#[^\n]*|[^"#(){}\[\]]+', re.D
 logging.getLogger("onnx_ir").addHandler(logging.NullHandler())
 
 
-def read_model(path: str | os.PathLike[str]) -> ir.Model:
-    """The model in run order, with its local functions inlined. External data stays where it is."""
-    proto = parsed_model(path)
+def read_model(path: str | os.PathLike[str], skip_weights: bool = False) -> ir.Model:
+    """The model in run order, with its local functions inlined. External data stays where it is.
+
+    With `skip_weights` so do the large tensors inside the file, which becomes their data file.
+    """
+    proto = parsed_model(path, skip_weights)
     with naming(path):
         return model_of(proto, Path(path).absolute().parent)
 
@@ -75,11 +79,12 @@ def model_of(proto: onnx.ModelProto, data_folder: Path | None = None) -> ir.Mode
     return model
 
 
-def parsed_model(path: str | os.PathLike[str]) -> onnx.ModelProto:
+def parsed_model(path: str | os.PathLike[str], skip_weights: bool = False) -> onnx.ModelProto:
     """The file as it is, within the limits. Its external data, present or not, lies in its folder."""
     file = Path(path)
     with naming(path):
-        data, is_text = _content(file), file.suffix.lower() == _TEXT
+        is_text = file.suffix.lower() == _TEXT
+        data = _content(file, skip_weights and not is_text)
         try:
             proto = _from_text(decoded(data)) if is_text else onnx.ModelProto.FromString(data)
         except (ModelError, MemoryError):
@@ -102,7 +107,7 @@ def naming(path: str | os.PathLike[str]) -> Iterator[None]:
         raise ModelError(f"{Path(path)}: {error}") from None
 
 
-def _content(file: Path) -> bytes:
+def _content(file: Path, skip_weights: bool) -> bytes:
     try:
         if file.is_dir():
             raise ModelError("it is a folder; name one model in it")
@@ -115,7 +120,8 @@ def _content(file: Path) -> bytes:
                 raise ModelError(advice)
         if file.stat().st_size > onnx.checker.MAXIMUM_PROTOBUF:
             raise ModelError("it is over 2 GiB, which no ONNX file is; save the weights as external data")
-        data = file.read_bytes()
+        with file.open("rb") as opened:
+            data = without_weights(opened, file.name) if skip_weights else opened.read()
     except OSError as error:
         raise ModelError(f"it cannot be read: {error.strerror}") from None
     if not data:

@@ -7,8 +7,7 @@ from typing import BinaryIO
 
 from onnx import GraphProto, ModelProto, TensorProto
 
-_LENGTH_DELIMITED = 2
-"""Protobuf's wire type for messages and bytes."""
+from opgraph.files.skip_weights import field_key
 
 
 def write_embedded(
@@ -25,7 +24,7 @@ def write_embedded(
     graph = shell.graph.SerializeToString()
     shell.ClearField("graph")
     graph_bytes = len(graph) + sum(map(len, heads)) + sum(filter(None, sizes))
-    out.write(shell.SerializeToString() + _key(ModelProto.GRAPH_FIELD_NUMBER, graph_bytes) + graph)
+    out.write(shell.SerializeToString() + field_key(ModelProto.GRAPH_FIELD_NUMBER, graph_bytes) + graph)
     for tensor, head, size in zip(model.graph.initializer, heads, sizes, strict=True):
         out.write(head)
         if size:
@@ -41,13 +40,5 @@ def _head(tensor: TensorProto, size: int | None) -> bytes:
         bare.CopyFrom(tensor)
         bare.ClearField("external_data")
         bare.ClearField("data_location")
-        fields = bare.SerializeToString() + _key(TensorProto.RAW_DATA_FIELD_NUMBER, size)
-    return _key(GraphProto.INITIALIZER_FIELD_NUMBER, len(fields) + (size or 0)) + bytes(fields)
-
-
-def _key(field: int, length: int) -> bytes:
-    return _varint(field << 3 | _LENGTH_DELIMITED) + _varint(length)
-
-
-def _varint(number: int) -> bytes:
-    return bytes([number]) if number < 0x80 else bytes([number & 0x7F | 0x80]) + _varint(number >> 7)
+        fields = bare.SerializeToString() + field_key(TensorProto.RAW_DATA_FIELD_NUMBER, size)
+    return field_key(GraphProto.INITIALIZER_FIELD_NUMBER, len(fields) + (size or 0)) + bytes(fields)

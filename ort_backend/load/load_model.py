@@ -24,7 +24,7 @@ from ort_backend.sessions import NCHWC_DOMAIN, Feeds, Level
 class Source:
     path: Path
     model: ModelProto
-    """Sorted, and with its local functions inlined."""
+    """Sorted, and with its local functions inlined. Its large tensors stay in their files."""
     data_files: tuple[Path, ...]
     level: Level
     dims: Mapping[str, int]
@@ -35,7 +35,7 @@ class Source:
 
 def load_model(path: Path, level: Level, dims: Mapping[str, int], inputs: Path | None = None) -> Source:
     """Refuses what can be refused without ONNX Runtime."""
-    view = read_model(path)
+    view = read_model(path, skip_weights=True)
     model = checked_proto(path, view)
     if absent := absent_files(model, path.parent):
         raise FusemineError(
@@ -47,4 +47,5 @@ def load_model(path: Path, level: Level, dims: Mapping[str, int], inputs: Path |
         )
     given = read_inputs(inputs, model.graph) if inputs else None
     load_limits = limits_to_run(path, model, view, dims if given is None else given_sizes(model.graph, given))
-    return Source(path, model, tuple(data_files(model, path.parent)), level, dims, given, load_limits)
+    beside = tuple(file for file in data_files(model, path.parent) if file != path)
+    return Source(path, model, beside, level, dims, given, load_limits)
