@@ -1,9 +1,6 @@
 /* Whether this CPU has the instructions that the kernels were compiled for. */
 #include <stddef.h>
 
-/* The compiler's feature macros without their underscores, each between spaces: " AVX2 FMA ". */
-extern const char fusemine_compiler_macros[];
-
 #if defined(__x86_64__)
 #include <cpuid.h>
 #include <stdio.h>
@@ -68,18 +65,19 @@ static unsigned saved_state(void) {
     return low;
 }
 
-static const char *lacking_cpu_feature(void) {
+/* `macros` are the compiler's feature macros without their underscores, each between spaces: " AVX2 FMA ". */
+static const char *lacking_cpu_feature(const char *macros) {
     unsigned state = saved_state();
     for (size_t at = 0; at < sizeof CPU_FEATURES / sizeof *CPU_FEATURES; at++) {
         __typeof__(CPU_FEATURES[0]) feature = CPU_FEATURES[at];
         char word[32];
         snprintf(word, sizeof word, " %s ", feature.macro);
-        if (strstr(fusemine_compiler_macros, word) &&
+        if (strstr(macros, word) &&
             (feature.state & ~state || !cpuid_bit(feature.leaf, feature.subleaf, feature.word, feature.bit)))
             return feature.macro;
     }
     return NULL;
 }
 #else
-static const char *lacking_cpu_feature(void) { return NULL; }
+static const char *lacking_cpu_feature(const char *macros) { return NULL; }
 #endif

@@ -7,13 +7,14 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from gpu_profiler.backends.cpu.compiler import CompileError, Compiler, inlined
+from gpu_profiler.backends.cpu.compiler import ISAS, CompileError, Compiler, inlined
 from gpu_profiler.measure.flop_estimate import WORK_A_CYCLE, work_of
 from kernelgen.cpu.kernel import CKernel, c_kernel, c_source
 from opgraph.fusion.group import Group, digest
 from opgraph.ops.dims import Dim, Shape, never_negative
 from opgraph.ops.onnx_dtypes import DTYPE_CODES
 from opgraph.ops.tensors import DTYPES, TensorType
+from ort_backend.emit.repacking import copies
 
 DOMAIN_PREFIX = "fusemine"
 _HERE = Path(__file__).parent
@@ -25,6 +26,10 @@ class FusedOp:
     """Hashes the group and the kernel's source, so that no library has another kernel by this name."""
     group: Group
     kernel: CKernel
+    """For this CPU. The model holds weights as this one packs them."""
+
+    def kernel_for(self, compiler: Compiler, home: Compiler) -> CKernel:
+        return self.kernel if compiler == home else c_kernel(self.group, compiler.lanes)
 
 
 @dataclass(frozen=True)
@@ -45,26 +50,37 @@ def op_prefix(family: str) -> str:
     return f"Fused{family.title().replace('_', '')}_"
 
 
-def build_library(fallbacks: Mapping[FusedOp, bytes], compiler: Compiler, cache_dir: Path) -> Library:
+def build_library(
+    fallbacks: Mapping[FusedOp, bytes], compiler: Compiler, cache_dir: Path, every_isa: bool = False
+) -> Library:
     """Each op comes with the ONNX model that runs where its kernel cannot. Raises `CompileError`."""
-    ordered = sorted(fallbacks, key=lambda op: op.name)
-    runtime = inlined(_HERE / "runtime.c")
-    domain = f"{DOMAIN_PREFIX}.{digest([[(op.name, fallbacks[op].hex()) for op in ordered], runtime])}"
-    sources = [c_source(batch, compiler.lanes) for batch in _batches(ordered)]
-    table = _table({op: fallbacks[op] for op in ordered}, domain, compiler)
-    return Library(compiler.build([*sources, table], cache_dir, baseline=[runtime]), domain, fallbacks)
+    ops = dict(sorted(fallbacks.items(), key=lambda item: item[0].name))
+    compilers = _compilers(compiler, every_isa)
+    kernels = {each: {op: op.kernel_for(each, compiler) for op in ops} for each in compilers}
+    units = [(each, _source(batch, each)) for each in compilers for batch in _batches(kernels[each].values())]
+    runtime, sources = inlined(_HERE / "runtime.c"), [source for _, source in units]
+    domain = f"{DOMAIN_PREFIX}.{digest([[(op.name, ops[op].hex()) for op in ops], runtime, sources])}"
+    path = compiler.baseline.build([runtime, _table(ops, kernels, domain)], cache_dir, units)
+    return Library(path, domain, fallbacks)
 
 
-def failing_ops(ops: Sequence[FusedOp], compiler: Compiler, cache_dir: Path) -> dict[FusedOp, str]:
+def failing_ops(
+    ops: Sequence[FusedOp], compiler: Compiler, cache_dir: Path, every_isa: bool = False
+) -> dict[FusedOp, str]:
     """The ops whose kernels do not compile, with what the compiler said.
 
     Raises `CompileError` if the fault is the compiler's, which then fails without any kernel too.
     """
-    batches = [[], *([op.kernel] for op in ops)]
-    empty, *results = compiler.build_each([c_source(batch, compiler.lanes) for batch in batches], cache_dir)
-    if isinstance(empty, CompileError):
-        raise empty
-    return {op: str(said) for op, said in zip(ops, results, strict=True) if isinstance(said, CompileError)}
+    failing = {}
+    for each in _compilers(compiler, every_isa):
+        batches = [[], *([op.kernel_for(each, compiler)] for op in ops)]
+        empty, *results = each.build_each([_source(batch, each) for batch in batches], cache_dir)
+        if isinstance(empty, CompileError):
+            raise empty
+        for op, said in zip(ops, results, strict=True):
+            if isinstance(said, CompileError):
+                failing[op] = str(said)
+    return failing
 
 
 def is_kernel_library(path: Path) -> bool:
@@ -74,25 +90,67 @@ def is_kernel_library(path: Path) -> bool:
         return content[:4] == b"\x7fELF" and content.find(b"fusemine: %s runs as a kernel") >= 0
 
 
-def _batches(ops: Sequence[FusedOp]) -> list[list[CKernel]]:
+def _compilers(home: Compiler, every_isa: bool) -> list[Compiler]:
+    return [home if isa == home.isa else home.for_isa(isa) for isa in ISAS] if every_isa else [home]
+
+
+def _batches(kernels: Iterable[CKernel]) -> list[list[CKernel]]:
     """Few and even, since each pays for the prelude. Their number may not vary, or the bytes would."""
-    kernels = sorted({op.kernel.name: op.kernel for op in ops}.values(), key=lambda k: len(k.source))
-    count = min(1 + len(kernels) // 4, 2 + len(kernels) // 64 * 2)
-    return [kernels[at::count] for at in range(count)]
+    distinct = sorted({kernel.name: kernel for kernel in kernels}.values(), key=lambda k: len(k.source))
+    count = min(1 + len(distinct) // 4, 2 + len(distinct) // 64 * 2)
+    return [distinct[at::count] for at in range(count)]
 
 
-def _table(ops: Mapping[FusedOp, bytes], domain: str, compiler: Compiler) -> str:
-    macros = " ".join(sorted(filter(str.isupper, compiler.macros)))
+def _symbol(kernel: CKernel, compiler: Compiler) -> str:
+    return f"{kernel.name}_{compiler.isa}"
+
+
+def _source(kernels: Sequence[CKernel], compiler: Compiler) -> str:
+    names = (f"#define {kernel.name} {_symbol(kernel, compiler)}\n" for kernel in kernels)
+    return "".join(names) + c_source(kernels, compiler.lanes)
+
+
+def _table(
+    ops: Mapping[FusedOp, bytes], kernels: Mapping[Compiler, Mapping[FusedOp, CKernel]], domain: str
+) -> str:
     return "\n".join([
         inlined(_HERE / "op_table.h"),
+        *(_variants(op, {each: of_ops[op] for each, of_ops in kernels.items()}) for op in ops),
         *(_declarations(op, fallback) for op, fallback in ops.items()),
         f'const char fusemine_domain[] = "{domain}";',
-        f'const char fusemine_compiler_macros[] = " {macros} ";',
+        f"const size_t fusemine_isa_count = {len(kernels)};",
+        "const Isa fusemine_isas[] = {",
+        *map(_isa_row, kernels),
+        "};",
         f"const size_t fusemine_op_count = {len(ops)};",
         "const FusedOp fusemine_ops[] = {",
         *map(_row, ops),
         "};\n",
     ])  # fmt: skip
+
+
+def _isa_row(compiler: Compiler) -> str:
+    macros = " ".join(sorted(filter(str.isupper, compiler.macros)))
+    return f'    {{"{compiler.isa}", " {macros} "}},'
+
+
+def _variants(op: FusedOp, kernels: Mapping[Compiler, CKernel]) -> str:
+    by_symbol = {_symbol(kernel, compiler): kernel for compiler, kernel in kernels.items()}
+    return "\n".join([
+        *(f"int {symbol}(void *const *, const int64_t *, int64_t, int64_t);" for symbol in by_symbol),
+        f"static const Variant variants_{op.name}[] = {{",
+        *(f"    {{{symbol}, {_repacking(op, kernel)}}}," for symbol, kernel in by_symbol.items()),
+        "};",
+    ])  # fmt: skip
+
+
+def _repacking(op: FusedOp, kernel: CKernel) -> str:
+    rows = [
+        _braced([at, copy.elements, len(copy.axes), f"(const Axis[]){_braced(map(_braced, copy.axes))}"])
+        for at, name in enumerate(op.group.inputs)
+        for copy in copies(op.kernel.packings.get(name), kernel.packings.get(name))
+    ]
+    return f"{len(rows)}, (const Copy[]){_braced(rows)}" if rows else "0, NULL"
 
 
 def _declarations(op: FusedOp, fallback: bytes) -> str:
@@ -101,7 +159,6 @@ def _declarations(op: FusedOp, fallback: bytes) -> str:
     taken = {**group.types, **packed}
     names = _listed(f'"{name}"' for name in (*group.inputs, *group.outputs))
     return "\n".join([
-        f"int {op.kernel.name}(void *const *, const int64_t *, int64_t, int64_t);",
         f"static int64_t measure_{op.name}(const int64_t *sizes, int64_t *extents) {{",
         *(f"    const int64_t {name} = sizes[{at}];" for at, name in enumerate(group.symbols)),
         *(f"    if ({condition}) return -1;" for condition in _left_to_fallback(group)),
@@ -121,7 +178,7 @@ def _row(op: FusedOp) -> str:
     group = op.group
     counts = map(len, (group.inputs, group.outputs, group.symbols, _output_extents(group)))
     tables = [f"{table}_{op.name}" for table in ("tensors", "names", "fallback", "sizeof fallback")]
-    return f'    {{"{op.name}", {op.kernel.name}, measure_{op.name}, {_listed([*counts, *tables])}}},'
+    return f'    {{"{op.name}", variants_{op.name}, measure_{op.name}, {_listed([*counts, *tables])}}},'
 
 
 def _left_to_fallback(group: Group) -> list[str]:
@@ -151,3 +208,7 @@ def _output_extents(group: Group) -> list[Dim]:
 
 def _listed(items: Iterable[object]) -> str:
     return ", ".join(map(str, items))
+
+
+def _braced(items: Iterable[object]) -> str:
+    return f"{{{_listed(items)}}}"

@@ -15,8 +15,29 @@ typedef struct {
 } Tensor;
 
 typedef struct {
-    const char *name;
+    int64_t extent, from, to; /* the strides are in elements */
+} Axis;
+
+/* One step in repacking an input. It fills a new buffer, in which all else is zero. */
+typedef struct {
+    size_t input, elements, rank;
+    const Axis *axes;
+} Copy;
+
+/* A kernel for one instruction set. The copies pack its weights, where it wants other panels than the model's. */
+typedef struct {
     int (*kernel)(void *const *buffers, const int64_t *sizes, int64_t part, int64_t parts);
+    size_t copy_count;
+    const Copy *copies;
+} Variant;
+
+typedef struct {
+    const char *name, *macros;
+} Isa;
+
+typedef struct {
+    const char *name;
+    const Variant *variants; /* one for each of fusemine_isas */
     /* Writes the extents of all outputs, end to end, and returns a rough count of cycles.
      * That is negative at sizes that the kernel leaves to the fallback. */
     int64_t (*measure)(const int64_t *sizes, int64_t *extents);
@@ -28,6 +49,8 @@ typedef struct {
 } FusedOp;
 
 extern const char fusemine_domain[];
+extern const Isa fusemine_isas[]; /* the least first */
+extern const size_t fusemine_isa_count;
 extern const FusedOp fusemine_ops[];
 extern const size_t fusemine_op_count;
 

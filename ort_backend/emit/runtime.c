@@ -1,6 +1,6 @@
 /* Runs the kernels of op_table.h as ONNX Runtime custom ops.
  *
- * This file is compiled for the baseline instruction set, so that it can refuse any CPU politely.
+ * This file is compiled for the baseline instruction set, so that it can choose kernels for any CPU, or refuse it.
  */
 #define _GNU_SOURCE
 #include <pthread.h>
@@ -8,6 +8,7 @@
 #include <stdatomic.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <strings.h>
 #include <unistd.h>
 
 #include "../../gpu_profiler/backends/cpu/ort_values.h"
@@ -15,6 +16,7 @@
 #include "op_table.h"
 #include "fallback.h"
 #include "reloading.h"
+#include "repacking.h"
 
 enum {
     /* Handing work to another thread costs about a tenth of this. */
@@ -28,6 +30,7 @@ enum {
 };
 
 static int64_t most_parts;
+static size_t best_isa; /* of those that this CPU runs */
 
 typedef struct {
     OrtCustomOp callbacks;
@@ -37,13 +40,15 @@ typedef struct {
 /* One node of one session. */
 typedef struct {
     const FusedOp *op;
+    const Variant *variant;
     atomic_uint shared_calls;
     atomic_long threads; /* the most that have worked on one call */
     Fallback fallback;
+    Repacked repacked;
 } Instance;
 
 typedef struct {
-    const FusedOp *op;
+    const Variant *variant;
     void *const *buffers;
     const int64_t *sizes;
     int64_t parts;
@@ -96,7 +101,7 @@ static OrtStatus *make_outputs(const FusedOp *op, OrtKernelContext *context, con
 
 static void run_part(void *shared, size_t part) {
     Job *job = shared;
-    int status = job->op->kernel(job->buffers, job->sizes, (int64_t)part, job->parts);
+    int status = job->variant->kernel(job->buffers, job->sizes, (int64_t)part, job->parts);
     if (status) job->status = status;
     job->workers[part] = pthread_self();
 }
@@ -143,26 +148,49 @@ static OrtStatus *compute(void *kernel, OrtKernelContext *context) {
     int64_t cycles = fits ? op->measure(sizes, extents) : -1;
     if (cycles < 0) return run_fallback(&instance->fallback, op, context);
     TRY(make_outputs(op, context, extents, buffers + op->inputs, &all_empty));
+    if (!take_repacked(&instance->repacked, op, instance->variant, buffers))
+        return error(ORT_FAIL, "fusemine: out of memory");
     pthread_t workers[MAX_PARTS];
-    Job job = {op, buffers, sizes, 1, workers, 0};
+    Job job = {instance->variant, buffers, sizes, 1, workers, 0};
     return all_empty ? NULL : run_job(instance, context, &job, cycles);
 }
 
 static const FusedOp *op_of(const OrtCustomOp *callbacks) { return ((const Registration *)callbacks)->op; }
 
+/* The cap is read for each session, so that one process can try several. */
+static OrtStatus *choose_isa(size_t *isa) {
+    const char *cap = getenv("FUSEMINE_MAX_ISA");
+    *isa = best_isa;
+    if (!cap || !*cap || fusemine_isa_count == 1) return NULL;
+    for (size_t at = 0; at < fusemine_isa_count; at++) {
+        if (strcasecmp(cap, fusemine_isas[at].name)) continue;
+        if (at < best_isa) *isa = at;
+        return NULL;
+    }
+    return error(ORT_INVALID_ARGUMENT, "fusemine: FUSEMINE_MAX_ISA is '%s'. Set it to sse2, avx2 or avx512.", cap);
+}
+
 static OrtStatus *create(const OrtCustomOp *self, const OrtApi *api, const OrtKernelInfo *info, void **kernel) {
+    size_t isa;
+    TRY(choose_isa(&isa));
     Instance *instance = *kernel = calloc(1, sizeof *instance);
     if (!instance) return error(ORT_FAIL, "fusemine: out of memory");
     instance->op = op_of(self);
+    instance->variant = &instance->op->variants[isa];
     instance->threads = 1;
+    pthread_mutex_init(&instance->repacked.lock, NULL);
     pthread_mutex_init(&instance->fallback.lock, NULL);
-    if (getenv("FUSEMINE_TRACE")) fprintf(stderr, "fusemine: %s runs as a kernel\n", instance->op->name);
+    const char *trace =
+        fusemine_isa_count > 1 ? "fusemine: %s runs as a kernel for %s\n" : "fusemine: %s runs as a kernel\n";
+    if (getenv("FUSEMINE_TRACE")) fprintf(stderr, trace, instance->op->name, fusemine_isas[isa].name);
     return NULL;
 }
 
 static void destroy(void *kernel) {
-    close_fallback(&((Instance *)kernel)->fallback);
-    free(kernel);
+    Instance *instance = kernel;
+    close_fallback(&instance->fallback);
+    close_repacked(&instance->repacked, instance->op);
+    free(instance);
 }
 
 static const char *name(const OrtCustomOp *self) { return op_of(self)->name; }
@@ -198,6 +226,7 @@ static OrtStatus *make_domain(void) {
     OrtCustomOpDomain *made;
     long cores = sysconf(_SC_NPROCESSORS_ONLN);
     most_parts = cores < 2 ? 2 : cores < MAX_PARTS ? cores : MAX_PARTS;
+    while (best_isa + 1 < fusemine_isa_count && !lacking_cpu_feature(fusemine_isas[best_isa + 1].macros)) best_isa++;
     registrations = calloc(fusemine_op_count, sizeof *registrations);
     if (!registrations) return error(ORT_FAIL, "fusemine: out of memory");
     TRY(ort->CreateCustomOpDomain(fusemine_domain, &made));
@@ -210,11 +239,11 @@ static OrtStatus *make_domain(void) {
 }
 
 static OrtStatus *register_ops(OrtSessionOptions *options) {
-    const char *lacking = lacking_cpu_feature();
+    const char *lacking = lacking_cpu_feature(fusemine_isas[0].macros);
     if (lacking)
         return error(ORT_FAIL,
                      "fusemine: this kernel library needs %s, which this CPU lacks. Run `fusemine apply` on "
-                     "this machine, or with --portable for any machine that has AVX2.",
+                     "this machine, or with --portable for any x86-64 machine.",
                      lacking);
     /* Models with equal kernels have one domain, which may be added only once. The entry also lets
      * a user see which library is loaded. */

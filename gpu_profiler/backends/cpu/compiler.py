@@ -10,7 +10,7 @@ import shlex
 import shutil
 import subprocess
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
 
@@ -22,12 +22,20 @@ from opgraph.fusion.group import digest
 
 # Contraction would round one product differently in two passes of a kernel, and softmax then gives NaN.
 _FLAGS = ("-O2", "-std=gnu11", "-ffp-contract=off", "-fno-math-errno", "-fPIC")
-_PORTABLE = ("-march=x86-64", "-mtune=haswell", "-mavx2", "-mfma", "-mf16c")
 _IS_X86 = platform.machine() == "x86_64"
-_BASELINE = ("-march=x86-64", "-mno-sse3") if _IS_X86 else ()
+_NATIVE = "-march=native" if _IS_X86 else "-mcpu=native"
+_BASELINE = ("-march=x86-64", "-mno-sse3")
+_AVX2 = ("avx2", "fma", "f16c")
+ISAS = {
+    "sse2": ("generic", ()),
+    "avx2": ("haswell", _AVX2),
+    "avx512": ("skylake-avx512", (*_AVX2, "avx512f", "avx512vl", "avx512bw", "avx512dq")),
+}
+"""The instruction sets of a portable library, least first: the CPU to tune for, and the extensions."""
 _LINK = ("-shared", "-lm", "-ldl", "-pthread")
 _LANES = {"AVX512VL": 16, "AVX2": 8}
 _LIBRARY = Kind("kernel", ".so")
+_OBJECT = Kind("kernel", ".o")
 _NO_ROOM = re.compile("No space left on device|Disk quota exceeded|File too large|File size limit exceeded")
 _INSTALL = "Install one (Debian, Ubuntu: `apt install build-essential`; Fedora: `dnf install gcc`)"
 
@@ -43,6 +51,8 @@ class Compiler:
     version: str
     macros: frozenset[str]
     """What it defines as 1, without the underscores: `AVX2`, `FMA` and so on tell the instructions in use."""
+    isa: str = "native"
+    """Or one of `ISAS`."""
 
     @property
     def lanes(self) -> int:
@@ -54,26 +64,30 @@ class Compiler:
         """Tells apart all that can change the code, `-march=native` on two CPUs included."""
         return digest([self.command[1:], self.version, sorted(self.macros)])
 
-    def build(self, sources: Sequence[str], cache_dir: Path, baseline: Sequence[str] = ()) -> Path:
-        """One shared library from `sources`, which are compiled side by side. Raises `CompileError`.
+    @property
+    def baseline(self) -> Compiler:
+        """Any CPU of this architecture runs its code."""
+        return self.for_isa("sse2") if _IS_X86 else self
 
-        The `baseline` sources are linked in too, compiled so that any CPU of this architecture runs them.
-        """
+    def for_isa(self, isa: str) -> Compiler:
+        tuning, extensions = ISAS[isa]
+        flags = (*_BASELINE, f"-mtune={tuning}", *(f"-m{extension}" for extension in extensions))
+        ours = max(at for at, flag in enumerate(self.command) if flag in (_NATIVE, _BASELINE[0]))
+        return replace(_probed((*self.command[:ours], *flags)), isa=isa)
+
+    def build(self, sources: Sequence[str], cache_dir: Path, others: Sequence[Unit] = ()) -> Path:
+        """One shared library from `sources` and `others`, compiled side by side. Raises `CompileError`."""
+        units, files = [*((self, source) for source in sources), *others], FileCache(cache_dir)
+        keys = [[compiler.key, source] for compiler, source in units]
 
         def compile_and_link(scratch: Path) -> Path:
-            files = _written([*sources, *baseline], scratch)
-            compiles = [
-                [*self.command, *(_BASELINE if at >= len(sources) else ()), "-c", file.name]
-                for at, file in enumerate(files)
-            ]
-            link = [*self.command, *(f"{file.stem}.o" for file in files), "-o", "linked", *_LINK]
-            for commands in (compiles, [link]):
-                if message := next(filter(None, _complaints(commands, scratch, None)), ""):
-                    raise CompileError(message)
+            objects = _objects(units, files, scratch)
+            link = [*self.command, *map(str, objects), "-o", "linked", *_LINK]
+            if message := _complaints([link], scratch, None)[0]:
+                raise CompileError(message)
             return scratch / "linked"
 
-        key = [self.key, list(sources), list(baseline)]
-        return FileCache(cache_dir).get_or_build(_LIBRARY, key, compile_and_link)
+        return files.get_or_build(_LIBRARY, keys, compile_and_link)
 
     def build_each(
         self, sources: Sequence[str], cache_dir: Path, timeout_s: float | None = None
@@ -96,8 +110,18 @@ class Compiler:
         return [results[source] for source in sources]
 
 
+Unit = tuple[Compiler, str]
+"""A source file, and what compiles it."""
+
+
 def find_compiler(portable: bool = False) -> Compiler:
-    """`$CC`, or else the first of cc, gcc and clang: for this CPU, or if `portable` for any with AVX2."""
+    """`$CC`, or else the first of cc, gcc and clang: for this CPU, or if `portable` for its best ISA."""
+    if portable:
+        if not _IS_X86:
+            raise FusemineError(f"--portable is for x86-64, and this machine is {platform.machine()}")
+        native = find_compiler()
+        fitting = [isa for isa, (_, needs) in ISAS.items() if native.macros.issuperset(map(str.upper, needs))]
+        return native.for_isa(fitting[-1])
     named = os.environ.get("CC", "").strip()
     try:
         choices = [shlex.split(named)] if named else [["cc"], ["gcc"], ["clang"]]
@@ -106,9 +130,7 @@ def find_compiler(portable: bool = False) -> Compiler:
     for program, *flags in choices:
         if path := shutil.which(program):
             native = "-march=native" if _IS_X86 else "-mcpu=native"
-            return _probed(
-                (str(Path(path).absolute()), *flags, *_FLAGS, *(_PORTABLE if portable else [native]))
-            )
+            return _probed((str(Path(path).absolute()), *flags, *_FLAGS, _NATIVE))
     missing = f"CC names '{named}', which is not a program" if named else "no C compiler was found"
     raise FusemineError(f"{missing}. {_INSTALL}, or set CC to GCC or Clang.")
 
@@ -131,6 +153,22 @@ def _probed(command: tuple[str, ...]) -> Compiler:
         raise FusemineError(f"the C compiler {command[0]} does not work: {said}\n{_INSTALL}, or set CC.")
     macros = frozenset(re.findall(r"#define __(\w+)__ 1$", probe.stdout, re.MULTILINE))
     return Compiler(command, version[1] if "clang" in macros else f"GCC {version[1]}", macros)
+
+
+def _objects(units: Sequence[Unit], files: FileCache, scratch: Path) -> list[Path]:
+    """Each is cached by itself, so a library that shares units with an earlier one compiles only the rest."""
+    found = {unit: files.get(_OBJECT, [unit[0].key, unit[1]]) for unit in units}
+    missing = sorted((unit for unit in found if not found[unit]), key=lambda unit: -len(unit[1]))
+    # An object holds its source's name, which may not depend on what else is missing.
+    names = [digest([compiler.key, source]) for compiler, source in missing]
+    for name, (_, source) in zip(names, missing, strict=True):
+        (scratch / f"{name}.c").write_text(source)
+    commands = [[*unit[0].command, "-c", f"{name}.c"] for name, unit in zip(names, missing, strict=True)]
+    if message := next(filter(None, _complaints(commands, scratch, None)), ""):
+        raise CompileError(message)
+    for name, (compiler, source) in zip(names, missing, strict=True):
+        found[compiler, source] = files.publish(_OBJECT, [compiler.key, source], scratch / f"{name}.o")
+    return list(filter(None, found.values()))
 
 
 def _written(sources: Sequence[str], scratch: Path) -> list[Path]:

@@ -3,7 +3,7 @@ import platform
 
 import pytest
 
-from gpu_profiler.backends.cpu.compiler import CompileError, find_compiler
+from gpu_profiler.backends.cpu.compiler import ISAS, CompileError, find_compiler
 from hostutil.errors import FusemineError
 
 HAS_AVX2 = "int {name}(void) {{\n#ifdef __AVX2__\nreturn 1;\n#endif\nreturn 0; }}"
@@ -19,11 +19,23 @@ def test_a_library_is_built_once_and_always_the_same(tmp_path):
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="the portable build is for x86-64")
-def test_baseline_sources_use_no_vector_extensions(tmp_path):
-    compiler = find_compiler(portable=True)
-    sources, baseline = [HAS_AVX2.format(name="kernel")], [HAS_AVX2.format(name="check")]
-    library = ctypes.CDLL(compiler.build(sources, tmp_path, baseline))
-    assert (compiler.lanes, library.kernel(), library.check()) == (8, 1, 0)
+def test_each_instruction_set_gets_its_own_extensions_whatever_cc_asks_for(tmp_path, monkeypatch):
+    monkeypatch.setenv("CC", "cc -mavx512vbmi")
+    compilers = [find_compiler().for_isa(isa) for isa in ISAS]
+    assert [each.lanes for each in compilers] == [4, 8, 16]
+    assert not {"SSE3", "AVX"} & compilers[0].macros and "AVX512VBMI" not in compilers[2].macros
+    units = [(each, HAS_AVX2.format(name=each.isa)) for each in compilers[:2]]
+    library = ctypes.CDLL(compilers[1].baseline.build([HAS_AVX2.format(name="check")], tmp_path, units))
+    assert (library.check(), library.sse2(), library.avx2()) == (0, 0, 1)
+
+
+def test_a_unit_is_compiled_once_and_gives_the_same_bytes_from_the_cache(tmp_path):
+    one, two = "int one(void) { return 1; }", "int two(void) { return 2; }"
+    find_compiler().build([one], tmp_path / "warm")
+    [first] = (tmp_path / "warm").rglob("*.o")
+    built_at = first.stat().st_mtime_ns
+    warm, cold = (find_compiler().build([two, one], tmp_path / name) for name in ("warm", "cold"))
+    assert (first.stat().st_mtime_ns, warm.read_bytes()) == (built_at, cold.read_bytes())
 
 
 def test_a_bad_source_fails_alone_and_leaves_nothing(tmp_path):
