@@ -12,7 +12,7 @@ from opgraph.files.read_model import read_model
 from opgraph.files.toposort import put_in_order
 from opgraph.graph import Graph
 from opgraph.onnx_io.importer_walk import ModelWalk
-from opgraph.onnx_io.input_sizes import choose_sizes, declared_shape
+from opgraph.onnx_io.input_sizes import choose_sizes, declared_shape, usual_sizes
 from opgraph.onnx_io.symbolic_extents import Extents
 from opgraph.ops.dims import Dim, Shape
 
@@ -55,7 +55,7 @@ def import_model(
     """
     put_in_order(model)
     fed, shapes = fed_inputs(model)
-    sizes, defaulted = choose_sizes(shapes.values(), dims or {})
+    sizes, defaulted = choose_sizes(shapes.values(), dims or {}, usual_sizes(model.graph, shapes))
     # A static import is one in which every symbol is known to equal its size.
     implied: dict[str, Dim] = {} if symbolic else dict(sizes)
     for _ in range(_MAX_WALKS):

@@ -72,7 +72,8 @@ class OutputComparer:
                 f"and without its optimisations, ONNX Runtime is up to {its_own:.3g} from itself there."
             )
         largest = self._error(results, self._names) if self._names else None
-        return Comparison([trial.sizes for trial in self._trials], largest, notes)
+        sizes = {tuple(sorted(trial.sizes.items())): trial.sizes for trial in self._trials}
+        return Comparison(list(sizes.values()), largest, notes)
 
     def _agreeing_results(self, emitted: Emitted) -> list[Outputs]:
         """Those of the kernels. Raises `_Differs`, also for their functions."""

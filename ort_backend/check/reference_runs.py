@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -18,10 +19,11 @@ from ort_backend.check.kv_cache import decoder_of
 from ort_backend.check.size_search import Failure, search_sizes
 from ort_backend.load.node_order import drop_unneeded
 from ort_backend.load.optimize_model import Optimised
-from ort_backend.load.sample_inputs import Sizes, Unchecked
+from ort_backend.load.sample_inputs import Inputs, Sizes, Unchecked
 from ort_backend.sessions import Endless, Feeds, Level, RuntimeRefusal, checking_session, run, run_limit_s
 
 _LEAST_PAST = 5
+_MOST_SETTINGS = 4
 
 
 @dataclass(frozen=True)
@@ -37,6 +39,8 @@ class Original:
     def __init__(self, optimised: Optimised, session: Any, attempts: Attempts) -> None:
         """`session` holds the user's model."""
         self.optimised, self.attempts = optimised, attempts
+        self.inputs = optimised.inputs
+        """With the settings on which it runs."""
         self.notes: list[str] = []
         self._decoder = decoder_of(optimised.model.graph, optimised.inputs)
         self._limit_s = run_limit_s(optimised.model)
@@ -48,6 +52,9 @@ class Original:
             missed = "The model seems to have a cache, but runs at no decode step that was tried."
             self._add(session, decoder.sizes(sizes, 1, max(past, _LEAST_PAST)), missed)
             self._add(session, decoder.sizes(sizes, max(step // 2 + 1, 2), 0), "")
+        known = [trial.sizes for trial in reversed(self.trials)]
+        for inputs in islice(self.inputs.other_settings(), _MOST_SETTINGS):
+            self.trials += islice(self.runs(session, known, inputs), 1)
 
     def session_of(self, model: ModelProto, level: Level, library: Path | None = None) -> Any:
         """For a model whose weights lie where the optimised one's do."""
@@ -55,17 +62,20 @@ class Original:
         onnx.save(model, path, format="protobuf")
         return checking_session(path, level, library)
 
-    def runs(self, session: Any, candidates: Iterable[Sizes]) -> Iterator[Trial]:
+    def runs(
+        self, session: Any, candidates: Iterable[Sizes], inputs: Inputs | None = None
+    ) -> Iterator[Trial]:
         """The outputs of the unfused model in `session`, at each of the sizes that it accepts."""
         for sizes in candidates:
             try:
-                yield self._run(session, sizes, seed=1)
+                yield self._run(session, sizes, inputs or self.inputs, seed=1)
             except RuntimeRefusal:
                 continue
 
-    def _run(self, session: Any, sizes: Sizes, seed: int = 0) -> Trial:
-        feeds = self.optimised.inputs.feeds(sizes, seed)
-        with self.attempts.at(f"original at {sorted(sizes.items())}"):
+    def _run(self, session: Any, sizes: Sizes, inputs: Inputs, seed: int = 0) -> Trial:
+        feeds = inputs.feeds(sizes, seed)
+        uses = [(each.settings[:1], each.length_of, each.spread) for each in inputs.inputs]
+        with self.attempts.at(f"original at {sorted(sizes.items())} with {uses}"):
             return Trial(sizes, feeds, run(session, feeds, self._limit_s))
 
     def _add(self, session: Any, candidates: Iterable[Sizes], if_none: str) -> None:
@@ -77,24 +87,29 @@ class Original:
             self.notes.append(if_none)
 
     def _first(self, session: Any) -> Trial:
-        inputs = self.optimised.inputs
+        usual = self.inputs
         try:
-            return self._run(session, inputs.sizes)
+            return self._run(session, usual.sizes, usual)
         except RuntimeRefusal as error:
-            if inputs.are_given:
+            if usual.are_given:
                 raise RuntimeRefusal(f"the original does not run on those inputs: {error}") from error
-            sizes = None if isinstance(error, Endless) else self._search()
-            if trial := next(self.runs(session, [sizes] if sizes else []), None):
-                return trial
+            others = [
+                *islice(usual.other_settings(), _MOST_SETTINGS),
+                *[usual.plain()] * (usual.plain() != usual),
+            ]
+            for inputs in [] if isinstance(error, Endless) else [usual, *others]:
+                self.inputs, sizes = inputs, self._search(inputs)
+                if trial := next(self.runs(session, [] if sizes is None else [sizes]), None):
+                    return trial
             raise Unchecked(
                 f"it does not run on made-up inputs: {error}\n"
                 "Give it real ones with --inputs FILE.npz, or its sizes with --dim."
             ) from error
 
-    def _search(self) -> Sizes | None:
+    def _search(self, inputs: Inputs) -> Sizes | None:
         optimised = self.optimised
         if not optimised.free:
-            return None
+            return inputs.sizes
         numbered = ModelProto()
         numbered.CopyFrom(optimised.model)
         drop_unneeded(numbered.graph)  # Depth first, as ONNX Runtime runs them.
@@ -104,7 +119,7 @@ class Original:
 
         def failure_at(sizes: Sizes) -> Failure | None:
             try:
-                self._run(session, sizes)
+                self._run(session, sizes, inputs)
             except Endless:
                 raise
             except RuntimeRefusal as error:
@@ -113,7 +128,7 @@ class Original:
             return None
 
         try:
-            return search_sizes(optimised.model, optimised.inputs, optimised.free, self._decoder, failure_at)
+            return search_sizes(optimised.model, inputs, optimised.free, self._decoder, failure_at)
         except Endless:
             return None
 

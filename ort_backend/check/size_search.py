@@ -17,6 +17,8 @@ from ort_backend.check.kv_cache import Decoder
 from ort_backend.load.sample_inputs import Inputs, Sizes
 
 _USUAL = (224, 256, 64, 32, 384, 512, 96, 112, 160, 192, 48, 28, 320, 299, 227, 416, 448, 640, 16, 8, 4, 2, 1)
+_LONG = (1024, 1600, 4096, 16000, 48000)
+"""For sound."""
 _TINY = 16
 _MOST_TRIES = 256
 _LARGEST_SIZE, _MOST_ELEMENTS = 4096, 1 << 23
@@ -103,7 +105,7 @@ def _sizes_to_try(message: str, numbers: Collection[int]) -> list[int]:
     first, last = (
         [n for n in each if 1 < n <= _LARGEST_SIZE] for each in (named + _sides(named), _sides(numbers))
     )
-    return [*first, *_USUAL, *sorted(last, reverse=True)]
+    return [*first, *_USUAL, *sorted(last, reverse=True), *_LONG]
 
 
 def _sides(areas: Collection[int]) -> list[int]:

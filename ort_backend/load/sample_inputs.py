@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -20,25 +20,15 @@ from opgraph.onnx_io.input_sizes import declared_shape
 from opgraph.ops.dims import size_of
 from opgraph.ops.onnx_dtypes import DTYPE_NAMES
 from opgraph.ops.tensors import Array
+from ort_backend.load.input_uses import is_length, settings_of, table_rows
 from ort_backend.sessions import Feeds
 
 Sizes = Mapping[str, int]
 
-_KEEPS_VALUES = frozenset(
-    {
-        "Identity",
-        "Cast",
-        "Reshape",
-        "Flatten",
-        "Squeeze",
-        "Unsqueeze",
-        "Transpose",
-        "Slice",
-        "Split",
-        "Expand",
-    }
-)
 _UNKNOWN_EXTENT = 1
+_MOST_FACTORS = 4
+_STANDARD, _FACTOR, _EMBEDDING = (0.0, 1.0), (1.0, 0.05), (0.0, 0.1)
+"""A speed or a temperature is near 1. A speaker's embedding is small, or what is spoken goes on and on."""
 
 
 class Unchecked(FusemineError):
@@ -75,6 +65,12 @@ class Input:
     rows: int | None
     """The length of the shortest table that it indexes."""
     given: Array | None = None
+    settings: tuple[int, ...] = ()
+    """The values of its one element that the model tells apart. It gets the first."""
+    length_of: Axis | None = None
+    """The axis whose valid elements it counts."""
+    spread: tuple[float, float] = _STANDARD
+    """The mean and the standard deviation of its floats."""
 
     def axis(self, at: int) -> Axis:
         return Axis(self.name, at, len(self.shape), str(self.shape[at]))
@@ -108,6 +104,19 @@ class Inputs:
         batches = batches or {axis.symbol for axis in self.axes if axis.at == 0 and axis.rank > 1}
         return [axis for axis in self.axes if axis.symbol not in batches]
 
+    def other_settings(self) -> Iterator[Inputs]:
+        """These inputs with one setting changed, which may send the model down another branch."""
+        for each in self.inputs:
+            now = each.settings[:1] if each.given is None else each.given.ravel()[:1].tolist()
+            for value in (value for value in each.settings if value not in now):
+                changed = replace(each, given=None, settings=(value,))
+                yield replace(self, inputs=tuple(changed if own is each else own for own in self.inputs))
+
+    def plain(self) -> Inputs:
+        """Without the guesses at what the inputs are for."""
+        guessless = (replace(each, settings=(), length_of=None, spread=_STANDARD) for each in self.inputs)
+        return replace(self, inputs=tuple(guessless))
+
     def elements(self, sizes: Sizes) -> int:
         """Of the largest input."""
         return max((math.prod(each.extents(sizes)) for each in self.inputs), default=0)
@@ -116,7 +125,7 @@ class Inputs:
         """The user's arrays are cut or repeated to fit `sizes`, which keeps their values valid."""
         random = np.random.default_rng(seed)
         return {
-            each.name: _drawn(each, each.extents(sizes), random)
+            each.name: _drawn(each, sizes, random)
             if each.given is None or not each.given.size
             else _fitted(each.given, each.extents(sizes))
             for each in self.inputs
@@ -165,8 +174,33 @@ def inputs_of(model: GraphProto, graph: Graph, given: Feeds | None = None) -> In
                 # One name does not bind two extents to be equal, and here they differ.
                 shape = (*shape[:axis], f"{value.name}[{axis}]", *shape[axis + 1 :])
                 sizes[f"{value.name}[{axis}]"] = extent
-        inputs.append(Input(value.name, dtype, shape, _table_rows(model, graph, value.name), array))
-    return Inputs(tuple(inputs), sizes)
+        inputs.append(Input(value.name, dtype, shape, table_rows(model, graph, value.name), array))
+    long_axes = Inputs(tuple(inputs), sizes).long_axes
+    return Inputs(tuple(_with_use(each, inputs, long_axes, model, graph) for each in inputs), sizes)
+
+
+def _with_use(each: Input, inputs: list[Input], long: list[Axis], model: GraphProto, graph: Graph) -> Input:
+    elements = math.prod(n if isinstance(n, int) else math.inf for n in each.shape)
+    if each.dtype.kind == "f":
+        if (
+            each is inputs[0]
+            or not long
+            or not all(isinstance(n, int) for n in each.shape[-1:])
+            or len(each.shape) > 2
+        ):
+            return each
+        return replace(each, spread=_FACTOR if elements <= _MOST_FACTORS else _EMBEDDING)
+    if each.dtype.kind == "b":
+        return replace(each, settings=(1, 0)) if elements == 1 else each
+    if each.dtype.kind not in "iu" or each.rows:
+        return each
+    if elements == 1 and (settings := settings_of(model, graph, each.name)):
+        return replace(each, settings=settings)
+    others = [axis for axis in long if axis.input != each.name]
+    if others and is_length(each.name) and all(n == 1 for n in each.shape[1:]):
+        earlier = {own.name for own in inputs[: [own.name for own in inputs].index(each.name)]}
+        return replace(each, length_of=next((a for a in reversed(others) if a.input in earlier), others[0]))
+    return each
 
 
 def _is_tensor(value: ValueInfoProto) -> bool:
@@ -216,22 +250,16 @@ def _checked(path: Path, value: ValueInfoProto, array: Array | None) -> Array:
     return array.astype(dtype)
 
 
-def _table_rows(model: GraphProto, graph: Graph, name: str) -> int | None:
-    indices, lengths = {name}, []
-    for node in model.node:
-        if node.op_type in (*_KEEPS_VALUES, "Gather") and indices.intersection(node.input[:1]):
-            indices.update(node.output)
-        elif node.op_type == "Gather" and node.input[1] in indices and node.input[0] in graph.types:
-            axis = next((attr.i for attr in node.attribute if attr.name == "axis"), 0)
-            lengths.append(size_of(graph.types[node.input[0]].shape[axis], graph.sizes))
-    return min(lengths, default=None)
-
-
-def _drawn(each: Input, shape: tuple[int, ...], random: np.random.Generator) -> Array:
+def _drawn(each: Input, sizes: Sizes, random: np.random.Generator) -> Array:
     """Of integers whose use is unknown, 1 is the safest: as a mask, a length, an index or a divisor."""
     values: Any
+    shape = each.extents(sizes)
     if each.rows:
         values = random.integers(each.rows, size=shape)
+    elif each.settings:
+        values = np.full(shape, each.settings[0])
+    elif each.length_of:
+        values = np.full(shape, each.length_of.size(sizes))
     elif each.dtype.kind == "O":
         values = np.full(shape, "text")
     elif "mask" in each.name.lower() or (each.dtype.kind in "iu" and each.dtype.itemsize > 1):
@@ -239,7 +267,8 @@ def _drawn(each: Input, shape: tuple[int, ...], random: np.random.Generator) -> 
     elif each.dtype.kind in "iub":
         values = random.integers(2 if each.dtype.kind == "b" else 256, size=shape)
     else:
-        values = random.standard_normal(shape, np.float32)
+        mean, deviation = each.spread
+        values = random.standard_normal(shape, np.float32) * deviation + mean
     return np.asarray(values).astype(each.dtype)
 
 

@@ -5,6 +5,7 @@ import onnx
 import pytest
 
 import fusemine
+from ort_backend.bench.bench import seeded_feeds
 from tests.ort_backend.applied import assert_same_answers, fuse_all, model_of, normal, saved, session_of
 from tests.ort_backend.check.test_models import sabotage
 
@@ -109,3 +110,43 @@ def test_the_user_s_inputs_get_such_a_model_fused_and_unfit_ones_are_an_error(tm
     assert fuse_all(path, inputs=tmp_path / "good.npz").groups == 1
     with pytest.raises(fusemine.FusemineError, match="does not run on those inputs"):
         fuse_all(path, inputs=tmp_path / "bad.npz")
+
+
+def feeds_of(tmp_path, text, **weights):
+    return seeded_feeds(saved(model_of(text, **weights), tmp_path / "m.onnx"), {})
+
+
+def test_made_up_inputs_suit_their_use(tmp_path):
+    feeds = feeds_of(
+        tmp_path,
+        """g (int64[b,n] ids, int64[b] ids_lengths, float[1] speed, int64 mode, int64 steps)
+            => (float[b,n,4] y, bool z, float[1] w) <int64 seven = {7}> {
+            y = Gather(table, ids)
+            z = Equal(mode, seven)
+            w = Loop(steps, , speed) <body = step (int64 i, bool c, float[1] v) => (bool d, float[1] u) {
+                d = Identity(c) u = Neg(v)
+            }>
+        }""",
+        table=normal(9, 4),
+    )
+    assert set(feeds["ids"].flat) == set(range(9)) and feeds["ids_lengths"].tolist() == [128]
+    assert (feeds["mode"], feeds["steps"]) == (7, 3) and 0.7 < feeds["speed"] < 1.3
+
+
+@pytest.mark.parametrize(("state", "samples"), [("", 16000), (", float[2,?,8] state", 512)])
+def test_sound_is_long_enough_and_a_state_has_the_batch_s_size(tmp_path, state, samples):
+    feeds = feeds_of(
+        tmp_path,
+        f"g (float[?,1,?] x, int64 sr{state}) => (float[?,?,?] y) {{ y = Conv<strides = [128]>(x, w) }}",
+        w=normal(4, 1, 256),
+    )
+    assert feeds["x"].shape == (1, 1, samples) and feeds["sr"] == 16000
+    assert not state or feeds["state"].shape == (2, 1, 8)
+
+
+@slow
+def test_a_wrong_guess_at_an_input_s_use_is_taken_back(tmp_path):
+    text = """g (float[1,n] x, int64[1] length) => (float[1,1] y) {
+        e = Exp(x) m = Neg(e) y = Gather<axis = 1>(m, at) at = Abs(length)
+    }"""
+    assert fuse_all(saved(model_of(text), tmp_path / "m.onnx")).groups
