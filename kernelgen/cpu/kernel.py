@@ -15,19 +15,18 @@ from dataclasses import dataclass, field
 from functools import cache, lru_cache
 from pathlib import Path
 
-from kernelgen.cpu.attention.emit import write_attention
+from kernelgen.cpu.attention.emit import AttentionWriter
 from kernelgen.cpu.matmul.emit import ContractionWriter
-from kernelgen.cpu.matmul.schedule import plan_contractions
+from kernelgen.cpu.matmul.schedule import Plan, plan_contractions
 from kernelgen.cpu.stages import write_checks, write_stages
+from kernelgen.cpu.thin_versions import thin_versions
 from kernelgen.ir.packing import Packing
 from kernelgen.ir.render import Dialect, Writer, describe
 from kernelgen.lower.attention import attentions
 from kernelgen.lower.group import lower
 from opgraph.fusion.group import Group
-from opgraph.ops.dims import Dim, size_of
 
 _HEADERS = ("vectors.h", "memory.h", "math.h")
-_ATTENTION_HEADERS = ("matmul.h", "attention.h")
 
 # fmt: off
 _C = Dialect(
@@ -67,8 +66,8 @@ class CKernel:
     headers: tuple[str, ...] = ()
     packings: Mapping[str, Packing] = field(default_factory=dict, compare=False)
     """The constant inputs that the kernel takes packed, by their names in the group."""
-    scratch_bytes: Dim = 0
-    """The most that one call allocates."""
+    scratch_bytes: int = 0
+    """The most that one call allocates, of what does not depend on run-time sizes."""
     definitions: tuple[str, ...] = ()
     """Lines that go between the headers and the function. Kernels of one file share equal ones."""
 
@@ -85,26 +84,41 @@ def c_kernel(group: Group, lanes: int) -> CKernel:
         for at, size in enumerate(group.symbols):
             out.line(f"const int64_t {size} = sizes[{at}];")
         out.line("int status = 0;")
-        write_checks(out, lower(group).checks)
-        plan = plan_contractions(lower(group), lanes, group.constants if group.family == "attention" else ())
-        writers = [ContractionWriter(out, siblings) for siblings in plan.siblings]
-        for writer in writers:
-            writer.write()
-        attended = attentions(group) if group.family == "attention" else ()
-        scratch = [writer.scratch_bytes for writer in writers]
-        scratch += [write_attention(out, one, lanes) for one in attended]
-        write_stages(out, group, plan.stages, lanes)
-        out.line("return status;")
-    headers = [name for writer in writers for name in writer.headers]
-    headers += _ATTENTION_HEADERS if attended else ()
+        plan = _plan(group, lanes)
+        bodies = []
+        for size, thin in thin_versions(group, plan, lanes):
+            with out.block(f"if ({size} == 1)"):
+                bodies.append(_write_body(out, thin, _plan(thin, lanes), lanes))
+        bodies.append(_write_body(out, group, plan, lanes))
+    writers = [writer for body in bodies for writer in body]
     return CKernel(
         name,
         "\n".join(out.lines) + "\n",
-        tuple(dict.fromkeys(headers)),
+        tuple(dict.fromkeys(header for writer in writers for header in writer.headers)),
         plan.packings,
-        max(scratch, key=lambda n: size_of(n, group.sizes), default=0),
+        max((w.scratch_bytes for w in writers if isinstance(w.scratch_bytes, int)), default=0),
         tuple(line for writer in writers for line in writer.definitions),
     )
+
+
+def _plan(group: Group, lanes: int) -> Plan:
+    return plan_contractions(lower(group), lanes, group.constants if group.family == "attention" else ())
+
+
+def _write_body(
+    out: Writer, group: Group, plan: Plan, lanes: int
+) -> list[ContractionWriter | AttentionWriter]:
+    write_checks(out, lower(group).checks)
+    writers: list[ContractionWriter | AttentionWriter] = [
+        ContractionWriter(out, one) for one in plan.siblings
+    ]
+    if group.family == "attention":
+        writers += [AttentionWriter(out, one, lanes) for one in attentions(group)]
+    for writer in writers:
+        writer.write()
+    write_stages(out, group, plan.stages, lanes)
+    out.line("return status;")
+    return writers
 
 
 def c_prelude(lanes: int) -> str:

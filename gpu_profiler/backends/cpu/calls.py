@@ -44,7 +44,7 @@ class BoundCall:
         parts = threads if size_of(work_of(group), {}) >= _SHARED_CYCLES * WORK_A_CYCLE else 1
         function = ctypes.cast(cache.function(call.kernel), ctypes.c_void_p)
         self.c_call = CCall(function, self._buffers.ctypes.data, parts)
-        scratch_bytes = size_of(code.scratch_bytes, {}) * parts
+        scratch_bytes = code.scratch_bytes * parts
         self.info = KernelInfo(call.kernel.hash, {"scratch_bytes": scratch_bytes} if scratch_bytes else {})
 
 

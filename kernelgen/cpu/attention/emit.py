@@ -7,32 +7,31 @@ for each run of queries with the same keys:     a call's share is a range of all
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 
 from kernelgen.cpu.attention.operands import Operands, each_vector, value_of
 from kernelgen.cpu.attention.schedule import MOST_TILE_QUERIES, TAKES_DOTS, TILE_QUERIES, tiling
 from kernelgen.cpu.loops.emit_loops import Lanes
+from kernelgen.cpu.loops.positions import Positions
 from kernelgen.cpu.loops.vector_values import store_line
 from kernelgen.ir.attention import Attention
 from kernelgen.ir.indices import Var
 from kernelgen.ir.loop_nest import Expr
 from kernelgen.ir.render import Writer, render_dim
-from opgraph.ops.dims import Dim, product
+from opgraph.ops.dims import product
 
 
-def write_attention(out: Writer, one: Attention, lanes: int) -> Dim:
-    """Gives the bytes that a call allocates."""
-    writer = _AttentionWriter(out, one, lanes)
-    writer.write()
-    return writer.tiling.scratch_bytes
+class AttentionWriter:
+    headers = ("matmul.h", "attention.h")
+    definitions = ()
 
-
-class _AttentionWriter:
     def __init__(self, out: Writer, one: Attention, lanes: int) -> None:
         self.out, self.one, self.lanes, self.tiling = out, one, lanes, tiling(one, lanes)
         self.operands = Operands(out, one, self.tiling, lanes)
+        self.in_queries = Positions(out, one.queries)
+        self.scratch_bytes = self.tiling.scratch_bytes
         self.is_general = one.weighting == "general"
         self.sweeps_twice = self.is_general and not self.tiling.is_one_block
 
@@ -60,19 +59,14 @@ class _AttentionWriter:
                 if size != 0:
                     out.line(f"float *const {name} = {start};")
                     start = f"{name} + {size}"
+            in_batch = Positions(out, one.batch)
             with out.block("for (int64_t done = first, run; done < end; done += run)"):
                 out.line("const int64_t batch = done / queries, run_start = done % queries;")
                 out.line(f"run = fm_least(fm_least(queries - run_start, end - done), {plan.run_queries});")
-                self._name_loops(one.batch, "batch")
+                in_batch.write("batch")
                 yield
             out.line("free(scratch);")
         out.line("else if (first < end) status = 1;")
-
-    def _name_loops(self, loops: Sequence[Var], number: str) -> None:
-        for at, loop in enumerate(loops):
-            inner = product(other.extent for other in loops[at + 1 :])
-            text = number if inner == 1 else f"{number} / ({inner})"
-            self.out.line(f"const int64_t {loop.name} = {text}{f' % ({loop.extent})' if at else ''};")
 
     @contextmanager
     def _blocks(self) -> Iterator[None]:
@@ -100,7 +94,7 @@ class _AttentionWriter:
     @contextmanager
     def _rows(self, head: str = "for (int64_t row = 0; row < rows; row++)") -> Iterator[None]:
         with self.out.block(head):
-            self._name_loops(self.one.queries, "(run_start + tile + row)")
+            self.in_queries.write("(run_start + tile + row)")
             yield
 
     def _tile(self) -> None:

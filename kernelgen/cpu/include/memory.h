@@ -68,7 +68,19 @@ FM_INLINE fm_u8_stored fm_narrow_u8(fm_int x) { return FM_AS(fm_u8_stored, FM_AS
 FM_INLINE fm_i8_stored fm_narrow_i8(fm_int x) { return (fm_i8_stored)fm_narrow_u8(x); }
 FM_INLINE fm_bool_stored fm_narrow_bool(fm_bool x) { return fm_narrow_u8(-x); }
 
-// Masked moves, for elements of four bytes. On AVX2 a masked store is slower than a copy of known size.
+// The first `count` of eight floats, in stores of four, two and one. AMD's masked store takes 20 cycles.
+typedef float fm_eight __attribute__((vector_size(32)));
+FM_INLINE void fm_store_few(void *to, fm_eight x, int count) {
+    typedef float four __attribute__((vector_size(16)));
+    float *p = to;
+    four rest = {x[0], x[1], x[2], x[3]};
+    if (count & 8) memcpy(p, &x, 32);
+    if (count & 4) memcpy(p, &rest, 16), p += 4, rest = (four){x[4], x[5], x[6], x[7]};
+    if (count & 2) memcpy(p, &rest, 8), p += 2, rest = (four){rest[2], rest[3], rest[2], rest[3]};
+    if (count & 1) memcpy(p, &rest, 4);
+}
+
+// Masked moves, for elements of four bytes.
 #if FM_AVX512
 #define FM_MASKED_LOAD(to, from, count) (*(fm_float *)(to) = _mm512_maskz_loadu_ps((1u << (count)) - 1, from))
 #define FM_MASKED_STORE(to, from, count)                                                                   \
@@ -77,9 +89,7 @@ FM_INLINE fm_bool_stored fm_narrow_bool(fm_bool x) { return fm_narrow_u8(-x); }
 #elif FM_AVX2
 #define FM_MASKED_LOAD(to, from, count) \
     (*(fm_float *)(to) = _mm256_maskload_ps(from, (__m256i)fm_first_lanes(count)))
-#define FM_MASKED_STORE(to, from, count)                                    \
-    (__builtin_constant_p(count) ? (void)memcpy(to, from, (count) * 4)      \
-                                 : _mm256_maskstore_ps(to, (__m256i)fm_first_lanes(count), *(fm_float *)(from)))
+#define FM_MASKED_STORE(to, from, count) fm_store_few(to, (fm_eight)*(from), count)
 #else
 #define FM_MASKED_LOAD FM_COPY
 #define FM_MASKED_STORE FM_COPY
@@ -228,28 +238,70 @@ FM_INLINE void fm_store_pairs(float *p, int count, fm_float even, fm_float odd) 
 }
 
 // Transposes work on squares of eight, whatever the width: wider shuffles gain little.
-typedef float fm_eight __attribute__((vector_size(32)));
 typedef int32_t fm_eight_indices __attribute__((vector_size(32)));
 #define FM_MIX(a, b, ...) FM_SHUFFLE(fm_eight_indices, a, b, __VA_ARGS__)
+#define FM_EIGHT(i) _Pragma("GCC unroll 8") for (int i = 0; i < 8; i++)
 
-FM_INLINE void fm_transpose_square(float *to, int64_t to_pitch, const float *from, int64_t from_pitch) {
-    fm_eight a[8], b[8];
-    _Pragma("GCC unroll 8") for (int i = 0; i < 8; i++) memcpy(&a[i], from + i * from_pitch, 32);
+FM_INLINE void fm_turn(fm_eight a[8]) {
+    fm_eight b[8], c[8];
     _Pragma("GCC unroll 4") for (int i = 0; i < 8; i += 2) {
         b[i] = FM_MIX(a[i], a[i + 1], 0, 8, 1, 9, 4, 12, 5, 13);
         b[i + 1] = FM_MIX(a[i], a[i + 1], 2, 10, 3, 11, 6, 14, 7, 15);
     }
     _Pragma("GCC unroll 4") for (int i = 0; i < 8; i += 2) {
         const int first = (i & 4) + (i >> 1 & 1);
-        a[i] = FM_MIX(b[first], b[first + 2], 0, 1, 8, 9, 4, 5, 12, 13);
-        a[i + 1] = FM_MIX(b[first], b[first + 2], 2, 3, 10, 11, 6, 7, 14, 15);
+        c[i] = FM_MIX(b[first], b[first + 2], 0, 1, 8, 9, 4, 5, 12, 13);
+        c[i + 1] = FM_MIX(b[first], b[first + 2], 2, 3, 10, 11, 6, 7, 14, 15);
     }
     _Pragma("GCC unroll 4") for (int i = 0; i < 4; i++) {
-        const fm_eight low = FM_MIX(a[i], a[i + 4], 0, 1, 2, 3, 8, 9, 10, 11);
-        const fm_eight high = FM_MIX(a[i], a[i + 4], 4, 5, 6, 7, 12, 13, 14, 15);
-        memcpy(to + i * to_pitch, &low, 32);
-        memcpy(to + (i + 4) * to_pitch, &high, 32);
+        a[i] = FM_MIX(c[i], c[i + 4], 0, 1, 2, 3, 8, 9, 10, 11);
+        a[i + 4] = FM_MIX(c[i], c[i + 4], 4, 5, 6, 7, 12, 13, 14, 15);
     }
+}
+
+// At most `most` columns, eight rows at a time. A load reads past its row, but not past the last row.
+// Gives the rows that it did.
+FM_INLINE int64_t fm_transpose_narrow(
+    float *to, int64_t to_pitch, const float *from, int64_t from_pitch, int64_t rows, int columns, int most
+) {
+    int64_t r = 0;
+    for (; r + 8 <= rows && (rows - r - 8) * from_pitch + columns >= 8; r += 8) {
+        fm_eight a[8];
+        FM_EIGHT(i) memcpy(&a[i], from + (r + i) * from_pitch, 32);
+        fm_turn(a);
+        FM_EIGHT(i) if (i < most && i < columns) memcpy(to + i * to_pitch + r, &a[i], 32);
+    }
+    return r;
+}
+
+// At most `most` rows. Where the results adjoin, a store writes past its own, and the next mends that.
+// Gives the columns that it did.
+FM_INLINE int64_t fm_transpose_low(
+    float *to, int64_t to_pitch, const float *from, int64_t from_pitch, int rows, int64_t columns, int most
+) {
+    int64_t c = 0;
+    for (; c + 8 <= columns; c += 8) {
+        fm_eight a[8];
+        FM_EIGHT(i) memcpy(&a[i], from + fm_least(i < most ? i : 0, rows - 1) * from_pitch + c, 32);
+        fm_turn(a);
+        if (to_pitch == rows && (columns - c - 7) * rows >= most)
+            FM_EIGHT(i) memcpy(to + (c + i) * to_pitch, &a[i], most * 4);
+        else FM_EIGHT(i) fm_store_few(to + (c + i) * to_pitch, a[i], rows & 7);
+    }
+    return c;
+}
+
+static __attribute__((noinline, unused)) void fm_transpose_thin(
+    float *to, int64_t to_pitch, const float *from, int64_t from_pitch, int64_t rows, int64_t columns
+) {
+    int64_t first_row = 0, first_column = 0;
+    if (rows <= 0 || columns <= 0) return;
+    if (columns <= 4) first_row = fm_transpose_narrow(to, to_pitch, from, from_pitch, rows, columns, 4);
+    else if (columns < 8) first_row = fm_transpose_narrow(to, to_pitch, from, from_pitch, rows, columns, 8);
+    else if (rows <= 4) first_column = fm_transpose_low(to, to_pitch, from, from_pitch, rows, columns, 4);
+    else first_column = fm_transpose_low(to, to_pitch, from, from_pitch, rows, columns, 8);
+    for (int64_t r = first_row; r < rows; r++)
+        for (int64_t c = first_column; c < columns; c++) to[c * to_pitch + r] = from[r * from_pitch + c];
 }
 
 // `from` has `rows` rows of `columns`. The last square of a row or column overlaps the one before it.
@@ -257,8 +309,7 @@ static __attribute__((noinline, unused)) void fm_transpose(
     float *to, int64_t to_pitch, const float *from, int64_t from_pitch, int64_t rows, int64_t columns
 ) {
     if (rows < 8 || columns < 8) {
-        for (int64_t r = 0; r < rows; r++)
-            for (int64_t c = 0; c < columns; c++) to[c * to_pitch + r] = from[r * from_pitch + c];
+        fm_transpose_thin(to, to_pitch, from, from_pitch, rows, columns);
         return;
     }
     // Squares of 16 use up whole cache lines on both sides.
@@ -266,6 +317,9 @@ static __attribute__((noinline, unused)) void fm_transpose(
         for (int64_t column = 0; column < columns; column += 8)
             for (int64_t row = top; row < fm_least(top + 16, rows); row += 8) {
                 const int64_t r = fm_least(row, rows - 8), c = fm_least(column, columns - 8);
-                fm_transpose_square(to + c * to_pitch + r, to_pitch, from + r * from_pitch + c, from_pitch);
+                fm_eight a[8];
+                FM_EIGHT(i) memcpy(&a[i], from + (r + i) * from_pitch + c, 32);
+                fm_turn(a);
+                FM_EIGHT(i) memcpy(to + (c + i) * to_pitch + r, &a[i], 32);
             }
 }

@@ -19,8 +19,6 @@ typedef struct {
 
 typedef void fm_tile(fm_panel *panel, const float *const *rows, float *sums);
 
-FM_INLINE int64_t fm_ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
-
 // The next piece of a scratch. `bytes` includes a cache line to spare, so that the piece can start at one.
 FM_INLINE void *fm_carve(char **unused, int64_t bytes) {
     char *const piece = *unused + -(uintptr_t)*unused % FM_LINE_BYTES;
@@ -28,9 +26,12 @@ FM_INLINE void *fm_carve(char **unused, int64_t bytes) {
     return piece;
 }
 
-// The size of the fewest equal blocks that cover `extent` and hold at most `most`, a multiple of `unit`.
-FM_INLINE int64_t fm_block(int64_t extent, int64_t most, int64_t unit) {
-    return extent <= most ? most : fm_ceil_div(fm_ceil_div(extent, fm_ceil_div(extent, most)), unit) * unit;
+// The size of the fewest equal blocks, of whole `unit`s, that cover `extent` and fit `room`.
+// That then becomes the room for the next loop out.
+FM_INLINE int64_t fm_cut(int64_t *room, int64_t extent, int64_t unit) {
+    const int64_t most = *room < unit ? unit : *room / unit * unit;
+    *room = extent <= most ? *room / extent : 1;
+    return extent <= most ? extent : fm_ceil_div(fm_ceil_div(extent, fm_ceil_div(extent, most)), unit) * unit;
 }
 
 // The last two shares are evened out, because a tile of one or two rows runs at a fraction of the speed.
@@ -110,7 +111,18 @@ FM_INLINE void fm_plan_fetches(fm_panel *panel, int64_t tiles, int64_t depth, in
     FM_SUMS_STEP(height, vectors, sums, (rows)[r][offsets[at] + step], \
                  fm_load_##T(right + (at * run + step) * width + v * FM_LANES))
 
-// SUMS is one of the two above.
+// The same for rows that lie in one piece of any length, against a panel that was just copied.
+#define FM_STRAIGHT_TILE_SUMS(sums, panel, rows, height, vectors, width, run, T, fetches_ahead) {  \
+    const fm_##T##_element *right = (panel)->right;                                                \
+    const int64_t steps = (panel)->offsets_end - (panel)->offsets;                                 \
+    const float *starts[height];                                                                   \
+    FM_EACH(r, height) starts[r] = (rows)[r] + (steps ? *(panel)->offsets : 0);                    \
+    fm_sums_clear(height, vectors, sums);                                                          \
+    _Pragma("GCC unroll 2") for (int64_t k = 0; k < steps; k++, right += width)                    \
+        FM_SUMS_STEP(height, vectors, sums, starts[r][k], fm_load_##T(right + v * FM_LANES))       \
+}
+
+// SUMS is one of the three above.
 #define FM_DEFINE_TILE(name, SUMS, height, vectors, width, run, T)                                           \
     static __attribute__((noinline)) void name(fm_panel *panel, const float *const *rows, float *to) {       \
         fm_sums sums;                                                                                        \

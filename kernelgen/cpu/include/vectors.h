@@ -57,6 +57,22 @@ typedef fm_int fm_bool;  // all ones or all zeros
 
 FM_INLINE int64_t fm_least(int64_t a, int64_t b) { return a < b ? a : b; }
 FM_INLINE int64_t fm_clamp(int64_t i, int64_t extent) { return i < 0 ? 0 : fm_least(i, extent - 1); }
+FM_INLINE int64_t fm_ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
+
+// How many steps of `weight` fit `room`, from 1 to `most`.
+FM_INLINE int64_t fm_fitting(int32_t room, int64_t weight, int64_t most) {
+    return weight * most <= room ? most : weight >= room ? 1 : room / (int32_t)weight;
+}
+
+// Divides by a run-time extent as a compiler does by a constant. The product is exact below 2^32.
+typedef struct { uint64_t extent, inverse; } fm_divisor;
+FM_INLINE fm_divisor fm_divisor_of(uint64_t extent) {
+    return (fm_divisor){extent, extent > 1 ? UINT64_MAX / extent : UINT64_MAX};
+}
+FM_INLINE uint64_t fm_quotient(uint64_t n, fm_divisor by) {
+    return __builtin_expect(n >> 32, 0) ? n / by.extent : (uint64_t)((unsigned __int128)(n + 1) * by.inverse >> 64);
+}
+FM_INLINE uint64_t fm_remainder(uint64_t n, fm_divisor by) { return n - fm_quotient(n, by) * by.extent; }
 
 // The row that a gather's index names. One that is out of range reads row 0, and fm_margin finds it.
 FM_INLINE int64_t fm_lookup(int64_t i, int64_t extent) {

@@ -15,7 +15,7 @@ typedef struct {
     int64_t images, height, width, channels;
     float *pixels;   // [4][squares][4][channels]
     float *weights;  // [4][channels][a panel's width]
-    int has_outliers;
+    int is_direct;
 } fm_squares;
 
 FM_INLINE int64_t fm_square_count(const fm_squares *s) {
@@ -63,7 +63,7 @@ FM_INLINE int fm_loses_a_tap(const float *taps, int64_t size) {
 static __attribute__((noinline, unused)) void fm_square_pixels(
     fm_squares *s, const float *const *windows, int64_t y_stride, int64_t x_stride
 ) {
-    if ((s->has_outliers = fm_has_outliers(s, windows, y_stride, x_stride))) return;
+    if (s->is_direct || (s->is_direct = fm_has_outliers(s, windows, y_stride, x_stride))) return;
     const int64_t channels = s->channels, plane = fm_square_count(s) * 4 * channels;
     float *to = s->pixels;
     for (int64_t image = 0; image < s->images; image++)
@@ -169,7 +169,7 @@ FM_INLINE void fm_multiply_squares(
     const int64_t rows = s->images * s->height * s->width;
     fm_panel tap = *panel, whole = *panel;
     tap.offsets_end = tap.offsets + (panel->offsets_end - panel->offsets) / 9;
-    if (!s->has_outliers && !fm_loses_a_tap(panel->right, s->channels * width)) {
+    if (!s->is_direct && !fm_loses_a_tap(panel->right, s->channels * width)) {
         fm_square_sums(tiles, most, width, &tap, s, sums);
         if (fm_all_finite(sums, rows, width, columns)) return;
     }

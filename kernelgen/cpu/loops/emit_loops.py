@@ -6,10 +6,14 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 
+from kernelgen.cpu.loops.positions import Positions
 from kernelgen.ir.indices import Index, Lookup, Var
 from kernelgen.ir.loop_nest import Access, Expr
 from kernelgen.ir.render import Writer, render_dim
-from opgraph.ops.dims import Dim
+from opgraph.ops.dims import Dim, product, size_of, symbol
+
+TASK_SIZE = 4096
+"""In elements."""
 
 Span = tuple[str, str]
 
@@ -47,6 +51,8 @@ class Loops:
     blocks: Mapping[Var, int]
     lanes: int
     share: Share = Share()
+    weights: Mapping[Var, Dim] = field(default_factory=dict)
+    """The elements in a step, where only run time knows. A task then takes as many steps as fill it."""
 
     @contextmanager
     def tasks(self, prepare: Callable[[Callable[[Expr], bool]], None] | None = None) -> Iterator[None]:
@@ -54,29 +60,46 @@ class Loops:
 
         `prepare` writes what all the tasks need. It is given a test for what all the copies have in common.
         """
-        counts, share = [_ceil_div(var.extent, steps) for var, steps in self.blocks.items()], self.share
+        out, share = self.out, self.share
+        steps = {var: self._steps(var) for var in self.blocks}
+        numbers = [Var("copy", share.copies), *(self._numbered(var, steps[var]) for var in self.blocks)]
         part = f"((part + {share.turn}) % parts)" if share.turn else "part"
-        self.out.line(f"const int64_t tasks = {' * '.join([f'(int64_t){share.copies}', *counts])};")
-        self.out.line(f"const int64_t first = tasks * {part} / parts, end = tasks * ({part} + 1) / parts;")
+        out.line(f"const int64_t tasks = {product(number.extent for number in numbers)};")
+        out.line(f"const int64_t first = tasks * {part} / parts, end = tasks * ({part} + 1) / parts;")
         with ExitStack() as stack:
             if prepare:
-                stack.enter_context(self.out.block("if (first < end)"))
+                stack.enter_context(out.block("if (first < end)"))
                 prepare(share.is_common)
-            stack.enter_context(self.out.block("for (int64_t task = first; task < end; task++)"))
-            self._choose_copy(" / ".join(["task", *counts]))
-            for at, (var, steps) in enumerate(self.blocks.items()):
-                number = " / ".join(["task", *counts[at + 1 :]]) + (
-                    f" % {counts[at]}" if at or share.slots else ""
-                )
-                if steps == 1:
-                    self.out.line(f"const int64_t {var.name} = {number};")
-                    continue
-                start, stop = self.span(var)
-                end = f"{start} + {steps}"
-                if not isinstance(var.extent, int) or var.extent % steps:
-                    end = f"fm_least({end}, {var.extent})"
-                self.out.line(f"const int64_t {start} = {number} * {steps}, {stop} = {end};")
+            positions = Positions(out, numbers if share.slots else numbers[1:])
+            stack.enter_context(out.block("for (int64_t task = first; task < end; task++)"))
+            positions.write("task")
+            self._choose_copy("copy")
+            for var, number in zip(self.blocks, numbers[1:], strict=True):
+                if (size := steps[var]) != 1:
+                    start, stop = self.span(var)
+                    end = f"{start} + {size}"
+                    if not (isinstance(var.extent, int) and isinstance(size, int)) or var.extent % size:
+                        end = f"fm_least({end}, {var.extent})"
+                    out.line(f"const int64_t {start} = {number.name} * {size}, {stop} = {end};")
             yield
+
+    def _steps(self, var: Var) -> Dim:
+        if var not in self.weights:
+            return self.blocks[var]
+        steps = symbol(f"{var.name}_most")
+        self.out.line(
+            f"const int64_t {steps} = fm_fitting({TASK_SIZE}, {self.weights[var]}, {self.blocks[var]});"
+        )
+        return steps
+
+    def _numbered(self, var: Var, steps: Dim) -> Var:
+        """The loop over the blocks of `var`."""
+        if steps == 1:
+            return var
+        if isinstance(var.extent, int) and isinstance(steps, int):
+            return Var(f"{var.name}_task", -(-var.extent // steps))
+        self.out.line(f"const int64_t {var.name}_tasks = fm_ceil_div({var.extent}, {steps});")
+        return Var(f"{var.name}_task", symbol(f"{var.name}_tasks"))
 
     def _choose_copy(self, copy: str) -> None:
         for name, slots in self.share.slots.items():
@@ -120,12 +143,12 @@ class Loops:
 
     @contextmanager
     def strips(self, var: Var, span: int) -> Iterator[None]:
-        """`var` at the start of each strip. The last backs up, unless only run time knows where it ends."""
-        (start, stop), name, extent = self.span(var), var.name, var.extent
+        """`var`, of fixed extent, at the start of each strip. The last backs up."""
+        (start, stop), name, extent = self.span(var), var.name, size_of(var.extent, {})
         if self.blocks.get(var) == 1:
             yield
             return
-        backs_up = isinstance(extent, int) and extent % span
+        backs_up = extent % span
         counter = f"{name}_strip" if backs_up else name
         with self.out.block(f"for (int64_t {counter} = {start}; {counter} < {stop}; {counter} += {span})"):
             if backs_up:
@@ -135,13 +158,13 @@ class Loops:
     def vector(
         self, var: Var, body: Callable[[Lanes], None], unroll: int = 1, span: Span | None = None
     ) -> None:
-        """Whole vectors, and then what is left. Every span starts at a whole number of vectors."""
+        """Whole vectors, and then what is left. A span of fixed length is a whole number of vectors."""
         (start, stop), name = span or self.span(var), var.name
-        left = var.extent % self.lanes if isinstance(var.extent, int) else None
+        left = var.extent % self.lanes if isinstance(var.extent, int) and var not in self.weights else None
         if left is not None and start == "0":
             whole_stop, count = str(var.extent - left), str(left)
         else:
-            count = f"{stop} % {self.lanes}"
+            count = f"(int64_t)((uint64_t)({stop} - {start}) % {self.lanes})"
             whole_stop = stop if left == 0 else f"{stop} - {count}"
         if whole_stop != "0":
             with self._strides(name, start, whole_stop, unroll):
@@ -181,9 +204,3 @@ def _buffers(detail: object) -> Iterator[str]:
     elif isinstance(detail, Index):
         for atom, _ in detail.terms:
             yield from _buffers(atom if isinstance(atom, Var | Lookup) else atom.index)
-
-
-def _ceil_div(extent: Dim, steps: int) -> str:
-    if isinstance(extent, int):
-        return str(-(-extent // steps))
-    return f"({extent})" if steps == 1 else f"(({extent} + {steps - 1}) / {steps})"

@@ -38,7 +38,7 @@ Addresses = Mapping[Expr, str]
 class StageWriter:
     def __init__(self, out: Writer, plan: Schedule, lanes: int, share: Share = _ALONE) -> None:
         self.out, self.plan = out, plan
-        self.loops = Loops(out, plan.blocks, lanes, share)
+        self.loops = Loops(out, plan.blocks, lanes, share, plan.weights)
         self.accesses = Accesses(self.loops, replace(plan, tiles={}) if plan.in_pieces else plan)
         self.prefetched = [access for one in plan.passes for access in prefetches(plan, one)]
         self.bound: set[Var] = set()

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 from kernelgen.cpu.loops.emit_loops import Lanes, Loops
 from kernelgen.cpu.loops.gather_indices import with_named_lookups
-from kernelgen.cpu.loops.schedule import Schedule, interleaved
+from kernelgen.cpu.loops.schedule import Schedule, interleaved, is_bare_transpose
 from kernelgen.cpu.loops.vector_values import address, leaf_text, load_text, strided_load, strided_store
 from kernelgen.ir.indices import Var
 from kernelgen.ir.loop_nest import Access, Expr, Pass, Store
@@ -98,15 +98,12 @@ class Accesses:
 
     def transpose_directly(self) -> bool:
         """Write the stage as a bare transpose, which needs no tile, if that is all it is."""
-        match self.plan.passes:
-            case [one] if len(one.roots) == len(one.stores) == 1 and one.stores[0].value.op == "load":
-                source, target = one.stores[0].value.detail, one.stores[0].access
-                var = self.plan.tiles.get(source)
-                if var and target.dtype == source.dtype and target.index.stride(var) == 1:
-                    row = self.plan.rows[-1]
-                    self._transpose(self._corner(target, var, row), self._corner(source, var, var), var, row)
-                    return True
-        return False
+        if not is_bare_transpose(self.plan):
+            return False
+        [store], row = self.plan.passes[0].stores, self.plan.rows[-1]
+        source, var = store.value.detail, self.plan.tiles[store.value.detail]
+        self._transpose(self._corner(store.access, var, row), self._corner(source, var, var), var, row)
+        return True
 
     def _corner(self, access: Access, var: Var, strided: Var) -> _Matrix:
         starts = {v: self.loops.span(v)[0] for v in (var, self.plan.rows[-1])}

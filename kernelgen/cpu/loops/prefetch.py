@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from dataclasses import replace
 
+from kernelgen.cpu.loops.emit_loops import TASK_SIZE
 from kernelgen.cpu.loops.gather_indices import coming_row
-from kernelgen.cpu.loops.schedule import BATCH_ROWS, TASK_SIZE, Schedule, guess
+from kernelgen.cpu.loops.schedule import BATCH_ROWS, Schedule, guess
 from kernelgen.ir.indices import Index, Var
 from kernelgen.ir.loop_nest import Access, Pass
 from opgraph.ops.dims import product

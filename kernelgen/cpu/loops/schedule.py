@@ -6,19 +6,21 @@ from collections import Counter
 from collections.abc import Container, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 
+from kernelgen.cpu.loops.emit_loops import TASK_SIZE
 from kernelgen.cpu.loops.vector_values import reach
 from kernelgen.ir.indices import Var
 from kernelgen.ir.loop_nest import Access, Expr, Pass, Stage, Store, operands_first
 from kernelgen.ir.op_formula import PRIMITIVE_COSTS
-from opgraph.ops.dims import Dim
+from opgraph.ops.dims import Dim, size_of, symbols_in, total
 
 # Sizes are in elements, and costs in vector instructions.
-TASK_SIZE = 4096
 _GUESSED_EXTENT = 64
 _TRANSPOSE_SIDE = 8
 _TILE_ROWS = 16
 """One cache line of each strided row."""
 _TILE_SIZE = 2048
+_BARE_SIDE = 128
+"""A bare transpose needs no tile, so its tasks can be large enough even if one side proves thin."""
 _LARGEST_TILE = 26624
 _PIECE_SIZE = 4096
 _MOST_TILES = 4
@@ -59,6 +61,8 @@ class Schedule:
     """Short rows go through each pass a block at a time, so that none waits on its own totals."""
     blocks: Mapping[Var, int] = field(default_factory=dict)
     """The variables that are shared out among tasks, with how many steps each task takes."""
+    weights: Mapping[Var, Dim] = field(default_factory=dict)
+    """Of those, the rows whose steps have a run-time size. A task takes fewer of them if they are large."""
 
 
 def schedule(stage: Stage, lanes: int) -> Schedule:
@@ -189,7 +193,7 @@ def _cost_alone(expr: Expr, var: Var, lanes: int) -> int:
 def _in_tasks(option: Schedule, divisible: Loops, lanes: int) -> Schedule:
     """The costlier the work that a task's rows have in common, the more rows share it."""
     plan = replace(option, batched=_gains_from_batching(option))
-    plan = replace(plan, blocks=_blocks(plan, divisible))
+    plan = _with_blocks(plan, divisible)
     if not plan.rows or plan.tiles or (row := plan.rows[-1]) not in plan.blocks:
         return plan
     common = common_rows(replace(plan, blocks={**plan.blocks, row: BATCH_ROWS}), lanes)
@@ -197,7 +201,9 @@ def _in_tasks(option: Schedule, divisible: Loops, lanes: int) -> Schedule:
         return plan
     cost = sum(_cost_alone(expr, var, lanes) for expr, var in common.items())
     height = BATCH_ROWS if plan.batched else min(-(-2 * cost // BATCH_ROWS) * BATCH_ROWS, _MOST_SHARING_ROWS)
-    return replace(plan, blocks={**plan.blocks, row: max(height, plan.blocks[row])})
+    steps = height if row in plan.weights else max(height, plan.blocks[row])
+    weights = {var: weight for var, weight in plan.weights.items() if var != row}
+    return replace(plan, blocks={**plan.blocks, row: steps}, weights=weights)
 
 
 def _gains_from_batching(option: Schedule) -> bool:
@@ -322,13 +328,14 @@ def _turns(loops: Loops, vector: Var | None, lanes: int) -> float:
     return turns
 
 
-def _blocks(option: Schedule, divisible: Loops) -> dict[Var, int]:
+def _with_blocks(option: Schedule, divisible: Loops) -> Schedule:
     """From the inside out, a task takes whole loops until it is big enough to hide its own set-up."""
-    inside = sum(guess(one.extent) for one in option.passes)
+    inside = total(one.extent for one in option.passes)
     wishes: dict[Var, int] = {}
     if option.columns:
         revisited = sum(bool(one.loops) for one in option.passes) > 1
-        columns = TASK_SIZE * 4 // inside // _GUESSED_EXTENT * _GUESSED_EXTENT if revisited else _MOST_COLUMNS
+        size = sum(guess(one.extent) for one in option.passes)
+        columns = TASK_SIZE * 4 // size // _GUESSED_EXTENT * _GUESSED_EXTENT if revisited else _MOST_COLUMNS
         wishes[option.columns] = min(max(columns, _GUESSED_EXTENT), _MOST_COLUMNS)
     elif vector := next((v for v in option.vectors.values() if v in divisible), None):
         inside = 1
@@ -341,10 +348,31 @@ def _blocks(option: Schedule, divisible: Loops) -> dict[Var, int]:
     elif option.tiles and not option.columns:
         widest = max(v.extent if isinstance(v.extent, int) else _TILE_SIZE for v in option.tiles.values())
         wishes[option.rows[-1]] = max(_TILE_SIZE // widest // _TILE_ROWS, 1) * _TILE_ROWS
-    blocks = {}
+        if is_bare_transpose(option) and not all(isinstance(var.extent, int) for var in wishes):
+            wishes = dict.fromkeys(wishes, _BARE_SIDE)
+    shrinks = option.rows[-1:] if option.batched and not option.tiles else ()
+    blocks, weights = {}, {}
     for var in dict.fromkeys([*wishes, *reversed(option.rows)]):
-        steps = wishes.get(var, max(TASK_SIZE // inside, 1))
-        if not isinstance(var.extent, int) or steps < var.extent:
+        steps = wishes.get(var) or steps_to_fill(inside)
+        if not isinstance(inside, int) and steps > 1 and (var not in wishes or var in shrinks):
+            weights[var] = inside
+        if var in weights or not isinstance(var.extent, int) or steps < var.extent:
             blocks[var] = steps
-        inside *= min(steps, guess(var.extent))
-    return dict(reversed(blocks.items()))
+        inside *= min(steps, var.extent) if isinstance(var.extent, int) and var not in weights else var.extent
+    return replace(option, blocks=dict(reversed(blocks.items())), weights=weights)
+
+
+def steps_to_fill(weight: Dim) -> int:
+    """The most steps of `weight` elements that a task may take."""
+    least = size_of(weight, dict.fromkeys(symbols_in([weight]), 1))
+    return max(TASK_SIZE // max(least, 1), 1)
+
+
+def is_bare_transpose(plan: Schedule) -> bool:
+    """Whether the stage only moves floats from one tile's load to a contiguous store."""
+    match plan.passes:
+        case [one] if len(one.roots) == len(one.stores) == 1 and one.stores[0].value.op == "load":
+            source, target = one.stores[0].value.detail, one.stores[0].access
+            var = plan.tiles.get(source)
+            return var is not None and target.dtype == source.dtype and target.index.stride(var) == 1
+    return False

@@ -9,12 +9,13 @@ for each block of rows in this part's share:    stage the left operands, unless 
 from __future__ import annotations
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 
 from kernelgen.cpu.loops.emit_stage import StageWriter
+from kernelgen.cpu.loops.positions import Positions
 from kernelgen.cpu.loops.schedule import guess, schedule
 from kernelgen.cpu.matmul.emit_product import ProductWriter
-from kernelgen.cpu.matmul.epilogue import write_positions
+from kernelgen.cpu.matmul.epilogue import Epilogue
 from kernelgen.cpu.matmul.operands import Left, copying, fixed, merged
 from kernelgen.cpu.matmul.schedule import Sibling, Siblings
 from kernelgen.cpu.matmul.tiling import caches
@@ -41,24 +42,33 @@ class ContractionWriter:
 
     def write(self) -> None:
         out, rows = self.out, self.rows
-        panels = [f"fm_ceil_div({member.columns}, {self.tile.width})" for member in self.siblings.members]
-        outer = product(loop.extent for loop in (*self.siblings.batch, *rows.outer))
-        extent = rows.blocked.extent
-        steps = rows.steps if isinstance(extent, int) else f"fm_block({extent}, {rows.steps}, {rows.unit})"
-        with out.block():
-            out.line(f"const int64_t panels = {' + '.join(panels)}, most_steps = {steps};")
-            out.line(f"const int64_t blocks = fm_ceil_div({extent}, most_steps);")
-            out.line(f"const int64_t shares = {render_dim(outer)} * blocks * panels;")
+        batch, members = self.siblings.batch, self.siblings.members
+        panels = [f"fm_ceil_div({member.columns}, {self.tile.width})" for member in members]
+        blocks = (Var("batch", product(loop.extent for loop in batch)), *(cut.blocks for cut in rows.cuts))
+        with out.block(f"if ({product(cut.loop.extent for cut in rows.cuts)} > 0)"):
+            rows.write_cuts(out)
+            if self.siblings.squares:
+                self.siblings.squares.write_sizes(out)
+            out.line(f"const int64_t panels = {' + '.join(panels)};")
+            out.line(f"const int64_t shares = {render_dim(product(b.extent for b in blocks))} * panels;")
             out.line("const int64_t from = shares * part / parts, to = shares * (part + 1) / parts;")
-            with out.block(f"if (from < to && {render_dim(rows.per_step)} > 0)"), self._allocated():
+            with out.block("if (from < to)"), self._allocated():
                 for at, left in enumerate(self.siblings.lefts):
                     self._offsets(at, left)
+                in_blocks, in_batch = Positions(out, blocks), Positions(out, batch)
+                batches = [Positions(out, member.contraction.batch) for member in members]
+                epilogues = [Epilogue(out, member.contraction, self.tile) for member in members]
                 with out.block("for (int64_t block = from / panels; block * panels < to; block++)"):
+                    in_blocks.write("block")
+                    in_batch.write("batch")
                     self._block()
                     out.line("int64_t passed = block * panels;")
-                    for member, count in zip(self.siblings.members, panels, strict=True):
+                    for member, own_batch, epilogue, count in zip(
+                        members, batches, epilogues, panels, strict=True
+                    ):
                         with out.block():
-                            self._sibling(member, count)
+                            own_batch.write("batch")
+                            self._sibling(member, epilogue, count)
                         out.line(f"passed += {count};")
 
     def _scratch_sizes(self) -> dict[str, tuple[str, Dim]]:
@@ -90,7 +100,7 @@ class ContractionWriter:
             return min(max(_COPIED_COLUMNS // width, 1), panels)
         if all(one.is_one_block for one in member.products):
             return 1
-        room = caches(self.tile.lanes).sums // (guess(self.rows.most) * width * len(member.products))
+        room = caches(self.tile.lanes).sums // (self.rows.height * width * len(member.products))
         return -(-panels // -(-panels // max(room, 1)))
 
     @contextmanager
@@ -109,30 +119,24 @@ class ContractionWriter:
 
     def _offsets(self, at: int, left: Left) -> None:
         loops, values = merged(left.k, [left.depth_index], "k")
+        positions = Positions(self.out, loops)
         with self.out.block(f"for (int64_t k = 0; k < {left.depth}; k += {left.run})"):
-            write_positions(self.out, loops, "k")
+            positions.write("k")
             self.out.line(
                 f"offsets{at}[k / {left.run}] = {render_index(left.depth_index.substitute(values))};"
             )
 
     def _block(self) -> None:
         out, rows = self.out, self.rows
-        slices = product(loop.extent for loop in rows.outer)
-        out.line(f"const int64_t batch = block / blocks / ({slices}), slice = block / blocks % ({slices});")
-        out.line("const int64_t block_start = block % blocks * most_steps;")
-        out.line(f"const int64_t block_steps = fm_least(most_steps, {rows.blocked.extent} - block_start);")
-        per_step = render_dim(rows.per_step)
-        steps_before = f"slice * {render_dim(rows.blocked.extent)} + block_start"
-        out.line(f"const int64_t first_row = ({steps_before}) * {per_step};")
-        out.line(f"const int64_t row_count = block_steps * {per_step};")
-        write_positions(out, self.siblings.batch, "batch")
-        write_positions(out, rows.outer, "slice")
+        rows.write_block(out)
         for at, left in enumerate(self.siblings.lefts):
             if left.staging:
                 self._stage(left.staging)
-            with out.block("for (int64_t row = 0; row < row_count; row++)"):
-                write_positions(out, (rows.block, *rows.inner), "row")
-                out.line(f"rows{at}[row] = {left.buffer} + ({render_index(left.row_index)});")
+            with out.block(), ExitStack() as stack:
+                out.line(f"const float **row = rows{at};")
+                for name, steps in ((cut.loop.name, cut.steps) for cut in rows.cuts if cut.most != 1):
+                    stack.enter_context(out.block(f"for (int64_t {name} = 0; {name} < {steps}; {name}++)"))
+                out.line(f"*row++ = {left.buffer} + ({render_index(left.row_index)});")
         if self.siblings.squares:
             self.siblings.squares.write_pixels(out)
 
@@ -141,9 +145,8 @@ class ContractionWriter:
             self.out.line("const int64_t part = 0, parts = 1;")
             StageWriter(self.out, schedule(stage, self.tile.lanes), self.tile.lanes).write()
 
-    def _sibling(self, member: Sibling, panels: str) -> None:
+    def _sibling(self, member: Sibling, epilogue: Epilogue, panels: str) -> None:
         out, group = self.out, self._group(member)
-        write_positions(out, member.contraction.batch, "batch")
         out.line("const int64_t start = from > passed ? from - passed : 0;")
         out.line(f"const int64_t stop = fm_least(to - passed, {panels});")
         with out.block(f"for (int64_t group = start; group < stop; group += {group})"):
@@ -152,7 +155,7 @@ class ContractionWriter:
                 if isinstance(one.right, Expr):
                     self._copy(member, one.right, one.left, f"copied{at}")
                 with out.block():
-                    product_writer = ProductWriter(out, self.siblings, member, at)
+                    product_writer = ProductWriter(out, self.siblings, member, at, epilogue)
                     product_writer.write()
                     self.definitions |= product_writer.definitions
 

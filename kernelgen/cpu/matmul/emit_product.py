@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from functools import partial
+from itertools import pairwise
 
 from kernelgen.cpu.loops.schedule import guess
 from kernelgen.cpu.matmul.epilogue import Epilogue
@@ -11,12 +12,15 @@ from kernelgen.cpu.matmul.operands import Packed
 from kernelgen.cpu.matmul.schedule import Sibling, Siblings
 from kernelgen.cpu.matmul.tiling import SHALLOW
 from kernelgen.ir.render import Writer, render_dim, render_index
+from opgraph.ops.dims import product
 
 _TURNED_STRIP = 48
 """Rows whose sums are transposed together: whole tiles of every height, and whole vectors of every width."""
 _LONGEST_STRIP = 64
 """The last strip takes in what would be too short for one of its own."""
 _FEWEST_INLINE_ROWS = 48
+_FEWEST_UNFETCHED_ROWS = 80
+"""With so many, it costs little that the first tile waits for the weights."""
 _CHEAP_EPILOGUE = 8
 """Instructions for a vector. A longer one crowds the sums out of their registers, and gains less inline."""
 _LONE_HEIGHT = 2
@@ -26,8 +30,8 @@ _FEW_BLOCKS = 4
 
 
 class ProductWriter:
-    def __init__(self, out: Writer, siblings: Siblings, member: Sibling, at: int) -> None:
-        self.out, self.member, self.at = out, member, at
+    def __init__(self, out: Writer, siblings: Siblings, member: Sibling, at: int, epilogue: Epilogue) -> None:
+        self.out, self.member, self.at, self.epilogue = out, member, at, epilogue
         self.tile, self.rows, self.squares = siblings.tile, siblings.rows, siblings.squares
         self.factors = member.products[at]
         self.side = siblings.lefts.index(self.factors.left)
@@ -66,25 +70,28 @@ class ProductWriter:
         if self.at < len(self.member.products) - 1:
             self._multiply(self.rows.counts, "0", "row_count", self._sums(self.at, "0"))
             return
-        epilogue = Epilogue(self.out, self.member.contraction, self.tile)
-        depth, counts = self.factors.left.depth, self.rows.counts
+        epilogue, depth, counts = self.epilogue, self.factors.left.depth, self.rows.counts
         deepest = 2 * SHALLOW if epilogue.cost <= _CHEAP_EPILOGUE else SHALLOW
         is_shallow = isinstance(depth, int) and depth <= deepest and len(self.member.products) == 1
-        if is_shallow and epilogue.fits_tiles and min(counts or [0]) >= _FEWEST_INLINE_ROWS:
-            self._inline(epilogue)
-        else:
+        if not (is_shallow and epilogue.fits_tiles) or (counts and min(counts) < _FEWEST_INLINE_ROWS):
             self._strips(epilogue)
+        elif counts:
+            blocks = product(cut.blocks.extent for cut in self.rows.cuts if cut.most != 1)
+            self._inline(epilogue, isinstance(self.factors.right, Packed) and guess(blocks) < _FEW_BLOCKS)
+        else:
+            with self.out.block(f"if (row_count >= {_FEWEST_UNFETCHED_ROWS})"):
+                self._inline(epilogue, fetches=False)
+            with self.out.block("else"):
+                self._strips(epilogue)
 
-    def _inline(self, epilogue: Epilogue) -> None:
+    def _inline(self, epilogue: Epilogue, fetches: bool) -> None:
         """No call, and no sums in memory. The last tile backs up, and stores some rows a second time."""
-        out, tile, rows = self.out, self.tile, self.rows
-        is_cold = guess(rows.blocked.extent) < _FEW_BLOCKS * rows.steps
-        fetches = int(isinstance(self.factors.right, Packed) and is_cold)
+        out, tile = self.out, self.tile
         shape = f"{tile.height}, {tile.vectors}, {tile.width}, {self.factors.left.run}, {self.dtype}"
         with out.block(f"for (int64_t top = 0; top < row_count; top += {tile.height})"):
             out.line(f"const int64_t row = fm_least(top, row_count - {tile.height});")
             out.line("fm_sums sums;")
-            out.line(f"FM_TILE_SUMS(sums, &panel, rows{self.side} + row, {shape}, {fetches})")
+            out.line(f"FM_TILE_SUMS(sums, &panel, rows{self.side} + row, {shape}, {int(fetches)})")
             epilogue.write_from_registers("sums")
 
     def _strips(self, epilogue: Epilogue) -> None:
@@ -122,17 +129,22 @@ class ProductWriter:
         tile, columns = self.tile, self.member.columns
         heights = {n for count in counts or range(1, tile.height + 1) for n in _shares(count, tile.height)}
         widths = [tile.vectors]
-        if isinstance(columns, int) and (rest := -(-(columns % tile.width) // tile.lanes)):
+        if not isinstance(columns, int):
+            widths = [*range(tile.vectors, 0, -1)]
+        elif rest := -(-(columns % tile.width) // tile.lanes):
             widths = [rest] if columns < tile.width else [*dict.fromkeys([tile.vectors, rest])]
         for vectors in widths:
             entries = (f"[{height}] = {self._tile(height, vectors)}" for height in sorted(heights))
             self.out.line(f"static fm_tile *const tiles{vectors}[] = {{{', '.join(entries)}}};")
-        if len(widths) == 1:
-            return f"tiles{widths[0]}"
-        return f"column_stop - column == {tile.width} ? tiles{widths[0]} : tiles{widths[1]}"
+        wider = (f"column_stop - column > {less * tile.lanes} ? tiles{n} : " for n, less in pairwise(widths))
+        last = f"tiles{widths[-1]}"
+        return "".join([*wider, last])
 
     def _tile(self, height: int, vectors: int) -> str:
         kind = "lone_tile" if height <= _LONE_HEIGHT or self.rows.counts == {height} else "tile"
+        left = self.factors.left
+        if left.run == 1 and left.is_straight and not isinstance(self.factors.right, Packed):
+            kind = "straight_tile"
         shape = (height, vectors, self.tile.width, self.factors.left.run, self.dtype)
         name = "fm_{}_{}x{}_{}_{}_{}".format(kind, *shape)
         self.definitions[f"FM_DEFINE_TILE({name}, FM_{kind.upper()}_SUMS, {', '.join(map(str, shape))})"] = (

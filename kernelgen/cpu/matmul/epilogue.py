@@ -8,11 +8,12 @@ from functools import partial
 
 from kernelgen.cpu.loops.emit_loops import Lanes
 from kernelgen.cpu.loops.loads_stores import pitch
+from kernelgen.cpu.loops.positions import Positions
 from kernelgen.cpu.loops.schedule import work_cost
 from kernelgen.cpu.loops.vector_values import address, leaf_text, store_line
 from kernelgen.cpu.matmul.operands import is_plain, merged
 from kernelgen.cpu.matmul.tiling import Tile, count, stores_along
-from kernelgen.ir.contraction import Contraction, Loops, indices_in
+from kernelgen.ir.contraction import Contraction, indices_in
 from kernelgen.ir.indices import Var
 from kernelgen.ir.loop_nest import Expr, Store, operands_first
 from kernelgen.ir.render import Writer, render_dim
@@ -25,16 +26,6 @@ _AHEAD_ROWS = (16, 48)
 """The least and the most."""
 _BLOCKS = (4, 8, 16)
 """Channels that a blocked layout keeps side by side."""
-
-
-def write_positions(out: Writer, loops: Loops, flat: str) -> None:
-    """Declare where each of `loops` stands at their step number `flat`."""
-    for at, loop in enumerate(loops):
-        inside = product(inner.extent for inner in loops[at + 1 :])
-        text = flat if inside == 1 else f"(uint64_t){flat} / ({inside})"
-        if at:
-            text = f"(uint64_t){text.removeprefix('(uint64_t)')} % ({loop.extent})"
-        out.line(f"const int64_t {loop.name} __attribute__((unused)) = {text};")
 
 
 def is_turned(contraction: Contraction) -> bool:
@@ -52,6 +43,7 @@ class Epilogue:
         indices = indices_in(values) + [store.access.index for store in contraction.stores]
         self.m, m_values = merged(contraction.m, indices, "out_m")
         self.n, n_values = merged(contraction.n, indices, "out_n")
+        self.in_m, self.in_n = Positions(out, self.m), Positions(out, self.n)
         places, done = m_values | n_values, {total: total for total in self.totals}
         self.stores = [
             Store(substituted_access(store.access, places), substituted(store.value, places, done))
@@ -77,7 +69,6 @@ class Epilogue:
         is not shorter than a vector unless the block is.
         """
         width, lane_count = self.tile.width, self.tile.lanes
-        rows, columns = ("first_row + row", "first_row + row + height"), ("column", "column_stop")
         if self.turned:
             for at, (total, strip) in enumerate(zip(self.totals, strips, strict=True)):
                 name, row_pitch = f"turned{at}", pitch(most_rows)
@@ -86,21 +77,25 @@ class Epilogue:
                     f"fm_transpose({name}, {row_pitch}, {strip}, {width}, height, column_stop - column);"
                 )
                 self.sums[total] = f"{name} + (n - column) * {row_pitch} + (m - first_row - row)"
-            with self._scalars("n", self.n, *columns):
-                self._hoist(Lanes(), self.n)
-                is_whole = all(size % lane_count == 0 for size in counts or [1])
-                backs_up = len(self.m) == 1 and min(counts or [0]) >= lane_count and not is_whole
-                for lanes in (
-                    self._backing_up(*rows) if backs_up else self._vectors("m", self.m, *rows, is_whole)
-                ):
-                    self._turn(lanes)
+            last = self.m[-1].extent if self.m[1:] else 0
+            is_whole = all(isinstance(n, int) and n % lane_count == 0 for n in (last, *(counts or [1])))
+            is_long = is_whole or (len(self.m) == 1 and min(counts or [0]) >= lane_count)
+            with self._lines():
+                for lanes in self._along_line(is_long):
+                    with self.out.block("for (int64_t n = column; n < column_stop; n++)"):
+                        self.in_n.write("n")
+                        self._hoist(Lanes(), self.n)
+                        with self._rows(lanes, is_whole):
+                            self._turn(lanes)
             return
         for total, strip in zip(self.totals, strips, strict=True):
             self.sums[total] = f"{strip} + (m - first_row - row) * {width} + (n - column)"
-        for lanes in self._vectors("n", self.n, *columns, True):
-            self._hoist(lanes, self.n)
-            with self._scalars("m", self.m, *rows):
-                self._turn(lanes)
+        with self._lines():
+            for lanes in self._across_columns():
+                self._hoist(lanes, self.n)
+                with self.out.block("for (int64_t m = line; m < line_stop; m++)"):
+                    self._name_row()
+                    self._turn(lanes)
 
     @property
     def cost(self) -> int:
@@ -120,38 +115,66 @@ class Epilogue:
         lanes = Lanes(self.n[-1])
         with self.out.block(f"FM_EACH(r, {self.tile.height})"):
             self.out.line("const int64_t m = first_row + row + r;")
-            write_positions(self.out, self.m, "m")
+            self.in_m.write("m")
             with self.out.block(f"FM_EACH(v, {self.tile.vectors})"):
                 self.out.line(f"const int64_t n = column + v * {self.tile.lanes};")
-                write_positions(self.out, self.n, "n")
+                self.in_n.write("n")
                 self.out.names[self.totals[0]] = f"{sums}[r][v]"
                 self._turn(lanes)
 
     @contextmanager
-    def _scalars(self, flat: str, loops: Loops, start: str, stop: str) -> Iterator[None]:
-        with self.out.block(f"for (int64_t {flat} = {start}; {flat} < {stop}; {flat}++)"):
-            write_positions(self.out, loops, flat)
+    def _lines(self) -> Iterator[None]:
+        """The strip in pieces, from `line` to `line_stop`, in which only the last of the m loops moves."""
+        out, last, stop = self.out, self.m[-1], "first_row + row + height"
+        if len(self.m) == 1:
+            out.line(f"const int64_t line = first_row + row, line_stop = {stop}, origin = 0;")
+            yield
+            return
+        with out.block(f"for (int64_t line = first_row + row, line_stop; line < {stop}; line = line_stop)"):
+            self.in_m.write("line")
+            out.line(f"const int64_t origin = line - {last.name};")
+            out.line(f"line_stop = fm_least({stop}, origin + {last.extent});")
             yield
 
-    def _backing_up(self, start: str, stop: str) -> Iterator[Lanes]:
-        """Whole vectors along m, of which the last overlaps the one before it."""
-        with self.out.block(f"for (int64_t step = {start}; step < {stop}; step += {self.tile.lanes})"):
-            self.out.line(f"const int64_t m = fm_least(step, {stop} - {self.tile.lanes});")
-            write_positions(self.out, self.m, "m")
-            yield Lanes(self.m[0])
+    def _name_row(self) -> None:
+        self.out.line(f"const int64_t {self.m[-1].name} __attribute__((unused)) = m - origin;")
 
-    def _vectors(self, flat: str, loops: Loops, start: str, stop: str, is_whole: bool) -> Iterator[Lanes]:
+    def _along_line(self, is_long: bool) -> Iterator[Lanes]:
+        """Opens a body for lines that fill a vector, and unless all do, one for the others."""
+        last, lanes = self.m[-1], self.tile.lanes
+        if is_long:
+            yield Lanes(last)
+            return
+        if not isinstance(last.extent, int) or last.extent >= lanes:
+            with self.out.block(f"if (line_stop - line >= {lanes})"):
+                yield Lanes(last)
+        with self.out.block(f"if (line_stop - line < {lanes})"):
+            yield Lanes(last, "(line_stop - line)")
+
+    @contextmanager
+    def _rows(self, lanes: Lanes, is_whole: bool) -> Iterator[None]:
+        """The vectors of a line, of which the last overlaps the one before it."""
+        count = self.tile.lanes
+        with self.out.block(
+            "" if lanes.count else f"for (int64_t step = line; step < line_stop; step += {count})"
+        ):
+            row = "line" if lanes.count else "step" if is_whole else f"fm_least(step, line_stop - {count})"
+            self.out.line(f"const int64_t m = {row};")
+            self._name_row()
+            yield
+
+    def _across_columns(self) -> Iterator[Lanes]:
         """Opens a body for whole vectors, and if need be one for those that a loop's end cuts short."""
-        last, lanes = loops[-1], self.tile.lanes
-        if is_whole and isinstance(last.extent, int) and last.extent % lanes == 0:
-            with self.out.block(f"for (int64_t {flat} = {start}; {flat} < {stop}; {flat} += {lanes})"):
-                write_positions(self.out, loops, flat)
+        last, lanes = self.n[-1], self.tile.lanes
+        if isinstance(last.extent, int) and last.extent % lanes == 0:
+            with self.out.block(f"for (int64_t n = column; n < column_stop; n += {lanes})"):
+                self.in_n.write("n")
                 yield Lanes(last)
             return
-        with self.out.block(f"for (int64_t {flat} = {start}, used; {flat} < {stop}; {flat} += used)"):
-            write_positions(self.out, loops, flat)
+        with self.out.block("for (int64_t n = column, used; n < column_stop; n += used)"):
+            self.in_n.write("n")
             in_loop = f"fm_least({render_dim(last.extent)} - {last.name}, {lanes})"
-            self.out.line(f"used = fm_least({stop} - {flat}, {in_loop});")
+            self.out.line(f"used = fm_least(column_stop - n, {in_loop});")
             if not isinstance(last.extent, int) or last.extent >= lanes:
                 with self.out.block(f"if (used == {lanes})"):
                     yield Lanes(last)

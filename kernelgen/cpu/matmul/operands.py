@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 from kernelgen.cpu.loops.loads_stores import pitch
 from kernelgen.cpu.loops.schedule import guess
+from kernelgen.cpu.matmul.rows import Cut
 from kernelgen.ir.contraction import Loops, indices_in, runs_of
 from kernelgen.ir.indices import Index, Var
 from kernelgen.ir.loop_nest import Access, Expr, Pass, Stage, Store, operands_first
@@ -54,11 +55,16 @@ class Left:
         return self.depth_index.stride(self.k[-1]) == 1 and (len(runs) == 1 or guess(piece) >= _LONG_PIECE)
 
     @property
+    def is_straight(self) -> bool:
+        """Whether each row lies in one piece."""
+        return len(runs_of(self.k, [self.depth_index])) == 1 and self.depth_index.stride(self.k[-1]) == 1
+
+    @property
     def is_scattered(self) -> bool:
         """Whether a tile would use little of each cache line that it reads, or few of the cache's sets."""
         runs = runs_of(self.k, [self.depth_index])
         jumps = [self.depth_index.stride(run[-1]) for run in runs]
-        if jumps == [1]:
+        if self.is_straight:
             return False
         piece = product(loop.extent for loop in runs[-1])
         rows_adjoin = self.run == _RUNS[0] and any(stride == piece for _, stride in self.row_index.terms)
@@ -119,16 +125,14 @@ def left_in_place(value: Expr, k: Loops) -> Left | None:
     return _left(value.detail.buffer, value.detail.index, k)
 
 
-def left_staged(value: Expr, rows: Loops, k: Loops, buffer: str, counted: dict[Var, Var]) -> Left:
-    """A copy of one block, whose loops are `rows`. Where windows overlap, each element is staged once.
-
-    A loop in `counted` has the most steps that a block can take, and maps to one with those that it does.
-    """
+def left_staged(value: Expr, cuts: Sequence[Cut], k: Loops, buffer: str) -> Left:
+    """A copy of one block. Where windows overlap, each element is staged once."""
+    rows = {cut.var: cut for cut in cuts if cut.most != 1}
     places = {loop: Index.of(loop) for loop in (*rows, *k)}
-    reach = {loop: counted.get(loop, loop).extent for loop in places}
-    for row in rows:
+    reach = {loop: rows[loop].steps if loop in rows else loop.extent for loop in places}
+    for row, cut in rows.items():
         for tap in k:
-            if tap in places and row in places and (steps := _sliding(value, row, tap)):
+            if tap in places and row in places and (steps := _sliding(value, cut, tap)):
                 place = Index.of(row) * steps[0] + Index.of(tap) * steps[1]
                 axis = Var(f"{row.name}_{tap.name}", place.bounds()[1] + 1)
                 unit, other = (tap, row) if steps[1] == 1 else (row, tap)
@@ -168,11 +172,11 @@ def _left(buffer: str, index: Index, k: Loops, staging: Stage | None = None, siz
     return Left(buffer, row_index, depth_index, k, run, staging, size)
 
 
-def _sliding(value: Expr, row: Var, tap: Var) -> tuple[int, int] | None:
+def _sliding(value: Expr, row: Cut, tap: Var) -> tuple[int, int] | None:
     """(a, b), one of them 1, if `value` depends on the two loops only through a * row + b * tap."""
     steps = set()
     for index in indices_in([value]):
-        by_row, by_tap = index.stride(row), index.stride(tap)
+        by_row, by_tap = index.stride(row.var), index.stride(tap)
         if by_row is None or by_tap is None:
             return None
         if by_row != 0 or by_tap != 0:
@@ -180,11 +184,11 @@ def _sliding(value: Expr, row: Var, tap: Var) -> tuple[int, int] | None:
             a, b = abs(size_of(by_row, sizes)), abs(size_of(by_tap, sizes))
             a, b = a // math.gcd(a, b), b // math.gcd(a, b)
             steps.add((a, b) if by_row * b == by_tap * a else (0, 0))
-    if len(steps) != 1 or not isinstance(row.extent, int) or not isinstance(tap.extent, int):
+    if len(steps) != 1 or not isinstance(tap.extent, int):
         return None
     [(a, b)] = steps
-    # Windows that overlap leave no gaps, so the copy reads nothing that they would not.
-    overlap = (b == 1 and 0 < a < tap.extent) or (a == 1 and 0 < b < row.extent)
+    # The copy lies between the first element that a window reads and the last.
+    overlap = (b == 1 and 0 < a < tap.extent) or (a == 1 and 0 < b < row.typical)
     return (a, b) if overlap else None
 
 

@@ -6,8 +6,8 @@ from collections import defaultdict
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from kernelgen.cpu.loops.schedule import guess
 from kernelgen.cpu.matmul.operands import Left, Packed, fixed, left_in_place, left_staged, merged, packed
+from kernelgen.cpu.matmul.rows import Rows, rows_of
 from kernelgen.cpu.matmul.tiling import (
     SHALLOW,
     Tile,
@@ -20,50 +20,15 @@ from kernelgen.cpu.matmul.tiling import (
 )
 from kernelgen.cpu.matmul.winograd import SQUARED_ROWS, Squares, squares_of
 from kernelgen.ir.contraction import Contraction, Loops, Product, contraction_of, indices_in
-from kernelgen.ir.indices import Index, Var
 from kernelgen.ir.loop_nest import Expr, Nest, Stage, operands_first
 from kernelgen.ir.packing import Packing
 from kernelgen.ir.substitute import substituted
-from opgraph.ops.dims import Dim, product, symbol
+from opgraph.ops.dims import Dim, product
 from opgraph.ops.tensors import TensorType
 
 _WORTH_STAGING = 64
 """With this many columns, a left operand whose rows lie scattered is copied before it is read."""
 _ANY_HEIGHT = 240
-
-
-@dataclass(frozen=True)
-class Rows:
-    """The m loops, as the left operands have them. A block is some steps of one loop, and all inside it."""
-
-    outer: Loops
-    blocked: Var
-    inner: Loops
-    steps: int
-    """Of `blocked`, in every block but the last. With a run-time extent, the most that any block takes."""
-    unit: int
-    """`steps` is a multiple of this."""
-
-    @property
-    def per_step(self) -> Dim:
-        return product(loop.extent for loop in self.inner)
-
-    @property
-    def most(self) -> Dim:
-        return self.steps * self.per_step
-
-    @property
-    def block(self) -> Var:
-        """The loop through one block."""
-        return Var(self.blocked.name, self.steps)
-
-    @property
-    def counts(self) -> set[int] | None:
-        """How many rows the blocks have, if that is known."""
-        extent, per_step = self.blocked.extent, self.per_step
-        if isinstance(extent, int) and isinstance(per_step, int):
-            return {self.steps * per_step, (extent % self.steps or self.steps) * per_step}
-        return None
 
 
 @dataclass(frozen=True)
@@ -172,10 +137,10 @@ def _siblings(
     distinct = list(dict.fromkeys(sides))
     all_columns = sum(columns) * len(sides) // len(distinct)
     depth = sum(count(k) for _, k in distinct)
-    rows = _rows(m, block_rows(depth, all_columns, lanes), lanes)
+    rows = rows_of(m, block_rows(depth, all_columns, lanes), lanes)
     lefts = {side: _left(*side, batch, rows, all_columns, f"staged{at}") for at, side in enumerate(distinct)}
     # Blocks of a run-time extent come in every height.
-    height = rows.steps * count(rows.inner)
+    height = rows.height
     tile = best_tile(height if rows.counts else _ANY_HEIGHT, columns, lanes, depth <= SHALLOW)
 
     def factors(member: Contraction, one: Product, left: Left) -> Factors:
@@ -208,32 +173,20 @@ def _in_squares(
     [one], [(value, k)] = member.contraction.products, _left_sides(member.contraction)[2]
     if not isinstance(member.products[0].right, Packed) or one.right.detail.dtype != "f32":
         return None
-    rows = _rows(m, max(SQUARED_ROWS, 2 * guess(m[-1].extent)), lanes, pairs=True)
-    left = _staged(_in_block(value, plain.batch, rows), k, rows, "staged0")
-    if not (squares := squares_of(left, (rows.block, *rows.inner), count(member.contraction.n), lanes)):
+    rows = rows_of(m, SQUARED_ROWS, lanes, pairs=True)
+    left = left_staged(_in_block(value, plain.batch, rows), rows.cuts, k, "staged0")
+    if not (squares := squares_of(left, rows.cuts, count(member.contraction.n), lanes)):
         return None
-    tile, name = best_tile(guess(squares.most), [count(member.contraction.n)], lanes), one.right.detail.buffer
+    most = squares.most if isinstance(squares.most, int) else _ANY_HEIGHT
+    tile, name = best_tile(most, [count(member.contraction.n)], lanes), one.right.detail.buffer
     if not (right := packed(one.right, types[name], left.k, member.contraction.n, tile.width, widened[name])):
         return None
     member = replace(member, products=(Factors(one.total, left, right, count(k)),))
     return Siblings(plain.batch, rows, (left,), tile, (member,), squares)
 
 
-def _rows(m: Loops, most: int, lanes: int, pairs: bool = False) -> Rows:
-    """With `pairs`, a block of an image has an even number of its lines."""
-    at = next(at for at in range(len(m)) if count(m[at + 1 :]) <= most)
-    extent, steps = m[at].extent, most // count(m[at + 1 :])
-    unit = {0: lanes, 1: 2 if pairs else 1}.get(len(m[at + 1 :]), 1)
-    steps -= steps % unit
-    if isinstance(extent, int):
-        blocks = -(-extent // steps)
-        steps = min(-(-extent // (blocks * unit)) * unit, extent)
-    return Rows(m[:at], m[at], m[at + 1 :], steps, unit)
-
-
 def _in_block(value: Expr, batch: Loops, rows: Rows) -> Expr:
-    start = Index.of(rows.block) + symbol("block_start")
-    return substituted(value, fixed((*batch, *rows.outer)) | {rows.blocked: start})
+    return substituted(value, fixed(batch) | rows.in_block)
 
 
 def _left(value: Expr, k: Loops, batch: Loops, rows: Rows, columns: int, buffer: str) -> Left:
@@ -241,10 +194,4 @@ def _left(value: Expr, k: Loops, batch: Loops, rows: Rows, columns: int, buffer:
     in_place = left_in_place(value, k)
     if in_place and (columns < _WORTH_STAGING or not in_place.is_scattered):
         return in_place
-    return _staged(value, k, rows, buffer)
-
-
-def _staged(value: Expr, k: Loops, rows: Rows, buffer: str) -> Left:
-    is_even = rows.counts is not None and len(rows.counts) == 1
-    counted = {} if is_even else {rows.block: replace(rows.block, extent=symbol("block_steps"))}
-    return left_staged(value, (rows.block, *rows.inner), k, buffer, counted)
+    return left_staged(value, rows.cuts, k, buffer)

@@ -6,8 +6,9 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
+from kernelgen.cpu.loops.emit_loops import TASK_SIZE
 from kernelgen.cpu.loops.gather_indices import lookups_in
-from kernelgen.cpu.loops.schedule import TASK_SIZE, Schedule, access_cost, evenly, guess, work_cost
+from kernelgen.cpu.loops.schedule import Schedule, access_cost, evenly, guess, steps_to_fill, work_cost
 from kernelgen.cpu.window.padded_tile import Staging, slides_of, staging
 from kernelgen.ir.indices import Index, Var
 from kernelgen.ir.loop_nest import Expr, Pass, Stage, Store, operands_first
@@ -18,6 +19,7 @@ from opgraph.ops.dims import Dim
 
 _ACCUMULATORS = {4: 8, 8: 8, 16: 14}
 """By lanes. Eight hide the latency of two multiply-add units, and leave room for seven weights."""
+_MIDDLE_STRIP = 4
 _LONGEST_UNROLLED_TAPS = 11
 _LONGEST_STRIP_CODE = 64
 """In instructions for each accumulator. Every edge has a copy, and compiling them is what takes the time."""
@@ -47,6 +49,7 @@ class WindowSchedule:
     unrolled: Var | None
     """The loop of taps that slides over the strip, so that neighbours share their loads."""
     blocks: Mapping[Var, int] = field(default_factory=dict)
+    weights: Mapping[Var, Dim] = field(default_factory=dict)
     staging: Staging | None = None
     """With one, `taps` read its tile, and its slides' rows are the innermost."""
 
@@ -61,6 +64,11 @@ class WindowSchedule:
         along, tap = next((s for s in steps if all(isinstance(n, int) and n for n in s)), (1, 0))
         turns = [(output, at) for output in range(len(self.offsets)) for at in taps]
         return sorted(turns, key=lambda turn: self.offsets[turn[0]] * guess(along) + turn[1] * guess(tap))
+
+    def at_turn(self, output: int, tap: int) -> dict[Var, Index]:
+        """What the loops stand for in one of the `turns`."""
+        values = {self.along: Index.of(self.along) + self.offsets[output]}
+        return values | ({self.unrolled: Index(offset=tap)} if self.unrolled else {})
 
     def steps_of(self, index: Index) -> tuple[Dim, Dim]:
         """How far `along` and the unrolled taps move `index`. A step that varies shares nothing."""
@@ -113,8 +121,15 @@ def window_schedule(stage: Stage, plain: Schedule, lanes: int) -> WindowSchedule
     else:
         return None
     _, best = min(short, key=lambda pair: pair[0])
-    best = replace(best, rows=_order(best, lanes))
-    return replace(best, blocks=_blocks(best))
+    return _with_blocks(replace(best, rows=_order(best, lanes)))
+
+
+def shorter_strips(plan: WindowSchedule, lanes: int) -> list[WindowSchedule]:
+    """`plan`, and the strips that finish a row of run-time length. The last is one step, or a few lanes."""
+    width, count = lanes if plan.along == plan.vector else 1, len(plan.offsets)
+    counts = dict.fromkeys([count, max(min(count // 2, _MIDDLE_STRIP), 1), 1])
+    strips = [replace(plan, offsets=plan.offsets[:n], span=n * width) for n in counts]
+    return strips + strips[-1:] * (width > 1)
 
 
 def _staged(options: list[WindowSchedule], lanes: int) -> Iterator[WindowSchedule]:
@@ -135,7 +150,8 @@ def _staged(options: list[WindowSchedule], lanes: int) -> Iterator[WindowSchedul
 
 def _strip(along: Var, vector: Var, lanes: int, most: int) -> tuple[tuple[int, ...], int]:
     """Strips of equal length that cover `along` with the least overlap."""
-    width, extent = lanes if along == vector else 1, max(guess(along.extent), 1)
+    width = lanes if along == vector else 1
+    extent = max(guess(along.extent, most * width), 1)
     count = evenly(-(-extent // width), most)
     span = min(count * width, extent)
     return tuple(min(at * width, max(span - width, 0)) for at in range(count)), span
@@ -145,9 +161,8 @@ def _is_possible(option: WindowSchedule) -> bool:
     if option.unrolled and guess(option.unrolled.extent) > _LONGEST_UNROLLED_TAPS:
         return False
     # A run-time extent is often 1, as a batch is, unless a window slides along it.
-    sliding = [access.index for access in option.taps.loads if all(option.steps_of(access.index))]
-    shares_loads = any(option.distinct(index) < len(option.turns) for index in sliding)
-    return isinstance(option.along.extent, int) or (option.along != option.vector and shares_loads)
+    steps = (option.steps_of(load.index) for load in option.taps.loads if not lookups_in(load.index))
+    return isinstance(option.along.extent, int) or option.along == option.vector or any(map(all, steps))
 
 
 def _cost(option: WindowSchedule, lanes: int) -> float:
@@ -198,18 +213,21 @@ def _order(option: WindowSchedule, lanes: int) -> tuple[Var, ...]:
     return (vector, *(row for row in option.rows if row != vector))
 
 
-def _blocks(option: WindowSchedule) -> dict[Var, int]:
+def _with_blocks(option: WindowSchedule) -> WindowSchedule:
     """From the inside out, as for any stage. A strip that backs up into another task stores the same bits."""
-    blocks, inside = {}, max(guess(option.taps.extent) // 4, 1)
+    blocks, weights, taps = {}, {}, option.taps.extent
+    inside = max(taps // 4, 1) if isinstance(taps, int) else taps
     for var in reversed(option.rows):
-        unit = option.span if var == option.along else 1
-        steps = max(TASK_SIZE // inside // unit, 1) * unit
         if option.staging and var in option.staging.steps:
             steps = option.staging.steps[var]
-        elif var == option.vector != option.along:
-            inside *= guess(var.extent)
+        elif var == option.along:
+            steps = max(TASK_SIZE // max(guess(inside, TASK_SIZE), 1) // option.span, 1) * option.span
+        elif var == option.vector:
+            inside *= var.extent
             continue
-        if not isinstance(var.extent, int) or steps < var.extent:
+        elif (steps := steps_to_fill(inside)) > 1 and not isinstance(inside, int):
+            weights[var] = inside
+        if var in weights or not isinstance(var.extent, int) or steps < var.extent:
             blocks[var] = steps
-        inside *= min(steps, guess(var.extent))
-    return dict(reversed(blocks.items()))
+        inside *= min(steps, var.extent) if isinstance(var.extent, int) and var not in weights else var.extent
+    return replace(option, blocks=dict(reversed(blocks.items())), weights=weights)

@@ -7,12 +7,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from kernelgen.cpu.loops.emit_loops import Lanes, Loops
+from kernelgen.cpu.loops.schedule import guess
 from kernelgen.cpu.loops.vector_values import store_line
 from kernelgen.cpu.window.schedule import WindowSchedule
 from kernelgen.ir.indices import Var
 from kernelgen.ir.loop_nest import Access
 from kernelgen.ir.render import render_index
-from opgraph.ops.dims import exact_quotient
 
 _TILE_SIZE = 16384
 _MOST_TILES = 2
@@ -33,7 +33,7 @@ class TurnedStores:
         plan, run, size = self.plan, list[Var](), 1
         for row in reversed(plan.rows[plan.rows.index(plan.vector) + 1 :]):
             is_blocked = row in self.loops.blocks
-            may_leave_block = is_blocked and row == plan.along and not exact_quotient(row.extent, plan.span)
+            may_leave_block = is_blocked and row == plan.along and guess(row.extent, 0) % plan.span
             if access.index.stride(row) != size or may_leave_block:
                 break
             size *= self.loops.most_steps(row)
