@@ -17,13 +17,15 @@ class Node:
     op: str
     """A key of `OPS`, unless the node is opaque."""
     inputs: tuple[str, ...]
-    """Value names; "" is an omitted operand. An opaque node also lists what its subgraphs capture."""
+    """Value names; "" is an omitted operand. An opaque node adds what its bodies capture and return."""
     outputs: tuple[str, ...]
     attrs: Mapping[str, Any] = field(default_factory=dict)
     """Exactly the attributes that the op's row names: numbers, strings and tuples of ints."""
     name: str = ""
     opaque: str = ""
     """Why the node can never be fused, or "" if it can."""
+    body: str = ""
+    """The body of an If, Loop or Scan that holds it, or "" for the main graph. No group spans two."""
 
     @cached_property
     def kind(self) -> str:
@@ -36,7 +38,7 @@ class Graph:
     nodes: tuple[Node, ...]
     """Producers come before consumers. Elsewhere a node is known by its position here."""
     inputs: tuple[str, ...]
-    """What the caller feeds. Any other value that no node produces is a weight or a literal."""
+    """What the caller feeds. Any other value that no node makes is a weight, a literal or a body's input."""
     outputs: tuple[str, ...]
     types: Mapping[str, TensorType]
     """Holds every operand and result of a fusable node. Values of unknown shape are absent."""

@@ -83,7 +83,8 @@ def pieces_of(graph: Graph, dense: bool) -> list[Nodes]:
         whole = planner.nodes_with(nodes)
         # Or a region would grow from each layer into the next.
         is_chain = (reached_from(graph, whole, CONTRACTIONS) & heavy) - ends
-        if len(whole) <= MAX_OPS and not is_chain and not planner.would_cycle(nodes):
+        is_in_one_body = len({graph.nodes[at].body for at in nodes}) == 1
+        if len(whole) <= MAX_OPS and is_in_one_body and not is_chain and not planner.would_cycle(nodes):
             planner.merge(nodes)
 
     values = _largest_first(graph, fusable)

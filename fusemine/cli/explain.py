@@ -111,7 +111,7 @@ def _refusal(graph: Graph, refusal: Refusal) -> _Entry:
 
 def _place(graph: Graph, nodes: Sequence[int]) -> _Entry:
     value = next(filter(None, graph.nodes[nodes[-1]].outputs), "")
-    return {"at": value, "type": str(graph.types.get(value, ""))}
+    return {"at": value, "body": graph.nodes[nodes[-1]].body or None, "type": str(graph.types.get(value, ""))}
 
 
 def _report(result: dict[str, list[_Entry]], limit: int | None) -> None:

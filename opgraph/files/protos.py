@@ -9,6 +9,43 @@ from onnx import AttributeProto, GraphProto, ModelProto, NodeProto, TensorProto
 
 _Item = TypeVar("_Item")
 
+BODIES = {"If": ("then_branch", "else_branch"), "Loop": ("body",), "Scan": ("body",)}
+"""The control-flow ops, and the attributes that hold their bodies."""
+
+
+def body_name(outputs: Iterable[str], attr: str) -> str:
+    """A body is known by the first result of the node that runs it."""
+    return f"{attr} of {next(filter(None, outputs), '')}"
+
+
+def bodies_of(node: NodeProto) -> dict[str, GraphProto]:
+    """By name, in the order of `BODIES`."""
+    graphs = {attr.name: attr.g for attr in node.attribute if attr.HasField("g")}
+    attrs = BODIES.get(node.op_type, ()) if node.domain in ("", "ai.onnx") else ()
+    return {body_name(node.output, attr): graphs[attr] for attr in attrs if attr in graphs}
+
+
+def named_graphs(main: GraphProto) -> dict[str, GraphProto]:
+    """The main graph, whose name is "", and the bodies at any depth."""
+    return {"": main} | {name: g for node in nested_nodes(main.node) for name, g in bodies_of(node).items()}
+
+
+def all_graphs(graph: GraphProto) -> Iterator[GraphProto]:
+    """`graph`, and its subgraphs at any depth. Each comes before those inside it."""
+    yield graph
+    for node in graph.node:
+        for inner in subgraphs(node):
+            yield from all_graphs(inner)
+
+
+def all_initializers(main: GraphProto) -> dict[str, TensorProto]:
+    return {tensor.name: tensor for graph in all_graphs(main) for tensor in graph.initializer}
+
+
+def producers(main: GraphProto) -> dict[str, NodeProto]:
+    """The node that makes each value, in any subgraph."""
+    return {name: node for node in nested_nodes(main.node) for name in node.output}
+
 
 def subgraphs(node: NodeProto) -> list[GraphProto]:
     return [graph for attr in node.attribute for graph in graphs_in(attr)]

@@ -20,6 +20,7 @@ from opgraph.files.external_data import check_locations, keep_only_small
 from opgraph.files.inline_functions import TOO_DEEP, check_limits, inline_functions
 from opgraph.files.skip_weights import without_weights
 from opgraph.files.toposort import put_in_order
+from opgraph.files.unique_names import make_names_unique
 from opgraph.limits import MAX_BRACKET_DEPTH
 
 _BINARY, _TEXT = ".onnx", ".onnxtxt"
@@ -66,8 +67,12 @@ def model_bytes(path: str | os.PathLike[str]) -> bytes:
 
 
 def model_of(proto: onnx.ModelProto, data_folder: Path | None = None) -> ir.Model:
-    """Inlines the functions of `proto` in place. External data is read only from a `data_folder`."""
+    """Inlines the functions of `proto` and makes its names unique, in place.
+
+    External data is read only from a `data_folder`.
+    """
     inline_functions(proto)
+    make_names_unique(proto.graph)
     try:
         with warnings.catch_warnings(action="ignore"):
             model = ir.serde.deserialize_model(proto)

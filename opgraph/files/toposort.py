@@ -13,14 +13,12 @@ from hostutil.errors import ModelError
 def put_in_order(model: ir.Model) -> None:
     """Sorts the nodes, in place."""
     graph = model.graph
-    given = dict.fromkeys([*graph.inputs, *graph.initializers.values()])
-    made = [value for node in graph for value in node.outputs if value.name]
-    _check_names(graph, [*given, *made])
-    defined = {*given, *made}
+    graphs = [graph, *(inner for node in graph.all_nodes() for inner in subgraphs(node))]
+    defined = [_defined_values(each) for each in graphs]
     for value in (*(value for node in graph for value in values_read(node)), *graph.outputs):
-        if value not in defined:
+        if value not in defined[0]:
             raise ModelError(f"the value {value.name!r} is read, but nothing produces it")
-    if not _is_sorted(graph):
+    if not all(map(_is_sorted, graphs)):
         try:
             graph.sort()
         except ValueError:
@@ -47,6 +45,13 @@ def subgraphs(node: ir.Node) -> Iterator[ir.Graph]:
             yield attr.as_graph()
         elif attr.type == ir.AttributeType.GRAPHS and not attr.is_ref():
             yield from attr.as_graphs()
+
+
+def _defined_values(graph: ir.Graph) -> set[ir.Value]:
+    given = dict.fromkeys([*graph.inputs, *graph.initializers.values()])
+    made = [value for node in graph for value in node.outputs if value.name]
+    _check_names(graph, [*given, *made])
+    return {*given, *made}
 
 
 def _check_names(graph: ir.Graph, values: list[ir.Value]) -> None:

@@ -30,6 +30,8 @@ def why_illegal(planner: Planner, members: Collection[int], limits: Limits) -> s
     for at in nodes:
         if reason := graph.nodes[at].opaque:
             return f"{graph.nodes[at].op} is opaque: {reason}"
+    if len({graph.nodes[at].body for at in nodes}) > 1:
+        return "its ops are not all in one body of an If, Loop or Scan"
     if len(nodes) > limits.max_total_ops:
         return f"it would hold {len(nodes)} ops, and a kernel holds {limits.max_total_ops} in all"
     parts = connected_parts(graph, nodes)

@@ -11,6 +11,7 @@ import onnx_ir as ir
 from opgraph.files.read_model import read_model
 from opgraph.files.toposort import put_in_order
 from opgraph.graph import Graph
+from opgraph.onnx_io.body_walk import BodyWalk
 from opgraph.onnx_io.importer_walk import ModelWalk
 from opgraph.onnx_io.input_sizes import choose_sizes, declared_shape, usual_sizes
 from opgraph.onnx_io.symbolic_extents import Extents
@@ -47,11 +48,15 @@ def import_model(
     *,
     symbolic: bool = False,
     nchwc_block: int | None = None,
+    bodies: bool = True,
+    inner_sizes: Mapping[str, int] | None = None,
 ) -> Imported:
     """Sorts `model` in place, and changes nothing else in it. `model_of` inlines local functions.
 
     If `symbolic`, `dims` only says which sizes to decide for, and shape arithmetic stays in the
     graph as opaque nodes: so every edge between the model's live, non-constant nodes is the graph's too.
+    With `bodies`, the nodes inside If, Loop and Scan join the graph, and names must be as unique as
+    `model_of` makes them. `inner_sizes` are those to decide for, of symbols that no input has.
     """
     put_in_order(model)
     fed, shapes = fed_inputs(model)
@@ -59,7 +64,8 @@ def import_model(
     # A static import is one in which every symbol is known to equal its size.
     implied: dict[str, Dim] = {} if symbolic else dict(sizes)
     for _ in range(_MAX_WALKS):
-        walk = ModelWalk(model, Extents(sizes, implied), symbolic, nchwc_block)
+        walk = (BodyWalk if bodies else ModelWalk)(model, Extents(sizes, implied), symbolic, nchwc_block)
+        walk.extents.sizes = {**(inner_sizes or {}), **sizes}
         walk.run(fed, shapes)
         if walk.extents.implied == implied:
             break

@@ -21,6 +21,11 @@ from opgraph.ops.layout import ShapeError
 DEFAULT_SIZE = 128
 
 
+def place_of(value: str, axis: int) -> str:
+    """The symbol of an extent that is known to equal no other."""
+    return f"{value}[{axis}]"
+
+
 class Extents:
     """A symbol is named for its expression, so that equal expressions get one symbol."""
 
@@ -42,7 +47,7 @@ class Extents:
 
     def unknown(self, value: str, axis: int, size: int = DEFAULT_SIZE) -> Dim:
         """An extent that is known to equal no other."""
-        return self.named(f"{value}[{axis}]", size)
+        return self.named(place_of(value, axis), size)
 
     def floor_quotient(self, dividend: Dim, divisor: Dim) -> Dim:
         if (exact := exact_quotient(dividend, divisor)) is not None:

@@ -35,9 +35,8 @@ class Checker:
     def load(self, source: Path, saved: Path | None, level: Level, room: LoadLimits) -> None:
         self._call(_Child.load, source, saved, level, room)
 
-    def running_sizes(self, optimised: Optimised) -> Sizes:
-        """Sizes at which the original runs."""
-        return cast(Sizes, self._run(_Child.running_sizes, optimised))
+    def running_sizes(self, optimised: Optimised) -> tuple[Sizes, Sizes]:
+        return cast(tuple[Sizes, Sizes], self._run(_Child.running_sizes, optimised))
 
     def verify(self, optimised: Optimised, emitted: Emitted) -> Comparison:
         return cast(Comparison, self._run(_Child.verify, optimised, emitted))
@@ -65,8 +64,9 @@ class _Child:
         session = limited_session(source, saved, checking_options(level), room)
         self._loaded = None if self._judge else session
 
-    def running_sizes(self, optimised: Optimised) -> Sizes:
-        return self._judge_of(optimised).original.trials[0].sizes
+    def running_sizes(self, optimised: Optimised) -> tuple[Sizes, Sizes]:
+        original = self._judge_of(optimised).original
+        return original.sizes, original.inner.sizes
 
     def verify(self, optimised: Optimised, emitted: Emitted) -> Comparison:
         return self._judge_of(optimised).compare(optimised, emitted)

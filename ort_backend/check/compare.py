@@ -14,7 +14,6 @@ from ort_backend.check.differences import (
     distance,
     half_precision_values,
     largest_error,
-    repeatable_outputs,
 )
 from ort_backend.check.kernel_checks import unfit_groups
 from ort_backend.check.reference_runs import Original
@@ -47,7 +46,7 @@ class _Differs(Exception):
 class OutputComparer:
     def __init__(self, original: Original) -> None:
         self.original, self._optimised, self._trials = original, original.optimised, original.trials
-        self._names = repeatable_outputs(self._optimised.model)
+        self._names = [value.name for value in self._optimised.model.graph.output]
         self._halves = half_precision_values(self._optimised.model, self._optimised.graph)
 
     def compare(self, optimised: Optimised, emitted: Emitted) -> Comparison:
@@ -63,8 +62,6 @@ class OutputComparer:
         except _Differs as differs:
             return Comparison(unfit=self._culprits(optimised, emitted, str(differs)))
         notes = list(self.original.notes)
-        if random := len(self._optimised.model.graph.output) - len(self._names):
-            notes.append(f"Random ops reach {random} of the outputs; kernels were still checked one by one.")
         if noisy := [name for name in self._names if self._distance(results, name)]:
             ours, its_own = (self._error(side, noisy[:1]) for side in (results, self._control))
             notes.append(
@@ -105,7 +102,7 @@ class OutputComparer:
         level: Level = "all" if self._optimised.level == "none" else "none"
         try:
             with self.original.attempts.at("control"):
-                return self._results(checking_session(self._optimised.original, level))
+                return self._results(checking_session(self.original.file, level))
         except RuntimeRefusal:
             return [trial.wanted for trial in self._trials]
 

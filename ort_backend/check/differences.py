@@ -13,14 +13,11 @@ from gpu_profiler.measure.random_inputs import glance
 from opgraph.files.protos import nested_nodes
 from opgraph.graph import Graph
 from opgraph.ops.tensors import Array
+from ort_backend.check.seeded_ops import is_random
 from ort_backend.load.node_order import names_read
 
 _TOLERANCE = {"float16": (4e-3, 1e-4), "float32": (1e-4, 1e-6), "float64": (1e-4, 1e-6)}
 """Relative to an element plus its tensor's usual size, and absolute. Other types must be equal."""
-
-_RANDOM_OPS = frozenset(
-    {"RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike", "Bernoulli", "Multinomial"}
-)
 
 Outputs = Mapping[str, Any]
 
@@ -80,17 +77,17 @@ def repeatable_outputs(model: ModelProto) -> list[str]:
     bodies = [inner for function in model.functions for inner in function.node]
     local_domains = {function.domain for function in model.functions}
 
-    def is_random(node: NodeProto) -> bool:
-        return any(map(_is_random, nested_nodes([node, *bodies] if node.domain in local_domains else [node])))
+    def draws(node: NodeProto) -> bool:
+        return any(map(is_random, nested_nodes([node, *bodies] if node.domain in local_domains else [node])))
 
-    random = _downstream(model, is_random)
+    random = _downstream(model, draws)
     return [value.name for value in model.graph.output if value.name not in random]
 
 
 def half_precision_values(model: ModelProto, graph: Graph) -> set[str]:
     """Those that follow from a result in float16, in a sorted model."""
     halves = {name for name, tensor in graph.types.items() if tensor.dtype == "f16"}
-    return _downstream(model, lambda node: not halves.isdisjoint(node.output))
+    return _downstream(model, lambda node: any(not halves.isdisjoint(n.output) for n in nested_nodes([node])))
 
 
 def _downstream(model: ModelProto, is_source: Callable[[NodeProto], bool]) -> set[str]:
@@ -99,11 +96,6 @@ def _downstream(model: ModelProto, is_source: Callable[[NodeProto], bool]) -> se
         if is_source(node) or reached.intersection(names_read(node)):
             reached.update(node.output)
     return reached
-
-
-def _is_random(node: NodeProto) -> bool:
-    may_train = node.op_type == "Dropout" and any(node.input[2:])
-    return may_train or node.op_type in _RANDOM_OPS
 
 
 def _arrays(result: Any) -> list[Array]:

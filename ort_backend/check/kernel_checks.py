@@ -5,16 +5,20 @@ Whole outputs alone cannot judge a kernel: a model may hide its error, or blow u
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Container, Iterator, Sequence
 from itertools import islice
 
 import numpy as np
-import onnx
-from onnx import ModelProto, NodeProto, helper
+from onnx import NodeProto, ValueInfoProto, helper
 
+from gpu_profiler.measure.random_inputs import draw_inputs
 from gpu_profiler.measure.verify import Verifier
+from opgraph.files.protos import all_initializers
+from opgraph.fusion.group import Group
 from opgraph.ops.dims import size_of
 from ort_backend.check.differences import Outputs, apart
+from ort_backend.check.probe import Names, View
 from ort_backend.check.reference_runs import Original
 from ort_backend.emit.custom_op_library import Library
 from ort_backend.emit.emit_model import Emitted, Nodes
@@ -30,47 +34,89 @@ _MAX_EDGE_SIZES = 6
 
 def unfit_groups(original: Original, emitted: Emitted) -> dict[Nodes, str]:
     """The groups that must stay unfused, and why."""
-    model, folder = original.optimised.model, original.optimised.data.parent
-    fusions, weights, library = emitted.fusions, emitted.weights, emitted.library
-    fed = {value.name for value in model.graph.input}
-    stored = {t.name: t for t in (*model.graph.initializer, *weights.values()) if t.name not in fed}
-    watched = _watched(fusions, stored.keys())
-    nodes = replacing_nodes(model, fusions, library.domain if library else "")
-    session = original.session_of(_probe(model, fusions, watched, stored.keys()), "none")
-    unfit: dict[int, str] = {}
-    tried_fallbacks = set()
-
-    def check_shapes(seen: Outputs) -> None:
-        for at, fusion in enumerate(fusions):
-            if reason := _shape_fault(fusion, seen):
-                unfit.setdefault(at, reason)
-
-    for edge in original.runs(session, islice(_edge_sizes(original.trials[0].sizes), _MAX_EDGE_SIZES)):
-        check_shapes(edge.wanted)
+    checks = _Checks(original, emitted)
+    probe = original.probe(*checks.names())
+    for edge in original.runs(probe.session, islice(_edge_sizes(original.trials[0].sizes), _MAX_EDGE_SIZES)):
+        for view in probe.views(edge.feeds, edge.wanted):
+            checks.fitting(view)
     for trial in reversed(original.trials):  # The last is the smallest, and fallbacks are tried on one.
-        seen = run(session, trial.feeds)
-        check_shapes(seen)
-        for at in sorted(watched):
-            if at in unfit:
+        for view in probe.views(trial.feeds, run(probe.session, trial.feeds)):
+            for at in checks.fitting(view):
+                checks.check(at, view.values)
+    checks.check_unreached()
+    return {emitted.fusions[at].nodes: reason for at, reason in checks.unfit.items()}
+
+
+class _Checks:
+    """A fusion is known by its position."""
+
+    def __init__(self, original: Original, emitted: Emitted) -> None:
+        model, self._folder = original.optimised.model, original.optimised.data.parent
+        self._fusions, self._library, self._attempts = emitted.fusions, emitted.library, original.attempts
+        self._stored = {**all_initializers(model.graph), **emitted.weights}
+        for value in model.graph.input:
+            self._stored.pop(value.name, None)
+        self._watched = _watched(self._fusions, self._stored)
+        self._nodes = replacing_nodes(model, self._fusions, self._library.domain if self._library else "")
+        self._in_body: defaultdict[str, list[int]] = defaultdict(list)
+        for at, fusion in enumerate(self._fusions):
+            self._in_body[fusion.body].append(at)
+        self._checked: set[Group] = set()
+        self.unfit: dict[int, str] = {}
+
+    def names(self) -> tuple[Names, Names]:
+        """Those whose shapes are needed, and those whose values are."""
+        shapes, values = ({body: list[str]() for body in self._in_body} for _ in range(2))
+        for at, fusion in enumerate(self._fusions):
+            edge = (*fusion.cut.inputs, *fusion.cut.outputs)
+            shapes[fusion.body] += edge
+            values[fusion.body] += (v for v in edge if at in self._watched and v not in self._stored)
+        return shapes, values
+
+    def fitting(self, view: View) -> list[int]:
+        """The watched fusions that have their shapes in `view`. Other shapes make a fusion unfit."""
+        found = []
+        for at in self._in_body.get(view.body, ()):
+            if not (reason := _shape_fault(self._fusions[at], view)):
+                found += [at] * (at in self._watched)
+            elif view.is_taken:
+                self.unfit.setdefault(at, reason)
+        return found
+
+    def check(self, at: int, seen: Outputs) -> None:
+        """Outputs that `seen` lacks are those of the fallback."""
+        fusion, group = self._fusions[at], self._fusions[at].cut.group
+        if at in self.unfit:
+            return
+        values = {
+            name: read_tensor(self._stored[name], self._folder) if name in self._stored else seen[name]
+            for name in (*fusion.cut.inputs, *fusion.inputs)
+        }
+        values.update((name, seen[name]) for name in fusion.cut.outputs if name in seen)
+        is_first = group not in self._checked
+        self._checked.add(group)
+        try:
+            with self._attempts.at(f"kernel of {group.key}"):
+                results = _run_alone(self._nodes[at], values, self._library)
+                if fusion.op and self._library and is_first:
+                    values = {**_run_fallback(fusion, self._library.fallbacks[fusion.op], values), **values}
+        except RuntimeRefusal as error:
+            reason = f"it fails when it is run: {error}"
+        else:
+            reason = _value_fault(fusion, results, values)
+        if reason:
+            self.unfit |= {other: reason for other, f in enumerate(self._fusions) if f.cut.group == group}
+
+    def check_unreached(self) -> None:
+        """In a body that runs on none of the inputs, a kernel gets its own weights and drawn values."""
+        for at, fusion in enumerate(self._fusions):
+            if fusion.cut.group in self._checked:
                 continue
-            fusion = fusions[at]
-            values = {
-                name: read_tensor(stored[name], folder) if name in stored else seen[_value_name(name)]
-                for name in (*fusion.cut.inputs, *fusion.inputs, *fusion.cut.outputs)
-            }
-            try:
-                with original.attempts.at(f"kernel of {fusion.cut.group.key}"):
-                    results = _run_alone(nodes[at], values, library)
-                    if fusion.op and library and fusion.op not in tried_fallbacks:
-                        tried_fallbacks.add(fusion.op)
-                        _try_fallback(fusion, library.fallbacks[fusion.op], values)
-            except RuntimeRefusal as error:
-                reason = f"it fails when it is run: {error}"
+            if fusion.op:
+                feeds, _ = draw_inputs(fusion.cut.group.sized())
+                self.check(at, {fusion.cut.values[own]: array for own, array in feeds.items()})
             else:
-                reason = _value_fault(fusion, results, values)
-            if reason:
-                unfit |= {other: reason for other, f in enumerate(fusions) if f.cut.group == fusion.cut.group}
-    return {fusions[at].nodes: reason for at, reason in unfit.items()}
+                self.unfit.setdefault(at, "no input that was tried reaches it")
 
 
 def _edge_sizes(first: Sizes) -> Iterator[Sizes]:
@@ -93,35 +139,12 @@ def _watched(fusions: Sequence[Fusion], stored: Container[str]) -> set[int]:
     return watched
 
 
-def _probe(
-    model: ModelProto, fusions: Sequence[Fusion], watched: set[int], stored: Container[str]
-) -> ModelProto:
-    """The unfused model, whose outputs are the shapes at each fusion's edge, and the watched values."""
-    probe = ModelProto()
-    probe.CopyFrom(model)
-    edges = [[*fusion.cut.inputs, *fusion.cut.outputs] for fusion in fusions]
-    values = dict.fromkeys(value for edge in edges for value in edge)
-    shown = dict.fromkeys(value for at in sorted(watched) for value in edges[at] if value not in stored)
-    for op, name_of, sources in (("Shape", _shape_name, values), ("Identity", _value_name, shown)):
-        probe.graph.node.extend(helper.make_node(op, [value], [name_of(value)]) for value in sources)
-        probe.graph.output.extend(onnx.ValueInfoProto(name=name_of(value)) for value in sources)
-    return probe
-
-
-def _shape_name(value: str) -> str:
-    return f"fusemine.shape_of.{value}"
-
-
-def _value_name(value: str) -> str:
-    return f"fusemine.value_of.{value}"
-
-
-def _shape_fault(fusion: Fusion, seen: Outputs) -> str:
+def _shape_fault(fusion: Fusion, view: View) -> str:
     """Shape inference can be wrong: it takes `x[:, :64]` to be 64 long however short `x` is."""
     group = fusion.cut.group
     sizes: dict[str, int] = {}
     for own in (*group.inputs, *group.outputs):
-        inferred, actual = group.types[own].shape, seen[_shape_name(fusion.cut.values[own])].tolist()
+        inferred, actual = group.types[own].shape, view.shape(fusion.cut.values[own])
         if len(inferred) == len(actual):
             bound = {str(dim): extent for dim, extent in zip(inferred, actual, strict=True)}
             sizes = {name: bound[name] for name in group.symbols if name in bound} | sizes
@@ -154,20 +177,19 @@ def _value_fault(fusion: Fusion, results: Outputs, values: Outputs) -> str:
     return ""
 
 
-def _try_fallback(fusion: Fusion, fallback: bytes, values: Outputs) -> None:
+def _run_fallback(fusion: Fusion, fallback: bytes, values: Outputs) -> Outputs:
     feeds = {own: values[name] for own, name in zip(fusion.cut.group.inputs, fusion.inputs, strict=True)}
-    run(checking_session(fallback, "none"), feeds)
+    results = run(checking_session(fallback, "none"), feeds)
+    return {fusion.cut.values[own]: result for own, result in results.items()}
 
 
 def _run_alone(node: NodeProto, values: Outputs, library: Library | None) -> Outputs:
     """In a model of this one node, without a fallback."""
-    inputs, outputs = (
-        [
-            helper.make_tensor_value_info(v, helper.np_dtype_to_tensor_dtype(values[v].dtype), None)
-            for v in side
-        ]
-        for side in (dict.fromkeys(node.input), node.output)
-    )
+    inputs = [
+        helper.make_tensor_value_info(v, helper.np_dtype_to_tensor_dtype(values[v].dtype), None)
+        for v in dict.fromkeys(node.input)
+    ]
+    outputs = [ValueInfoProto(name=name) for name in node.output]
     opsets = [helper.make_opsetid(*opset) for opset in ({node.domain: 1} | {"": 13}).items()]
     model = helper.make_model(
         helper.make_graph([node], "alone", inputs, outputs), opset_imports=opsets, ir_version=8

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import math
 import re
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -15,15 +17,23 @@ from onnx import ModelProto
 from opgraph.onnx_io.input_sizes import with_formulas
 from ort_backend.check.crash_recovery import Attempts
 from ort_backend.check.differences import Outputs
+from ort_backend.check.inner_sizes import Inner, inner_sizes, tensors_of
 from ort_backend.check.kv_cache import decoder_of
+from ort_backend.check.probe import Names, Probe
+from ort_backend.check.seeded_ops import has_random_ops, seeded
 from ort_backend.check.size_search import Failure, search_sizes
 from ort_backend.load.node_order import drop_unneeded
+from ort_backend.load.optimize import read_proto
 from ort_backend.load.optimize_model import Optimised
 from ort_backend.load.sample_inputs import Inputs, Sizes, Unchecked
+from ort_backend.load.weights import gather_weights
 from ort_backend.sessions import Endless, Feeds, Level, RuntimeRefusal, checking_session, run, run_limit_s
 
 _LEAST_PAST = 5
 _MOST_SETTINGS = 4
+_MOST_ELEMENTS = 1 << 27
+"""In all the values of a run. Where the default sizes give more, the model is compared at smaller ones."""
+_LEAST_SHRUNK = 8
 
 
 @dataclass(frozen=True)
@@ -44,7 +54,17 @@ class Original:
         self.notes: list[str] = []
         self._decoder = decoder_of(optimised.model.graph, optimised.inputs)
         self._limit_s = run_limit_s(optimised.model)
-        self.trials = [self._first(session)]
+        probe = self._size_probe()
+        first = self._first(probe.session if probe else session)
+        self.sizes = first.sizes
+        """To decide for."""
+        self.inner = Inner()
+        if probe:
+            self.inner = inner_sizes(optimised.graph, self._tensors, probe.views(first.feeds, first.wanted))
+            del probe
+            smaller = next(self.runs(session, self._shrunk(first.sizes)), None)
+            first = smaller or next(self.runs(session, [first.sizes], seed=0), None) or self._first(session)
+        self.trials = [first]
         if sizes := self.trials[0].sizes:
             self._add(session, self._second_sizes(sizes), "The model runs at no second size that was tried.")
         if decoder := self._decoder:
@@ -55,22 +75,59 @@ class Original:
         known = [trial.sizes for trial in reversed(self.trials)]
         for inputs in islice(self.inputs.other_settings(), _MOST_SETTINGS):
             self.trials += islice(self.runs(session, known, inputs), 1)
+        self.file = optimised.original
+        """Whose first runs, in any session, give the outputs of the trials."""
+        if has_random_ops(optimised.model):
+            self.file = self._seeded_file()
+            session = checking_session(self.file, optimised.level)
+            self.trials = [replace(t, wanted=run(session, t.feeds, self._limit_s)) for t in self.trials]
 
     def session_of(self, model: ModelProto, level: Level, library: Path | None = None) -> Any:
-        """For a model whose weights lie where the optimised one's do."""
+        """For a model whose weights lie where the optimised one's do. Its random ops are seeded."""
         path = self.optimised.data.with_name(f"{self.optimised.data.name}.trial")
-        onnx.save(model, path, format="protobuf")
+        onnx.save(seeded(model), path, format="protobuf")
         return checking_session(path, level, library)
 
     def runs(
-        self, session: Any, candidates: Iterable[Sizes], inputs: Inputs | None = None
+        self, session: Any, candidates: Iterable[Sizes], inputs: Inputs | None = None, seed: int = 1
     ) -> Iterator[Trial]:
         """The outputs of the unfused model in `session`, at each of the sizes that it accepts."""
         for sizes in candidates:
             try:
-                yield self._run(session, sizes, inputs or self.inputs, seed=1)
+                yield self._run(session, sizes, inputs or self.inputs, seed)
             except RuntimeRefusal:
                 continue
+
+    def probe(self, shapes: Names, values: Names) -> Probe:
+        load = partial(self.session_of, level="none")
+        return Probe(self.optimised.model, shapes, values, load, self.attempts)
+
+    def _size_probe(self) -> Probe | None:
+        """None if the inputs give every size."""
+        optimised = self.optimised
+        if optimised.graph.sizes.keys() <= optimised.dims.keys():
+            return None
+        self._tensors = tensors_of(optimised.model, optimised.graph)
+        try:
+            return self.probe(self._tensors, {})
+        except RuntimeRefusal:
+            return None
+
+    def _shrunk(self, sizes: Sizes) -> list[Sizes]:
+        """A sentence of the default length is seconds of speech, and a comparison takes a dozen runs."""
+        long = {axis.symbol for axis in self.inputs.long_axes}.intersection(self.optimised.free)
+        if self.inner.elements <= _MOST_ELEMENTS or not long or self.inputs.are_given or self._decoder:
+            return []
+        factor = 2 ** math.ceil(math.log2(self.inner.elements / _MOST_ELEMENTS) / len(long))
+        smaller = {name: max(sizes[name] // factor, min(sizes[name], _LEAST_SHRUNK)) for name in long}
+        return [with_formulas({**sizes, **smaller}, ())]
+
+    def _seeded_file(self) -> Path:
+        source, data = self.optimised.original, self.optimised.data
+        model, path = seeded(read_proto(source)), data.with_name(f"{data.name}.seeded")
+        gather_weights(model, source.parent, data.with_name(f"{path.name}.data"))
+        onnx.save(model, path, format="protobuf")
+        return path
 
     def _run(self, session: Any, sizes: Sizes, inputs: Inputs, seed: int = 0) -> Trial:
         feeds = inputs.feeds(sizes, seed)
@@ -87,7 +144,7 @@ class Original:
             self.notes.append(if_none)
 
     def _first(self, session: Any) -> Trial:
-        usual = self.inputs
+        usual = self.inputs = self.optimised.inputs
         try:
             return self._run(session, usual.sizes, usual)
         except RuntimeRefusal as error:

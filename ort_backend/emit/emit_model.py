@@ -79,10 +79,10 @@ def _fusions(
     op_of = cache(partial(fused_op, lanes=lanes))
     fusions, unfused = [], {}
     for nodes, rewrite in groups.items():
-        place = cut(graph, nodes)
+        place, body = cut(graph, nodes), graph.nodes[nodes[0]].body
         if rewrite == "fold" and (fold := fold_of(place.group)):
             if folded := weights.folded(fold, place.values):
-                fusions.append(Fusion(nodes, place, None, (place.values[fold.image], *folded)))
+                fusions.append(Fusion(nodes, place, None, (place.values[fold.image], *folded), body))
             else:
                 unfused[nodes] = "its folded weights would not be finite"
             continue
@@ -93,7 +93,7 @@ def _fusions(
             continue
         packed = {x: weights.packed(place.values[x], packing) for x, packing in op.kernel.packings.items()}
         inputs = tuple(packed.get(x, place.values[x]) for x in place.group.inputs)
-        fusions.append(Fusion(nodes, place, op, inputs))
+        fusions.append(Fusion(nodes, place, op, inputs, body))
     return fusions, unfused
 
 

@@ -10,6 +10,7 @@ import numpy as np
 from onnx import FunctionProto, ModelProto, NodeProto, helper, numpy_helper
 
 from kernelgen.ir.packing import Packing
+from opgraph.files.protos import all_initializers, producers
 from opgraph.fusion.group import Cut
 from opgraph.graph import Graph
 from opgraph.ops.onnx_dtypes import DTYPE_CODES
@@ -78,8 +79,8 @@ class Originals:
         self._graph, self._folder = graph, folder
         self._opsets = model.opset_import
         self._version = max((o.version for o in self._opsets if o.domain in ("", "ai.onnx")), default=1)
-        self._producers = {name: node for node in model.graph.node for name in node.output}
-        self._initializers = {tensor.name: tensor for tensor in model.graph.initializer}
+        self._producers = producers(model.graph)
+        self._initializers = all_initializers(model.graph)
 
     def function(self, op: FusedOp, cut: Cut, domain: str = "") -> FunctionProto:
         """Its values are renamed, and all that the kernel does not take as an input is made inside."""

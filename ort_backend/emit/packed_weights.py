@@ -10,10 +10,10 @@ import numpy as np
 from onnx import ModelProto, TensorProto
 
 from kernelgen.ir.packing import Packing
-from opgraph.files.protos import all_nodes, all_tensors
+from opgraph.files.protos import all_graphs, all_initializers
+from opgraph.files.unique_names import defined_names
 from opgraph.fusion.conv_fold import Fold
 from opgraph.ops.tensors import Array
-from ort_backend.load.node_order import names_read
 from ort_backend.load.weights import appended, read_tensor
 
 
@@ -25,10 +25,9 @@ class NewWeights:
         self.tensors: dict[str, TensorProto] = {}
         self._path = data.with_name(f"{data.name}.new")
         self._path.unlink(missing_ok=True)
-        self._originals = {tensor.name: tensor for tensor in model.graph.initializer}
+        self._originals = all_initializers(model.graph)
         self._packed: dict[tuple[str, Packing], str] = {}
-        self._taken = {name for node in all_nodes(model) for name in (*names_read(node), *node.output)}
-        self._taken.update(value.name for value in (*model.graph.input, *all_tensors(model)))
+        self._taken = {name for graph in all_graphs(model.graph) for name in defined_names(graph)}
 
     def packed(self, name: str, packing: Packing) -> str:
         """The name of the packed weight. Kernels that pack a weight alike share it."""

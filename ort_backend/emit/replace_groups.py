@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
-from onnx import ModelProto, NodeProto, TensorProto, ValueInfoProto, helper
+from onnx import GraphProto, ModelProto, NodeProto, TensorProto, ValueInfoProto, helper
 
-from opgraph.files.protos import all_nodes, refill
+from opgraph.files.protos import all_nodes, named_graphs, producers, refill
 from opgraph.fusion.group import Cut
 from opgraph.ops.onnx_dtypes import DTYPE_CODES
 from opgraph.ops.tensors import TensorType
@@ -30,17 +30,17 @@ class Fusion:
     """None for a fold, whose node is the runtime's own convolution."""
     inputs: tuple[str, ...]
     """Of the node, which reads new weights in place of the group's."""
+    body: str
 
 
 def replacing_nodes(source: ModelProto, fusions: Sequence[Fusion], domain: str) -> list[NodeProto]:
-    producers = {name: node for node in source.graph.node for name in node.output}
-    nodes = []
+    made_by, nodes = producers(source.graph), []
     for fusion in fusions:
         cut = fusion.cut
         if fusion.op:
             nodes.append(helper.make_node(fusion.op.name, fusion.inputs, cut.outputs, domain=domain))
         else:
-            conv = producers[cut.values[cut.group.nodes[0].outputs[0]]]
+            conv = made_by[cut.values[cut.group.nodes[0].outputs[0]]]
             nodes.append(helper.make_node("Conv", fusion.inputs, cut.outputs, conv.name))
             nodes[-1].attribute.extend(a for a in conv.attribute if not a.name.startswith("activation"))
     return nodes
@@ -58,20 +58,24 @@ def rewritten(
     source, graph, domain = optimised.model, optimised.graph, library.domain if library else ""
     model = ModelProto()
     model.CopyFrom(source)
-    model.graph.initializer.extend(weights)
+    graphs = named_graphs(model.graph)
+    homes = _homes(fusions, graphs)
+    for weight in weights:
+        graphs[homes.get(weight.name, "")].initializer.append(weight)
     first_of_op = first_of_each_op(fusions)
     if first_of_op:
         model.ir_version = max(model.ir_version, FIRST_IR_WITH_FUNCTIONS)
     originals = Originals(source, graph, optimised.data.parent)
     for op in sorted(first_of_op, key=lambda op: op.name):
         model.functions.append(originals.function(op, first_of_op[op], domain))
-    typed = {value.name for value in (*model.graph.value_info, *model.graph.output)}
-    names = {node.name for node in model.graph.node}
-    for at, node in enumerate(replacing_nodes(source, fusions, domain)):
+    typed = {value.name for own in graphs.values() for value in (*own.value_info, *own.output)}
+    names = {node.name for node in all_nodes(model)}
+    for at, (fusion, node) in enumerate(zip(fusions, replacing_nodes(source, fusions, domain), strict=True)):
         if node.domain and (name := f"{domain}.{at}") not in names:
             node.name = name
-        model.graph.node.append(node)
-        model.graph.value_info.extend(_value_info(v, graph.types[v]) for v in node.output if v not in typed)
+        home = graphs[fusion.body]
+        home.node.append(node)
+        home.value_info.extend(_value_info(v, graph.types[v]) for v in node.output if v not in typed)
     # The fused nodes come later, so they win over the nodes that they replace. Views still read stay.
     drop_unneeded(model.graph)
     if any(node.domain == NCHWC_DOMAIN for node in all_nodes(model)) and (block := nchwc_block()):
@@ -80,6 +84,20 @@ def rewritten(
     versions = {opset.domain: opset.version for opset in model.opset_import} | ({domain: 1} if domain else {})
     refill(model.opset_import, (helper.make_opsetid(d, versions[d]) for d in sorted(used & versions.keys())))
     return model
+
+
+def _homes(fusions: Sequence[Fusion], graphs: Mapping[str, GraphProto]) -> dict[str, str]:
+    """The graph for each new weight. A packed one may be shared, and so goes where its original is."""
+    owners = {tensor.name: body for body, graph in graphs.items() for tensor in graph.initializer}
+    homes: dict[str, str] = {}
+    for fusion in fusions:
+        if fusion.op:
+            homes.update(
+                (new, owners.get(old, "")) for new, old in zip(fusion.inputs, fusion.cut.inputs, strict=True)
+            )
+        else:
+            homes.update(dict.fromkeys(fusion.inputs, fusion.body))
+    return homes
 
 
 def without_fallbacks(model: ModelProto) -> ModelProto:

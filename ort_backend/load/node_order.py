@@ -9,18 +9,26 @@ from __future__ import annotations
 
 from onnx import GraphProto, NodeProto
 
-from opgraph.files.protos import nested_nodes, refill, subgraphs
+from opgraph.files.protos import refill, subgraphs
+from opgraph.files.unique_names import defined_names
 
 
 def names_read(node: NodeProto) -> list[str]:
-    """The node's inputs, then every name that its subgraphs use, which includes what they capture."""
-    inner = list(nested_nodes([node]))
-    returned = (value.name for each in inner for graph in subgraphs(each) for value in graph.output)
-    return [name for name in (*(name for each in inner for name in each.input), *returned) if name]
+    """The node's inputs, then what its subgraphs capture."""
+    captured = (name for graph in subgraphs(node) for name in captured_names(graph))
+    return [name for name in (*node.input, *captured) if name]
+
+
+def captured_names(graph: GraphProto) -> list[str]:
+    own = set(defined_names(graph))
+    read = (*(name for node in graph.node for name in names_read(node)), *(v.name for v in graph.output))
+    return [name for name in dict.fromkeys(read) if name not in own]
 
 
 def drop_unneeded(graph: GraphProto, keep_order: bool = False) -> None:
-    """Sort the nodes, and remove those and the constants that no output depends on."""
+    """Sort the nodes, and remove those and the constants that no output depends on, in subgraphs too."""
+    for inner in (inner for node in graph.node for inner in subgraphs(node)):
+        drop_unneeded(inner, keep_order)
     needed = _needed_positions(graph)
     refill(graph.node, (graph.node[at] for at in (sorted(needed) if keep_order else needed)))
     used = {name for node in graph.node for name in (*names_read(node), *node.output)}

@@ -9,9 +9,10 @@ import onnx_ir as ir
 from onnx import GraphProto, ModelProto
 
 from hostutil.errors import ModelError
-from opgraph.files.protos import nested_nodes, refill, subgraphs
+from opgraph.files.protos import all_graphs, nested_nodes, refill
 from opgraph.files.read_model import read_model, summary
-from ort_backend.load.node_order import drop_unneeded, names_read
+from opgraph.files.unique_names import defined_names, make_names_unique, rename_values
+from ort_backend.load.node_order import drop_unneeded
 from ort_backend.load.ort_optimizer import Load, LoadLimits, is_utf8, load_in_idle_child, runtime_graph
 from ort_backend.load.resource_limits import check_weights
 from ort_backend.load.weights import StandIn, absent_files, gather_weights
@@ -85,10 +86,12 @@ def _restore_interface(model: ModelProto, original: ModelProto) -> None:
 
 def _make_repeatable(graph: GraphProto, original: GraphProto) -> None:
     """Fix the order of the nodes and the names that ONNX Runtime made up: both vary from run to run."""
+    for node in nested_nodes(graph.node):
+        refill(node.attribute, sorted(node.attribute, key=lambda attr: attr.name))
     drop_unneeded(graph)
-    known = {value.name for value in (*original.input, *original.initializer)}
-    known |= {name for node in nested_nodes(original.node) for name in (node.name, *node.output)}
-    known |= {name for node in graph.node if subgraphs(node) for name in names_read(node)}
+    make_names_unique(graph)
+    known = {name for each in all_graphs(original) for name in defined_names(each)}
+    known |= {node.name for node in nested_nodes(original.node)}
     known.discard("")
     names = {"": ""}
 
@@ -98,12 +101,12 @@ def _make_repeatable(graph: GraphProto, original: GraphProto) -> None:
             fresh += "_"
         return name if name in known else fresh
 
-    for at, node in enumerate(graph.node):
+    for at, node in enumerate(nested_nodes(graph.node)):
         node.name = stable_name(node.name, node.op_type, at)
         for side, hint in ((node.input, "constant"), (node.output, node.op_type.lower())):
-            side[:] = [names.setdefault(name, stable_name(name, hint, len(names))) for name in side]
-        refill(node.attribute, sorted(node.attribute, key=lambda attr: attr.name))
-    for field in (graph.initializer, graph.value_info):
-        for value in field:
-            value.name = names.get(value.name, value.name)
-        refill(field, sorted(field, key=lambda value: value.name))
+            for name in side:
+                names.setdefault(name, stable_name(name, hint, len(names)))
+    for each in all_graphs(graph):
+        rename_values(each, names)
+        for field in (each.initializer, each.value_info):
+            refill(field, sorted(field, key=lambda value: value.name))

@@ -20,7 +20,7 @@ from ort_backend.load.resource_limits import limits_to_load
 from ort_backend.load.weights import zeros
 from ort_backend.sessions import nchwc_block
 
-_CACHE_VERSION = 1
+_CACHE_VERSION = 2
 _STRUCTURE = Kind("graph", ".onnx")
 
 

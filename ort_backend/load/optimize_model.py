@@ -11,6 +11,7 @@ import onnx
 from onnx import ModelProto
 
 from hostutil.scratch import scratch_folder
+from opgraph.files.protos import all_nodes
 from opgraph.files.read_model import model_of, naming
 from opgraph.graph import Graph
 from opgraph.onnx_io.importer import import_model
@@ -46,7 +47,8 @@ class Runtime(Protocol):
 
     def load(self, source: Path, saved: Path | None, level: Level, load_limits: LoadLimits) -> None: ...
 
-    def running_sizes(self, optimised: Optimised) -> Sizes: ...
+    def running_sizes(self, optimised: Optimised) -> tuple[Sizes, Sizes]:
+        """Sizes at which the original runs, and those that the symbols inside it then have."""
 
 
 def optimise_model(source: Source, data: Path, runtime: Runtime) -> Optimised:
@@ -63,8 +65,9 @@ def optimise_model(source: Source, data: Path, runtime: Runtime) -> Optimised:
     optimised = Optimised(
         original, source.level, model, data, imported.graph, imported.dims, imported.defaulted, free, inputs
     )
-    if (sizes := runtime.running_sizes(optimised)) != inputs.sizes:
-        imported = import_model(view, sizes, symbolic=True, nchwc_block=nchwc_block())
+    sizes, inner = runtime.running_sizes(optimised)
+    if sizes != inputs.sizes or any(inner.get(name, n) != n for name, n in imported.graph.sizes.items()):
+        imported = import_model(view, sizes, symbolic=True, nchwc_block=nchwc_block(), inner_sizes=inner)
         defaulted = {name: sizes[name] for name in optimised.defaulted}
         optimised = replace(optimised, graph=imported.graph, dims=imported.dims, defaulted=defaulted)
     if source.level == "portable":
@@ -97,8 +100,8 @@ def _without_blocked_ops(source: Source, optimised: Optimised, runtime: Runtime)
         trial = data.with_name(f"{data.name}.trial")
         onnx.save(model, trial, format="protobuf")
         loaded = runtime_graph(source.path, trial, "all", scratch, source.load_limits, runtime.load)
-    kept = {(node.op_type, name) for node in loaded.graph.node for name in node.output}
-    moved = {name for node in model.graph.node for name in node.output if (node.op_type, name) not in kept}
+    kept = {(node.op_type, name) for node in all_nodes(loaded) for name in node.output}
+    moved = {name for node in all_nodes(model) for name in node.output if (node.op_type, name) not in kept}
     reason = "ONNX Runtime changes it when it loads a portable model"
     nodes = (
         replace(node, opaque=reason) if not node.opaque and moved.intersection(node.outputs[:1]) else node

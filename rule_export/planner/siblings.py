@@ -25,12 +25,15 @@ _MAX_GAP = 256
 _MAX_SHAPES_TRIED = 8
 _HORIZONTAL = (*PLAIN, "gather")
 
+_Level = tuple[str, int]
+"""A body, and a depth."""
+
 
 @dataclass(frozen=True)
 class _Candidate:
     nodes: Nodes
-    depth: int
-    """Candidates of one depth are independent."""
+    level: _Level
+    """Candidates of one level are independent."""
     lead: int
     """The most matmuls and convs on a path from it to an output: how early its results are needed."""
     position: int
@@ -44,7 +47,8 @@ def batch_matmuls(draft: Draft) -> None:
     for position, group in enumerate(draft.planner.groups()):
         own = [at for at in group if graph.nodes[at].kind == "matmul"]
         if len(own) == 1:
-            matmul[_Candidate(group, depths[own[0]], leads[own[0]], position)] = own[0]
+            level = graph.nodes[own[0]].body, depths[own[0]]
+            matmul[_Candidate(group, level, leads[own[0]], position)] = own[0]
     operands = {candidate: graph.nodes[at].inputs[:2] for candidate, at in matmul.items()}
     sets = _Sets(draft, matmul, lists_uncovered=True)
     for slot in (0, 1):
@@ -66,7 +70,8 @@ def merge_horizontally(draft: Draft) -> None:
     for position, group in enumerate(planner.groups()):
         depths[group[0]] = 1 + max((depths[other[0]] for other in planner.producers(group[0])), default=0)
         if not graph.nodes[group[0]].opaque and class_of(graph, group) in _HORIZONTAL:
-            candidates.append(_Candidate(group, depths[group[0]], max(leads[at] for at in group), position))
+            level = graph.nodes[group[0]].body, depths[group[0]]
+            candidates.append(_Candidate(group, level, max(leads[at] for at in group), position))
 
     def elements(shape: Shape) -> int:
         return size_of(product(shape), graph.sizes)
@@ -128,11 +133,13 @@ class _Sets:
             self._propose(subset)
 
 
-def _buckets(keys: Mapping[_Candidate, Iterable[Hashable]]) -> dict[tuple[int, Hashable], list[_Candidate]]:
-    buckets: defaultdict[tuple[int, Hashable], list[_Candidate]] = defaultdict(list)
+def _buckets(
+    keys: Mapping[_Candidate, Iterable[Hashable]],
+) -> dict[tuple[_Level, Hashable], list[_Candidate]]:
+    buckets: defaultdict[tuple[_Level, Hashable], list[_Candidate]] = defaultdict(list)
     for candidate, own in keys.items():
         for key in own:
-            buckets[candidate.depth, key].append(candidate)
+            buckets[candidate.level, key].append(candidate)
     return {key: bucket for key, bucket in buckets.items() if len(bucket) > 1}
 
 
@@ -140,10 +147,10 @@ def _broadcastable(
     shapes: Mapping[_Candidate, Shape], elements: Callable[[Shape], int]
 ) -> Iterable[list[_Candidate]]:
     """Each candidate goes with the nearest larger shape that its own broadcasts to."""
-    heads: defaultdict[int, list[Shape]] = defaultdict(list)
+    heads: defaultdict[_Level, list[Shape]] = defaultdict(list)
     keys = {}
     for candidate in sorted(shapes, key=lambda candidate: -elements(shapes[candidate])):
-        own, larger = shapes[candidate], heads[candidate.depth]
+        own, larger = shapes[candidate], heads[candidate.level]
         head = next(
             (shape for shape in larger[: -_MAX_SHAPES_TRIED - 1 : -1] if _broadcasts(own, shape)), None
         )

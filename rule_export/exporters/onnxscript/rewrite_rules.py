@@ -156,7 +156,8 @@ class _Choice:
 
     def _choose(self, model: ir.Model) -> dict[ir.Node, _Site]:
         # Without the functions, or importing would inline them while onnxscript walks the graph.
-        imported = import_model(ir.Model(model.graph, ir_version=model.ir_version), self._dims, symbolic=True)
+        bare = ir.Model(model.graph, ir_version=model.ir_version)
+        imported = import_model(bare, self._dims, symbolic=True, bodies=False)
         graph = imported.graph
         matches = cover(graph, self._decider.plan(graph), self.patterns, self._decider)
         sites = (_Site(match, _nodes_of(imported, match)) for match in matches)

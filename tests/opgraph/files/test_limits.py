@@ -68,7 +68,7 @@ def test_calls_nest_up_to_the_limit(tmp_path):
 
 def test_subgraphs_nest_up_to_the_limit(tmp_path):
     deepest = onnx.parser.parse_model(branching(limits.MAX_SUBGRAPH_DEPTH))
-    assert set(graph_of(deepest).nodes[0].inputs) == {"C", "X"}
+    assert set(graph_of(deepest).nodes[-1].inputs) >= {"C", "X"}
     for depth in (31, 50):
         assert "nested more than 30 deep" in refusal(tmp_path, branching(depth))
     assert "brackets are nested" in refusal(tmp_path, branching(300))

@@ -96,7 +96,7 @@ def test_a_default_parameter_gives_a_static_type_but_is_not_baked_in():
 
 def test_a_subgraph_reads_what_it_captures():
     graph = load(ROOT / "tests" / "cases" / "graphs" / "branch_captures_value.onnxtxt").graph
-    assert graph.nodes[-1].inputs == ("C", "T")
+    assert graph.nodes[-1].inputs == ("C", "T", "P", "Q")
 
 
 def test_functions_are_inlined_and_origins_are_the_models_nodes():

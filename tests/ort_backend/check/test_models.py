@@ -133,7 +133,7 @@ def test_random_ops_nans_and_a_single_possible_size_get_through(tmp_path):
     )
     applied = fuse_all(saved(model, tmp_path / "odd.onnx"), dims={"n": 128})
     assert applied.groups == 2 and applied.compared_at == ({"n": 128},)
-    assert any("Random ops reach 1" in note for note in applied.notes)
+    assert applied.max_error < 1e-5
     assert any("no second size" in note for note in applied.notes)
 
 
