@@ -18,6 +18,7 @@ from fusemine.terminal.console import size_notes
 from fusemine.workspace.workspace import Workspace
 from gpu_profiler.backends.cpu.compiler import CompileError, find_compiler
 from hostutil.errors import FusemineError
+from opgraph.files.protos import node_count
 from opgraph.graph import Graph
 from ort_backend.check.checker import checking
 from ort_backend.check.compare import Comparison
@@ -132,7 +133,7 @@ def _naming_failures(path: Path) -> Iterator[None]:
 
 
 def _left_unfused(files: Files, source: Source, why: Unchecked) -> Applied:
-    nodes, note = len(source.model.graph.node), f"The model was left as it is, because {why}"
+    nodes, note = node_count(source.model), f"The model was left as it is, because {why}"
     return Applied(files.model, None, None, 0, nodes, nodes, (), None, (note,))
 
 
@@ -150,8 +151,8 @@ def _applied(
         library=files.library if emitted.library else None,
         domain=emitted.library.domain if emitted.library else None,
         groups=len(emitted.fusions),
-        nodes_before=len(optimised.model.graph.node),
-        nodes_after=len(emitted.model.graph.node),
+        nodes_before=node_count(optimised.model),
+        nodes_after=node_count(emitted.model),
         compared_at=tuple(comparison.sizes),
         max_error=comparison.max_error,
         notes=tuple(notes),

@@ -68,6 +68,11 @@ def all_nodes(model: ModelProto) -> Iterator[NodeProto]:
         yield from nested_nodes(holder.node)
 
 
+def node_count(model: ModelProto) -> int:
+    """With the nodes of subgraphs, and without those of functions."""
+    return sum(1 for _ in nested_nodes(model.graph.node))
+
+
 def all_tensors(model: ModelProto) -> Iterator[TensorProto]:
     """The main graph's initializers come first."""
     yield from _graph_tensors(model.graph)
