@@ -72,7 +72,7 @@ class Census:
         architectures = architectures_of([entry.traits for entry in self.entries])
         return tuple(
             Model(
-                _storable(entry.path.stem if stems[entry.path.stem] == 1 else entry.path),
+                storable(entry.path.stem if stems[entry.path.stem] == 1 else entry.path),
                 entry.path,
                 architecture,
                 partial(_written, entry.path.absolute(), dims),
@@ -121,7 +121,7 @@ class Totals:
         )
 
 
-def _storable(name: str | Path) -> str:
+def storable(name: str | Path) -> str:
     """A file's name need not be text, and a model's name goes into SQLite and Parquet."""
     return os.fsencode(name).decode(errors="backslashreplace")
 

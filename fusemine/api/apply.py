@@ -1,4 +1,4 @@
-"""Applies rules to a model: load, optimise, plan, emit, verify, save.
+"""Applies rules to a model: load, optimise, plan, emit, verify, time, save.
 
 The stages hand on one protobuf model, since ONNX Runtime reads that, and it is quick to copy and to send to
 the child that verifies. onnx-ir only gives the importer a view of each file that is read.
@@ -7,30 +7,49 @@ the child that verifies. onnx-ir only gives the importer a view of each file tha
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
-from fusemine.api.plan import describe, plan_for
+from fusemine.api.plan import TARGET, describe, plan_for
 from fusemine.approval.rules_in_use import RulesInUse, rules_in_use
 from fusemine.terminal.console import size_notes
 from fusemine.workspace.workspace import Workspace
 from gpu_profiler.backends.cpu.compiler import CompileError, find_compiler
+from gpu_profiler.backends.registry import open_device
 from hostutil.errors import FusemineError
 from opgraph.files.protos import node_count
 from opgraph.graph import Graph
-from ort_backend.check.checker import checking
+from ort_backend.check.checker import Checker, checking
 from ort_backend.check.compare import Comparison
-from ort_backend.emit.emit_model import Emitted, Rewrites, emit_model
+from ort_backend.emit.emit_model import Emitted, Rewrites, emit_model, with_only
 from ort_backend.emit.write_files import Files, destination, save_model, save_unfused, staging
 from ort_backend.load.load_model import Source, load_model
 from ort_backend.load.optimize_model import Optimised, optimise_model
 from ort_backend.load.sample_inputs import Unchecked
+from ort_backend.measure.measure_result import Measured, measure_result
+from ort_backend.measure.model_times import SizeTiming
 from ort_backend.sessions import Level, RuntimeRefusal
 from rule_export.language.ast import Rule
+from rule_export.planner.plan import Plan
 
 _PathLike = str | os.PathLike[str]
+_Build = Callable[[Rewrites], Emitted]
+
+
+@dataclass(frozen=True)
+class Dropped:
+    """A group that the rules formed, and that timing took out."""
+
+    group: str
+    """Its ops, and its last result."""
+    reason: str
+    speedup: float | None
+    """The one that decided: the group's own, or the model's."""
+    sizes: Mapping[str, int] | None
+    threads: int
 
 
 @dataclass(frozen=True)
@@ -49,6 +68,17 @@ class Applied:
     max_error: float | None
     """None if no output was compared."""
     notes: tuple[str, ...]
+    speedup: float | None = None
+    """Over stock ONNX Runtime on one thread, as the geometric mean of the sizes. None if nothing was timed.
+
+    It is 1, with no `timings`, where the original was written because no group was left.
+    """
+    timings: tuple[SizeTiming, ...] = ()
+    dropped: tuple[Dropped, ...] = ()
+    device: str | None = None
+    """The CPU that it was timed on."""
+    labels: int = 0
+    """How many were added to the workspace."""
 
 
 def apply(
@@ -88,7 +118,7 @@ def apply_rules(
     inputs: Path | None = None,
     measure: bool = True,
 ) -> Applied:
-    """No `rules` means fusing all that is legal."""
+    """No `rules` means fusing all that is legal, and keeping it whatever the timing says."""
     level: Level = "none" if raw else "portable" if portable else "all"
     source = load_model(path, level, dims, inputs)
     files = destination(output, source, inputs)
@@ -101,26 +131,66 @@ def apply_rules(
     ):
         try:
             optimised = optimise_model(source, staged.data, checker)
-            rewrites = _plan(optimised.graph, rules, files)
-            while True:
-                emitted = emit_model(optimised, rewrites, compiler, cache_dir)
-                comparison = checker.verify(optimised, emitted)
-                if not comparison.unfit:
-                    break
-                rewrites = emitted.rewrites.without(comparison.unfit, optimised.graph)
-            save_model(emitted, source, staged)
+            plan = _plan(optimised.graph, rules, files)
+            build = partial(emit_model, optimised, compiler=compiler, cache_dir=cache_dir)
+            rewrites = Rewrites({group.nodes: group.rewrite for group in plan.groups})
+            result = _verified(optimised, build(rewrites), build, checker)
+            if measure:
+                result = _measured(optimised, result, build, checker, bool(dims or inputs), rules is not None)
         except Unchecked as why:
             save_unfused(source, staged)
             return _left_unfused(files, source, why)
-    return _applied(files, source, optimised, emitted, comparison)
+        applied = _applied(files, source, optimised, result)
+        if result.measured:
+            device = open_device(TARGET, 1, 0, cache_dir).info.name
+            applied = _with_timings(applied, optimised.graph, result.measured, device)
+        if result.measured and not applied.groups:
+            save_unfused(source, staged)
+            applied = replace(applied, nodes_after=len(source.model.graph.node), speedup=1.0)
+        else:
+            save_model(result.emitted, source, staged)
+    if result.measured and result.measured.groups and workspace.exists:
+        return _with_labels(applied, workspace, source, optimised.graph, plan, result.measured)
+    return applied
 
 
-def _plan(graph: Graph, rules: RulesInUse | None, files: Files) -> Rewrites:
+@dataclass(frozen=True)
+class _Result:
+    emitted: Emitted
+    comparison: Comparison
+    measured: Measured | None = None
+
+
+def _plan(graph: Graph, rules: RulesInUse | None, files: Files) -> Plan:
     """Refuses, before anything is compiled, a plan whose library would replace another's file."""
-    groups = {group.nodes: group.rewrite for group in plan_for(graph, rules).groups}
-    if set(groups.values()) - {"fold"}:
+    plan = plan_for(graph, rules, explained=False)
+    if any(group.rewrite != "fold" for group in plan.groups):
         files.require_free(files.library)
-    return Rewrites(groups)
+    return plan
+
+
+def _verified(optimised: Optimised, emitted: Emitted, build: _Build, checker: Checker) -> _Result:
+    while (comparison := checker.verify(optimised, emitted)).unfit:
+        emitted = build(emitted.rewrites.without(comparison.unfit, optimised.graph))
+    return _Result(emitted, comparison)
+
+
+def _measured(
+    optimised: Optimised, result: _Result, build: _Build, checker: Checker, is_hinted: bool, may_drop: bool
+) -> _Result:
+    """What is left of a verified result is verified too, and timed again if that changes it."""
+    measured = Measured()
+    while result.emitted.fusions:
+        latest = checker.with_original(measure_result, optimised, result.emitted, is_hinted, may_drop)
+        measured = replace(latest, dropped={**measured.dropped, **latest.dropped})
+        if not latest.dropped:
+            break
+        kept = result.emitted.rewrites.groups.keys() - latest.dropped.keys()
+        timed = with_only(kept, optimised, result.emitted)
+        result = _verified(optimised, timed, build, checker) if kept else replace(result, emitted=timed)
+        if result.emitted is timed:
+            break
+    return replace(result, measured=measured if result.emitted.fusions else replace(measured, timings=()))
 
 
 @contextmanager
@@ -137,9 +207,8 @@ def _left_unfused(files: Files, source: Source, why: Unchecked) -> Applied:
     return Applied(files.model, None, None, 0, nodes, nodes, (), None, (note,))
 
 
-def _applied(
-    files: Files, source: Source, optimised: Optimised, emitted: Emitted, comparison: Comparison
-) -> Applied:
+def _applied(files: Files, source: Source, optimised: Optimised, result: _Result) -> Applied:
+    emitted, comparison = result.emitted, result.comparison
     unfused = emitted.rewrites.unfused
     notes = [
         *size_notes(source.dims, optimised.dims, optimised.defaulted),
@@ -157,3 +226,30 @@ def _applied(
         max_error=comparison.max_error,
         notes=tuple(notes),
     )
+
+
+def _with_timings(applied: Applied, graph: Graph, measured: Measured, device: str) -> Applied:
+    return replace(
+        applied,
+        notes=(*applied.notes, *measured.notes),
+        speedup=measured.speedup,
+        timings=tuple(measured.timings),
+        dropped=tuple(
+            Dropped(describe(graph, nodes), drop.reason, drop.speedup, drop.sizes, drop.threads)
+            for nodes, drop in measured.dropped.items()
+        ),
+        device=device,
+    )
+
+
+def _with_labels(
+    applied: Applied, workspace: Workspace, source: Source, graph: Graph, plan: Plan, measured: Measured
+) -> Applied:
+    """The files are written by now, so a fault here is only a note."""
+    from fusemine.api.label_groups import label_groups
+
+    metadata = {entry.key: entry.value for entry in source.model.metadata_props}
+    try:
+        return replace(applied, labels=label_groups(workspace, source.path, metadata, graph, plan, measured))
+    except (FusemineError, OSError) as error:
+        return replace(applied, notes=(*applied.notes, f"No labels were stored: {error}"))

@@ -15,7 +15,7 @@ from rule_export.planner.plan_graph import fuse_all, plan_by_rules
 TARGET = DEFAULT_TARGET
 
 
-def plan_for(graph: Graph, rules: RulesInUse | None) -> Plan:
+def plan_for(graph: Graph, rules: RulesInUse | None, explained: bool = True) -> Plan:
     if rules is None:
         return fuse_all(graph, TARGET, buildable=has_kernel)
     return plan_by_rules(
@@ -24,6 +24,7 @@ def plan_for(graph: Graph, rules: RulesInUse | None) -> Plan:
         TARGET,
         starter=rules.starter,
         buildable=backend_of(TARGET).can_build,
+        explained=explained,
     )
 
 

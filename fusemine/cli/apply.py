@@ -2,7 +2,11 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
+from collections.abc import Sequence
+from itertools import islice
 from pathlib import Path
+from statistics import geometric_mean
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -14,8 +18,10 @@ from fusemine.workspace.workspace import Workspace
 from hostutil.errors import FusemineError
 
 if TYPE_CHECKING:
-    from fusemine.api.apply import Applied
+    from fusemine.api.apply import Applied, Dropped
     from fusemine.approval.rules_in_use import RulesInUse
+
+_MOST_LISTED = 8
 
 RulesFile = Annotated[
     Path | None, typer.Option("--rules", metavar="FILE", help="Use this file's rules alone.")
@@ -55,7 +61,7 @@ def apply(
     dims = parse_dims(dim)
     chosen, description = choose_rules(workspace, rules, no_starter, fuse_all)
     applied = apply_rules(model, output, chosen, workspace, dims, raw, portable, inputs, not no_measure)
-    _report(applied)
+    _report(applied, workspace)
     return asdict(applied) | {"rules": description}
 
 
@@ -76,13 +82,17 @@ def choose_rules(
     return chosen, description
 
 
-def _report(applied: Applied) -> None:
+def _report(applied: Applied, workspace: Workspace) -> None:
     for note in applied.notes:
         console.note(note)
-    if not applied.compared_at:
+    _report_dropped(applied.dropped)
+    if applied.labels:
         console.say(
-            f"Fused nothing. Wrote {applied.model}, which has the original's ops and needs no library."
+            f"Added {console.count(applied.labels, 'label')} to {workspace.root}, for `fusemine discover`."
         )
+    if not applied.compared_at or (applied.speedup and not applied.groups):
+        why = "Nothing gains" if applied.dropped else "Fused nothing"
+        console.say(f"{why}. Wrote {applied.model}, which has the original's ops and needs no library.")
         return
     fused = console.count(applied.groups, "group")
     console.say(f"Fused {fused}: {applied.nodes_before:,} nodes became {applied.nodes_after:,}.")
@@ -92,6 +102,8 @@ def _report(applied: Applied) -> None:
         if applied.max_error is None
         else f"Compared with the original at {sizes}: the largest error is {applied.max_error:.2g}."
     )
+    if applied.speedup:
+        _report_timings(applied)
     if not applied.library:
         console.say(f"Wrote {applied.model}, which needs no kernel library. `fusemine explain` says why.")
         return
@@ -107,3 +119,41 @@ def _report(applied: Applied) -> None:
         f"session = onnxruntime.InferenceSession({str(applied.model)!r}, options)\n\n"
         "Without the library the model runs unfused. Set FUSEMINE_TRACE=1 to see each kernel as it loads."
     )
+
+
+def _report_dropped(dropped: Sequence[Dropped]) -> None:
+    """Equal groups lose together, and share a line."""
+    alike: defaultdict[str, list[str]] = defaultdict(list)
+    for each in dropped:
+        where = f" at {console.format_sizes(each.sizes)}" if each.sizes else ""
+        threads = f" on {each.threads} threads" if each.threads > 1 else ""
+        figure = f" ({each.speedup:.2f}x{where}{threads})" if each.speedup else ""
+        alike[each.reason + figure].append(each.group)
+    if dropped:
+        console.say(f"Dropped {console.count(len(dropped), 'group')} after timing:")
+    for reason, (first, *others) in islice(alike.items(), _MOST_LISTED):
+        console.say(f"  {first}{f', and {len(others):,} more' if others else ''}: {reason}")
+    if len(alike) > _MOST_LISTED:
+        console.say("  --json lists the rest.")
+
+
+def _report_timings(applied: Applied) -> None:
+    console.say(f"Timed against stock ONNX Runtime on {applied.device}:")
+    console.table(
+        ["sizes", ">threads", ">stock, ms", ">speedup", ">interval"],
+        [
+            (
+                console.format_sizes(each.sizes) or "fixed",
+                each.threads,
+                f"{each.baseline_ms:.3g}",
+                f"{each.speedup:.2f}x",
+                "{:.2f} to {:.2f}".format(*each.speedup_interval),
+            )
+            for each in applied.timings
+        ],
+    )
+    alone = [each for each in applied.timings if each.threads == 1]
+    low, high = (geometric_mean(each.speedup_interval[end] for each in alone) for end in (0, 1))
+    verdict = ": no gain beyond the noise" if low <= 1 <= high else ": slower than stock" if high < 1 else ""
+    mean = ", as the geometric mean of the sizes" if len(alone) > 1 else ""
+    console.say(f"Speedup on one thread{mean}: {applied.speedup:.2f}x{verdict}.")

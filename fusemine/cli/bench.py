@@ -70,7 +70,8 @@ def bench(
             advice = "" if inputs else ". Give real inputs with --inputs"
             raise FusemineError(f"{model}: ONNX Runtime cannot run it: {error}{advice}") from error
         device = open_device("cpu", threads, 0, folder).info.name
-        result = {"rules": description, "groups": applied.groups, "device": device, "threads": threads}
+        result = {"rules": description, "groups": applied.groups, "sizes": applied.compared_at[0]}
+        result |= {"device": device, "threads": threads}
         result |= _measured(baseline, fused, seconds) | {"max_error": error_found}
     _report(result)
     return result
@@ -99,7 +100,10 @@ def _measured(baseline: Side, fused: Side, seconds: float) -> dict[str, Any]:
 
 def _report(result: dict[str, Any]) -> None:
     threads, groups = console.count(result["threads"], "thread"), console.count(result["groups"], "group")
-    console.say(f"{result['device']}, {threads}, {result['rounds']} alternating rounds, {groups} fused.\n")
+    sizes = f" at {console.format_sizes(result['sizes'])}" if result["sizes"] else ""
+    console.say(
+        f"{result['device']}, {threads}, {result['rounds']} alternating rounds{sizes}, {groups} fused.\n"
+    )
     console.table(
         ["", ">latency, ms", ">95% interval", ">peak memory", ">outside matmul and convolution"],
         [
@@ -116,6 +120,8 @@ def _report(result: dict[str, Any]) -> None:
     low, high = result["speedup_interval"]
     doubt = ", which is within the noise" if low <= 1 <= high else ""
     console.say(f"\nModel speedup: {result['speedup']:.3f}x (95% interval {low:.3f} to {high:.3f}){doubt}.")
+    if high < 1:
+        console.say("That is by the rules alone: `fusemine apply` leaves out the groups that lose.")
     error = (
         "unknown, since every output is random"
         if result["max_error"] is None

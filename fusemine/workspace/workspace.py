@@ -79,8 +79,12 @@ class Workspace:
     def _marker(self) -> Path:
         return self.root / "workspace.json"
 
+    @property
+    def exists(self) -> bool:
+        return any(part.exists() for part in (self._marker, self.library, self.labels, self.mlflow))
+
     def require(self) -> None:
-        if not any(part.exists() for part in (self._marker, self.library, self.labels, self.mlflow)):
+        if not self.exists:
             raise FusemineError(
                 f"{self.root}: no workspace is here, so nothing was written; name yours with --workspace"
             )

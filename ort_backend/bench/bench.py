@@ -43,13 +43,13 @@ class Side:
     threads: int = 1
     level: Level = "all"
 
-    def session(self, profile_folder: Path | None = None) -> Any:
+    def session(self, profile_prefix: Path | None = None) -> Any:
         options = session_options(self.level, self.threads, self.library)
         # An idle session's threads would spin, and take the cores from the side that is being timed.
         options.add_session_config_entry("session.force_spinning_stop", "1")
-        if profile_folder:
+        if profile_prefix:
             options.enable_profiling = True
-            options.profile_file_prefix = str(profile_folder / "profile")
+            options.profile_file_prefix = str(profile_prefix)
         return open_session(self.model, options)
 
     def runner(self) -> Runner:
@@ -113,7 +113,7 @@ def seeded_feeds(path: Path, dims: Mapping[str, int], given_file: Path | None = 
 def _profile(side: Side, limit_s: float | None = None) -> Counter[tuple[str, str]]:
     """Microseconds by op type and node name, from ONNX Runtime's profiler, in the median of a few runs."""
     with scratch_folder() as folder:
-        session = side.session(folder)
+        session = side.session(folder / "profile")
         for _ in range(_WARM_RUNS + _PROFILED_RUNS):
             run(session, side.feeds, limit_s)
         events = json.loads(Path(session.end_profiling()).read_text(errors="replace"), strict=False)

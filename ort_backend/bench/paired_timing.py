@@ -85,15 +85,17 @@ def _rounds(runners: list[Runner], seconds: float) -> Array:
     deadline = time.perf_counter() + seconds
     while len(rounds) < _MIN_ROUNDS or time.perf_counter() < deadline:
         step = -1 if len(rounds) % 2 else 1
-        rounds.append([math.log(_turn_ms(runner)) for runner in runners[::step]][::step])
+        rounds.append([math.log(turn_ms(runner)) for runner in runners[::step]][::step])
     return np.array(rounds)
 
 
-def _turn_ms(runner: Runner) -> float:
+def turn_ms(
+    runner: Runner, seconds: float = _TURN_S, clock: Callable[[], float] = time.perf_counter
+) -> float:
     """The first run finds the caches as the other side left them, so it counts only if it is long."""
     times_s: list[float] = []
-    while sum(times_s) < _TURN_S:
-        started = time.perf_counter()
+    while sum(times_s) < seconds:
+        started = clock()
         runner()
-        times_s.append(time.perf_counter() - started)
+        times_s.append(clock() - started)
     return 1e3 * statistics.median(times_s[1:] or times_s)

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, cast
+from typing import Any, TypeVar, cast
 
 from hostutil.worker import Crash
 from ort_backend.check.compare import Comparison, OutputComparer
@@ -17,6 +17,8 @@ from ort_backend.load.optimize_model import Optimised
 from ort_backend.load.ort_optimizer import LoadLimits, limited_session
 from ort_backend.load.sample_inputs import Sizes, Unchecked
 from ort_backend.sessions import Level, checking_options, checking_session
+
+_Result = TypeVar("_Result")
 
 
 @contextmanager
@@ -40,6 +42,10 @@ class Checker:
 
     def verify(self, optimised: Optimised, emitted: Emitted) -> Comparison:
         return cast(Comparison, self._run(_Child.verify, optimised, emitted))
+
+    def with_original(self, function: Callable[..., _Result], optimised: Optimised, *args: Any) -> _Result:
+        """Calls `function(original, optimised, *args)` in the child."""
+        return cast(_Result, self._run(_Child.with_original, function, optimised, *args))
 
     def _run(self, *args: Any) -> Any:
         try:
@@ -70,6 +76,9 @@ class _Child:
 
     def verify(self, optimised: Optimised, emitted: Emitted) -> Comparison:
         return self._judge_of(optimised).compare(optimised, emitted)
+
+    def with_original(self, function: Callable[..., Any], optimised: Optimised, *args: Any) -> Any:
+        return function(self._judge_of(optimised).original, optimised, *args)
 
     def _judge_of(self, optimised: Optimised) -> OutputComparer:
         if not self._judge:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections import deque
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
@@ -17,8 +17,8 @@ from ort_backend.check.differences import (
 )
 from ort_backend.check.kernel_checks import unfit_groups
 from ort_backend.check.reference_runs import Original
-from ort_backend.emit.emit_model import Emitted, Nodes
-from ort_backend.emit.replace_groups import rewritten, without_fallbacks
+from ort_backend.emit.emit_model import Emitted, Nodes, with_only
+from ort_backend.emit.replace_groups import without_fallbacks
 from ort_backend.load.optimize_model import Optimised
 from ort_backend.load.sample_inputs import Sizes, Unchecked
 from ort_backend.sessions import Level, RuntimeRefusal, checking_session, run, run_limit_s
@@ -142,10 +142,7 @@ class OutputComparer:
 
 
 def _with_only(chosen: Sequence[int], optimised: Optimised, emitted: Emitted) -> Emitted:
-    """The library stays whole, so nothing is compiled."""
-    fusions = [emitted.fusions[at] for at in chosen]
-    model = rewritten(optimised, fusions, emitted.weights.values(), emitted.library)
-    return replace(emitted, model=model, fusions=fusions)
+    return with_only({emitted.fusions[at].nodes for at in chosen}, optimised, emitted)
 
 
 def _halves(part: range) -> list[range]:

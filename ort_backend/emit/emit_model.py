@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Container, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cache, partial
 from pathlib import Path
 
@@ -70,6 +70,15 @@ def emit_model(optimised: Optimised, rewrites: Rewrites, compiler: Compiler, cac
         return emit_model(optimised, rewrites.without(failing, graph), compiler, cache_dir)
     model = rewritten(optimised, fusions, weights.tensors.values(), library)
     return Emitted(model, library, rewrites, fusions, weights.tensors)
+
+
+def with_only(chosen: Container[Nodes], optimised: Optimised, emitted: Emitted) -> Emitted:
+    """The library stays whole while any kernel needs it, so nothing is compiled."""
+    fusions = [fusion for fusion in emitted.fusions if fusion.nodes in chosen]
+    library = emitted.library if any(fusion.op for fusion in fusions) else None
+    rewrites = replace(emitted.rewrites, groups={f.nodes: emitted.rewrites.groups[f.nodes] for f in fusions})
+    model = rewritten(optimised, fusions, emitted.weights.values(), library)
+    return Emitted(model, library, rewrites, fusions, emitted.weights)
 
 
 def _fusions(

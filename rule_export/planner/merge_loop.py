@@ -84,6 +84,7 @@ class Draft:
                 tuple({offer.rule.id: offer.rule for offer in offers if offer.rule}.values()),
                 sum(offer.gain_us for offer in offers),
                 _rewrite_after(offers),
+                tuple(offer.parts for offer in offers),
             )
             for group in self.planner.groups()
             if (offers := self.offers_in(group))

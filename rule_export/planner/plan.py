@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from rule_export.language.ast import Pattern, Rule
 
@@ -22,6 +22,8 @@ class PlannedGroup:
     """The expected saving. Rules without evidence add nothing to it."""
     rewrite: str = "fuse"
     """`fuse` and `batch` give a kernel. `fold` gives the runtime's conv, with new weights."""
+    decisions: tuple[Parts, ...] = field(default=(), compare=False)
+    """The merges that formed it, in order."""
 
 
 @dataclass(frozen=True)

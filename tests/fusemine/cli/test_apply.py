@@ -55,7 +55,7 @@ def test_the_printed_lines_load_the_kernels_from_any_folder(folder):
 
 @pytest.mark.slow
 def test_without_rules_nothing_is_fused_and_a_stale_library_goes(folder):
-    first = run_json(folder, "apply", "m.onnxtxt", "-o", "fast.onnx", "--fuse-all", "--raw")
+    first = run_json(folder, "apply", "m.onnxtxt", "-o", "fast.onnx", "--fuse-all", "--raw", "--no-measure")
     assert (first["groups"], first["nodes_before"], first["nodes_after"]) == (2, 6, 3)
     second = run_json(folder, "apply", "m.onnxtxt", "-o", "fast.onnx", "--no-starter")
     assert (second["groups"], second["library"]) == (0, None)
@@ -72,7 +72,7 @@ def test_a_bad_rule_file_changes_nothing(folder):
 def test_no_error_is_claimed_where_every_output_is_random(tmp_path):
     body = "r = RandomNormalLike(x) a = Add(x, r) y = Tanh(a)"
     write_graph(tmp_path / "m.onnxtxt", "(float[64] x) => (float[64] y)", body)
-    done = run(tmp_path, "apply", "m.onnxtxt", "-o", "fast.onnx", "--fuse-all")
+    done = run(tmp_path, "apply", "m.onnxtxt", "-o", "fast.onnx", "--fuse-all", "--no-measure")
     assert "none was compared" in done.stdout and "largest error" not in done.stdout
     done = run(tmp_path, "bench", "m.onnxtxt", "--fuse-all", "--seconds", 0)
     assert "Largest error: unknown" in done.stdout

@@ -17,7 +17,7 @@ pytestmark = pytest.mark.slow
 def command(tmp_path, monkeypatch, capsys):
     def run(name, path, *words):
         extra = {
-            "apply": ["-o", tmp_path / "größer 快.onnx", "--fuse-all"],
+            "apply": ["-o", tmp_path / "größer 快.onnx", "--fuse-all", "--no-measure"],
             "bench": ["--seconds", 0, "--fuse-all"],
             "explain": ["--fuse-all"],
             "time": ["--target", "cpu"],
