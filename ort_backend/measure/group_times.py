@@ -13,12 +13,11 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from onnx import ModelProto, helper
+from onnx import ModelProto
 
 from gpu_profiler.measure.noise import CoreWatch
 from opgraph.files.protos import all_nodes
 from ort_backend.bench.bench import Side
-from ort_backend.check.differences import draws_randomly
 from ort_backend.measure.workloads import Workload
 from ort_backend.sessions import run
 
@@ -52,12 +51,6 @@ def numbered(model: ModelProto) -> tuple[ModelProto, list[str]]:
     for node in all_nodes(copy):
         node.name = str(len(results))
         results.append(node.output[0] if node.output else "")
-        if (
-            draws_randomly(node)
-            and node.op_type != "Dropout"
-            and all(a.name != "seed" for a in node.attribute)
-        ):
-            node.attribute.append(helper.make_attribute("seed", 1.0))
     return copy, results
 
 

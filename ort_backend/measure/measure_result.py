@@ -21,6 +21,7 @@ from opgraph.fusion.group import Group
 from ort_backend.bench.bench import Side
 from ort_backend.check.kv_cache import decoder_of
 from ort_backend.check.reference_runs import Original
+from ort_backend.check.seeded_ops import seeded
 from ort_backend.emit.emit_model import Emitted, Nodes, with_only
 from ort_backend.emit.replace_groups import Fusion, without_fallbacks
 from ort_backend.load.optimize_model import Optimised
@@ -182,7 +183,7 @@ class _Timer:
     def whole(self, kept: Sequence[_Alike], threads: int) -> list[SizeTiming | None]:
         """The model with those groups against the user's own file, both loaded as a user would."""
         chosen = with_only({nodes for alike in kept for nodes in alike}, self._optimised, self._emitted)
-        stock = Side(self._optimised.original, None, {}, threads)
+        stock = Side(self._original.file, None, {}, threads)
         applied = self._side(chosen.model, "applied", chosen, threads, "all")
         workloads = self._workloads
         with self._original.attempts.at(f"timing {kept} on {threads}"):
@@ -232,16 +233,17 @@ class _Timer:
         return GroupTiming(workload.sizes, min(stock_us), min(fused_us), share, _symbols(fusions[0], fused))
 
     def _side(self, model: onnx.ModelProto, name: str, emitted: Emitted, threads: int, level: Level) -> Side:
+        """Random ops are seeded on both sides, since what they draw may decide how long a speech is."""
         data = self._optimised.data
         path = data.with_name(f"{data.name}.{name}")
-        onnx.save(model, path, format="protobuf")
+        onnx.save(seeded(model), path, format="protobuf")
         return Side(path, emitted.library.path if emitted.library else None, {}, threads, level)
 
     @cached_property
     def _workloads(self) -> list[Workload]:
         original, optimised = self._original, self._optimised
-        inputs, first = original.inputs, original.trials[0]
-        session = Side(optimised.original, None, {}).session() if first.sizes else None
+        inputs = original.inputs
+        session = Side(original.file, None, {}).session() if original.sizes else None
 
         def probe(sizes: Sizes) -> float | None:
             feeds = inputs.feeds(sizes)
@@ -254,7 +256,7 @@ class _Timer:
             return max(time.process_time() - started_s, 1e-5)
 
         decoder = decoder_of(optimised.model.graph, inputs)
-        chosen = sizes_to_time(inputs, first.sizes, decoder, self._is_hinted, probe)
+        chosen = sizes_to_time(inputs, original.sizes, decoder, self._is_hinted, probe)
         session = None
         release_memory()
         return [*(Workload(sizes, inputs.feeds(sizes)) for sizes in chosen), *_other_branches(original)]

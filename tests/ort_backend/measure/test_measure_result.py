@@ -53,6 +53,20 @@ def test_a_group_that_loses_only_at_sizes_that_nobody_named_goes_alone(tmp_path,
     assert not applied.labels and not (tmp_path / "none").exists()
 
 
+def test_groups_are_timed_in_a_loop_and_in_each_branch(tmp_path, monkeypatch):
+    sabotage(monkeypatch, "Sin", DAWDLE)
+    text = f"""g (float[64] x, bool quick) => (float[64] y) <int64 trips = {{4}}> {{
+        z = Loop(trips, "", x) <body = each (int64 i, bool c, float[64] c0) => (bool d, float[64] c30) {{
+            d = Identity(c) {CHAIN}
+        }}>
+        y = If(quick) <then_branch = a () => (float[64] t) {{ t = Identity(z) }},
+                       else_branch = b () => (float[64] e) {{ s = Sin(z) e = Neg(s) }}>
+    }}"""
+    applied = timed(saved(model_of(text), tmp_path / "bodies.onnx"))
+    assert [(each.group, each.sizes) for each in applied.dropped] == [("Sin Neg at e", {"quick": 0})]
+    assert applied.groups == 1 and applied.speedup > 1
+
+
 def test_the_whole_model_catches_a_loss_that_the_profile_missed(tmp_path, monkeypatch):
     sabotage(monkeypatch, "Sin", DAWDLE)
     monkeypatch.setattr(measure_result, "losers", lambda shares: {})
