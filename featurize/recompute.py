@@ -9,8 +9,7 @@ from featurize.loop_sizes import loops_of
 from featurize.op_counts import Work, cost_of, work_of
 from featurize.strides import Access, accesses_of, looped_accesses
 from opgraph.fusion.find_attention import attention_cores
-from opgraph.graph import Graph
-from opgraph.ops.dims import size_of
+from opgraph.graph import Graph, with_sizes
 from opgraph.ops.kinds import VENDORED
 
 
@@ -18,12 +17,11 @@ class Repeats:
     """Unlike a sample, it takes two views of one input for one tensor, so guards do not use it."""
 
     def __init__(self, graph: Graph) -> None:
-        types = {
-            value: replace(tensor, shape=tuple(size_of(dim, graph.sizes) for dim in tensor.shape))
-            for value, tensor in graph.types.items()
-            if not tensor.is_static
-        }
-        self._graph = replace(graph, types={**graph.types, **types}) if types else graph
+        self._graph = graph
+        if not graph.is_static:
+            types = {value: tensor.with_sizes(graph.sizes) for value, tensor in graph.types.items()}
+            nodes = tuple(with_sizes(node, graph.sizes) for node in graph.nodes)
+            self._graph = replace(graph, nodes=nodes, types=types)
         self._in_attention = {at for core in attention_cores(graph) for at in core.nodes}
         self._accesses: dict[int, list[Access]] = {}
         self._costs: dict[int, int] = {}

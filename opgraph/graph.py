@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
+from opgraph.ops.dims import Dim, Shape, substituted
 from opgraph.ops.table import OPS
 from opgraph.ops.tensors import Array, TensorType
 
@@ -26,11 +27,26 @@ class Node:
     """Why the node can never be fused, or "" if it can."""
     body: str = ""
     """The body of an If, Loop or Scan that holds it, or "" for the main graph. No group spans two."""
+    size_operands: tuple[tuple[str, Shape], ...] = ()
+    """Operands that became attributes although the model computes them, such as a Reshape's shape, each
+    with what it is expected to hold. A kernel checks that. Only then may `attrs` hold run-time extents."""
 
     @cached_property
     def kind(self) -> str:
         """That of its row in the op table, or `opaque`."""
         return "opaque" if self.opaque else OPS[self.op].kind
+
+
+def with_sizes(node: Node, values: Mapping[str, Dim]) -> Node:
+    """The node, with other extents in place of some symbols."""
+
+    def put(dims: Iterable[Dim]) -> tuple[Dim, ...]:
+        return tuple(substituted(dim, values) for dim in dims)
+
+    if not node.size_operands:
+        return node
+    attrs = {name: put(value) if isinstance(value, tuple) else value for name, value in node.attrs.items()}
+    return replace(node, attrs=attrs, size_operands=tuple((x, put(dims)) for x, dims in node.size_operands))
 
 
 @dataclass(frozen=True, eq=False)
@@ -85,9 +101,14 @@ class Graph:
     @cached_property
     def predecessors(self) -> tuple[frozenset[int], ...]:
         """For each node, the nodes whose results it reads, directly or through views."""
-        producer, sources = self.producer, self._view_sources
-        stored = ([sources.get(value, value) for value in node.inputs] for node in self.nodes)
-        return tuple(frozenset([producer[v] for v in values if v in producer]) for values in stored)
+        producer, found = self.producer, list[frozenset[int]]()
+        for node in self.nodes:
+            earlier: set[int] = set()
+            for value in (*node.inputs, *(name for name, _ in node.size_operands)):
+                if (at := producer.get(value)) is not None:
+                    earlier.update(found[at] if self.nodes[at].kind == "view" else [at])
+            found.append(frozenset(earlier))
+        return tuple(found)
 
     @cached_property
     def successors(self) -> tuple[list[int], ...]:

@@ -7,9 +7,9 @@ from functools import lru_cache
 from typing import Any
 
 from opgraph.graph import Node
-from opgraph.ops.dims import Shape
+from opgraph.ops.dims import Dim, Shape, never_negative
 from opgraph.ops.geometry import Geometry
-from opgraph.ops.layout import ShapeError, broadcast_shape
+from opgraph.ops.layout import ShapeError, broadcast_shape, require_equal
 from opgraph.ops.table import OPS
 from opgraph.ops.tensors import ANY_DTYPE, FLOATS, NUMBERS, TensorType
 
@@ -27,8 +27,10 @@ def aligned_shapes(node: Node, types: Mapping[str, TensorType]) -> list[Shape]:
     shapes = [types[name].shape if name else () for name in node.inputs]
     if OPS[node.op].per_channel:
         first, *vectors = shapes
-        if len(first) < 2 or any(vector != first[1:2] for vector in vectors):
+        if len(first) < 2:
             raise ShapeError("it needs one value for each channel")
+        for vector in vectors:
+            require_equal(vector, first[1:2], "it needs one value for each channel")
         return [first, *(vector + (1,) * (len(first) - 2) for vector in vectors)]
     return shapes
 
@@ -64,6 +66,14 @@ def result_types(node: Node, types: Mapping[str, TensorType]) -> list[TensorType
     if any(0 in shape for shape in [*shapes, *(types[name].shape for name in node.inputs if name)]):
         raise ShapeError("a tensor is empty")
     return [TensorType(dtype, shape) for shape in shapes]
+
+
+def size_needs(node: Node, types: Mapping[str, TensorType]) -> list[Dim]:
+    """What must not be negative at run time, for the node to mean what its row says."""
+    op = OPS[node.op]
+    parts = op.walks(*aligned_shapes(node, types), **node.attrs) if op.walks else []
+    needs = geometry_of(node, types).needs if op.geometry else [dim for walk in parts for dim in walk.needs]
+    return [dim for dim in needs if not never_negative(dim)]
 
 
 def _result_dtype(node: Node, types: Mapping[str, TensorType]) -> str:

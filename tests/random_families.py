@@ -245,8 +245,7 @@ class _FamilyGrower(Grower):
             attrs |= self.activation(_CONV_ACTIVATIONS) | ({"block": unit} if blocked else {})
             if len(operands) == 2 and self.chance(0.4):
                 ways = slides(self.shape(x)[2:], kernel, attrs["strides"], attrs["dilations"], attrs["pads"])
-                pixels = [way.count if isinstance(way.count, int) else str(way.extent) for way in ways]
-                operands.append(self.input(self.plain_shape(x)[0], filters, *pixels))
+                operands.append(self.input(self.plain_shape(x)[0], filters, *(way.count for way in ways)))
         y = self.summed(op, x, *operands, depth=depth * math.prod(kernel), group=group, **attrs)
         if not blocked and self.chance(0.3):
             scale, bias, mean, variance = (self.weight(filters, dtype=self.dtype(x)) for _ in range(4))

@@ -18,6 +18,7 @@ from opgraph.ops.layout import ShapeError
 from opgraph.ops.table import OPS
 from opgraph.ops.tensors import DTYPES, FLOATS
 from opgraph.targets import TARGETS
+from opgraph.type_inference import size_needs
 from tests.graphs import Builder
 
 MAX_OPS = 20
@@ -164,6 +165,9 @@ class Grower(Builder):
         for value in self.nodes[-1].outputs:
             if size_of(product(self.shape(value)), SIZES) > MAX_ELEMENTS:
                 raise ShapeError("too large")
+            needs = [*size_needs(self.nodes[-1], self.types), *(dim - 1 for dim in self.shape(value))]
+            if any(size_of(dim, SIZES) < 0 for dim in needs):
+                raise ShapeError("too small")
             self.bounds[value] = bound or max(map(self.bound, operands))
             if rounds and self.dtype(value) in FLOATS:
                 self.rounded.add(value)

@@ -14,19 +14,21 @@ import numpy as np
 
 from opgraph.fusion.canonical_order import canonical_order
 from opgraph.fusion.families import family_of
-from opgraph.graph import Graph, Node
-from opgraph.ops.dims import Dim, size_of, symbol, symbols_in
+from opgraph.fusion.group_sizes import Observed, SizeSolver, bindings, observed
+from opgraph.graph import Graph, Node, with_sizes
+from opgraph.ops.dims import Dim, Shape, size_of, symbol, symbols_in
+from opgraph.ops.layout import ShapeError, slice_range
 from opgraph.ops.table import OPS
 from opgraph.ops.tensors import DTYPES, Array, TensorType
-from opgraph.type_inference import result_types
+from opgraph.type_inference import result_types, size_needs
 
 
 @dataclass(frozen=True, eq=False)
 class Group(Graph):
     """Made by `cut`. Inputs are x0.., literals c0.., results v0.. and run-time sizes n0...
 
-    Each symbolic extent of an input is one bare symbol, and every other shape follows from the
-    inputs'. So a kernel that has checked its inputs' shapes needs to trust nothing else.
+    Its symbols follow from its inputs' extents and its size operands, and every other shape follows from
+    those. So a kernel that has checked what is `observed`, and its `needs`, has to trust nothing else.
 
     `constants` holds only the inputs whose contents a kernel could use ahead of time: those that a
     matmul reads, or all that are constant if there is a convolution to fold them into.
@@ -48,7 +50,47 @@ class Group(Graph):
 
     @cached_property
     def symbols(self) -> list[str]:
-        return symbols_in(dim for name in self.inputs for dim in self.types[name].shape)
+        return symbols_in(each.expected for each in self.observed)
+
+    @cached_property
+    def observed(self) -> list[Observed]:
+        return observed(self)
+
+    @cached_property
+    def size_operands(self) -> Mapping[str, Shape]:
+        """What each of those inputs is expected to hold."""
+        return dict(operand for node in self.nodes for operand in node.size_operands)
+
+    def size_feeds(self) -> dict[str, Array]:
+        """The size operands at the sizes to decide for."""
+        return {
+            x: np.array([size_of(dim, self.sizes) for dim in dims], DTYPES[self.types[x].dtype]).reshape(
+                self.types[x].extents
+            )
+            for x, dims in self.size_operands.items()
+        }
+
+    @cached_property
+    def needs(self) -> list[Dim]:
+        """What must not be negative for its kernel to answer."""
+        return list(dict.fromkeys(dim for node in self.nodes for dim in size_needs(node, self.types)))
+
+    def sizes_in(self, feeds: Mapping[str, Array]) -> dict[str, int] | None:
+        """The size of each symbol in a call with these inputs, or None if they are not what it assumes."""
+        sizes: dict[str, int] = {}
+        if any(feeds[x].ndim != len(self.types[x].shape) for x in self.inputs) or any(
+            each.is_element and each.at >= feeds[each.value].size for each in self.observed
+        ):
+            return None
+        for one in bindings(self.observed):
+            excess = one.source.read(feeds) - size_of(one.offset, sizes)
+            sizes[one.symbol] = excess // (size_of(one.factor, sizes) or 1)
+        fits = (
+            all(self.types[x].with_sizes(sizes).shape == feeds[x].shape for x in self.inputs)
+            and all(each.read(feeds) == size_of(each.expected, sizes) for each in self.observed)
+            and all(size_of(dim, sizes) >= 0 for dim in (*sizes.values(), *self.needs))
+        )
+        return sizes if fits else None
 
     def with_shapes(self, shapes: Sequence[Sequence[Dim]], nodes: Sequence[Node] | None = None) -> Group:
         """The same ops in the same order, on other input shapes. Raises `ShapeError` if they do not fit."""
@@ -59,27 +101,44 @@ class Group(Graph):
 
     def sized(self, sizes: Mapping[str, int] | None = None) -> Group:
         """This group with static shapes: by default, those that it is to be decided for."""
-        if all(self.types[name].is_static for name in self.inputs):
+        if not self.observed:
             return self
         known = sizes or self.sizes
-        return self.with_shapes([[size_of(dim, known) for dim in self.types[x].shape] for x in self.inputs])
+        nodes = [replace(with_sizes(node, known), size_operands=()) for node in self.nodes]
+        return self.with_shapes([self.types[x].with_sizes(known).shape for x in self.inputs], nodes)
+
+    def as_sampled(self) -> Group:
+        """As a model of fixed sizes would hold it: `sized`, and without the size operands."""
+        static = self.sized()
+        read = tuple(x for x in static.inputs if x in static.consumers)
+        if read == static.inputs:
+            return static
+        types = {name: t for name, t in static.types.items() if name in read or name not in static.inputs}
+        return replace(static, inputs=read, types=types)
 
     def to_json(self) -> dict[str, Any]:
         """All that a kernel depends on. Stored labels hold this, so old forms must stay readable."""
         constants = {"constants": [x for x in self.inputs if x in self.constants]} if self.constants else {}
-        return constants | {
-            "inputs": [
-                [self.types[x].dtype, [d if isinstance(d, int) else str(d) for d in self.types[x].shape]]
-                for x in self.inputs
-            ],
-            "literals": [[self.types[c].dtype, v.ndim, v.tobytes().hex()] for c, v in self.literals.items()],
-            "nodes": [[n.op, n.inputs, n.outputs, dict(n.attrs)] for n in self.nodes],
-            "outputs": self.outputs,
-        }
+        checked = [[at, x, _spelled(dims)] for at, n in enumerate(self.nodes) for x, dims in n.size_operands]
+        return (
+            constants
+            | ({"size_operands": checked} if checked else {})
+            | {
+                "inputs": [[self.types[x].dtype, _spelled(self.types[x].shape)] for x in self.inputs],
+                "literals": [
+                    [self.types[c].dtype, v.ndim, v.tobytes().hex()] for c, v in self.literals.items()
+                ],
+                "nodes": [[n.op, n.inputs, n.outputs, _spelled_attrs(n)] for n in self.nodes],
+                "outputs": self.outputs,
+            }
+        )
 
     @staticmethod
     def from_json(data: Mapping[str, Any]) -> Group:
-        """Raises `ValueError`, `LookupError` or `TypeError` for anything but a well-formed group."""
+        """Raises `ValueError`, `LookupError` or `TypeError` for anything but a well-formed group.
+
+        Its extents must be numbers or bare symbols.
+        """
         inputs = {
             f"x{at}": TensorType(dtype, tuple(map(_read_dim, shape)))
             for at, (dtype, shape) in enumerate(data["inputs"])
@@ -145,6 +204,14 @@ def cut(graph: Graph, members: Iterable[int]) -> Cut:
     baked: dict[tuple[TensorType, bytes], str] = {}
     symbols: dict[tuple[str, Dim], Dim] = {}
     scopes = _symbol_scopes(graph, order) if graph.sizes else {}
+
+    def renamed(dims: Shape, *values: str) -> Shape:
+        scope = next((scopes[value] for value in values if value in scopes), "")
+        return tuple(
+            d if isinstance(d, int) else symbols.setdefault((scope, d), symbol(f"n{len(symbols)}"))
+            for d in dims
+        )
+
     nodes, outputs, results = [], [], 0
     for at in order:
         node = graph.nodes[at]
@@ -156,13 +223,10 @@ def cut(graph: Graph, members: Iterable[int]) -> Cut:
                 names[value] = baked.setdefault((tensor, graph.literals[value].tobytes()), f"c{len(baked)}")
                 literals[names[value]] = graph.literals[value]
             else:
-                scope = scopes.get(value, "")
-                shape = (
-                    d if isinstance(d, int) else symbols.setdefault((scope, d), symbol(f"n{len(symbols)}"))
-                    for d in tensor.shape
-                )
                 names[value] = f"x{len(inputs)}"
-                inputs[names[value]] = tensor if graph.is_static else TensorType(tensor.dtype, tuple(shape))
+                inputs[names[value]] = (
+                    tensor if graph.is_static else TensorType(tensor.dtype, renamed(tensor.shape, value))
+                )
         for value in node.outputs:
             names[value], results = f"v{results}", results + 1
             if at in working and (
@@ -172,11 +236,21 @@ def cut(graph: Graph, members: Iterable[int]) -> Cut:
         own_name = names.__getitem__
         operands, made = tuple(map(own_name, node.inputs)), tuple(map(own_name, node.outputs))
         nodes.append(Node(node.op, operands, made, node.attrs))
+    # Size operands come last, so that the other inputs are named as they are at fixed sizes.
+    for place, node in enumerate(graph.nodes[at] for at in order):
+        if node.size_operands:
+            for value, _ in node.size_operands:
+                inputs.setdefault(names.setdefault(value, f"x{len(inputs)}"), graph.types[value])
+            ends = (*node.outputs, *node.inputs)
+            checked = tuple((names[x], renamed(dims, *ends)) for x, dims in node.size_operands)
+            attrs = {k: renamed(v, *ends) if isinstance(v, tuple) else v for k, v in node.attrs.items()}
+            nodes[place] = replace(nodes[place], attrs=attrs, size_operands=checked)
     sizes = {str(own): size_of(dim, graph.sizes) for (_, dim), own in symbols.items()}
     constants = frozenset(names[value] for value in _usable_constants(graph, working))
     values = {own: value for value, own in names.items() if own}
     # Run-time sizes were renamed, so what follows from them must be worked out again.
-    known = {own: graph.types[value] for own, value in values.items()} if graph.is_static else None
+    is_known = graph.is_static and not symbols
+    known = {own: graph.types[value] for own, value in values.items()} if is_known else None
     group = _assemble(nodes, inputs, tuple(outputs), literals, sizes, constants, known)
     return Cut(group, tuple(order), values)
 
@@ -227,14 +301,47 @@ def _assemble(
 ) -> Group:
     """The types of the results are inferred, unless they are `known`."""
     types = dict(inputs) | {c: TensorType(_DTYPE_NAMES[v.dtype], v.shape) for c, v in literals.items()}
-    normalized = []
-    for node in nodes:
-        results = [known[name] for name in node.outputs] if known else result_types(node, types)
-        types.update(zip(node.outputs, results, strict=True))
-        # 0 and -1 let one shape be spelled in several ways, and a key needs one.
-        spelled_out = "shape" in node.attrs and results[0].is_static
-        normalized.append(replace(node, attrs={"shape": results[0].shape}) if spelled_out else node)
-    return Group(tuple(normalized), tuple(inputs), outputs, types, literals, sizes, constants)
+    if sizes:
+        solver = SizeSolver(nodes, types, sizes)
+        solver.solve()
+        nodes, types, sizes = solver.nodes, solver.types, solver.sizes
+    else:
+        for node in nodes:
+            results = [known[name] for name in node.outputs] if known else result_types(node, types)
+            types.update(zip(node.outputs, results, strict=True))
+    spelled = tuple(_spelled_out(node, types) for node in nodes)
+    group = Group(spelled, tuple(inputs), outputs, types, literals, sizes, constants)
+    if sizes and len(bindings(group.observed)) < len(sizes):
+        raise ShapeError("its inputs do not settle its sizes")
+    return group
+
+
+def _spelled_out(node: Node, types: Mapping[str, TensorType]) -> Node:
+    """0, -1 and bounds that count from the end let one op be spelled in several ways, and a key needs one."""
+    source, result, attrs = types[node.inputs[0]].shape, types[node.outputs[0]], node.attrs
+    if "shape" in attrs and result.is_static:
+        return replace(node, attrs={"shape": result.shape})
+    if node.op == "GatherAt" and attrs["index"] < 0 and isinstance(extent := source[attrs["axis"]], int):
+        return replace(node, attrs={**attrs, "index": attrs["index"] + extent})
+    if node.op == "Slice" and types[node.inputs[0]].is_static:
+        extents = [source[axis] for axis in attrs["axes"]]
+        starts, ends = zip(
+            *map(slice_range, extents, attrs["starts"], attrs["ends"], attrs["steps"]), strict=True
+        )
+        return replace(node, attrs={**attrs, "starts": starts, "ends": ends})
+    return node
+
+
+def _spelled(dims: Iterable[Dim]) -> list[int | str]:
+    return [dim if isinstance(dim, int) else str(dim) for dim in dims]
+
+
+def _spelled_attrs(node: Node) -> dict[str, Any]:
+    if not node.size_operands:
+        return dict(node.attrs)
+    return {
+        name: _spelled(value) if isinstance(value, tuple) else value for name, value in node.attrs.items()
+    }
 
 
 def _read_dim(dim: Any) -> Dim:

@@ -50,8 +50,10 @@ def sample_of(graph: Graph, parts: Iterable[Iterable[int]]) -> Sample:
     working = [[at for at in part if graph.nodes[at].kind != "view"] for part in parts]
     whole = cut(graph, (at for part in working for at in part))
     position = {at: own for own, at in enumerate(whole.nodes)}
-    return Sample(whole.group.sized(), tuple(tuple(sorted(position[at] for at in p)) for p in working if p))
+    return Sample(
+        whole.group.as_sampled(), tuple(tuple(sorted(position[at] for at in p)) for p in working if p)
+    )
 
 
 def op_by_op(group: Group) -> Sample:
-    return Sample(group.sized(), tuple((at,) for at in group.working_nodes))
+    return Sample(group.as_sampled(), tuple((at,) for at in group.working_nodes))

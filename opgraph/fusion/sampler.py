@@ -33,7 +33,7 @@ class Sampler:
         if (known := self._groups.pop(likeness, None)) is None:
             whole = cut(self._graph, working)
             in_group = dict(zip(whole.nodes, count(), strict=False))
-            known = whole.group.sized(), [in_group[at] for at in nodes], {}
+            known = whole.group.as_sampled(), [in_group[at] for at in nodes], {}
         self._groups[likeness] = group, positions, samples = known
         if len(self._groups) > KEPT_GROUPS:
             self._groups.popitem(last=False)
@@ -70,6 +70,6 @@ class Sampler:
             for value in (*node.inputs, *node.outputs)
         )
         # As text, since 0.0 and -0.0 are equal numbers and different attributes.
-        form = node.op, repr(node.attrs), len(node.inputs), values
+        form = node.op, repr(node.attrs), len(node.inputs), values, tuple(d for _, d in node.size_operands)
         self._form_of[at] = self._forms.setdefault(form, len(self._forms))
         return self._form_of[at]

@@ -60,6 +60,8 @@ def to_onnx(graph: Graph, weights: Mapping[str, Array] | None = None) -> onnx.Mo
     for node in graph.nodes:
         if node.opaque:
             raise ValueError(f"{node.op} is opaque: {node.opaque}")
+        if node.size_operands:
+            raise ValueError(f"{node.op} reads run-time sizes; give the group's `sized` form")
         _SPELLINGS.get(node.op, _as_it_is)(writer, node)
     read = dict.fromkeys([*graph.inputs, *graph.consumers])
     fed = [name for name in read if name not in graph.producer and name not in writer.constants]
@@ -123,7 +125,8 @@ def _skip_norm(writer: _Writer, node: Node) -> None:
 
 
 def _slice(writer: _Writer, node: Node) -> None:
-    ends = [_BEFORE_THE_START if end < 0 else end for end in node.attrs["ends"]]
+    bounds = zip(node.attrs["ends"], node.attrs["steps"], strict=True)
+    ends = [_BEFORE_THE_START if end < 0 and step < 0 else end for end, step in bounds]
     writer.spell(node, node.attrs["starts"], ends, node.attrs["axes"], node.attrs["steps"])
 
 

@@ -11,7 +11,7 @@ import numpy as np
 import onnx_ir as ir
 
 from opgraph.files.toposort import captures, subgraphs, values_read
-from opgraph.graph import Graph, Node
+from opgraph.graph import Graph, Node, with_sizes
 from opgraph.limits import MAX_OPERANDS
 from opgraph.onnx_io.constant_folding import (
     READS_ONLY_SHAPE,
@@ -24,11 +24,12 @@ from opgraph.onnx_io.normalize_ops import normalize
 from opgraph.onnx_io.opaque_shapes import declared_type, inferred_types, is_followed
 from opgraph.onnx_io.symbolic_extents import Extents
 from opgraph.ops.dims import Shape, symbols_in
-from opgraph.ops.layout import ShapeError
+from opgraph.ops.layout import ShapeError, Unequal
 from opgraph.ops.onnx_dtypes import DTYPE_NAMES
 from opgraph.ops.tensors import DTYPES, Array, TensorType
-from opgraph.type_inference import result_types
+from opgraph.type_inference import result_types, size_needs
 
+_MAX_ASSUMPTIONS = 16
 _CONSTANT_DTYPES = {
     "value_float": ir.DataType.FLOAT,
     "value_floats": ir.DataType.FLOAT,
@@ -97,6 +98,7 @@ class ModelWalk:
             self.types,
             self.contents,
             self.nchwc_block,
+            self.extents.sizes,
         )
 
     def _visit(self, origin: ir.Node) -> None:
@@ -110,8 +112,6 @@ class ModelWalk:
             self._type_opaque(origin, call)
         contents = computed_contents(call, normalized, self.extents)
         self.contents |= contents
-        if normalized and not reason and self._hides_an_edge(call, normalized):
-            reason = "run-time parameter"
         if self._is_constant(origin, call, normalized if not reason else None):
             self.constants.update(call.outputs)
         elif normalized and not reason and not (contents and self.symbolic):
@@ -133,13 +133,18 @@ class ModelWalk:
         for name, literal in normalized.literals.items():
             self.types[name], self.contents[name] = TensorType(call.dtype(), ()), literal
             self.constants.add(name)
+        computed = self._computed_parameters(call, node)
+        is_checkable = self.symbolic and all(self._holds_extents(name) for name in computed)
+        if is_checkable:
+            checked = tuple((name, tuple(self.contents[name].ravel().tolist())) for name in computed)
+            node = replace(node, size_operands=checked)
         if len(node.inputs) > MAX_OPERANDS:
             return node, f"it has more than {MAX_OPERANDS:,} operands"
         operands = [self.types[name] for name in node.inputs if name]
         if unknown := {tensor.dtype for tensor in operands} - DTYPES.keys():
             return node, f"unknown type {min(unknown)}"
         try:
-            results = result_types(node, self.types)
+            results, fits = self._result_types(node)
         except ShapeError as error:
             return node, str(error)
         except MALFORMED:
@@ -149,7 +154,27 @@ class ModelWalk:
         if not all(is_followed(tensor.shape) for tensor in results):
             return node, "a result has too many axes, or extents too involved to follow"
         self.types.update(zip(node.outputs, results, strict=True))
-        return node, ""
+        if computed and not is_checkable:
+            return node, "run-time parameter"
+        return node, "" if fits else "its operands do not fit it at the sizes to decide for"
+
+    def _result_types(self, node: Node) -> tuple[list[TensorType], bool]:
+        """Extents that the op pairs are taken to be equal. Also says if it fits the sizes to decide for."""
+        types, fits = {name: self.types[name] for name in node.inputs if name}, True
+        for _ in range(_MAX_ASSUMPTIONS):
+            try:
+                results = result_types(node, types)
+            except Unequal as unequal:
+                if not (values := self.extents.assume_equal(unequal.first, unequal.second)):
+                    raise
+                fits = fits and self.extents.size(unequal.first - unequal.second) == 0
+                node, types = with_sizes(node, values), {x: t.with_sizes(values) for x, t in types.items()}
+                continue
+            is_static = not node.size_operands and all(tensor.is_static for tensor in types.values())
+            if not is_static and any(self.extents.size(dim) < 0 for dim in size_needs(node, types)):
+                raise ShapeError("no kernel suits it at the sizes to decide for")
+            return results, fits
+        raise ShapeError("its extents are too involved to follow")
 
     def _type_opaque(self, origin: ir.Node, call: Call) -> None:
         inferred = inferred_types(origin, call, self.opsets, self.extents)
@@ -158,15 +183,20 @@ class ModelWalk:
                 if name and tensor and (self.symbolic or tensor.is_static):
                     self.types.setdefault(name, tensor)
 
-    def _hides_an_edge(self, call: Call, normalized: Node) -> bool:
-        """Whether an operand that became an attribute is computed, or fed, when the model runs."""
+    def _computed_parameters(self, call: Call, normalized: Node) -> list[str]:
+        """The operands that became attributes, and are computed or fed when the model runs."""
         if call.op == "CastLike" and not self.symbolic:
-            return False
-        return not set(call.inputs) - set(normalized.inputs) <= self.constants
+            return []
+        return [
+            x for x in dict.fromkeys(call.inputs) if x not in normalized.inputs and x not in self.constants
+        ]
+
+    def _holds_extents(self, name: str) -> bool:
+        return name in self.contents and self.types[name].dtype in ("i32", "i64")
 
     def _is_constant(self, origin: ir.Node, call: Call, fusable: Node | None) -> bool:
         if fusable:
-            return self.constants.issuperset(fusable.inputs)
+            return self.constants.issuperset(fusable.inputs) and not fusable.size_operands
         if call.op in READS_ONLY_SHAPE and not self.symbolic:
             return call.outputs[0] in self.contents
         return (
@@ -182,7 +212,7 @@ class ModelWalk:
         for node, origin in reversed(self.nodes):
             if not needed.isdisjoint(filter(None, node.outputs)):
                 live.append((node, origin))
-                needed.update(node.inputs, node.outputs)
+                needed.update(node.inputs, node.outputs, (name for name, _ in node.size_operands))
         live.reverse()
         types = {name: tensor for name, tensor in self.types.items() if name in needed}
         literals = {
@@ -190,7 +220,9 @@ class ModelWalk:
             for name, content in self.contents.items()
             if name in types and name in self.constants and content.size == 1 and types[name].dtype in DTYPES
         }
-        symbols = symbols_in(dim for tensor in types.values() for dim in tensor.shape)
+        shapes = [tensor.shape for tensor in types.values()]
+        shapes += (dims for node, _ in live for _, dims in node.size_operands)
+        symbols = symbols_in(dim for shape in shapes for dim in shape)
         sizes = {name: self.extents.sizes[name] for name in symbols}
         weights = self.constants.intersection(types) - literals.keys()
         if self.symbolic:

@@ -35,6 +35,8 @@ class Call:
     contents: Mapping[str, Array]
     """Of the small values that are known. An array of objects holds run-time extents."""
     nchwc_block: int | None
+    sizes: Mapping[str, int]
+    """The size to decide for, for each symbol."""
 
     def has(self, at: int) -> bool:
         return at < len(self.inputs) and bool(self.inputs[at])

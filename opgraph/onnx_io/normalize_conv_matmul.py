@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import operator
+from collections.abc import Mapping
 from fractions import Fraction
 from typing import Any
 
@@ -10,7 +11,7 @@ import numpy as np
 
 from opgraph.onnx_io.node_view import Call, Opaque
 from opgraph.ops.conv_pool import slides
-from opgraph.ops.dims import Shape
+from opgraph.ops.dims import Dim, Shape, size_of
 from opgraph.ops.layout import Ints
 from opgraph.ops.resize import ROUNDINGS, SOURCES, is_exact_scale
 from opgraph.ops.table import ACTIVATIONS, OPS, activation_parameters
@@ -123,11 +124,21 @@ def resize(call: Call, row: str) -> Attrs:
     }
 
 
+def _ratio(size: Dim, extent: Dim, sizes: Mapping[str, int]) -> Fraction | None:
+    """Of two run-time extents, the whole ratio that they have at `sizes`. A kernel checks it."""
+    if isinstance(size, int) != isinstance(extent, int):
+        return None
+    ratio = Fraction(size_of(size, sizes), size_of(extent, sizes))
+    return ratio if isinstance(size, int) or ratio.denominator == 1 else None
+
+
 def _ratios(call: Call, has_modes: bool) -> list[Fraction]:
     axes = call.axes(_ints(call, "axes", tuple(range(call.rank))))
     if has_modes and call.has(3):
-        sized = zip(call.ints("", 3), (call.shape()[axis] for axis in axes), strict=True)
-        given = [Fraction(size, extent) if isinstance(extent, int) else None for size, extent in sized]
+        if "axes" in call.attrs and call.content(3).dtype == object:
+            raise Opaque("run-time parameter")
+        sized = zip(call.dims("", 3) or (), (call.shape()[axis] for axis in axes), strict=True)
+        given = [_ratio(size, extent, call.sizes) for size, extent in sized]
     else:
         scales = call.attrs.get("scales") or call.content(2 if has_modes else 1).tolist()
         given = [Fraction(scale) for scale in scales]

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -11,7 +13,9 @@ import numpy as np
 from opgraph.graph import Node
 from opgraph.onnx_io import normalize_conv_matmul
 from opgraph.onnx_io.node_view import MALFORMED, MICROSOFT, NCHWC, Call, Opaque
-from opgraph.onnx_io.slice_pad import TO_THE_END, clamped, pad_widths, slice_bounds
+from opgraph.onnx_io.slice_pad import clamped, pad_widths, slice_bounds
+from opgraph.ops.dims import Dim, Shape, Symbolic, size_of
+from opgraph.ops.layout import TO_THE_END, ShapeError, reshape, slice_range
 from opgraph.ops.onnx_dtypes import DTYPE_NAMES
 from opgraph.ops.table import OPS
 from opgraph.ops.tensors import DTYPES, FLOATS, Array
@@ -181,24 +185,38 @@ def _transpose(call: Call, row: str) -> Normalized:
 
 
 def _slice(call: Call, row: str) -> Normalized:
-    cuts = []
-    for axis, bounds in slice_bounds(call).items():
-        start, end, step = _numbers(bounds)
-        if isinstance(call.shape()[axis], int) or (start, step) != (0, 1) or end < TO_THE_END:
-            kept = clamped(start, end, step, _extent(call, axis))
+    cuts: list[tuple[int, Dim, Dim, int]] = []
+    for axis, (start, end, step) in slice_bounds(call).items():
+        extent = call.shape()[axis]
+        if isinstance(start, int) and isinstance(end, int) and isinstance(extent, int):
+            kept = clamped(start, end, step, extent)
             cuts.append((axis, kept.start, kept.stop, kept.step))
+        elif (bounds := _unclamped(call, extent, start, end, step)) != (0, TO_THE_END, 1):
+            cuts.append((axis, *bounds))
     if not cuts:
         return _node(call, "Identity", 1)
     axes, starts, ends, steps = zip(*cuts, strict=True)
     return _node(call, row, 1, axes=axes, starts=starts, ends=ends, steps=steps)
 
 
+def _unclamped(call: Call, extent: Dim, start: Dim, end: Dim, step: int) -> tuple[Dim, Dim, int]:
+    """Where a bound or the axis is known only at run time. A kernel checks that the bounds lie inside."""
+    end = min(end, TO_THE_END) if isinstance(end, int) else end
+    first, last = slice_range(extent, start, end, step)
+    # `x[:64]` is shorter on a short axis, so no number is right for its extent.
+    is_fixed = isinstance(length := last - first, int) and length > 1
+    computed = (bound for bound in (start, end) if not isinstance(bound, int))
+    if not 0 < step < TO_THE_END or is_fixed or any(size_of(bound, call.sizes) < 0 for bound in computed):
+        raise Opaque("it cuts an axis whose size is known only at run time")
+    return start, end, step
+
+
 def _split(call: Call, row: str) -> Normalized:
     axis, count = call.axis(call.attrs.get("axis", 0)), len(call.outputs)
     call.require("num_outputs", count)
-    extent = _extent(call, axis)
-    share = -(-extent // count)
-    sizes = call.ints("split", 1) or (*[share] * (count - 1), extent - share * (count - 1))
+    if not (sizes := call.ints("split", 1)):
+        share = -(-_extent(call, axis) // count)
+        sizes = (*[share] * (count - 1), _extent(call, axis) - share * (count - 1))
     return _node(call, row, 1, axis=axis, sizes=_numbers(sizes, 0))
 
 
@@ -206,9 +224,10 @@ def _gather(call: Call, row: str) -> Normalized:
     axis, known = call.axis(call.attrs.get("axis", 0)), call.contents.get(call.inputs[1])
     if known is None or known.dtype == object:
         return _node(call, row, axis=axis)
-    if not call.shape(1):
-        return _node(call, "GatherAt", 1, axis=axis, index=range(_extent(call, axis))[known.item()])
     extent = call.shape()[axis]
+    if not call.shape(1):
+        index = range(extent)[known.item()] if isinstance(extent, int) else operator.index(known.item())
+        return _node(call, "GatherAt", 1, axis=axis, index=index)
     if isinstance(extent, int) and ((known < -extent) | (known >= extent)).any():
         raise Opaque("a constant index is out of range")
     return _node(call, row, axis=axis)
@@ -236,16 +255,29 @@ def _reorder(call: Call, row: str) -> Normalized:
 
 
 def _reshape(call: Call, row: str) -> Normalized:
-    shape = _numbers(tuple(call.content(1).tolist()), -1)
+    shape = _shape(call, -1)
     if call.require("allowzero", 0, 1) and 0 in shape:
         raise Opaque("a tensor is empty")
     if shape.count(-1) > 1:
-        raise Opaque(f"unknown attribute value: {list(shape)}")
+        raise Opaque(f"unknown attribute value: [{', '.join(map(str, shape))}]")
+    if -1 in shape and call.content(1).dtype == object:
+        # A group's own symbols may not show that one run-time extent divides another.
+        with suppress(ShapeError):
+            left = reshape(call.shape(), shape)[shape.index(-1)]
+            shape = tuple(left if dim == -1 else dim for dim in shape)
     return _node(call, row, 1, shape=shape)
 
 
+def _shape(call: Call, least: int) -> Shape:
+    shape = tuple(call.content(1).tolist())
+    _numbers(tuple(dim for dim in shape if not isinstance(dim, Symbolic)), least)
+    if any(isinstance(dim, Symbolic) and size_of(dim, call.sizes) < 1 for dim in shape):
+        raise Opaque("run-time parameter")
+    return shape
+
+
 def _expand(call: Call, row: str) -> Normalized:
-    return _node(call, row, 1, shape=_numbers(tuple(call.content(1).tolist()), 0))
+    return _node(call, row, 1, shape=_shape(call, 0))
 
 
 def _tile(call: Call, row: str) -> Normalized:

@@ -200,6 +200,35 @@ def _windows(call: Call, extents: Extents, image: list[Dim], kernel: Shape) -> l
     return counts
 
 
+def _conv_transpose(call: Call, extents: Extents) -> Shape:
+    (batch, _, *image), (_, filters, *kernel) = call.shape(), call.shape(1)
+    rank, attrs = len(image), call.attrs
+    pads, extras = attrs.get("pads", (0, 0) * rank), attrs.get("output_padding", (0,) * rank)
+    strides, dilations = (attrs.get(name, (1,) * rank) for name in ("strides", "dilations"))
+    if "output_shape" in attrs:
+        counts = list(attrs["output_shape"][-rank:])
+    elif attrs.get("auto_pad", "").startswith("SAME"):
+        counts = [dim * stride for dim, stride in zip(image, strides, strict=True)]
+    else:
+        counts = [
+            (dim - 1) * strides[at] + (kernel[at] - 1) * dilations[at] + 1 + extras[at] - sum(pads[at::rank])
+            for at, dim in enumerate(image)
+        ]
+    return (batch, filters * attrs.get("group", 1), *counts)
+
+
+def _stft(call: Call, extents: Extents) -> Shape:
+    batch, samples = call.shape()[:2]
+    length = call.shape(2)[0] if call.has(2) else call.content(3).item()
+    frames = extents.floor_quotient(samples - length, call.content(1).item()) + 1
+    return (
+        batch,
+        frames,
+        extents.floor_quotient(length, 2) + 1 if call.attrs.get("onesided", 1) else length,
+        2,
+    )
+
+
 def _max_pool(call: Call, extents: Extents) -> list[TensorType | None]:
     shape = _spatial(call, extents)
     return [TensorType(call.dtype(), shape), TensorType("i64", shape)]
@@ -272,6 +301,8 @@ SHAPE_RULES: dict[str, Rule] = {
     "Conv": _one(partial(_spatial, weights=1)),
     "ConvInteger": _one(partial(_spatial, weights=1), "i32"),
     "QLinearConv": _one(partial(_spatial, weights=3), 7),
+    "ConvTranspose": _one(_conv_transpose),
+    "STFT": _one(_stft),
     "MaxPool": _max_pool,
     "AveragePool": _one(_spatial),
     **_each("", "Resize Upsample", _one(_resize)),

@@ -5,9 +5,6 @@ from __future__ import annotations
 from opgraph.onnx_io.node_view import Call
 from opgraph.ops.dims import Dim
 
-TO_THE_END = 2**31 - 1
-"""Exporters spell an open bound as the largest int32 or int64."""
-
 
 def sliced_axes(call: Call) -> tuple[int, ...]:
     count = len(call.attrs["starts"]) if "starts" in call.attrs else call.types[call.inputs[1]].elements

@@ -1,22 +1,24 @@
-"""Symbols for the extents that are no polynomial in a model's own: quotients, minima, broadcasts."""
+"""Symbols for the extents that are no polynomial in a model's own: minima, broadcasts, the unknown."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 
-from opgraph.onnx_io.slice_pad import TO_THE_END, clamped
+from opgraph.onnx_io.slice_pad import clamped
 from opgraph.ops.dims import (
     Dim,
+    Quotient,
     Shape,
     exact_quotient,
+    floor_quotient,
     never_negative,
-    product,
     size_of,
+    solutions,
+    substituted,
     symbol,
-    terms_of,
-    total,
+    symbols_in,
 )
-from opgraph.ops.layout import ShapeError
+from opgraph.ops.layout import TO_THE_END, ShapeError
 
 DEFAULT_SIZE = 128
 
@@ -32,18 +34,46 @@ class Extents:
     def __init__(self, sizes: Mapping[str, int], implied: Mapping[str, Dim]) -> None:
         self.sizes = dict(sizes)
         self.implied = dict(implied)
-        """What a symbol must equal if the model is to run at all."""
-        self._unclamped: dict[Dim, Dim] = {}
+        """What a symbol of ours is taken to equal, since an op pairs the two."""
+        self._given = frozenset(sizes)
+        self._guessed: set[str] = set()
+        """The symbols whose size no run has shown."""
+        self._own: dict[str, int] = {}
+        """The symbols that are not the model's inputs', numbered as they were made."""
         self._broadcast_from: dict[Dim, set[Dim]] = {}
 
     def size(self, dim: Dim) -> int:
         return size_of(dim, self.sizes)
 
     def named(self, name: str, size: int = DEFAULT_SIZE) -> Dim:
-        if name in self.implied:
-            return self.implied[name]
-        self.sizes.setdefault(name, size)
+        if name in self.implied and all(each in self.sizes for each in symbols_in([self.implied[name]])):
+            return substituted(self.implied[name], self.implied)
+        if name not in self.sizes:
+            self.sizes[name] = size
+            self._guessed.add(name)
+        if name not in self._given:
+            self._own.setdefault(name, len(self._own))
         return symbol(name)
+
+    def assume_equal(self, first: Dim, second: Dim) -> dict[str, Dim]:
+        """What to put for a symbol or a quotient to make them equal. Nothing, if that is no good guess.
+
+        A symbol of ours is `implied` for the next walk, even if its size was guessed otherwise. Other
+        extents are taken to be equal only where they meet, and only if they are at the sizes to decide for.
+        """
+        sizes = self.size(first), self.size(second)
+        options = dict(solutions(first - second))
+        latest = max(symbols_in([first - second]), key=lambda name: self._own.get(name, -1), default="")
+        may_be_equal = sizes[0] == sizes[1] or (latest in self._guessed and 1 not in sizes)
+        if latest in self._own and latest in options and may_be_equal:
+            value = options[latest]
+            if latest not in symbols_in([value]) and self.size(value) > 0:
+                self.implied.setdefault(latest, value)
+                return {latest: value}
+        if sizes[0] != sizes[1] or not options:
+            return {}
+        name = max(options, key=lambda name: (isinstance(name, Quotient), name))
+        return {name: options[name]}
 
     def unknown(self, value: str, axis: int, size: int = DEFAULT_SIZE) -> Dim:
         """An extent that is known to equal no other."""
@@ -52,13 +82,9 @@ class Extents:
     def floor_quotient(self, dividend: Dim, divisor: Dim) -> Dim:
         if (exact := exact_quotient(dividend, divisor)) is not None:
             return exact
-        whole: Dim = 0
-        if isinstance(divisor, int):
-            whole = total(product(map(symbol, names)) * (n // divisor) for names, n in terms_of(dividend))
-            dividend -= whole * divisor
-            if isinstance(dividend, int):
-                return whole
-        return whole + self.named(f"({dividend}) // ({divisor})", self.size(dividend) // self.size(divisor))
+        if isinstance(divisor, int) and divisor > 0:
+            return floor_quotient(dividend, divisor)
+        return self.named(f"({dividend}) // ({divisor})", self.size(dividend) // self.size(divisor))
 
     def minimum(self, a: Dim, b: Dim) -> Dim:
         """Of two extents, so neither is negative."""
@@ -80,8 +106,6 @@ class Extents:
         length = last - first
         if first != 0 and last != extent and not never_negative(length):
             length = self.named(f"max({length}, 0)", max(self.size(length), 0))
-        if isinstance(extent, int) and extent - self.size(first) > 1 and length == symbol(str(length)):
-            self._unclamped[length] = end - start
         return self.floor_quotient(length + step - 1, step)
 
     def _position(self, bound: Dim, extent: Dim) -> Dim:
@@ -104,10 +128,6 @@ class Extents:
             raise ShapeError(f"extents {numbers} do not broadcast")
         if numbers or len(dims) < 2:
             return numbers[0] if numbers else next(iter(dims), 1)
-        # `table[:n]` meets `n`, as position embeddings do: the model runs only while the table lasts.
-        for dim in [dim for dim in dims if self._unclamped.get(dim) in dims - {dim}]:
-            self.implied[str(dim)] = self._unclamped[dim]
-            dims = dims - {dim}
         sources = {source for dim in dims for source in self._broadcast_from.get(dim, {dim})}
         if len(sources) == 1:
             return sources.pop()

@@ -9,9 +9,9 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass, replace
 
-from opgraph.ops.dims import Dim, Shape, never_negative, product
+from opgraph.ops.dims import Dim, Shape, floor_quotient, never_negative, product
 from opgraph.ops.geometry import Affine, Axis, Geometry, along
-from opgraph.ops.layout import Ints, ShapeError, number, whole
+from opgraph.ops.layout import Ints, ShapeError, Unequal, number, require_equal, whole
 from opgraph.ops.tensors import LARGEST
 
 FINITE_MAX = f"max(row_max(x), {-LARGEST['f32']})"
@@ -30,15 +30,17 @@ class Slide:
     after: int
     count: Dim
     """How many places it stops at."""
+    overrun: int
+    """How far the last window reaches beyond the image. For a run-time extent, the most that it can."""
 
     @property
     def span(self) -> int:
         return (self.taps - 1) * self.dilation + 1
 
     @property
-    def overrun(self) -> int:
-        """How far the last window reaches beyond the image."""
-        return number((self.count - 1) * self.stride + self.span - self.before - self.extent)
+    def room(self) -> Dim:
+        """By how much the padded image is larger than a window."""
+        return self.extent + self.before + self.after - self.span
 
     def axis(self, place_loop: int, tap_loop: int) -> Axis:
         at = Affine(((place_loop, self.stride), (tap_loop, self.dilation)), -self.before)
@@ -57,18 +59,17 @@ def slides(
     for extent, taps, stride, dilation, before, after in zip(
         image, map(number, kernel), strides, dilations, pads[:rank], pads[rank:], strict=True
     ):
-        last_start = extent + before + after - (taps - 1) * dilation - 1
-        if isinstance(last_start, int):
-            if last_start < 0:
-                raise ShapeError("its window is larger than its image")
-            if ceil_mode:
-                last_start = min(last_start + stride - 1, number(extent) + before - 1)
-            count: Dim = last_start // stride + 1
-        elif stride == 1 and never_negative(last_start + 1):
-            count = last_start + 1
-        else:
-            raise ShapeError("it shrinks an axis whose size is known only at run time")
-        found.append(Slide(extent, taps, stride, dilation, before, after, count))
+        span = (taps - 1) * dilation + 1
+        # The last place at which a window may start, counted from the end of the image.
+        reach = before + after - span
+        if isinstance(extent, int) and extent + reach < 0:
+            raise ShapeError("its window is larger than its image")
+        if ceil_mode:
+            reach = min(reach + stride - 1, before - 1)
+        count = floor_quotient(extent + reach, stride) + 1
+        last_start = (count - 1) * stride - extent
+        overrun = (last_start if isinstance(last_start, int) else reach) + span - before
+        found.append(Slide(extent, taps, stride, dilation, before, after, count, overrun))
     return found
 
 
@@ -93,10 +94,11 @@ def conv(
     ways = slides(image[2:], w[2:], strides, dilations, pads)
     filters, depth = number(w[0]), number(w[1])
     if group < 1 or image[1] != depth * group:
-        raise ShapeError(f"{image[1]} channels are not {group} groups of {depth}")
+        raise Unequal(f"{image[1]} channels are not {group} groups of {depth}", image[1], depth * group)
     shape = (image[0], filters, *(way.count for way in ways))
-    if bias not in (None, (filters,)) or residual not in (None, shape):
-        raise ShapeError("its bias or its residual does not fit its result")
+    for given, wanted in ((bias, (filters,)), (residual, shape)):
+        if given is not None:
+            require_equal(given, wanted, "its bias or its residual does not fit its result")
     depthwise = block > 1 and depth == 1 and filters == group
     groups = whole(group, block) if depthwise else group
     lanes = block if depth >= block else 1
@@ -126,7 +128,8 @@ def _pool(x: Shape, ways: list[Slide], block: int, formula: str) -> Geometry:
     kept = (x[0], whole(x[1], block), *counts, block)
     pixels = (way.axis(2 + at, len(kept) + at) for at, way in enumerate(ways))
     reads = {"x": (*along(kept, 0, 1), *pixels, *along(kept, len(kept) - 1))}
-    return Geometry((*x[:2], *counts), kept, tuple(way.taps for way in ways), reads, formula)
+    taps, needs = tuple(way.taps for way in ways), tuple(way.room for way in ways)
+    return Geometry((*x[:2], *counts), kept, taps, reads, formula, needs=needs)
 
 
 def _meets_image(way: Slide) -> bool:

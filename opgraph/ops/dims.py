@@ -1,10 +1,10 @@
-"""Extents: a number, or a polynomial in sizes that are known only at run time."""
+"""Extents: a number, or a polynomial in sizes that are known only at run time, and in their quotients."""
 
 from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 Monomial = tuple[str, ...]
@@ -43,6 +43,16 @@ class Symbolic:
 
 Dim = int | Symbolic
 Shape = tuple[Dim, ...]
+
+
+class Quotient(str):
+    """A factor that stands for `dividend // divisor`. Made by `floor_quotient`.
+
+    Its text is that division in C, which rounds down since the dividend is never negative.
+    """
+
+    dividend: Symbolic
+    divisor: int
 
 
 def symbol(name: str) -> Symbolic:
@@ -96,9 +106,36 @@ def exact_quotient(dividend: Dim, divisor: Dim) -> Dim | None:
     return quotient
 
 
+def floor_quotient(dividend: Dim, divisor: int) -> Dim:
+    """`dividend // divisor`, for a positive divisor. Equal quotients are, as a rule, spelled alike."""
+    whole = _collect((names, factor // divisor) for names, factor in terms_of(dividend))
+    rest = dividend - whole * divisor
+    if isinstance(rest, int):
+        return whole
+    common = math.gcd(divisor, *(factor for names, factor in rest.terms if names))
+    if common > 1:
+        return whole + floor_quotient(_collect((s, n // common) for s, n in rest.terms), divisor // common)
+    for names, factor in rest.terms:
+        if factor == 1 and len(names) == 1 and isinstance(inner := names[0], Quotient):
+            others = (rest - symbol(inner)) * inner.divisor
+            return whole + floor_quotient(inner.dividend + others, inner.divisor * divisor)
+    quotient = Quotient(f"(({rest}) / {divisor})")
+    quotient.dividend, quotient.divisor = rest, divisor
+    return whole + symbol(quotient)
+
+
 def never_negative(dim: Dim) -> bool:
     """Whether `dim >= 0` is certain. False also means 'cannot tell'."""
-    return all(factor >= 0 for _, factor in terms_of(dim))
+    negative = [term for term in terms_of(dim) if term[1] < 0]
+    for names, factor in negative:
+        for at, atom in enumerate(names):
+            if isinstance(atom, Quotient):
+                # Without its rounding the quotient is no less, and a whole number above -1 is not negative.
+                others = (dim - Symbolic(((names, factor),))) * atom.divisor
+                unrounded = _collect([(names[:at] + names[at + 1 :], factor)]) * atom.dividend
+                bound = others + unrounded + atom.divisor - 1
+                return is_tractable([bound]) and never_negative(bound)
+    return not negative
 
 
 def is_tractable(dims: Sequence[Dim]) -> bool:
@@ -111,15 +148,58 @@ def is_tractable(dims: Sequence[Dim]) -> bool:
     )
 
 
-def symbols_in(dims: Iterable[Dim]) -> list[str]:
-    """The symbols of `dims`, in order of first use."""
+def atoms_in(dims: Iterable[Dim]) -> list[str]:
+    """The symbols and quotients that `dims` are polynomials in, in order of first use."""
     return list(dict.fromkeys(name for dim in dims for names, _ in terms_of(dim) for name in names))
+
+
+def symbols_in(dims: Iterable[Dim]) -> list[str]:
+    """The symbols of `dims`, those inside quotients too, in order of first use."""
+    inner = (symbols_in([a.dividend]) if isinstance(a, Quotient) else [a] for a in atoms_in(dims))
+    return list(dict.fromkeys(name for names in inner for name in names))
 
 
 def size_of(dim: Dim, sizes: Mapping[str, int]) -> int:
     if isinstance(dim, int):
         return dim
-    return sum(factor * math.prod(sizes[name] for name in names) for names, factor in dim.terms)
+
+    def size(atom: str) -> int:
+        return size_of(atom.dividend, sizes) // atom.divisor if isinstance(atom, Quotient) else sizes[atom]
+
+    return sum(factor * math.prod(map(size, names)) for names, factor in dim.terms)
+
+
+def substituted(dim: Dim, values: Mapping[str, Dim]) -> Dim:
+    """`dim`, with other extents in place of some symbols or quotients."""
+    if isinstance(dim, int):
+        return dim
+
+    def value(atom: str) -> Dim:
+        if atom not in values and isinstance(atom, Quotient):
+            return floor_quotient(substituted(atom.dividend, values), atom.divisor)
+        return values.get(atom, symbol(atom))
+
+    return total(product(map(value, names)) * factor for names, factor in dim.terms)
+
+
+def linear_in(dim: Dim, atom: str) -> tuple[Dim, Dim] | None:
+    """The factor and the offset for which `dim` is `factor * atom + offset`, if neither holds `atom`."""
+    offset = _collect(term for term in terms_of(dim) if atom not in term[0])
+    factor = exact_quotient(dim - offset, symbol(atom))
+    if not factor or atom in (*atoms_in([factor]), *symbols_in([factor, offset])):
+        return None
+    return factor, offset
+
+
+def solutions(difference: Dim) -> Iterator[tuple[str, Dim]]:
+    """Each symbol or quotient that makes `difference` 0 when it is a polynomial in the others, with that."""
+    for atom in atoms_in([difference]):
+        offset = _collect(term for term in terms_of(difference) if atom not in term[0])
+        factor = exact_quotient(difference - offset, symbol(atom))
+        if factor and atom not in atoms_in([factor]):
+            value = exact_quotient(-offset, factor)
+            if value:
+                yield atom, value
 
 
 def row_major_strides(shape: Sequence[Dim]) -> Shape:

@@ -50,6 +50,8 @@ class Geometry:
     counters: Mapping[str, Affine] = field(default_factory=dict)
     """Names that the formula uses for positions in the loops, as floats."""
     fill: float = 0.0
+    needs: Shape = ()
+    """What must not be negative at run time, for the geometry to hold."""
 
     @property
     def loops(self) -> Shape:

@@ -2,17 +2,47 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import accumulate
 
-from opgraph.ops.dims import Dim, Shape, exact_quotient, product, row_major_strides, total
+from opgraph.ops.dims import (
+    Dim,
+    Shape,
+    exact_quotient,
+    floor_quotient,
+    never_negative,
+    product,
+    row_major_strides,
+    terms_of,
+    total,
+)
 
 Ints = tuple[int, ...]
+
+TO_THE_END = 2**31 - 1
+"""Exporters spell an open bound as the largest int32 or int64."""
 
 
 class ShapeError(ValueError):
     """The operands' shapes do not fit the op, or might not at run time."""
+
+
+class Unequal(ShapeError):
+    """The op needs two extents to be equal. A kernel may assume it, and check it when it is called."""
+
+    def __init__(self, message: str, first: Dim = 0, second: Dim = 0) -> None:
+        super().__init__(message)
+        self.first, self.second = first, second
+
+
+def require_equal(firsts: Shape, seconds: Shape, message: str) -> None:
+    if len(firsts) != len(seconds):
+        raise ShapeError(message)
+    for first, second in zip(firsts, seconds, strict=True):
+        if first != second:
+            raise Unequal(message, first, second)
 
 
 @dataclass(frozen=True)
@@ -23,6 +53,8 @@ class Walk:
     extents: Shape
     strides: Shape
     offset: Dim = 0
+    needs: Shape = ()
+    """What must not be negative at run time, for the walk to stay inside its operand."""
 
 
 def number(dim: Dim) -> int:
@@ -45,9 +77,9 @@ def _replaced(shape: Shape, axis: int, *dims: Dim) -> Shape:
 def broadcast_shape(shapes: Sequence[Shape]) -> Shape:
     result: list[Dim] = []
     for back in range(max(map(len, shapes)), 0, -1):
-        dims = {shape[-back] for shape in shapes if len(shape) >= back} - {1}
+        dims = sorted({shape[-back] for shape in shapes if len(shape) >= back} - {1}, key=str)
         if len(dims) > 1:
-            raise ShapeError(f"extents {' and '.join(sorted(map(str, dims)))} are not known to broadcast")
+            raise Unequal(f"extents {' and '.join(map(str, dims))} are not known to broadcast", *dims[:2])
         result.append(dims.pop() if dims else 1)
     return tuple(result)
 
@@ -58,7 +90,7 @@ def broadcast(source: Shape, shape: Shape) -> Walk:
     return Walk(shape, shape, tuple(strides))
 
 
-def expand(source: Shape, shape: Ints) -> list[Walk]:
+def expand(source: Shape, shape: Shape) -> list[Walk]:
     return [broadcast(source, broadcast_shape([source, shape]))]
 
 
@@ -74,29 +106,41 @@ def transpose(source: Shape, perm: Ints) -> list[Walk]:
     return _permuted(source, perm)
 
 
-def slice_(source: Shape, axes: Ints, starts: Ints, ends: Ints, steps: Ints) -> list[Walk]:
-    """Each axis keeps `range(start, end, step)`: the bounds are already clamped."""
+def slice_(source: Shape, axes: Ints, starts: Shape, ends: Shape, steps: Ints) -> list[Walk]:
+    """Each axis keeps `range(start, end, step)`, as `slice_range` reads the bounds. None is clamped."""
     shape, strides = list(source), list(row_major_strides(source))
     offset: Dim = 0
+    needs: list[Dim] = []
     for axis, start, end, step in zip(axes, starts, ends, steps, strict=True):
-        kept = range(start, end, step)
-        if not kept or not all(0 <= at < number(source[axis]) for at in (kept[0], kept[-1])):
+        start, end = slice_range(source[axis], start, end, step)
+        count = floor_quotient(end - start + step - 1, step) if step > 0 else -(number(end - start) // -step)
+        last = start + (count - 1) * step
+        margins = [count - 1, start, last, source[axis] - 1 - start, source[axis] - 1 - last]
+        if any(isinstance(margin, int) and margin < 0 for margin in margins):
             raise ShapeError(f"{start}:{end}:{step} is not inside an axis of {source[axis]}")
+        needs += (margin for margin in margins if not never_negative(margin))
         offset += strides[axis] * start
-        shape[axis], strides[axis] = len(kept), strides[axis] * step
-    return [Walk(tuple(shape), tuple(shape), tuple(strides), offset)]
+        shape[axis], strides[axis] = count, strides[axis] * step
+    return [Walk(tuple(shape), tuple(shape), tuple(strides), offset, tuple(needs))]
+
+
+def slice_range(extent: Dim, start: Dim, end: Dim, step: int) -> tuple[Dim, Dim]:
+    """Going forwards, a negative bound counts from the end, and `TO_THE_END` is the end."""
+    if step < 0:
+        return start, end
+    first, last = (extent + at if isinstance(at, int) and at < 0 else at for at in (start, end))
+    return first, extent if end == TO_THE_END else last
 
 
 def split(source: Shape, axis: int, sizes: Ints) -> list[Walk]:
-    if sum(sizes) != number(source[axis]):
-        raise ShapeError(f"sizes {list(sizes)} do not add up to {source[axis]}")
+    require_equal((sum(sizes),), (source[axis],), f"sizes {list(sizes)} do not add up to {source[axis]}")
     bounds = zip(accumulate(sizes), sizes, strict=True)
     return [slice_(source, (axis,), (end - size,), (end,), (1,))[0] for end, size in bounds]
 
 
 def gather_at(source: Shape, axis: int, index: int) -> list[Walk]:
-    [walk] = slice_(source, (axis,), (index,), (index + 1,), (1,))
-    return [Walk(_replaced(source, axis), walk.extents, walk.strides, walk.offset)]
+    [walk] = slice_(source, (axis,), (index,), (index + 1 or TO_THE_END,), (1,))
+    return [replace(walk, shape=_replaced(source, axis))]
 
 
 def tile(source: Shape, repeats: Ints) -> list[Walk]:
@@ -127,8 +171,9 @@ def reorder_output(source: Shape, block: int, channels_last: int) -> list[Walk]:
 
 
 def concat(*sources: Shape, axis: int) -> Shape:
-    if len({_replaced(source, axis, 1) for source in sources}) > 1:
-        raise ShapeError("the operands are not known to agree outside the joined axis")
+    first, *others = (_replaced(source, axis, 1) for source in sources)
+    for other in others:
+        require_equal(first, other, "the operands are not known to agree outside the joined axis")
     return _replaced(sources[0], axis, total(source[axis] for source in sources))
 
 
@@ -138,14 +183,18 @@ def pad(source: Shape, pads: Ints, value: float) -> Shape:
     return tuple(dim + pads[axis] + pads[axis + len(source)] for axis, dim in enumerate(source))
 
 
-def reshape(source: Shape, shape: Ints) -> Shape:
+def reshape(source: Shape, shape: Shape) -> Shape:
     """As in ONNX, 0 copies the source's extent and -1 takes what is left."""
     dims = tuple(source[axis] if dim == 0 else dim for axis, dim in enumerate(shape))
+    elements = product(source)
     if -1 in shape:
         axis = shape.index(-1)
-        dims = _replaced(dims, axis, whole(product(source), product(_replaced(dims, axis))))
-    if product(dims) != product(source):
-        raise ShapeError(f"{product(source)} elements do not fill shape {list(shape)}")
+        rest = product(_replaced(dims, axis))
+        factor = math.gcd(*(factor for _, factor in terms_of(rest)))
+        dims = _replaced(dims, axis, floor_quotient(whole(elements * factor, rest), factor))
+    if product(dims) != elements:
+        spelled = ", ".join(map(str, shape))
+        raise Unequal(f"{elements} elements do not fill shape [{spelled}]", elements, product(dims))
     return dims
 
 

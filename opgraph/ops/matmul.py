@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from opgraph.ops.dims import Shape
 from opgraph.ops.geometry import Geometry, along, broadcast_along
-from opgraph.ops.layout import ShapeError, broadcast_shape
+from opgraph.ops.layout import ShapeError, Unequal, broadcast_shape
 
 
 def axes_as_multiplied(rank: int, trans: int, trans_batch: int) -> list[int]:
@@ -29,7 +29,8 @@ def matmul(
     b_axes = axes_as_multiplied(len(b), transB, transBatchB)
     left, right = tuple(a[axis] for axis in a_axes), tuple(b[axis] for axis in b_axes)
     if left[-1] != right[-2:][0]:
-        raise ShapeError(f"depths {left[-1]} and {right[-2:][0]} are not known to be equal")
+        depths = left[-1], right[-2:][0]
+        raise Unequal(f"depths {depths[0]} and {depths[1]} are not known to be equal", *depths)
     batch = broadcast_shape([left[:-2], right[:-2]])
     kept = (*batch, *left[-2:-1], *right[1:][-1:])
     loops, depth = (*kept, left[-1]), len(kept)

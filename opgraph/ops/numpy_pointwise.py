@@ -67,8 +67,8 @@ def rms_norm(x: Array, scale: Array, axes: Ints, epsilon: float) -> Any:
 
 
 def slice_(x: Array, axes: Ints, starts: Ints, ends: Ints, steps: Ints) -> Any:
-    for axis, *bounds in zip(axes, starts, ends, steps, strict=True):
-        x = x.take(np.arange(*bounds), axis)
+    for axis, start, end, step in zip(axes, starts, ends, steps, strict=True):
+        x = x[(slice(None),) * axis + (slice(start, None if end < 0 and step < 0 else end, step),)]
     return x
 
 

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from opgraph.ops.dims import Dim, Shape, exact_quotient
+from opgraph.ops.dims import Dim, Shape, exact_quotient, floor_quotient, never_negative
 from opgraph.ops.geometry import Affine, Axis, Geometry, along
 from opgraph.ops.layout import Ints, ShapeError, number, whole
 from opgraph.ops.tensors import Array
@@ -45,7 +45,7 @@ def resized(extent: Dim, up: int, down: int) -> Dim:
         raise ShapeError("a scale is not positive")
     if down == 1 or not is_exact_scale(down):
         return whole(extent * up, down)
-    count = number(extent) * up // down
+    count = floor_quotient(extent * up, down)
     if count == extent:
         raise ShapeError("runtimes disagree on a scale that keeps the extent")
     return count
@@ -103,6 +103,7 @@ def resize(
     kept: list[Dim] = []
     axes: list[Axis] = []
     linear: list[int] = []
+    needs: list[Dim] = []
     for extent, grow, shrink in zip(x, up, down, strict=True):
         count, loop = resized(extent, grow, shrink), len(kept)
         if grow == shrink:
@@ -117,16 +118,21 @@ def resize(
             kept += [extent, divisor]
             axes += along(tuple(kept), loop)
         else:
-            if (step + 1) * number(count) >= _LARGEST_EXACT_FLOAT:
+            headroom = _LARGEST_EXACT_FLOAT - 1 - (step + 1) * count
+            if isinstance(headroom, int) and headroom < 0:
                 raise ShapeError("its positions are too large for float32")
-            inside = offset >= 0 and (step * (number(count) - 1) + offset) // divisor < number(extent)
+            if not isinstance(count, int):
+                # Runtimes treat an axis apart if it keeps its extent, or shrinks to one pixel.
+                needs += [headroom, count - extent - 1 if grow > shrink else count - 2]
+            last = floor_quotient(step * (count - 1) + offset, divisor)
+            inside = offset >= 0 and never_negative(extent - 1 - last)
             kept.append(count)
             axes.append(
                 Axis(extent, Affine(((loop, step),), offset), "never" if inside else "clamp", divisor)
             )
     if not linear:
-        return Geometry(shape, tuple(kept), (), {"x": tuple(axes)}, "x")
-    return _interpolated(shape, tuple(kept), axes, linear)
+        return Geometry(shape, tuple(kept), (), {"x": tuple(axes)}, "x", needs=tuple(needs))
+    return replace(_interpolated(shape, tuple(kept), axes, linear), needs=tuple(needs))
 
 
 def _interpolated(shape: Shape, kept: Shape, axes: list[Axis], linear: list[int]) -> Geometry:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,7 +11,7 @@ import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
-from opgraph.ops.dims import Shape
+from opgraph.ops.dims import Dim, Shape, substituted
 
 Array = NDArray[Any]
 
@@ -57,6 +58,11 @@ class TensorType:
     @property
     def nbytes(self) -> int:
         return self.elements * DTYPES[self.dtype].itemsize
+
+    def with_sizes(self, values: Mapping[str, Dim]) -> TensorType:
+        if self.is_static:
+            return self
+        return TensorType(self.dtype, tuple(substituted(dim, values) for dim in self.shape))
 
     def __str__(self) -> str:
         return f"{self.dtype}[{','.join(map(str, self.shape))}]"

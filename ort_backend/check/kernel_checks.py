@@ -16,7 +16,6 @@ from gpu_profiler.measure.random_inputs import draw_inputs
 from gpu_profiler.measure.verify import Verifier
 from opgraph.files.protos import all_initializers
 from opgraph.fusion.group import Group
-from opgraph.ops.dims import size_of
 from ort_backend.check.differences import Outputs, apart
 from ort_backend.check.probe import Names, View
 from ort_backend.check.reference_runs import Original
@@ -41,8 +40,7 @@ def unfit_groups(original: Original, emitted: Emitted) -> dict[Nodes, str]:
             checks.fitting(view)
     for trial in reversed(original.trials):  # The last is the smallest, and fallbacks are tried on one.
         for view in probe.views(trial.feeds, run(probe.session, trial.feeds)):
-            for at in checks.fitting(view):
-                checks.check(at, view.values)
+            checks.check_view(view)
     checks.check_unreached()
     return {emitted.fusions[at].nodes: reason for at, reason in checks.unfit.items()}
 
@@ -62,6 +60,8 @@ class _Checks:
         for at, fusion in enumerate(self._fusions):
             self._in_body[fusion.body].append(at)
         self._checked: set[Group] = set()
+        self._reached: set[int] = set()
+        self._answering: set[int] = set()
         self.unfit: dict[int, str] = {}
 
     def names(self) -> tuple[Names, Names]:
@@ -71,17 +71,26 @@ class _Checks:
             edge = (*fusion.cut.inputs, *fusion.cut.outputs)
             shapes[fusion.body] += edge
             values[fusion.body] += (v for v in edge if at in self._watched and v not in self._stored)
+            values[fusion.body] += (fusion.cut.values[x] for x in fusion.cut.group.size_operands)
         return shapes, values
 
     def fitting(self, view: View) -> list[int]:
-        """The watched fusions that have their shapes in `view`. Other shapes make a fusion unfit."""
+        """The fusions whose kernels answer in `view`. Shapes that were ruled out make a fusion unfit."""
         found = []
         for at in self._in_body.get(view.body, ()):
-            if not (reason := _shape_fault(self._fusions[at], view)):
-                found += [at] * (at in self._watched)
+            sizes = _sizes_seen(self._fusions[at], view)
+            if not (reason := _shape_fault(self._fusions[at], view, sizes)):
+                found += [at] * (sizes is not None)
             elif view.is_taken:
                 self.unfit.setdefault(at, reason)
         return found
+
+    def check_view(self, view: View) -> None:
+        fitting = self.fitting(view)
+        self._answering.update(fitting)
+        self._reached.update(self._in_body.get(view.body, ()) if view.is_taken else ())
+        for at in sorted(self._watched.intersection(fitting)):
+            self.check(at, view.values)
 
     def check(self, at: int, seen: Outputs) -> None:
         """Outputs that `seen` lacks are those of the fallback."""
@@ -109,11 +118,14 @@ class _Checks:
 
     def check_unreached(self) -> None:
         """In a body that runs on none of the inputs, a kernel gets its own weights and drawn values."""
+        for at in self._reached - self._answering:
+            self.unfit.setdefault(at, "its inputs never had the sizes that its kernel assumes")
         for at, fusion in enumerate(self._fusions):
-            if fusion.cut.group in self._checked:
+            if fusion.cut.group in self._checked or at in self.unfit:
                 continue
             if fusion.op:
                 feeds, _ = draw_inputs(fusion.cut.group.sized())
+                feeds |= fusion.cut.group.size_feeds()
                 self.check(at, {fusion.cut.values[own]: array for own, array in feeds.items()})
             else:
                 self.unfit.setdefault(at, "no input that was tried reaches it")
@@ -139,16 +151,22 @@ def _watched(fusions: Sequence[Fusion], stored: Container[str]) -> set[int]:
     return watched
 
 
-def _shape_fault(fusion: Fusion, view: View) -> str:
-    """Shape inference can be wrong: it takes `x[:, :64]` to be 64 long however short `x` is."""
+def _sizes_seen(fusion: Fusion, view: View) -> Sizes | None:
+    """None where the kernel leaves the call to its fallback."""
+    group, names = fusion.cut.group, fusion.cut.values
+    feeds = {x: np.broadcast_to(np.int8(0), view.shape(names[x])) for x in group.inputs}
+    return group.sizes_in(feeds | {x: view.values[names[x]] for x in group.size_operands})
+
+
+def _shape_fault(fusion: Fusion, view: View, sizes: Sizes | None) -> str:
+    """Shape inference can be wrong. A kernel checks run-time extents, but fixed ones are declared to ONNX
+    Runtime, which relies on them."""
     group = fusion.cut.group
-    sizes: dict[str, int] = {}
     for own in (*group.inputs, *group.outputs):
-        inferred, actual = group.types[own].shape, view.shape(fusion.cut.values[own])
-        if len(inferred) == len(actual):
-            bound = {str(dim): extent for dim, extent in zip(inferred, actual, strict=True)}
-            sizes = {name: bound[name] for name in group.symbols if name in bound} | sizes
-        if len(inferred) != len(actual) or [size_of(dim, sizes) for dim in inferred] != actual:
+        inferred, actual = group.types[own].with_sizes(sizes or {}).shape, view.shape(fusion.cut.values[own])
+        if len(inferred) != len(actual) or any(
+            isinstance(dim, int) and dim != extent for dim, extent in zip(inferred, actual, strict=True)
+        ):
             return f"{fusion.cut.values[own]!r} was inferred to be {group.types[own]}, but can be {actual}"
     return ""
 
@@ -165,7 +183,7 @@ def _value_fault(fusion: Fusion, results: Outputs, values: Outputs) -> str:
         return ""
     if not all(array.size for array in feeds.values()):
         return "on empty tensors, ONNX Runtime's results differ from the kernel's"
-    verifier = Verifier(group.with_shapes([feeds[x].shape for x in group.inputs]), feeds=feeds)
+    verifier = Verifier(group.sized(group.sizes_in(feeds)), feeds=feeds)
     if fault := verifier.mismatch(list(got.values())):
         if not fusion.op:
             return f"the folded weights lose too many digits: {fault}"

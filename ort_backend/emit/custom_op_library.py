@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import mmap
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -11,7 +11,8 @@ from gpu_profiler.backends.cpu.compiler import ISAS, CompileError, Compiler, inl
 from gpu_profiler.measure.flop_estimate import WORK_A_CYCLE, work_of
 from kernelgen.cpu.kernel import CKernel, c_kernel, c_source
 from opgraph.fusion.group import Group, digest
-from opgraph.ops.dims import Dim, Shape, never_negative
+from opgraph.fusion.group_sizes import Observed, bindings
+from opgraph.ops.dims import Dim, Shape, symbol
 from opgraph.ops.onnx_dtypes import DTYPE_CODES
 from opgraph.ops.tensors import DTYPES, TensorType
 from ort_backend.emit.repacking import copies
@@ -159,8 +160,8 @@ def _declarations(op: FusedOp, fallback: bytes) -> str:
     taken = {**group.types, **packed}
     names = _listed(f'"{name}"' for name in (*group.inputs, *group.outputs))
     return "\n".join([
-        f"static int64_t measure_{op.name}(const int64_t *sizes, int64_t *extents) {{",
-        *(f"    const int64_t {name} = sizes[{at}];" for at, name in enumerate(group.symbols)),
+        f"static int64_t measure_{op.name}(void *const *inputs, int64_t *sizes, int64_t *extents) {{",
+        *(f"    {line}" for line in _size_checks(group)),
         *(f"    if ({condition}) return -1;" for condition in _left_to_fallback(group)),
         *(f"    extents[{at}] = {dim};" for at, dim in enumerate(_output_extents(group))),
         f"    return ({work_of(group)}) / {WORK_A_CYCLE};",
@@ -176,16 +177,44 @@ def _declarations(op: FusedOp, fallback: bytes) -> str:
 
 def _row(op: FusedOp) -> str:
     group = op.group
-    counts = map(len, (group.inputs, group.outputs, group.symbols, _output_extents(group)))
+    counts = map(len, (group.inputs, group.outputs, _size_slots(group), _output_extents(group)))
     tables = [f"{table}_{op.name}" for table in ("tensors", "names", "fallback", "sizeof fallback")]
     return f'    {{"{op.name}", variants_{op.name}, measure_{op.name}, {_listed([*counts, *tables])}}},'
 
 
+def _size_slots(group: Group) -> list[Dim]:
+    """What `sizes` holds: the symbols, as a kernel takes them, then the inputs' other run-time extents."""
+    extents = (each.expected for each in group.observed if not each.is_element)
+    return list(dict.fromkeys([*map(symbol, group.symbols), *extents]))
+
+
+def _size_checks(group: Group) -> Iterator[str]:
+    """Lines that work out the symbols, and give up unless all that was observed follows from them."""
+    slots = _size_slots(group)
+
+    def read(each: Observed) -> str:
+        if not each.is_element:
+            return f"sizes[{slots.index(each.expected)}]"
+        element = "int32_t" if group.types[each.value].dtype == "i32" else "int64_t"
+        return f"((const {element} *)inputs[{group.inputs.index(each.value)}])[{each.at}]"
+
+    checks = {f"{read(each)} != {each.expected}": None for each in group.observed}
+    for one in bindings(group.observed):
+        if one.source.expected == symbol(one.symbol):
+            del checks[f"{read(one.source)} != {one.symbol}"]
+            yield f"const int64_t {one.symbol} = {read(one.source)};"
+        else:
+            if not isinstance(one.factor, int):
+                yield f"if ({one.factor} == 0) return -1;"
+            yield f"const int64_t {one.symbol} = ({read(one.source)} - ({one.offset})) / ({one.factor});"
+        yield f"if ({one.symbol} < 0) return -1;"
+    yield from (f"if ({check}) return -1;" for check in checks)
+    yield from (f"sizes[{at}] = {name};" for at, name in enumerate(group.symbols))
+
+
 def _left_to_fallback(group: Group) -> list[str]:
     """Conditions on the sizes. What a mean, a reshape or a window makes of nothing, the runtime says."""
-    conditions = [
-        f"{dim} < 0" for tensor in group.types.values() for dim in tensor.shape if not never_negative(dim)
-    ]
+    conditions = [f"{dim} < 0" for dim in group.needs]
     for node in (node for node in group.nodes if node.kind not in ("pointwise", "layout")):
         shapes = (group.types[value].shape for value in (*node.inputs, *node.outputs) if value)
         conditions += (f"{dim} == 0" for shape in shapes for dim in shape if not isinstance(dim, int))
@@ -198,7 +227,7 @@ def _tensor(tensor: TensorType, extents: str) -> str:
 
 
 def _input_extents(group: Group, shape: Shape) -> str:
-    extents = [d if isinstance(d, int) else f"SIZE({group.symbols.index(str(d))})" for d in shape]
+    extents = [d if isinstance(d, int) else f"SIZE({_size_slots(group).index(d)})" for d in shape]
     return f"(const int64_t[]){{{_listed(extents)}}}" if shape else "NULL"
 
 

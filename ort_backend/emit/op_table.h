@@ -38,9 +38,9 @@ typedef struct {
 typedef struct {
     const char *name;
     const Variant *variants; /* one for each of fusemine_isas */
-    /* Writes the extents of all outputs, end to end, and returns a rough count of cycles.
-     * That is negative at sizes that the kernel leaves to the fallback. */
-    int64_t (*measure)(const int64_t *sizes, int64_t *extents);
+    /* Completes `sizes`, writes the extents of all outputs, end to end, and returns a rough count of
+     * cycles. That is negative at sizes that the kernel leaves to the fallback. */
+    int64_t (*measure)(void *const *inputs, int64_t *sizes, int64_t *extents);
     size_t inputs, outputs, sizes, output_extents;
     const Tensor *tensors; /* the inputs, then the outputs */
     const char *const *names; /* of those tensors in the fallback */

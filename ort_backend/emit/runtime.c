@@ -145,7 +145,7 @@ static OrtStatus *compute(void *kernel, OrtKernelContext *context) {
     int all_empty, fits = 1;
     for (size_t at = 0; at < op->sizes; at++) sizes[at] = -1;
     for (size_t at = 0; fits && at < op->inputs; at++) TRY(take_input(op, context, at, &buffers[at], sizes, &fits));
-    int64_t cycles = fits ? op->measure(sizes, extents) : -1;
+    int64_t cycles = fits ? op->measure(buffers, sizes, extents) : -1;
     if (cycles < 0) return run_fallback(&instance->fallback, op, context);
     TRY(make_outputs(op, context, extents, buffers + op->inputs, &all_empty));
     if (!take_repacked(&instance->repacked, op, instance->variant, buffers))

@@ -30,11 +30,10 @@ def run_c_kernel(
 
     Weights are given as the group has them. Raises `IndexError` if the kernel finds an index out of range.
     """
-    sizes = {
-        str(dim): extent
-        for name, array in zip(group.inputs, arrays, strict=True)
-        for dim, extent in zip(group.types[name].shape, array.shape, strict=True)
-    }
+    sizes = group.sizes_in(dict(zip(group.inputs, arrays, strict=True)))
+    if sizes is None:
+        wanted = ", ".join(f"{name} should be {group.types[name]}" for name in group.inputs)
+        raise ValueError(f"{wanted}; got {', '.join(str(list(array.shape)) for array in arrays)}")
     static = group.sized(sizes)
     for name, array in zip(group.inputs, arrays, strict=True):
         if (array.dtype, array.shape) != (DTYPES[static.types[name].dtype], static.types[name].extents):

@@ -102,6 +102,7 @@ def excerpt(graph: Graph, nodes: Collection[int]) -> tuple[Graph, list[int]]:
     places = sorted(members | views)
     own = tuple(graph.nodes[at] for at in places)
     values = dict.fromkeys(value for node in own for value in (*node.inputs, *node.outputs) if value)
+    values |= dict.fromkeys(value for node in own for value, _ in node.size_operands)
     made = {value for node in own for value in node.outputs}
     outputs = (
         value
@@ -121,6 +122,7 @@ def _key(alone: Graph) -> Hashable:
     number = {value: at for at, value in enumerate(alone.types)}
     return (
         tuple((n.op, *map(number.get, (*n.inputs, *n.outputs)), *n.attrs.items()) for n in alone.nodes),
+        tuple(tuple(dims for _, dims in node.size_operands) for node in alone.nodes),
         tuple((t, value in alone.constants, value in alone.outputs) for value, t in alone.types.items()),
         tuple((number[value], content.tobytes()) for value, content in alone.literals.items()),
         tuple(alone.sizes.items()),

@@ -8,6 +8,7 @@ import pytest
 from opgraph.fusion.group import Group, cut
 from opgraph.numpy_interpreter import evaluate
 from opgraph.onnx_io.exporter import to_onnx
+from opgraph.ops.dims import size_of
 from opgraph.ops.table import OPS
 from tests.graphs import Builder
 from tests.opgraph.onnx_runs import graph_of, nchwc_block, session
@@ -20,7 +21,8 @@ FAMILY_SEEDS = [range(25), pytest.param(range(25, 300), marks=pytest.mark.slow)]
 
 def assert_agrees(graph, seed, block):
     proto, feeds, slack = to_onnx(graph), random_feeds(graph, seed), tolerance(graph)
-    static = graph_of(proto, graph.sizes, nchwc_block=block)
+    sizes = {str(dim): size_of(dim, graph.sizes) for x in graph.inputs for dim in graph.types[x].shape}
+    static = graph_of(proto, sizes, nchwc_block=block)
     for got, wanted in zip(evaluate(static, feeds), session(proto).run(None, feeds), strict=True):
         assert got.shape == wanted.shape, seed
         np.testing.assert_allclose(
@@ -56,6 +58,8 @@ def test_the_reference_of_mixed_families_agrees_with_onnx_runtime(seeds):
 def test_a_group_of_each_family_keeps_its_key_through_json_and_onnx(family, seeds):
     for seed in seeds:
         group = random_family_group(family, seed, dynamic=seed % 3 == 0, nchwc_block=8)
+        if any(str(each.expected) not in group.symbols for each in group.observed):
+            group = group.sized()
         assert Group.from_json(json.loads(json.dumps(group.to_json()))).key == group.key, seed
         feeds = random_feeds(group, seed)
         # A constant of one element would come back as a literal, and an op on constants alone is folded.

@@ -99,7 +99,7 @@ def test_what_has_no_certain_meaning_is_opaque(body, reason):
     assert reason in graph_of(model(body)).nodes[-1].opaque
 
 
-def test_run_time_extents_pass_through_ops_that_keep_or_multiply_them():
+def test_run_time_extents_pass_through_ops_that_keep_multiply_or_divide_them():
     body = """
         A = Conv<auto_pad = "SAME_UPPER">(X, W) C = Resize(A, "", twice)
         Y = MaxPool<kernel_shape = [2, 2], strides = [2, 2]>(A)
@@ -107,8 +107,8 @@ def test_run_time_extents_pass_through_ops_that_keep_or_multiply_them():
     proto = model(body, inputs="float[N,4,H,6] X, float[6,4,3,2] W")
     proto.graph.output.add(name="C")
     graph = graph_of(proto, symbolic=True)
-    assert [bool(node.opaque) for node in graph.nodes] == [False, False, True]
-    assert str(graph.types["C"]) == "f32[N,6,2 * H,12]"
+    assert [bool(node.opaque) for node in graph.nodes] == [False, False, False]
+    assert [str(graph.types[name]) for name in "CY"] == ["f32[N,6,2 * H,12]", "f32[N,6,((H) / 2),3]"]
 
 
 @pytest.mark.skipif(not nchwc_block(), reason="ONNX Runtime blocks no convolution on this CPU")

@@ -90,8 +90,6 @@ def test_repeating_pixels_takes_no_division_and_no_clamp():
         ("Conv", [(1, 4, 8), (6, 3, 3)], {}, "4 channels"),
         ("Conv", [(1, 4, 8), (3, 2, 3)], {"group": 2}, "not a multiple"),
         ("Conv", [(1, 4, 2), (6, 4, 3)], {}, "larger than its image"),
-        ("Conv", [(1, 4, "T"), (6, 4, 3)], {}, "only at run time"),
-        ("Conv", [(1, 4, "T"), (6, 4, 3)], {"pads": (1, 1), "strides": (2,)}, "only at run time"),
         ("NchwcConv", [(1, 12, 4, 4), (8, 12, 1, 1)], {"block": 8}, "not a multiple"),
         ("MaxPool", [(1, 1, 4)], {"kernel_shape": (2,), "pads": (2, 0)}, "nothing but padding"),
         ("MaxPool", [(1, 1, 2)], {"kernel_shape": (2,), "pads": (1, 1), "dilations": (3,)}, "nothing but"),
