@@ -9,7 +9,6 @@ from pathlib import Path
 from statistics import geometric_mean
 from typing import Annotated
 
-import numpy as np
 import onnx
 import typer
 
@@ -21,16 +20,10 @@ from opgraph.files.find_models import find_models
 from opgraph.files.read_model import read_model
 from ort_backend.bench.bench import Side, op_times_ms, outside_ms, seeded_feeds, with_weights
 from ort_backend.bench.paired_timing import Runner, Timing, time_sides
-from ort_backend.emit.replace_groups import without_fallbacks
-from ort_backend.sessions import Feeds, run
 
 app = command_line(__doc__)
 
 sys.modules["openvino_telemetry"] = None  # OpenVINO then takes its stub, which sends nothing.
-
-MINILM = "Xenova/all-MiniLM-L6-v2"
-MINILM_SIZES = ((1, 7), (1, 128), (8, 61))
-WORD_IDS = (1000, 30000)
 
 
 @dataclass(frozen=True)
@@ -146,69 +139,6 @@ def zoo(
     for title in sorted(results):
         summarise(title, results[title])
     print(f"{time.monotonic() - started:.0f} s")
-
-
-def fetch(name: str, folder: Path | None) -> Path:
-    if folder:
-        return folder / name
-    from huggingface_hub import hf_hub_download
-
-    return Path(hf_hub_download(MINILM, f"onnx/{name}"))
-
-
-def tokens(batch: int, length: int) -> Feeds:
-    """Later rows of the batch are padded more and more."""
-    ids = np.random.default_rng(0).integers(*WORD_IDS, (batch, length))
-    mask = (np.arange(length) < length - 5 * np.arange(batch)[:, None]).astype(np.int64)
-    return {"input_ids": ids * mask, "attention_mask": mask, "token_type_ids": np.zeros_like(ids)}
-
-
-def agreement(got: np.ndarray, wanted: np.ndarray) -> str:
-    cosines = (got * wanted).sum(-1) / np.linalg.norm(got, axis=-1) / np.linalg.norm(wanted, axis=-1)
-    return f"largest error {np.abs(got - wanted).max():.1e}, least cosine {cosines.min():.5f}"
-
-
-def time_minilm(path, folder, rules, fuse_all, seconds):
-    applied = fusemine.apply(
-        path, folder / "fast.onnx", rules=rules, fuse_all=fuse_all, workspace=folder, measure=False
-    )
-    onnx.save(without_fallbacks(onnx.load(applied.model)), applied.model)
-    print(f"{path.name}: {applied.groups} groups, {applied.nodes_before} nodes became {applied.nodes_after}")
-    for size in MINILM_SIZES:
-        for threads in (1, 2):
-            stock = Side(path, None, tokens(*size), threads)
-            fused = Side(applied.model, applied.library, stock.feeds, threads)
-            [got], [wanted] = (run(side.session(), side.feeds).values() for side in (fused, stock))
-            with timer_lock("cpu"):
-                timing = time_sides({"stock": stock.runner, "fused": fused.runner}, seconds)["fused"]
-            speedup = timing.speedup
-            print(
-                f"  {size[0]}x{size[1]}, threads {threads}: stock {timing.baseline_ms.value:.2f} ms, "
-                f"{speedup.value:.3f}x ({speedup.low:.3f} to {speedup.high:.3f}), {agreement(got, wanted)}",
-                flush=True,
-            )
-        # How far the runtime's own optimisations move the answer: the yardstick for a quantised model.
-        [plain] = run(Side(path, None, stock.feeds, level="none").session(), stock.feeds).values()
-        print(f"    stock against itself unoptimised: {agreement(plain, wanted)}")
-
-
-@app.command()
-def minilm(
-    folder: Annotated[Path | None, typer.Argument()] = None,
-    rules: Annotated[Path | None, typer.Option(help="By default, the starter rules.")] = None,
-    fuse_all: bool = False,
-    seconds: Annotated[float, typer.Option(help="Of rounds, for each size and thread count.")] = 2,
-):
-    """Applies Xenova/all-MiniLM-L6-v2 once, and times it at three sizes.
-
-    FOLDER holds model.onnx and model_quantized.onnx. Without it they come from the Hugging Face hub
-    (`pip install huggingface_hub`).
-    """
-    print_device()
-    loaded = fusemine.load_rules(rules) if rules else None
-    for name in ("model.onnx", "model_quantized.onnx"):
-        with scratch_folder() as scratch:
-            time_minilm(fetch(name, folder), scratch, loaded, fuse_all, seconds)
 
 
 if __name__ == "__main__":

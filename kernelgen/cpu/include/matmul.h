@@ -33,17 +33,6 @@ FM_INLINE void fm_sums_store(int height, int vectors, fm_sums sums, float *to, i
     FM_EACH(r, height) FM_EACH(v, vectors) fm_store_f32(to + r * pitch + v * FM_LANES, sums[r][v]);
 }
 
-// Left to itself, GCC moves sums between registers and spills some, which costs a tenth of the speed.
-#ifdef FM_X86
-#define FM_ADD_PRODUCT(sum, a, b) ({                                              \
-    fm_float in_place = (sum);                                                    \
-    __asm__ volatile("vfmadd231ps %2, %1, %0" : "+v"(in_place) : "v"(a), "v"(b)); \
-    (sum) = in_place;                                                             \
-})
-#else
-#define FM_ADD_PRODUCT(sum, a, b) ((sum) = fm_fma(a, b, sum))
-#endif
-
 // One step of the depth. `left` may use the row `r`, and `right` the vector `v`.
 #define FM_SUMS_STEP(height, vectors, sums, left, right) {                        \
     fm_float across[FM_MOST_VECTORS];                                             \

@@ -118,7 +118,7 @@ FM_INLINE void fm_plan_fetches(fm_panel *panel, int64_t tiles, int64_t depth, in
     const float *starts[height];                                                                   \
     FM_EACH(r, height) starts[r] = (rows)[r] + (steps ? *(panel)->offsets : 0);                    \
     fm_sums_clear(height, vectors, sums);                                                          \
-    _Pragma("GCC unroll 2") for (int64_t k = 0; k < steps; k++, right += width)                    \
+    for (int64_t k = 0; k < steps; k++, right += width)                                            \
         FM_SUMS_STEP(height, vectors, sums, starts[r][k], fm_load_##T(right + v * FM_LANES))       \
 }
 

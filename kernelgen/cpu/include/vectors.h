@@ -159,6 +159,25 @@ FM_INLINE fm_float fm_held(fm_float x) {
     return x;
 }
 
+// Left to itself, GCC moves sums between registers and spills some, which costs a tenth of the speed.
+#ifdef FM_X86
+#define FM_ADD_PRODUCT(sum, a, b) ({                                              \
+    fm_float in_place = (sum);                                                    \
+    __asm__ volatile("vfmadd231ps %2, %1, %0" : "+v"(in_place) : "v"(a), "v"(b)); \
+    (sum) = in_place;                                                             \
+})
+#else
+#define FM_ADD_PRODUCT(sum, a, b) ((sum) = fm_fma(a, b, sum))
+#endif
+
+// The same number, but the compiler cannot tell. GCC would else compute ahead of two branches all that
+// they share, and spill it.
+FM_INLINE int64_t fm_anew(int64_t x) {
+    __asm__ volatile("" : "+r"(x));
+    return x;
+}
+#define FM_LIKELY(condition) __builtin_expect(condition, 1)
+
 // These pass a NaN on from either side: all ones is a NaN.
 #if FM_AVX2  // GCC would turn the plain form into a blend, which is slower.
 #define FM_KEEP_NAN(x, from) _mm256_or_ps(x, _mm256_cmp_ps(from, from, _CMP_UNORD_Q))

@@ -86,7 +86,7 @@ class Loops:
     def _steps(self, var: Var) -> Dim:
         if var not in self.weights:
             return self.blocks[var]
-        steps = symbol(f"{var.name}_most")
+        steps = fitted_steps(var)
         self.out.line(
             f"const int64_t {steps} = fm_fitting({TASK_SIZE}, {self.weights[var]}, {self.blocks[var]});"
         )
@@ -166,6 +166,8 @@ class Loops:
         else:
             count = f"(int64_t)((uint64_t)({stop} - {start}) % {self.lanes})"
             whole_stop = stop if left == 0 else f"{stop} - {count}"
+        if left is None and unroll > 1:
+            start, unroll = self._whole_groups(var, body, unroll, (start, whole_stop)), 1
         if whole_stop != "0":
             with self._strides(name, start, whole_stop, unroll):
                 body(Lanes(var))
@@ -173,6 +175,16 @@ class Loops:
             with self.out.block("" if count == str(left) else f"if ({count})"):
                 self.out.line(f"const int64_t {name} = {whole_stop}, left = {left or count};")
                 body(Lanes(var, "left"))
+
+    def _whole_groups(self, var: Var, body: Callable[[Lanes], None], vectors: int, span: Span) -> str:
+        """Unrolls a loop of run-time length, without the compiler's ladder of tests. Gives where it ended."""
+        group, size = self.out.fresh("group"), vectors * self.lanes
+        self.out.line(f"int64_t {group} = {span[0]};")
+        head = f"for (; {group} + {size} <= {span[1]}; {group} += {size})"
+        with self.out.block(head), self._strides("step", "0", str(size), vectors):
+            self.out.line(f"const int64_t {var.name} = {group} + step;")
+            body(Lanes(var))
+        return group
 
     def overlapping(self, var: Var, body: Callable[[Lanes], None], unroll: int) -> None:
         """For a body that may run twice on an element: the last vector backs up, and so needs no mask."""
@@ -195,6 +207,11 @@ class Loops:
             self.out.line(f"#pragma GCC unroll {unroll}")
         with self.out.block(f"for (int64_t {name} = {start}; {name} < {stop}; {name} += {self.lanes})"):
             yield
+
+
+def fitted_steps(var: Var) -> Dim:
+    """Those of a task, for a variable that has a weight."""
+    return symbol(f"{var.name}_most")
 
 
 def _buffers(detail: object) -> Iterator[str]:

@@ -156,7 +156,7 @@ class StageWriter:
     def _unroll(self, one: Pass, var: Var) -> int:
         """Light turns are unrolled: they would otherwise wait on the loop, or on one accumulator."""
         cost = work_cost(one.roots, (var,), self.from_rows.keys() | self.per_row.keys())
-        most = var.extent // (2 * self.loops.lanes) if isinstance(var.extent, int) else 2
+        most = var.extent // (2 * self.loops.lanes) if isinstance(var.extent, int) else 4 if one.totals else 1
         return max(min(4 if cost <= 4 else 2 if cost <= 10 else 1, most), 1)
 
     def _pass(self, one: Pass) -> None:

@@ -4,24 +4,39 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from kernelgen.cpu.loops.emit_loops import TASK_SIZE
+from kernelgen.cpu.loops.emit_loops import TASK_SIZE, fitted_steps
 from kernelgen.cpu.loops.gather_indices import coming_row
 from kernelgen.cpu.loops.schedule import BATCH_ROWS, Schedule, guess
 from kernelgen.ir.indices import Index, Var
 from kernelgen.ir.loop_nest import Access, Pass
-from opgraph.ops.dims import product
+from opgraph.ops.dims import Dim, product
 
 # In elements.
 _LEAST_PREFETCHED = 32768
 _LOOKED_UP_AHEAD = 768
 _STRIDED_ROWS_AHEAD = 8
+_LINES_AHEAD = 4
 
 
 def prefetches(plan: Schedule, one: Pass) -> list[Access]:
-    if plan.columns or not plan.rows or len(one.loops) != 1 or guess(one.extent) > TASK_SIZE:
+    if plan.columns:
+        return _coming_lines(plan, one, plan.columns)
+    if not plan.rows or len(one.loops) != 1 or guess(one.extent) > TASK_SIZE:
         return []
     row, [var] = plan.rows[-1], one.loops
     return [*_looked_up(plan, one, row, var), *_streamed(plan, one, row, var)]
+
+
+def _coming_lines(plan: Schedule, one: Pass, columns: Var) -> list[Access]:
+    """A task reads a short run of each line of a wide matrix, and the runs look random."""
+    if len(one.loops) != 1 or columns not in plan.blocks or one is not plan.passes[0]:
+        return []
+    [var] = one.loops
+    later = {var: Index.of(var) + _LINES_AHEAD}
+    loads = (
+        a for a in one.loads if a.index.stride(columns) == 1 and a.index.stride(var) and a.index.is_affine
+    )
+    return [replace(load, index=load.index.substitute(later)) for load in loads]
 
 
 def _looked_up(plan: Schedule, one: Pass, row: Var, var: Var) -> list[Access]:
@@ -45,10 +60,12 @@ def _streamed(plan: Schedule, one: Pass, row: Var, var: Var) -> list[Access]:
         return []
     alike = [other for other in plan.passes if other.loops == one.loops]
     at = alike.index(one)
+    rows_ahead: Dim
     if len(alike) == 1:
         loads, rows_ahead = [a for a in one.loads if a.index.stride(row) != var.extent], _STRIDED_ROWS_AHEAD
     else:
-        loads, rows_ahead = alike[0].loads if at == 1 else [], BATCH_ROWS if plan.batched else 1
+        batch = fitted_steps(row) if row in plan.weights else BATCH_ROWS
+        loads, rows_ahead = alike[0].loads if at == 1 else [], batch if plan.batched else 1
 
     def is_streamed(access: Access) -> bool:
         return access not in plan.tiles and access.index.stride(var) == 1 and bool(access.index.stride(row))

@@ -201,7 +201,7 @@ def _in_tasks(option: Schedule, divisible: Loops, lanes: int) -> Schedule:
         return plan
     cost = sum(_cost_alone(expr, var, lanes) for expr, var in common.items())
     height = BATCH_ROWS if plan.batched else min(-(-2 * cost // BATCH_ROWS) * BATCH_ROWS, _MOST_SHARING_ROWS)
-    steps = height if row in plan.weights else max(height, plan.blocks[row])
+    steps = min(height, guess(row.extent, height)) if row in plan.weights else max(height, plan.blocks[row])
     weights = {var: weight for var, weight in plan.weights.items() if var != row}
     return replace(plan, blocks={**plan.blocks, row: steps}, weights=weights)
 
@@ -364,8 +364,12 @@ def _with_blocks(option: Schedule, divisible: Loops) -> Schedule:
 
 def steps_to_fill(weight: Dim) -> int:
     """The most steps of `weight` elements that a task may take."""
-    least = size_of(weight, dict.fromkeys(symbols_in([weight]), 1))
-    return max(TASK_SIZE // max(least, 1), 1)
+    return max(TASK_SIZE // least(weight), 1)
+
+
+def least(extent: Dim) -> int:
+    """What it is with every size at 1, but no less than that."""
+    return max(size_of(extent, dict.fromkeys(symbols_in([extent]), 1)), 1)
 
 
 def is_bare_transpose(plan: Schedule) -> bool:

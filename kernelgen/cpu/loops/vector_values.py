@@ -6,7 +6,7 @@ from kernelgen.cpu.loops.emit_loops import Lanes
 from kernelgen.ir.indices import Atom, Derived, Index, Var
 from kernelgen.ir.loop_nest import Access, Expr
 from kernelgen.ir.render import render_guards, render_index
-from opgraph.ops.dims import Dim
+from opgraph.ops.dims import Dim, size_of
 
 _LARGEST_INT = 2**31 - 1
 _LONGEST_COMPARED_STRIDE = 2**24
@@ -79,9 +79,9 @@ def reach(index: Index, var: Var, steps: int) -> int | None:
         if var not in _vars(atom):
             continue
         moved: int | None = steps if isinstance(atom, Var) else None
-        if isinstance(atom, Derived) and atom.op != "mod" and isinstance(atom.bound, int):
+        if isinstance(atom, Derived) and atom.op != "mod" and _is_computable(atom):
             moved = reach(atom.index, var, steps)
-            moved = -(-moved // atom.bound) if moved and atom.op == "div" else moved
+            moved = -(-moved // size_of(atom.bound, {})) if moved and atom.op == "div" else moved
         if moved is None or not isinstance(stride, int) or stride < 0:
             return None
         furthest += moved * stride
@@ -110,18 +110,18 @@ def _below(index: Index, lanes: Lanes) -> str:
 
 def _lane_values(index: Index, lanes: Lanes) -> str:
     """The index in each lane as an `fm_int`, or "" if it may not fit. Unused lanes repeat the last."""
-    if not all(isinstance(bound, int) and abs(bound) <= _LARGEST_INT for bound in index.bounds()):
+    if any(isinstance(bound, int) and abs(bound) > _LARGEST_INT for bound in index.bounds()):
         return ""
     terms, fixed = [], index
     for atom, stride in index.terms:
         if lanes.var not in _vars(atom):
             continue
+        if not isinstance(stride, int):
+            return ""
         if isinstance(atom, Var):
             text = f"fm_steps({atom.name}, {lanes.count or 'FM_LANES'})"
         elif (
-            isinstance(atom, Derived)
-            and isinstance(atom.bound, int)
-            and (inner := _lane_values(atom.index, lanes))
+            isinstance(atom, Derived) and _is_computable(atom) and (inner := _lane_values(atom.index, lanes))
         ):
             form = {"clamp": "fm_clamp_lanes({}, {})", "div": "({} / {})", "mod": "({} % {})"}[atom.op]
             text = form.format(inner, atom.bound)
@@ -131,6 +131,12 @@ def _lane_values(index: Index, lanes: Lanes) -> str:
         fixed += Index.of(atom) * -stride
     terms += [] if fixed == Index() else [f"(int32_t)({render_index(fixed)})"]
     return f"({' + '.join(terms)})"
+
+
+def _is_computable(atom: Derived) -> bool:
+    """In lanes of 32 bits. An op that divides or clamps by itself leaves longer axes to the fallback."""
+    is_bounded = atom.inherent or all(isinstance(bound, int) for bound in atom.index.bounds())
+    return is_bounded and (atom.op == "clamp" or isinstance(atom.bound, int))
 
 
 def _vars(atom: Atom) -> frozenset[Var]:

@@ -12,10 +12,9 @@ from opgraph.ops.dims import Dim, product, symbol
 
 SQUARED_ROWS = 512
 """Output pixels in a block. Each block mixes the weights anew."""
-_FEWEST_CHANNELS = 32
-_FEWEST_COLUMNS = 32
+_FEWEST_CHANNELS = 24
 _FEWEST_SQUARES = 16
-"""With fewer of any of these, mixing pixels, products or weights costs what the shortcut saves."""
+"""With fewer of either, mixing the products or weights costs what the shortcut saves."""
 
 
 @dataclass(frozen=True)
@@ -69,5 +68,5 @@ def squares_of(left: Left, cuts: tuple[Cut, ...], columns: int, lanes: int) -> S
         return None
     squares = Squares(cuts, channels, strides)
     is_roomy = not isinstance(squares.most, int) or squares.most >= _FEWEST_SQUARES
-    pays = channels >= _FEWEST_CHANNELS and columns >= _FEWEST_COLUMNS and is_roomy
+    pays = channels >= _FEWEST_CHANNELS and columns >= lanes and is_roomy
     return squares if pays and channels % lanes == 0 and channels % left.run == 0 else None

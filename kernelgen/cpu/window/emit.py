@@ -72,8 +72,8 @@ class WindowWriter:
                 strip = StripWriter(self.stores, plan, is_hot=not at)
                 strip.held, tests = strip.edges.sure(may_test=True)
                 needs = [f"{self.loops.length(var)} >= {plan.span}", render_guards(tests)]
-                needs += [f"{stop} - {done} >= {plan.span - plan.span // 4}"] * (len(plan.offsets) > 1)
-                with out.block(f"{'else ' * bool(at)}if ({' && '.join(filter(None, needs))})"):
+                needs += [f"{stop} - {done} > {plan.span // 2}"] * (len(plan.offsets) > 1)
+                with out.block(f"{'else ' * bool(at)}if (FM_LIKELY({' && '.join(filter(None, needs))}))"):
                     out.line(f"const int64_t {var.name} = fm_least({done}, {stop} - {plan.span});")
                     out.line(f"{done} += {plan.span};")
                     self._rows(depth + 1, strip, Lanes(var) if is_vector else lanes)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import ExitStack
 from functools import partial
 
@@ -46,21 +46,39 @@ class StripWriter:
 
     def write(self, lanes: Lanes) -> None:
         """Strips that touch the padding have code of their own, so that no other has a guard to test."""
-        plan, edges = self.plan, self.edges
+        out, edges, along = self.out, self.edges, self.plan.along.name
+        if (cases := edges.cases()) is not None:
+            self._clear_sums()
+            for at, (start, verdicts) in enumerate(cases.items()):
+                test = f"if ({along} == {start})" if at < len(cases) - 1 else ""
+                with out.block(f"{'else ' * bool(at)}{test}".strip()):
+                    self._taps(verdicts, lanes)
+            self._epilogue(lanes)
+        elif self.is_hot and len(self.held) < len(edges.guards):
+            # Sums that two branches hand to one epilogue do not stay in their registers.
+            out.line(f"const int64_t {along}_either = {along};")
+            with out.block(f"if (FM_LIKELY({render_guards(edges.inside())}))"):
+                out.line(f"const int64_t {along} = fm_anew({along}_either);")
+                self._whole(edges.guards, lanes)
+            with out.block("else"):
+                self._whole(self.held, lanes)
+        else:
+            self._whole(self.held, lanes)
+
+    def _whole(self, held: Iterable[Index], lanes: Lanes) -> None:
+        self._clear_sums()
+        with self.out.block():
+            self._taps(dict.fromkeys(held, True), lanes)
+        self._epilogue(lanes)
+
+    def _clear_sums(self) -> None:
         for total, name in self.sums.items():
             neutral = self.out.dialect.constant(constant(TOTALS[total.op][1], "float"))
-            self.out.line(f"fm_float {name}[] = {{{', '.join([neutral] * len(plan.offsets))}}};")
-        if (known := edges.cases()) is not None:
-            cases = [(f"{plan.along.name} == {start}", verdicts) for start, verdicts in known.items()]
-        else:
-            cases = [("", dict.fromkeys(self.held, True))]
-            if self.is_hot and len(self.held) < len(edges.guards):
-                cases.insert(0, (render_guards(edges.inside()), dict.fromkeys(edges.guards, True)))
-        for at, (test, verdicts) in enumerate(cases):
-            with self.out.block(f"{'else ' * bool(at)}{f'if ({test})' * (at < len(cases) - 1)}".strip()):
-                for one in sweeps(plan.taps):
-                    self._sweep(one, verdicts.get, lanes)
-        self._epilogue(lanes)
+            self.out.line(f"fm_float {name}[] = {{{', '.join([neutral] * len(self.plan.offsets))}}};")
+
+    def _taps(self, verdicts: Mapping[Index, bool], lanes: Lanes) -> None:
+        for one in sweeps(self.plan.taps):
+            self._sweep(one, verdicts.get, lanes)
 
     def _sweep(self, one: Pass, verdict: Verdict, lanes: Lanes) -> None:
         plan = self.plan
@@ -79,7 +97,7 @@ class StripWriter:
             for loop in looped:
                 stack.enter_context(self.loops.scalar(loop))
             if self.skipping:
-                stack.enter_context(self.out.block(f"if ({render_guards(self.skipping)})"))
+                stack.enter_context(self.out.block(f"if (FM_LIKELY({render_guards(self.skipping)}))"))
             if looped:
                 self._prefetch(one, looped[-1])
             for at, tap in plan.turns:
@@ -93,10 +111,13 @@ class StripWriter:
                     self.out.line(store_line(access, self.out.names[value], lanes))
 
     def _accumulate(self, total: Expr, body: Expr, sum_: str, read: Callable[[Expr], str | None]) -> None:
-        operands, op = (body.args, "fma") if total.op == "dot" else ((body,), TOTALS[total.op][0])
+        operands = body.args if total.op == "dot" else (body,)
         self.out.compute(operands, read)
         names = [self.out.names[operand] for operand in operands]
-        self.out.line(f"{sum_} = {self.out.dialect.call(op, 'float', *names, sum_)};")
+        if total.op == "dot":
+            self.out.line(f"FM_ADD_PRODUCT({sum_}, {', '.join(names)});")
+        else:
+            self.out.line(f"{sum_} = {self.out.dialect.call(TOTALS[total.op][0], 'float', *names, sum_)};")
 
     def _prefetch(self, one: Pass, loop: Var) -> None:
         """Rows that indices pick lie anywhere, so the CPU's own prefetcher cannot see them coming."""

@@ -8,7 +8,7 @@ from functools import cached_property
 
 from kernelgen.cpu.loops.emit_loops import TASK_SIZE
 from kernelgen.cpu.loops.gather_indices import lookups_in
-from kernelgen.cpu.loops.schedule import Schedule, access_cost, evenly, guess, steps_to_fill, work_cost
+from kernelgen.cpu.loops.schedule import Schedule, access_cost, evenly, guess, least, steps_to_fill, work_cost
 from kernelgen.cpu.window.padded_tile import Staging, slides_of, staging
 from kernelgen.ir.indices import Index, Var
 from kernelgen.ir.loop_nest import Expr, Pass, Stage, Store, operands_first
@@ -19,7 +19,8 @@ from opgraph.ops.dims import Dim
 
 _ACCUMULATORS = {4: 8, 8: 8, 16: 14}
 """By lanes. Eight hide the latency of two multiply-add units, and leave room for seven weights."""
-_MIDDLE_STRIP = 4
+_USUAL_FACTOR = 7
+"""Of the widths of images. A strip along a row of run-time length is a multiple of it, where that fits."""
 _LONGEST_UNROLLED_TAPS = 11
 _LONGEST_STRIP_CODE = 64
 """In instructions for each accumulator. Every edge has a copy, and compiling them is what takes the time."""
@@ -127,7 +128,7 @@ def window_schedule(stage: Stage, plain: Schedule, lanes: int) -> WindowSchedule
 def shorter_strips(plan: WindowSchedule, lanes: int) -> list[WindowSchedule]:
     """`plan`, and the strips that finish a row of run-time length. The last is one step, or a few lanes."""
     width, count = lanes if plan.along == plan.vector else 1, len(plan.offsets)
-    counts = dict.fromkeys([count, max(min(count // 2, _MIDDLE_STRIP), 1), 1])
+    counts = [count >> halvings for halvings in range(count.bit_length())]
     strips = [replace(plan, offsets=plan.offsets[:n], span=n * width) for n in counts]
     return strips + strips[-1:] * (width > 1)
 
@@ -151,7 +152,7 @@ def _staged(options: list[WindowSchedule], lanes: int) -> Iterator[WindowSchedul
 def _strip(along: Var, vector: Var, lanes: int, most: int) -> tuple[tuple[int, ...], int]:
     """Strips of equal length that cover `along` with the least overlap."""
     width = lanes if along == vector else 1
-    extent = max(guess(along.extent, most * width), 1)
+    extent = max(guess(along.extent, (most // _USUAL_FACTOR * _USUAL_FACTOR or most) * width), 1)
     count = evenly(-(-extent // width), most)
     span = min(count * width, extent)
     return tuple(min(at * width, max(span - width, 0)) for at in range(count)), span
@@ -162,7 +163,8 @@ def _is_possible(option: WindowSchedule) -> bool:
         return False
     # A run-time extent is often 1, as a batch is, unless a window slides along it.
     steps = (option.steps_of(load.index) for load in option.taps.loads if not lookups_in(load.index))
-    return isinstance(option.along.extent, int) or option.along == option.vector or any(map(all, steps))
+    is_long = isinstance(option.along.extent, int) or least(option.along.extent) > 1
+    return is_long or option.along == option.vector or any(map(all, steps))
 
 
 def _cost(option: WindowSchedule, lanes: int) -> float:
@@ -221,7 +223,7 @@ def _with_blocks(option: WindowSchedule) -> WindowSchedule:
         if option.staging and var in option.staging.steps:
             steps = option.staging.steps[var]
         elif var == option.along:
-            steps = max(TASK_SIZE // max(guess(inside, TASK_SIZE), 1) // option.span, 1) * option.span
+            steps = max(TASK_SIZE // max(guess(inside), 1) // option.span, 1) * option.span
         elif var == option.vector:
             inside *= var.extent
             continue
