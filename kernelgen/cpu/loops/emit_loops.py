@@ -53,6 +53,7 @@ class Loops:
     share: Share = Share()
     weights: Mapping[Var, Dim] = field(default_factory=dict)
     """The elements in a step, where only run time knows. A task then takes as many steps as fill it."""
+    spread: Var | None = None
 
     @contextmanager
     def tasks(self, prepare: Callable[[Callable[[Expr], bool]], None] | None = None) -> Iterator[None]:
@@ -84,13 +85,14 @@ class Loops:
             yield
 
     def _steps(self, var: Var) -> Dim:
-        if var not in self.weights:
+        if var == self.spread:
+            text = f"fm_least((({var.extent} - 1) / (16 * parts) + 1) * 16, {self.blocks[var]})"
+        elif var in self.weights:
+            text = f"fm_fitting({TASK_SIZE}, {self.weights[var]}, {self.blocks[var]})"
+        else:
             return self.blocks[var]
-        steps = fitted_steps(var)
-        self.out.line(
-            f"const int64_t {steps} = fm_fitting({TASK_SIZE}, {self.weights[var]}, {self.blocks[var]});"
-        )
-        return steps
+        self.out.line(f"const int64_t {fitted_steps(var)} = {text};")
+        return fitted_steps(var)
 
     def _numbered(self, var: Var, steps: Dim) -> Var:
         """The loop over the blocks of `var`."""
@@ -210,7 +212,7 @@ class Loops:
 
 
 def fitted_steps(var: Var) -> Dim:
-    """Those of a task, for a variable that has a weight."""
+    """Those of a task, where they are chosen at run time."""
     return symbol(f"{var.name}_most")
 
 

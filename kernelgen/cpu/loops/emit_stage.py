@@ -12,9 +12,12 @@ from kernelgen.cpu.loops.gather_indices import name_lookups, with_named_lookups
 from kernelgen.cpu.loops.loads_stores import Accesses, pitch
 from kernelgen.cpu.loops.prefetch import prefetches
 from kernelgen.cpu.loops.schedule import (
+    JAMMED_LINES,
     Schedule,
     accesses_of,
     common_rows,
+    gains_from_jamming,
+    jammed,
     kept_rows,
     per_row_values,
     piece_length,
@@ -38,7 +41,7 @@ Addresses = Mapping[Expr, str]
 class StageWriter:
     def __init__(self, out: Writer, plan: Schedule, lanes: int, share: Share = _ALONE) -> None:
         self.out, self.plan = out, plan
-        self.loops = Loops(out, plan.blocks, lanes, share, plan.weights)
+        self.loops = Loops(out, plan.blocks, lanes, share, plan.weights, plan.spread)
         self.accesses = Accesses(self.loops, replace(plan, tiles={}) if plan.in_pieces else plan)
         self.prefetched = [access for one in plan.passes for access in prefetches(plan, one)]
         self.bound: set[Var] = set()
@@ -171,10 +174,12 @@ class StageWriter:
             self.out.names.update(self._along(one))
         elif self.plan.columns:
             totals = self._prepare_rows(one, self.abreast)
-            with self._pieces(one), self._scalar_loops(one.loops, one.roots):
-                self.loops.vector(
-                    self.abreast, partial(self._across, one, totals), self._unroll(one, self.abreast)
-                )
+            if gains_from_jamming(one, self.abreast):
+                self._jammed(one, totals, self.abreast)
+            else:
+                with self._pieces(one), self._scalar_loops(one.loops, one.roots):
+                    turn = partial(self._across, one, totals)
+                    self.loops.vector(self.abreast, turn, self._unroll(one, self.abreast))
             self.per_row |= totals
         else:
             totals = self._prepare_rows(one, self.abreast)
@@ -234,6 +239,20 @@ class StageWriter:
         for total, place in totals.items():
             value = self._combine(total, self.out.names[total.args[0]], f"fm_load_f32({place})")
             self.out.line(f"fm_store_f32({place}, {value});")
+
+    def _jammed(self, one: Pass, totals: Addresses, columns: Var) -> None:
+        """Several lines of a matrix at a time: that saves trips to the totals, and reads memory faster."""
+        [var], done = one.loops, self.out.fresh("done")
+        self.out.line(f"int64_t {done} = 0;")
+        for lines in (JAMMED_LINES, 1):
+            wide = jammed(one, lines)
+            with self.out.block(f"for (; {done} + {lines} <= {var.extent}; {done} += {lines})"):
+                self.out.line(f"const int64_t {var.name} = {done};")
+                self.bound.add(var)
+                self._hoist(wide.roots)
+                places = dict(zip(wide.totals, totals.values(), strict=True))
+                self.loops.vector(columns, partial(self._across, wide, places))
+                self.bound.remove(var)
 
     def _along(self, one: Pass) -> dict[Expr, str]:
         """A pass over one row, whose elements fill the lanes. Gives the names of its totals."""

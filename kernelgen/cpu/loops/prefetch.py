@@ -15,28 +15,13 @@ from opgraph.ops.dims import Dim, product
 _LEAST_PREFETCHED = 32768
 _LOOKED_UP_AHEAD = 768
 _STRIDED_ROWS_AHEAD = 8
-_LINES_AHEAD = 4
 
 
 def prefetches(plan: Schedule, one: Pass) -> list[Access]:
-    if plan.columns:
-        return _coming_lines(plan, one, plan.columns)
-    if not plan.rows or len(one.loops) != 1 or guess(one.extent) > TASK_SIZE:
+    if plan.columns or not plan.rows or len(one.loops) != 1 or guess(one.extent) > TASK_SIZE:
         return []
     row, [var] = plan.rows[-1], one.loops
     return [*_looked_up(plan, one, row, var), *_streamed(plan, one, row, var)]
-
-
-def _coming_lines(plan: Schedule, one: Pass, columns: Var) -> list[Access]:
-    """A task reads a short run of each line of a wide matrix, and the runs look random."""
-    if len(one.loops) != 1 or columns not in plan.blocks or one is not plan.passes[0]:
-        return []
-    [var] = one.loops
-    later = {var: Index.of(var) + _LINES_AHEAD}
-    loads = (
-        a for a in one.loads if a.index.stride(columns) == 1 and a.index.stride(var) and a.index.is_affine
-    )
-    return [replace(load, index=load.index.substitute(later)) for load in loads]
 
 
 def _looked_up(plan: Schedule, one: Pass, row: Var, var: Var) -> list[Access]:

@@ -8,9 +8,10 @@ from dataclasses import dataclass, field, replace
 
 from kernelgen.cpu.loops.emit_loops import TASK_SIZE
 from kernelgen.cpu.loops.vector_values import reach
-from kernelgen.ir.indices import Var
-from kernelgen.ir.loop_nest import Access, Expr, Pass, Stage, Store, operands_first
+from kernelgen.ir.indices import Index, Var
+from kernelgen.ir.loop_nest import TOTALS, Access, Expr, Pass, Stage, Store, make, operands_first
 from kernelgen.ir.op_formula import PRIMITIVE_COSTS
+from kernelgen.ir.substitute import substituted
 from opgraph.ops.dims import Dim, size_of, symbols_in, total
 
 # Sizes are in elements, and costs in vector instructions.
@@ -37,6 +38,9 @@ _WORTH_KEEPING = 3
 _WORTH_SHARING = 6
 _MOST_SHARING_ROWS = 128
 _MOST_COLUMNS = 512
+_MOST_SPREAD_COLUMNS = 8192
+JAMMED_LINES = 8
+_HEAVIEST_JAMMED_TURN = 4
 _MOST_BATCHED_ELEMENTS = 768
 BATCH_ROWS = 16
 _WORTH_BATCHING = 8
@@ -63,6 +67,8 @@ class Schedule:
     """The variables that are shared out among tasks, with how many steps each task takes."""
     weights: Mapping[Var, Dim] = field(default_factory=dict)
     """Of those, the rows whose steps have a run-time size. A task takes fewer of them if they are large."""
+    spread: Var | None = None
+    """Columns of which each part takes one wide block, since memory is read fastest in long runs."""
 
 
 def schedule(stage: Stage, lanes: int) -> Schedule:
@@ -88,6 +94,25 @@ def interleaved(one: Pass, vector: Var | None) -> dict[Store, Store]:
         if odd and access.dtype == "f32" and store not in pairs.values():
             pairs[store] = odd
     return pairs
+
+
+def gains_from_jamming(one: Pass, columns: Var) -> bool:
+    if one.stores or len(one.loops) != 1 or guess(one.extent) < 4 * JAMMED_LINES:
+        return False
+    return work_cost(one.roots, (columns,), per_row_values(one)) <= _HEAVIEST_JAMMED_TURN
+
+
+def jammed(one: Pass, turns: int) -> Pass:
+    """A pass with one loop and no stores, each of whose totals takes in so many `turns` at once."""
+    [var] = one.loops
+    earlier = {expr: expr for expr in operands_first(one.roots) if expr.is_total}
+    totals = []
+    for own in one.totals:
+        parts = [substituted(own.args[0], {var: Index.of(var) + at}, dict(earlier)) for at in range(turns)]
+        while len(parts) > 1:
+            parts = [*parts[2:], make(TOTALS[own.op][0], "float", *parts[:2])]
+        totals.append(make(own.op, own.kind, *parts, detail=own.detail))
+    return Pass(one.loops, tuple(totals), ())
 
 
 def guess(extent: Dim, unknown: int = _GUESSED_EXTENT) -> int:
@@ -337,6 +362,13 @@ def _with_blocks(option: Schedule, divisible: Loops) -> Schedule:
         size = sum(guess(one.extent) for one in option.passes)
         columns = TASK_SIZE * 4 // size // _GUESSED_EXTENT * _GUESSED_EXTENT if revisited else _MOST_COLUMNS
         wishes[option.columns] = min(max(columns, _GUESSED_EXTENT), _MOST_COLUMNS)
+        is_wide = guess(option.columns.extent, _MOST_SPREAD_COLUMNS) > _MOST_COLUMNS
+        if (
+            is_wide
+            and not revisited
+            and any(gains_from_jamming(one, option.columns) for one in option.passes)
+        ):
+            wishes[option.columns], option = _MOST_SPREAD_COLUMNS, replace(option, spread=option.columns)
     elif vector := next((v for v in option.vectors.values() if v in divisible), None):
         inside = 1
         wishes[vector] = TASK_SIZE
@@ -356,7 +388,7 @@ def _with_blocks(option: Schedule, divisible: Loops) -> Schedule:
         steps = wishes.get(var) or steps_to_fill(inside)
         if not isinstance(inside, int) and steps > 1 and (var not in wishes or var in shrinks):
             weights[var] = inside
-        if var in weights or not isinstance(var.extent, int) or steps < var.extent:
+        if var in weights or var == option.spread or not isinstance(var.extent, int) or steps < var.extent:
             blocks[var] = steps
         inside *= min(steps, var.extent) if isinstance(var.extent, int) and var not in weights else var.extent
     return replace(option, blocks=dict(reversed(blocks.items())), weights=weights)
