@@ -157,7 +157,7 @@ def _repacking(op: FusedOp, kernel: CKernel) -> str:
 def _declarations(op: FusedOp, fallback: bytes) -> str:
     group = op.group
     packed = {x: replace(group.types[x], shape=p.packed_shape) for x, p in op.kernel.packings.items()}
-    taken = {**group.types, **packed}
+    inputs = {x: packed.get(x, group.types[x]) for x in group.inputs}
     names = _listed(f'"{name}"' for name in (*group.inputs, *group.outputs))
     return "\n".join([
         f"static int64_t measure_{op.name}(void *const *inputs, int64_t *sizes, int64_t *extents) {{",
@@ -169,7 +169,7 @@ def _declarations(op: FusedOp, fallback: bytes) -> str:
         f"static const char *const names_{op.name}[] = {{{names}}};",
         f"static const unsigned char fallback_{op.name}[] = {{{_listed(fallback)}}};",
         f"static const Tensor tensors_{op.name}[] = {{",
-        *(_tensor(taken[x], _input_extents(group, taken[x].shape)) for x in group.inputs),
+        *(_tensor(t, _input_extents(group, t.shape), x in group.constants) for x, t in inputs.items()),
         *(_tensor(group.types[v], "NULL") for v in group.outputs),
         "};\n",
     ])  # fmt: skip
@@ -221,9 +221,9 @@ def _left_to_fallback(group: Group) -> list[str]:
     return sorted(set(conditions))
 
 
-def _tensor(tensor: TensorType, extents: str) -> str:
+def _tensor(tensor: TensorType, extents: str, is_constant: bool = False) -> str:
     fields = [int(DTYPE_CODES[tensor.dtype]), DTYPES[tensor.dtype].itemsize, len(tensor.shape), extents]
-    return f"    {{{_listed(fields)}}},"
+    return f"    {{{_listed([*fields, int(is_constant)])}}},"
 
 
 def _input_extents(group: Group, shape: Shape) -> str:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache, partial
@@ -13,9 +14,9 @@ from gpu_profiler.backends.cpu.compiler import CompileError, Compiler
 from kernelgen.ir.loop_nest import Unsupported
 from opgraph.fusion.conv_fold import fold_of
 from opgraph.fusion.families import connected_parts
-from opgraph.fusion.group import cut
+from opgraph.fusion.group import Cut, cut
 from opgraph.graph import Graph
-from ort_backend.emit.custom_op_library import Library, build_library, failing_ops, fused_op
+from ort_backend.emit.custom_op_library import FusedOp, Library, build_library, failing_ops, fused_op
 from ort_backend.emit.fallbacks import Originals, as_model
 from ort_backend.emit.packed_weights import NewWeights
 from ort_backend.emit.replace_groups import Fusion, first_of_each_op, rewritten
@@ -65,6 +66,7 @@ def emit_model(optimised: Optimised, rewrites: Rewrites, compiler: Compiler, cac
     fusions, refused = _fusions(graph, rewrites.groups, weights, compiler.lanes)
     rewrites = Rewrites({f.nodes: rewrites.groups[f.nodes] for f in fusions}, {**rewrites.unfused, **refused})
     originals = Originals(optimised.model, graph, optimised.data.parent)
+    fusions = _with_own_fallbacks(fusions, originals)
     library, failing = _built(fusions, originals, compiler, cache_dir)
     if failing:
         return emit_model(optimised, rewrites.without(failing, graph), compiler, cache_dir)
@@ -104,6 +106,20 @@ def _fusions(
         inputs = tuple(packed.get(x, place.values[x]) for x in place.group.inputs)
         fusions.append(Fusion(nodes, place, op, inputs, body))
     return fusions, unfused
+
+
+def _with_own_fallbacks(fusions: Sequence[Fusion], originals: Originals) -> list[Fusion]:
+    """Equal groups may be spelled differently, as `x[:4]` and `x[:-4]` are, and differ on other shapes.
+
+    Each further spelling gets an op of its own, with the same kernel.
+    """
+    spellings: defaultdict[FusedOp, dict[bytes, FusedOp]] = defaultdict(dict)
+
+    def op_of(op: FusedOp, place: Cut) -> FusedOp:
+        known, text = spellings[op], originals.function(op, place).SerializeToString(deterministic=True)
+        return known.setdefault(text, replace(op, name=f"{op.name}_{len(known)}") if known else op)
+
+    return [replace(fusion, op=op_of(fusion.op, fusion.cut)) if fusion.op else fusion for fusion in fusions]
 
 
 def _built(

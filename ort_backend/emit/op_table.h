@@ -12,6 +12,7 @@ typedef struct {
     int element_type; /* as ONNX numbers them */
     size_t element_bytes, rank;
     const int64_t *extents; /* inputs only */
+    int is_constant;
 } Tensor;
 
 typedef struct {

@@ -9,8 +9,8 @@ from onnx import GraphProto, ModelProto, NodeProto, TensorProto, ValueInfoProto,
 
 from opgraph.files.protos import all_nodes, named_graphs, producers, refill
 from opgraph.fusion.group import Cut
+from opgraph.graph import Graph
 from opgraph.ops.onnx_dtypes import DTYPE_CODES
-from opgraph.ops.tensors import TensorType
 from ort_backend.emit.custom_op_library import DOMAIN_PREFIX, FusedOp, Library
 from ort_backend.emit.fallbacks import FIRST_IR_WITH_FUNCTIONS, Originals
 from ort_backend.emit.nchwc_check import block_check
@@ -75,7 +75,7 @@ def rewritten(
             node.name = name
         home = graphs[fusion.body]
         home.node.append(node)
-        home.value_info.extend(_value_info(v, graph.types[v]) for v in node.output if v not in typed)
+        home.value_info.extend(_value_info(v, graph) for v in node.output if v not in typed)
     # The fused nodes come later, so they win over the nodes that they replace. Views still read stay.
     drop_unneeded(model.graph)
     if any(node.domain == NCHWC_DOMAIN for node in all_nodes(model)) and (block := nchwc_block()):
@@ -108,7 +108,8 @@ def without_fallbacks(model: ModelProto) -> ModelProto:
     return bare
 
 
-def _value_info(name: str, tensor: TensorType) -> ValueInfoProto:
-    """Run-time extents get no names: ONNX Runtime would take equal names as leave to share a buffer."""
-    shape = [dim if isinstance(dim, int) else None for dim in tensor.shape]
+def _value_info(name: str, graph: Graph) -> ValueInfoProto:
+    """ONNX Runtime trusts it. Where sizes vary, a fallback may give other extents than were assumed."""
+    tensor = graph.types[name]
+    shape = tensor.extents if graph.is_static else [None] * len(tensor.shape)
     return helper.make_tensor_value_info(name, DTYPE_CODES[tensor.dtype], shape)

@@ -14,6 +14,7 @@
 #include "../../gpu_profiler/backends/cpu/ort_values.h"
 #include "cpu_features.h"
 #include "op_table.h"
+#include "workers.h"
 #include "fallback.h"
 #include "reloading.h"
 #include "repacking.h"
@@ -21,7 +22,6 @@
 enum {
     /* Handing work to another thread costs about a tenth of this. */
     PART_CYCLES = 16000,
-    MAX_PARTS = 64,
     /* A node's first calls, and then one in so many, find out how many threads its session has. */
     FIRST_PROBES = 4,
     PROBE_INTERVAL = 32,
@@ -29,7 +29,6 @@ enum {
     INDEX_OUT_OF_RANGE = 2,
 };
 
-static int64_t most_parts;
 static size_t best_isa; /* of those that this CPU runs */
 
 typedef struct {
@@ -106,16 +105,6 @@ static void run_part(void *shared, size_t part) {
     job->workers[part] = pthread_self();
 }
 
-static int64_t distinct_workers(const Job *job) {
-    int64_t count = 0;
-    for (int64_t part = 0; part < job->parts; part++) {
-        int64_t first = 0;
-        while (!pthread_equal(job->workers[first], job->workers[part])) first++;
-        count += first == part;
-    }
-    return count;
-}
-
 /* Each part of a matmul reads a whole operand, so there should be one part for each thread. The API does
  * not tell their number. A probe offers a part for each core, and counts the threads that take one. */
 static OrtStatus *run_job(Instance *instance, OrtKernelContext *context, Job *job, int64_t cycles) {
@@ -128,7 +117,7 @@ static OrtStatus *run_job(Instance *instance, OrtKernelContext *context, Job *jo
         run_part(job, 0);
     else
         TRY(ort->KernelContext_ParallelFor(context, run_part, (size_t)job->parts, 0, job));
-    int64_t threads = is_probe ? distinct_workers(job) : 1;
+    int64_t threads = is_probe ? distinct_workers(job->workers, job->parts) : 1;
     if (threads > instance->threads) instance->threads = threads;
     if (job->status == INDEX_OUT_OF_RANGE)
         return error(ORT_INVALID_ARGUMENT,
