@@ -146,7 +146,7 @@ def apply_rules(
             applied = _with_timings(applied, optimised.graph, result.measured, device)
         if result.measured and not applied.groups:
             save_unfused(source, staged)
-            applied = replace(applied, nodes_after=len(source.model.graph.node), speedup=1.0)
+            applied = replace(applied, nodes_after=node_count(source.model), speedup=1.0)
         else:
             save_model(result.emitted, source, staged)
     if result.measured and result.measured.groups and workspace.exists:

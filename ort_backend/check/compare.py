@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections import deque
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -47,14 +47,18 @@ class OutputComparer:
     def __init__(self, original: Original) -> None:
         self.original, self._optimised, self._trials = original, original.optimised, original.trials
         self._names = [value.name for value in self._optimised.model.graph.output]
+        self._sound: set[Nodes] = set()
+        """The groups whose kernels have passed their own checks."""
         self._halves = half_precision_values(self._optimised.model, self._optimised.graph)
 
     def compare(self, optimised: Optimised, emitted: Emitted) -> Comparison:
         """`optimised` has the graph that was planned, which is imported at the sizes that were found here."""
+        new = [fusion for fusion in emitted.fusions if fusion.nodes not in self._sound]
         try:
-            unfit = unfit_groups(self.original, emitted) if emitted.fusions else {}
+            unfit = unfit_groups(self.original, replace(emitted, fusions=new)) if new else {}
         except RuntimeRefusal as error:
             raise Unchecked(f"the values inside it cannot be read: {error}") from error
+        self._sound.update(fusion.nodes for fusion in new if fusion.nodes not in unfit)
         if unfit:
             return Comparison(unfit=unfit)
         try:

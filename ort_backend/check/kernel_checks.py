@@ -32,10 +32,11 @@ _MAX_EDGE_SIZES = 6
 
 
 def unfit_groups(original: Original, emitted: Emitted) -> dict[Nodes, str]:
-    """The groups that must stay unfused, and why."""
+    """Those of its fusions that must stay unfused, and why."""
     checks = _Checks(original, emitted)
     probe = original.probe(*checks.names())
-    for edge in original.runs(probe.session, islice(_edge_sizes(original.trials[0].sizes), _MAX_EDGE_SIZES)):
+    smallest = min((trial.sizes for trial in original.trials), key=original.inputs.elements)
+    for edge in original.runs(probe.session, islice(_edge_sizes(smallest), _MAX_EDGE_SIZES)):
         for view in probe.views(edge.feeds, edge.wanted):
             checks.fitting(view)
     for trial in reversed(original.trials):  # The last is the smallest, and fallbacks are tried on one.
@@ -133,7 +134,7 @@ class _Checks:
 
 def _edge_sizes(first: Sizes) -> Iterator[Sizes]:
     """Where inferred shapes go wrong: a size of 1 broadcasts, and is shorter than any slice."""
-    if first:
+    if len(first) > 1:
         yield dict.fromkeys(first, 1)
     for name, size in first.items():
         yield {**first, name: 1 if size > 1 else 2}
