@@ -5,6 +5,7 @@ The child is a new interpreter: `multiprocessing` would run the caller's script 
 
 from __future__ import annotations
 
+import importlib
 import os
 import resource
 import signal
@@ -60,13 +61,14 @@ class Worker:
 
     def __init__(
         self,
-        make: Callable[[], Callable[..., Any]],
+        make: Callable[[], Callable[..., Any]] | str,
         environment: Mapping[str, str] | None = None,
         own_group: bool = False,
         shows_output: bool = False,
     ) -> None:
         """`make` gives the function in the child, while the caller goes on. What it raises, each call raises.
 
+        In its place, a module's name has the child import that and wait for `begin`.
         In a process group of its own the child does not hear Ctrl-C, and `kill` takes along the workers
         that it has started in that group, even if they hang. Unless it `shows_output`, what it prints is
         kept for a `Crash`.
@@ -75,9 +77,10 @@ class Worker:
         self._log = tempfile.TemporaryFile()  # noqa: SIM115
         ours, theirs = socket.socketpair()
         search_path = os.pathsep.join(map(os.path.abspath, sys.path))
+        imports = [make] if isinstance(make, str) else []
         with ours, theirs:
             self._child = subprocess.Popen(
-                [sys.executable, "-P", "-m", __name__, str(theirs.fileno())],
+                [sys.executable, "-P", "-m", __name__, str(theirs.fileno()), *imports],
                 stdin=subprocess.PIPE,
                 stdout=None if shows_output else self._log,
                 stderr=None if shows_output else self._log,
@@ -86,6 +89,10 @@ class Worker:
                 process_group=0 if own_group else None,
             )
             self._connection = Connection(ours.detach())
+        if not isinstance(make, str):
+            self.begin(make)
+
+    def begin(self, make: Callable[[], Callable[..., Any]]) -> None:
         try:
             self._send(make)
         except BaseException:
@@ -156,6 +163,20 @@ class Worker:
         raise Crash(status, self._log.read().decode(errors="replace").strip())
 
 
+_waiting: list[Worker] = []
+
+
+@contextmanager
+def head_start(module: str) -> Iterator[None]:
+    """The next worker that is `started` imports `module` already, while this process imports its own."""
+    with Worker(module) as worker:
+        _waiting.append(worker)
+        try:
+            yield
+        finally:
+            _waiting.clear()
+
+
 def isolated(
     function: Callable[_Arguments, _Result], *args: _Arguments.args, **kwargs: _Arguments.kwargs
 ) -> _Result:
@@ -167,7 +188,8 @@ def isolated(
 @contextmanager
 def started(make: Callable[[], Callable[_Arguments, _Result]]) -> Iterator[Callable[_Arguments, _Result]]:
     """The function that `make` gives in a worker, to be called as if it were here."""
-    with Worker(make) as worker:
+    with _waiting.pop() if _waiting else Worker("hostutil") as worker:
+        worker.begin(make)
 
         def call(*args: _Arguments.args, **kwargs: _Arguments.kwargs) -> _Result:
             worker.submit(*args, **kwargs)
@@ -215,4 +237,6 @@ if __name__ == "__main__":
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     collect_rarely()
     threading.Thread(target=_end_with_parent, daemon=True).start()
+    for module in sys.argv[2:]:
+        importlib.import_module(module)
     _serve(Connection(int(sys.argv[1])))

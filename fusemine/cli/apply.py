@@ -56,11 +56,14 @@ def apply(
     """Fuse a model for ONNX Runtime: writes OUT.onnx, and its kernel library OUT.so."""
     from dataclasses import asdict
 
-    from fusemine.api.apply import apply_rules
+    from hostutil.worker import head_start
 
     dims = parse_dims(dim)
-    chosen, description = choose_rules(workspace, rules, no_starter, fuse_all)
-    applied = apply_rules(model, output, chosen, workspace, dims, raw, portable, inputs, not no_measure)
+    with head_start("ort_backend.check.checker"):
+        from fusemine.api.apply import apply_rules
+
+        chosen, description = choose_rules(workspace, rules, no_starter, fuse_all)
+        applied = apply_rules(model, output, chosen, workspace, dims, raw, portable, inputs, not no_measure)
     _report(applied, workspace)
     return asdict(applied) | {"rules": description}
 
