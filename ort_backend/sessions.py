@@ -66,8 +66,13 @@ def checking_options(level: Level, library: Path | None = None) -> Any:
     return options
 
 
-def checking_session(model: Path | bytes, level: Level, library: Path | None = None) -> Any:
-    return open_session(model, checking_options(level, library))
+def checking_session(
+    model: Path | bytes, level: Level, library: Path | None = None, folds: bool = True
+) -> Any:
+    options = checking_options(level, library)
+    if not folds:
+        options.add_session_config_entry("optimization.disable_specified_optimizers", "ConstantFolding")
+    return open_session(model, options)
 
 
 def run_limit_s(model: onnx.ModelProto) -> float | None:

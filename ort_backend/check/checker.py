@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
+from hostutil.garbage_collection import release_memory
 from hostutil.worker import Crash
 from ort_backend.check.compare import Comparison, OutputComparer
 from ort_backend.check.crash_recovery import Attempts, persevering
@@ -61,9 +63,16 @@ class _Child:
         self._attempts = attempts
         self._loaded: Any = None
         self._judge: OutputComparer | None = None
+        self._early: Future[object] | None = None
 
     def __call__(self, method: Callable[..., Any], *args: Any) -> Any:
-        return method(self, *args)
+        if early := self._early:
+            self._early = None
+            early.result()
+        try:
+            return method(self, *args)
+        finally:
+            release_memory()
 
     def load(self, source: Path, saved: Path | None, level: Level, room: LoadLimits) -> None:
         """The session that optimises the original goes on to give its outputs."""
@@ -71,6 +80,12 @@ class _Child:
         self._loaded = None if self._judge else session
 
     def running_sizes(self, optimised: Optimised) -> tuple[Sizes, Sizes]:
+        if not (optimised.graph.sizes or optimised.inputs.sizes):
+            # No size waits for the original's runs, so they go on while the parent plans.
+            self._early = (pool := ThreadPoolExecutor(1)).submit(self._judge_of, optimised)
+            self._early.add_done_callback(lambda _: release_memory())
+            pool.shutdown(wait=False)
+            return {}, {}
         original = self._judge_of(optimised).original
         return original.sizes, original.inner.sizes
 

@@ -5,10 +5,12 @@ from __future__ import annotations
 import math
 from collections import deque
 from collections.abc import Mapping, Sequence
+from copy import deepcopy
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
+from opgraph.files.external_data import size_bytes
 from ort_backend.check.differences import (
     Outputs,
     distance,
@@ -27,6 +29,8 @@ _AS_MUCH = 1.5
 """Two draws of the same rounding noise differ in size by up to about this."""
 _MOST_TRIES = 32
 """In the search for the groups that change an output. Those that are not cleared by then stay unfused."""
+_MOST_FOLDED_BYTES = 64 << 20
+"""Of packed weights. To fold their unpacking, ONNX Runtime holds every step of it for all of them at once."""
 
 
 @dataclass(frozen=True)
@@ -83,10 +87,12 @@ class OutputComparer:
         if any(fusion.op for fusion in fusions):
             sides[" without the library"] = (model, None)
         results, level = [], self._optimised.level
+        new_bytes = sum(map(size_bytes, emitted.weights.values()))
         for side, (loaded, path) in sides.items():
             try:
                 with self.original.attempts.at(f"model{side} with {[fusion.nodes for fusion in fusions]}"):
-                    results.append(self._results(self.original.session_of(loaded, level, path)))
+                    folds = not side or new_bytes <= _MOST_FOLDED_BYTES
+                    results.append(self._results(self.original.session_of(loaded, level, path, folds)))
             except RuntimeRefusal as error:
                 raise _Differs(f"the model fails{side}: {error}") from error
             for name in self._names:
@@ -134,7 +140,8 @@ class OutputComparer:
         return {emitted.fusions[at].nodes: f"with it, {faults[at]}" for at in every if at not in kept}
 
     def _results(self, session: Any) -> list[Outputs]:
-        return [run(session, trial.feeds, run_limit_s(self._optimised.model)) for trial in self._trials]
+        limit_s = run_limit_s(self._optimised.model)
+        return [deepcopy(run(session, trial.feeds, limit_s)) for trial in self._trials]
 
     def _distance(self, results: Sequence[Outputs], name: str) -> float:
         pairs, is_half = zip(results, self._trials, strict=True), name in self._halves

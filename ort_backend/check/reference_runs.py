@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import re
 from collections.abc import Iterable, Iterator
+from copy import deepcopy
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import islice
@@ -14,6 +15,7 @@ from typing import Any
 import onnx
 from onnx import ModelProto
 
+from hostutil.garbage_collection import release_memory
 from opgraph.onnx_io.input_sizes import with_formulas
 from ort_backend.check.crash_recovery import Attempts
 from ort_backend.check.differences import Outputs
@@ -75,18 +77,24 @@ class Original:
         known = [trial.sizes for trial in reversed(self.trials)]
         for inputs in islice(self.inputs.other_settings(), _MOST_SETTINGS):
             self.trials += islice(self.runs(session, known, inputs), 1)
+        self.trials = deepcopy(self.trials)  # An output holds on to all the memory of its session.
         self.file = optimised.original
         """Whose first runs, in any session, give the outputs of the trials."""
         if has_random_ops(optimised.model):
             self.file = self._seeded_file()
             session = checking_session(self.file, optimised.level)
-            self.trials = [replace(t, wanted=run(session, t.feeds, self._limit_s)) for t in self.trials]
+            self.trials = [
+                replace(t, wanted=deepcopy(run(session, t.feeds, self._limit_s))) for t in self.trials
+            ]
 
-    def session_of(self, model: ModelProto, level: Level, library: Path | None = None) -> Any:
+    def session_of(
+        self, model: ModelProto, level: Level, library: Path | None = None, folds: bool = True
+    ) -> Any:
         """For a model whose weights lie where the optimised one's do. Its random ops are seeded."""
         path = self.optimised.data.with_name(f"{self.optimised.data.name}.trial")
         onnx.save(seeded(model), path, format="protobuf")
-        return checking_session(path, level, library)
+        release_memory()
+        return checking_session(path, level, library, folds)
 
     def runs(
         self, session: Any, candidates: Iterable[Sizes], inputs: Inputs | None = None, seed: int = 1

@@ -62,8 +62,9 @@ class Emitted:
 
 def emit_model(optimised: Optimised, rewrites: Rewrites, compiler: Compiler, cache_dir: Path) -> Emitted:
     """Leaves out the groups that cannot be built. Raises `CompileError` if the compiler is at fault."""
-    graph, weights = optimised.graph, NewWeights(optimised.model, optimised.data)
-    fusions, refused = _fusions(graph, rewrites.groups, weights, compiler.lanes)
+    graph = optimised.graph
+    with NewWeights(optimised.model, optimised.data) as weights:
+        fusions, refused = _fusions(graph, rewrites.groups, weights, compiler.lanes)
     rewrites = Rewrites({f.nodes: rewrites.groups[f.nodes] for f in fusions}, {**rewrites.unfused, **refused})
     originals = Originals(optimised.model, graph, optimised.data.parent)
     fusions = _with_own_fallbacks(fusions, originals)

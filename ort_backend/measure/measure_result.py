@@ -89,7 +89,6 @@ def measure_result(
     original: Original, optimised: Optimised, emitted: Emitted, is_hinted: bool, may_drop: bool
 ) -> Measured:
     """For the child that verified `emitted`."""
-    release_memory()
     with timer_lock(HOST), scratch_folder(optimised.data.parent) as folder:
         timer = _Timer(original, optimised, emitted, is_hinted, folder)
         try:

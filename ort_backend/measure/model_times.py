@@ -8,6 +8,7 @@ import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache, partial
+from typing import Any
 
 from gpu_profiler.labels.label import NOISY
 from gpu_profiler.measure.noise import CoreWatch
@@ -62,8 +63,8 @@ def time_models(
         return summary(workloads[at].sizes, stock.threads, pairs[at]) if pairs[at] else None
 
     due: Sequence[int] = range(len(workloads))
-    for step in (1, -1):
-        sessions = [side.session() for side in (stock, applied)[::step]][::step] if due else []
+    for _ in range(2):
+        sessions = [_session(side) for side in (stock, applied) if due]
         for at in due:
             runners = [partial(run, session, workloads[at].feeds) for session in sessions]
             pairs[at] = pairs.get(at, []) + _rounds(runners, stock.threads, share_s)
@@ -80,6 +81,13 @@ def summary(sizes: Sizes, threads: int, pairs_ms: _Pairs) -> SizeTiming:
     baseline_ms = statistics.median(stock for stock, _ in pairs_ms)
     interval = ratios[rank], ratios[-1 - rank]
     return SizeTiming(sizes, threads, baseline_ms, statistics.median(ratios), interval, len(ratios))
+
+
+def _session(side: Side) -> Any:
+    """Loading leaves a third of the weights' size free in the heap."""
+    session = side.session()
+    release_memory()
+    return session
 
 
 def _rounds(runners: Sequence[Runner], threads: int, seconds: float) -> _Pairs:
