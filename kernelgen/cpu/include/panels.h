@@ -34,6 +34,14 @@ FM_INLINE int64_t fm_cut(int64_t *room, int64_t extent, int64_t unit) {
     return extent <= most ? extent : fm_ceil_div(fm_ceil_div(extent, fm_ceil_div(extent, most)), unit) * unit;
 }
 
+// In each `period` of the `size` floats, zeros those before `first`, and those from `stop` to `end`.
+FM_INLINE void fm_clear_margins(float *line, int64_t size, int64_t period, int64_t first, int64_t stop, int64_t end) {
+    for (const float *const last = line + size; (first || stop < end) && line < last; line += period) {
+        if (first) memset(line, 0, first * sizeof *line);
+        if (stop < end) memset(line + stop, 0, (end - stop) * sizeof *line);
+    }
+}
+
 // The last two shares are evened out, because a tile of one or two rows runs at a fraction of the speed.
 FM_INLINE int64_t fm_share(int64_t remaining, int64_t most) {
     return remaining >= 2 * most ? most : remaining > most ? (remaining + 1) / 2 : remaining;

@@ -56,6 +56,7 @@ typedef fm_int fm_bool;  // all ones or all zeros
 })
 
 FM_INLINE int64_t fm_least(int64_t a, int64_t b) { return a < b ? a : b; }
+FM_INLINE int64_t fm_most(int64_t a, int64_t b) { return a > b ? a : b; }
 FM_INLINE int64_t fm_clamp(int64_t i, int64_t extent) { return i < 0 ? 0 : fm_least(i, extent - 1); }
 FM_INLINE int64_t fm_ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
 

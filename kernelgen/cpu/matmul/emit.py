@@ -131,7 +131,10 @@ class ContractionWriter:
         rows.write_block(out)
         for at, left in enumerate(self.siblings.lefts):
             if left.staging:
-                self._stage(left.staging)
+                with out.block():
+                    for margins in left.margins:
+                        margins.write(out, left.buffer, left.size)
+                    self._stage(left.staging)
             with out.block(), ExitStack() as stack:
                 out.line(f"const float **row = rows{at};")
                 for name, steps in ((cut.loop.name, cut.steps) for cut in rows.cuts if cut.most != 1):

@@ -79,7 +79,8 @@ class ProductWriter:
             blocks = product(cut.blocks.extent for cut in self.rows.cuts if cut.most != 1)
             self._inline(epilogue, isinstance(self.factors.right, Packed) and guess(blocks) < _FEW_BLOCKS)
         else:
-            with self.out.block(f"if (row_count >= {_FEWEST_UNFETCHED_ROWS})"):
+            is_one_line = epilogue.write_origin()
+            with self.out.block(f"if (FM_LIKELY(row_count >= {_FEWEST_UNFETCHED_ROWS} && {is_one_line}))"):
                 self._inline(epilogue, fetches=False)
             with self.out.block("else"):
                 self._strips(epilogue)
@@ -92,7 +93,7 @@ class ProductWriter:
             out.line(f"const int64_t row = fm_least(top, row_count - {tile.height});")
             out.line("fm_sums sums;")
             out.line(f"FM_TILE_SUMS(sums, &panel, rows{self.side} + row, {shape}, {int(fetches)})")
-            epilogue.write_from_registers("sums")
+            epilogue.write_from_registers("sums", has_origin=not self.rows.counts)
 
     def _strips(self, epilogue: Epilogue) -> None:
         """A strip is one tile, so that its stores overlap the next tile's work, unless it is transposed."""

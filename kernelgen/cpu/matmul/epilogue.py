@@ -110,12 +110,21 @@ class Epilogue:
             return False
         return columns % self.tile.width == 0 and last % self.tile.lanes == 0
 
-    def write_from_registers(self, sums: str) -> None:
+    def write_origin(self) -> str:
+        """Declare where the block starts. Gives a test that only the last of the m loops moves in it."""
+        self.in_m.write("first_row")
+        self.out.line(f"const int64_t origin = first_row - {self.m[-1].name};")
+        return f"{self.m[-1].name} + row_count <= {self.m[-1].extent}"
+
+    def write_from_registers(self, sums: str, has_origin: bool) -> None:
         """For one whole tile, of one product."""
         lanes = Lanes(self.n[-1])
         with self.out.block(f"FM_EACH(r, {self.tile.height})"):
             self.out.line("const int64_t m = first_row + row + r;")
-            self.in_m.write("m")
+            if has_origin:
+                self._name_row()
+            else:
+                self.in_m.write("m")
             with self.out.block(f"FM_EACH(v, {self.tile.vectors})"):
                 self.out.line(f"const int64_t n = column + v * {self.tile.lanes};")
                 self.in_n.write("n")

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from kernelgen.cpu.loops.loads_stores import pitch
 from kernelgen.cpu.loops.schedule import guess
+from kernelgen.cpu.matmul.margins import Margins, margins_of
 from kernelgen.cpu.matmul.rows import Cut
 from kernelgen.ir.contraction import Loops, indices_in, runs_of
 from kernelgen.ir.indices import Index, Var
@@ -42,6 +43,8 @@ class Left:
     """What fills `buffer`, unless that is an input."""
     size: Dim = 0
     """Of the staged copy, in floats."""
+    margins: tuple[Margins, ...] = ()
+    """What `staging` leaves out."""
 
     @property
     def depth(self) -> Dim:
@@ -153,23 +156,31 @@ def left_staged(value: Expr, cuts: Sequence[Cut], k: Loops, buffer: str) -> Left
     size: Dim = 1
     read = written = Index()
     loops = {axis: Var(f"copy_{axis.name}", reach[axis]) for axis in order}
+    layout: dict[Var, tuple[Dim, Dim]] = {}
     for axis in reversed(order):
-        read, written = read + places[axis] * size, written + Index.of(loops[axis]) * size
+        step = size
+        read, written = read + places[axis] * step, written + Index.of(loops[axis]) * step
         size *= axis.extent
         if channels[:1] == (axis,) and isinstance(size, int) and size % _SET_PERIOD == 0:
-            size = pitch(size)
-    value = substituted(value, {axis: Index.of(loop) for axis, loop in loops.items()})
-    return _left(buffer, read, k, copying(value, buffer, written, loops.values()), size)
+            # The lines of the axes inside it no longer follow one another evenly.
+            size, layout = pitch(size), {}
+        layout[loops[axis]] = step, size
+    margins, value = margins_of(substituted(value, {a: Index.of(loop) for a, loop in loops.items()}), layout)
+    inner = {one.axis: replace(one.axis, extent=one.bounds[1]) for one in margins}
+    moved = {one.axis: Index.of(inner[one.axis]) + one.bounds[0] for one in margins}
+    copied = (inner.get(loop, loop) for loop in loops.values())
+    staging = copying(substituted(value, moved), buffer, written.substitute(moved), copied)
+    return replace(_left(buffer, read, k), staging=staging, size=size, margins=tuple(margins))
 
 
-def _left(buffer: str, index: Index, k: Loops, staging: Stage | None = None, size: Dim = 0) -> Left:
+def _left(buffer: str, index: Index, k: Loops) -> Left:
     k = as_stored(k, index)
     depth_index = Index.sum(term for term in index.terms if term[0] in k)
     row_index = Index.sum((term for term in index.terms if term[0] not in k), index.offset)
     innermost = runs_of(k, [index])[-1]
     together = product(loop.extent for loop in innermost) if index.stride(k[-1]) == 1 else 1
     run = next((run for run in _RUNS if isinstance(together, int) and together % run == 0), 1)
-    return Left(buffer, row_index, depth_index, k, run, staging, size)
+    return Left(buffer, row_index, depth_index, k, run)
 
 
 def _sliding(value: Expr, row: Cut, tap: Var) -> tuple[int, int] | None:
