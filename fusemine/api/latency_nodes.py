@@ -17,7 +17,7 @@ from hostutil.errors import FusemineError
 from opgraph.files.read_model import read_model
 from opgraph.fusion.sample import Sample, sample_of
 from opgraph.graph import Graph
-from opgraph.onnx_io.importer import import_model
+from opgraph.onnx_io.importer import import_decomposed
 from rule_export.language.ast import Rule
 from rule_export.planner.plan import Plan
 
@@ -100,7 +100,7 @@ class Finder:
             raise FusemineError(f"dims is {dims!r}; write it as batch=8 sequence=128") from None
         with self._workspace.cache() as cache_dir:
             source = read_model(path if raw else optimised_structure(path, cache_dir))
-        imported = import_model(source, sizes, symbolic=True, nchwc_block=nchwc_block())
+        imported = import_decomposed(source, sizes, symbolic=True, nchwc_block=nchwc_block())
         if imported.defaulted:
             raise FusemineError(
                 f"{path} has dimensions without a size; give those that it ran at in the column dims, "

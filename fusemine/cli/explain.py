@@ -43,13 +43,13 @@ def explain(
     """Say what `apply` would fuse, what it would not, and why. Needs no weights."""
     from fusemine.api.plan import plan_for
     from opgraph.files.read_model import read_model
-    from opgraph.onnx_io.importer import import_model
+    from opgraph.onnx_io.importer import import_decomposed
     from ort_backend.sessions import nchwc_block
 
     dims = parse_dims(dim)
     chosen, description = choose_rules(workspace, rules, no_starter, fuse_all)
     source = read_model(model) if raw else _optimised(model, workspace)
-    imported = import_model(source, dims, symbolic=True, nchwc_block=nchwc_block())
+    imported = import_decomposed(source, dims, symbolic=True, nchwc_block=nchwc_block())
     for note in console.size_notes(dims, imported.dims, imported.defaulted):
         console.note(note)
     graph = imported.graph

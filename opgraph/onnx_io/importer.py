@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import onnx_ir as ir
 
@@ -12,6 +12,7 @@ from opgraph.files.read_model import read_model
 from opgraph.files.toposort import put_in_order
 from opgraph.graph import Graph
 from opgraph.onnx_io.body_walk import BodyWalk
+from opgraph.onnx_io.decompose import Composite, decompose
 from opgraph.onnx_io.importer_walk import ModelWalk
 from opgraph.onnx_io.input_sizes import choose_sizes, declared_shape, usual_sizes
 from opgraph.onnx_io.symbolic_extents import Extents
@@ -35,11 +36,28 @@ class Imported:
     defaulted: Mapping[str, int]
     """Those of `dims` that got a default."""
     metadata: Mapping[str, str]
+    composites: tuple[Composite, ...] = ()
+    """The nodes that `import_decomposed` took out of the model."""
 
 
 def load(path: str | os.PathLike[str], dims: Mapping[str, int] | None = None) -> Imported:
     """The file's graph, with static shapes. Raises `ModelError`."""
-    return import_model(read_model(path), dims)
+    return import_decomposed(read_model(path), dims)
+
+
+def import_decomposed(
+    model: ir.Model,
+    dims: Mapping[str, int] | None = None,
+    *,
+    symbolic: bool = False,
+    nchwc_block: int | None = None,
+) -> Imported:
+    """As `import_model`, once ops such as Attention have been rewritten, in `model`, as their parts."""
+    imported = import_model(model, dims, symbolic=symbolic, nchwc_block=nchwc_block)
+    if not (composites := decompose(model, imported.graph, imported.origins)):
+        return imported
+    imported = import_model(model, dims, symbolic=symbolic, nchwc_block=nchwc_block)
+    return replace(imported, composites=tuple(composites))
 
 
 def import_model(

@@ -255,6 +255,19 @@ def _attention(call: Call, extents: Extents) -> Shape:
     return (*call.shape()[:2], widths[2] if widths else extents.floor_quotient(call.shape(1)[1], 3))
 
 
+def _standard_attention(call: Call, extents: Extents) -> list[TensorType | None]:
+    q, v = call.shape(), call.shape(2)
+    width = v[-1]
+    if len(q) == 3:
+        width = extents.floor_quotient(width, call.attrs["kv_num_heads"]) * call.attrs["q_num_heads"]
+    present = [
+        TensorType(call.dtype(at), (*call.shape(at)[:2], call.shape(at)[2] + v[-2], call.shape(at)[3]))
+        for at in (4, 5)
+        if call.has(at)
+    ]
+    return [TensorType(call.dtype(), (*q[:-1], width)), *present]
+
+
 def _multi_head_attention(call: Call, extents: Extents) -> Shape:
     value = call.shape(2)
     return (*call.shape()[:2], value[2] if len(value) == 3 else value[1] * value[3])
@@ -303,6 +316,8 @@ SHAPE_RULES: dict[str, Rule] = {
     "QLinearConv": _one(partial(_spatial, weights=3), 7),
     "ConvTranspose": _one(_conv_transpose),
     "STFT": _one(_stft),
+    "Attention": _standard_attention,
+    "RotaryEmbedding": _one(_same),
     "MaxPool": _max_pool,
     "AveragePool": _one(_spatial),
     **_each("", "Resize Upsample", _one(_resize)),

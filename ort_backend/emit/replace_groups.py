@@ -76,6 +76,11 @@ def rewritten(
         home = graphs[fusion.body]
         home.node.append(node)
         home.value_info.extend(_value_info(v, graph) for v in node.output if v not in typed)
+    fused = {value for fusion in fusions for at in fusion.nodes for value in graph.nodes[at].outputs}
+    for composite in optimised.composites:
+        # ONNX Runtime's own kernel is quicker than the parts, one by one.
+        if fused.isdisjoint(composite.values):
+            graphs[composite.body].node.append(composite.original)
     # The fused nodes come later, so they win over the nodes that they replace. Views still read stay.
     drop_unneeded(model.graph)
     if any(node.domain == NCHWC_DOMAIN for node in all_nodes(model)) and (block := nchwc_block()):

@@ -14,7 +14,7 @@ from hostutil.file_cache import FileCache, Kind
 from opgraph.files.external_data import data_files
 from opgraph.files.read_model import read_model
 from opgraph.graph import Graph
-from opgraph.onnx_io.importer import import_model
+from opgraph.onnx_io.importer import import_decomposed
 from ort_backend.load.optimize import checked_proto, loadable, optimise
 from ort_backend.load.resource_limits import limits_to_load
 from ort_backend.load.weights import zeros
@@ -26,7 +26,7 @@ _STRUCTURE = Kind("graph", ".onnx")
 
 def optimised_graph(path: Path, dims: Mapping[str, int], cache_dir: Path) -> Graph:
     """The static graph that is left to fuse. Raises `FusemineError` if ONNX Runtime refuses the model."""
-    return import_model(
+    return import_decomposed(
         read_model(optimised_structure(path, cache_dir)), dims, nchwc_block=nchwc_block()
     ).graph
 

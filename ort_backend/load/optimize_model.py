@@ -8,13 +8,15 @@ from pathlib import Path
 from typing import Protocol
 
 import onnx
+import onnx_ir as ir
 from onnx import ModelProto
 
 from hostutil.scratch import scratch_folder
-from opgraph.files.protos import all_nodes
+from opgraph.files.protos import all_nodes, refill
 from opgraph.files.read_model import model_of, naming
 from opgraph.graph import Graph
-from opgraph.onnx_io.importer import import_model
+from opgraph.onnx_io.decompose import Composite
+from opgraph.onnx_io.importer import import_decomposed, import_model
 from ort_backend.load.load_model import Source
 from ort_backend.load.node_order import drop_unneeded
 from ort_backend.load.optimize import loadable, optimise
@@ -40,6 +42,8 @@ class Optimised:
     free: tuple[str, ...]
     """The symbols whose size the user did not give."""
     inputs: Inputs
+    composites: tuple[Composite, ...] = ()
+    """The nodes whose parts `model` holds in their place."""
 
 
 class Runtime(Protocol):
@@ -59,11 +63,22 @@ def optimise_model(source: Source, data: Path, runtime: Runtime) -> Optimised:
     model = _with_gathered_weights(source, original, data, runtime)
     with naming(source.path):
         view = model_of(model, data.parent)
-    imported = import_model(view, source.dims, symbolic=True, nchwc_block=nchwc_block())
+    imported = import_decomposed(view, source.dims, symbolic=True, nchwc_block=nchwc_block())
+    if imported.composites:
+        refill(model.graph.node, map(ir.serde.serialize_node, view.graph))
     inputs = inputs_of(model.graph, imported.graph, source.given)
     free = tuple(name for name in inputs.sizes if name not in source.dims)
     optimised = Optimised(
-        original, source.level, model, data, imported.graph, imported.dims, imported.defaulted, free, inputs
+        original,
+        source.level,
+        model,
+        data,
+        imported.graph,
+        imported.dims,
+        imported.defaulted,
+        free,
+        inputs,
+        imported.composites,
     )
     sizes, inner = runtime.running_sizes(optimised)
     if sizes != inputs.sizes or any(inner.get(name, n) != n for name, n in imported.graph.sizes.items()):

@@ -4,7 +4,16 @@ import numpy as np
 import onnx
 import pytest
 
-from tests.ort_backend.applied import fuse_all, kernels_only, model_of, normal, saved, session_of
+import fusemine
+from tests.ort_backend.applied import (
+    assert_same_answers,
+    fuse_all,
+    kernels_only,
+    model_of,
+    normal,
+    saved,
+    session_of,
+)
 
 INTS = {"zero": [0], "one": [1], "two": [2], "four": [4], "back": [-1], "end": [2**63 - 1], "last": -1}
 WEIGHTS = {
@@ -95,3 +104,28 @@ def test_sizes_that_were_taken_to_be_equal_may_differ(tmp_path):
     pairs = [((3, 6), (3, 6)), ((1, 6), (5, 6)), ((3, 6), (3, 1)), ((3, 6), (6, 3)), ((2, 6), (3, 6))]
     all_feeds = [{"x": normal(*first), "z": normal(*second, seed=1)} for first, second in pairs]
     assert_fused_and_right(tmp_path, "float[B,L] x, float[B,M] z", bodies, all_feeds)
+
+
+def test_attention_is_fused_in_parts_or_else_kept_whole(tmp_path):
+    text = """g (float[B,L,32] x, bool[B,1,L,L] mask, float[B,L,4] cos, float[B,L,4] sin) => (float[B,L,32] y) {
+        q = RotaryEmbedding<num_heads = 4>(x, cos, sin)
+        y = Attention<q_num_heads = 4, kv_num_heads = 4, is_causal = 1>(q, x, x, mask)
+    }"""
+    path = saved(model_of(text, '["" : 23]', 10), tmp_path / "model.onnx")
+    feeds = [
+        {
+            "x": normal(b, n, 32),
+            "mask": normal(b, 1, n, n) > 0,
+            "cos": normal(b, n, 4),
+            "sin": normal(b, n, 4),
+        }
+        for b, n in ((1, 1), (2, 19))
+    ]
+    applied = fuse_all(path)
+    ops = [node.op_type.split("_")[0] for node in onnx.load(applied.model).graph.node]
+    assert "FusedAttention" in ops and {"Attention", "RotaryEmbedding", "Softmax", "Mul"}.isdisjoint(ops)
+    assert_same_answers(path, applied, *feeds)
+    plain = fusemine.apply(
+        path, tmp_path / "plain.onnx", rules=[], workspace=tmp_path / "none", measure=False
+    )
+    assert [node.op_type for node in onnx.load(plain.model).graph.node] == ["RotaryEmbedding", "Attention"]
