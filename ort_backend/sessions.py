@@ -16,8 +16,8 @@ from hostutil.errors import FusemineError
 from opgraph.files.protos import all_nodes
 from opgraph.ops.tensors import Array
 
-Level = Literal["none", "portable", "all"]
-"""How far ONNX Runtime optimises. `portable` stops before the layouts that depend on the CPU."""
+Level = Literal["none", "all"]
+"""How far ONNX Runtime optimises."""
 
 Feeds = Mapping[str, Array]
 
@@ -25,7 +25,6 @@ NCHWC_DOMAIN = "com.microsoft.nchwc"
 
 _LEVELS = {
     "none": ort.GraphOptimizationLevel.ORT_DISABLE_ALL,
-    "portable": ort.GraphOptimizationLevel.ORT_ENABLE_EXTENDED,
     "all": ort.GraphOptimizationLevel.ORT_ENABLE_ALL,
 }
 _LOOP_LIMIT_S = 300

@@ -31,6 +31,7 @@ from ort_backend.load.optimize_model import Optimised, optimise_model
 from ort_backend.load.sample_inputs import Unchecked
 from ort_backend.measure.measure_result import Measured, measure_result
 from ort_backend.measure.model_times import SizeTiming
+from ort_backend.portable.make_portable import make_portable, require_plain_layout
 from ort_backend.sessions import Level, RuntimeRefusal
 from rule_export.language.ast import Rule
 from rule_export.planner.plan import Plan
@@ -119,8 +120,10 @@ def apply_rules(
     measure: bool = True,
 ) -> Applied:
     """No `rules` means fusing all that is legal, and keeping it whatever the timing says."""
-    level: Level = "none" if raw else "portable" if portable else "all"
+    level: Level = "none" if raw else "all"
     source = load_model(path, level, dims, inputs)
+    if portable:
+        require_plain_layout(source)
     files = destination(output, source, inputs)
     compiler = find_compiler(portable)
     with (
@@ -137,6 +140,11 @@ def apply_rules(
             result = _verified(optimised, build(rewrites), build, checker)
             if measure:
                 result = _measured(optimised, result, build, checker, bool(dims or inputs), rules is not None)
+            if portable and (result.emitted.fusions or not result.measured):
+                emitted, comparison = make_portable(
+                    optimised, result.emitted, result.comparison, compiler, cache_dir, checker
+                )
+                result = replace(result, emitted=emitted, comparison=comparison)
         except Unchecked as why:
             save_unfused(source, staged)
             return _left_unfused(files, source, why)

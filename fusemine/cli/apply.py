@@ -30,7 +30,7 @@ NoStarter = Annotated[bool, typer.Option("--no-starter", help="Leave out the shi
 FuseAll = Annotated[bool, typer.Option("--fuse-all", help="Use no rules, and fuse whatever is legal.")]
 Raw = Annotated[bool, typer.Option("--raw", help="Skip ONNX Runtime's own optimisations beforehand.")]
 Portable = Annotated[
-    bool, typer.Option("--portable", help="For any machine with AVX2, and not just this one.")
+    bool, typer.Option("--portable", help="For any x86-64 machine: holds SSE2, AVX2 and AVX-512 kernels.")
 ]
 InputsFile = Annotated[
     Path | None, typer.Option("--inputs", metavar="FILE.npz", help="Run on these inputs, not on random ones.")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
@@ -20,6 +21,7 @@ from ort_backend.load.ort_optimizer import LoadLimits, limited_session
 from ort_backend.load.sample_inputs import Sizes, Unchecked
 from ort_backend.sessions import Level, checking_options, checking_session
 
+_MAX_ISA = "FUSEMINE_MAX_ISA"
 _Result = TypeVar("_Result")
 
 
@@ -42,8 +44,13 @@ class Checker:
     def running_sizes(self, optimised: Optimised) -> tuple[Sizes, Sizes]:
         return cast(tuple[Sizes, Sizes], self._run(_Child.running_sizes, optimised))
 
-    def verify(self, optimised: Optimised, emitted: Emitted) -> Comparison:
-        return cast(Comparison, self._run(_Child.verify, optimised, emitted))
+    def verify(self, optimised: Optimised, emitted: Emitted, isa: str = "") -> Comparison:
+        """A portable library runs its kernels for `isa`, or else its best."""
+        return cast(Comparison, self._run(_Child.verify, optimised, emitted, isa))
+
+    def fault(self, optimised: Optimised, emitted: Emitted, isa: str = "") -> str:
+        """How the model's outputs differ from the original's, or else "". It blames no group."""
+        return cast(str, self._run(_Child.fault, optimised, emitted, isa))
 
     def with_original(self, function: Callable[..., _Result], optimised: Optimised, *args: Any) -> _Result:
         """Calls `function(original, optimised, *args)` in the child."""
@@ -89,8 +96,13 @@ class _Child:
         original = self._judge_of(optimised).original
         return original.sizes, original.inner.sizes
 
-    def verify(self, optimised: Optimised, emitted: Emitted) -> Comparison:
+    def verify(self, optimised: Optimised, emitted: Emitted, isa: str = "") -> Comparison:
+        os.environ[_MAX_ISA] = isa
         return self._judge_of(optimised).compare(optimised, emitted)
+
+    def fault(self, optimised: Optimised, emitted: Emitted, isa: str) -> str:
+        os.environ[_MAX_ISA] = isa
+        return self._judge_of(optimised).fault(emitted)
 
     def with_original(self, function: Callable[..., Any], optimised: Optimised, *args: Any) -> Any:
         return function(self._judge_of(optimised).original, optimised, *args)

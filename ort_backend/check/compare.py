@@ -80,6 +80,13 @@ class OutputComparer:
         sizes = {tuple(sorted(trial.sizes.items())): trial.sizes for trial in self._trials}
         return Comparison(list(sizes.values()), largest, notes)
 
+    def fault(self, emitted: Emitted) -> str:
+        try:
+            self._agreeing_results(emitted)
+        except _Differs as differs:
+            return str(differs)
+        return ""
+
     def _agreeing_results(self, emitted: Emitted) -> list[Outputs]:
         """Those of the kernels. Raises `_Differs`, also for their functions."""
         model, library, fusions = emitted.model, emitted.library, emitted.fusions

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import mmap
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from itertools import product
 from pathlib import Path
 
 from gpu_profiler.backends.cpu.compiler import ISAS, CompileError, Compiler, inlined
 from gpu_profiler.measure.flop_estimate import WORK_A_CYCLE, work_of
 from kernelgen.cpu.kernel import CKernel, c_kernel, c_source
+from kernelgen.ir.packing import Packing
 from opgraph.fusion.group import Group, digest
 from opgraph.fusion.group_sizes import Observed, bindings
 from opgraph.ops.dims import Dim, Shape, symbol
@@ -19,6 +21,7 @@ from ort_backend.emit.repacking import copies
 
 DOMAIN_PREFIX = "fusemine"
 _HERE = Path(__file__).parent
+_Build = tuple[Compiler, CKernel]
 
 
 @dataclass(frozen=True)
@@ -27,10 +30,14 @@ class FusedOp:
     """Hashes the group and the kernel's source, so that no library has another kernel by this name."""
     group: Group
     kernel: CKernel
-    """For this CPU. The model holds weights as this one packs them."""
+    packings: Mapping[str, Packing] = field(compare=False)
+    """Of the inputs as the model holds them. The library repacks them for a kernel that wants others."""
+    is_twin: bool = False
+    """It belongs to a portable model's branch for the other NCHWc block size."""
 
-    def kernel_for(self, compiler: Compiler, home: Compiler) -> CKernel:
-        return self.kernel if compiler == home else c_kernel(self.group, compiler.lanes)
+    def as_twin(self, packings: Mapping[str, Packing]) -> FusedOp:
+        name = op_prefix(self.group.family) + digest([self.name, repr(sorted(packings.items()))])
+        return replace(self, name=name, packings=packings, is_twin=True)
 
 
 @dataclass(frozen=True)
@@ -44,7 +51,7 @@ def fused_op(group: Group, lanes: int) -> FusedOp:
     """Raises `kernelgen.ir.loop_nest.Unsupported`."""
     kernel = c_kernel(group, lanes)
     content = digest([group.key, c_source([kernel], lanes)])
-    return FusedOp(op_prefix(group.family) + content, group, kernel)
+    return FusedOp(op_prefix(group.family) + content, group, kernel, kernel.packings)
 
 
 def op_prefix(family: str) -> str:
@@ -57,11 +64,19 @@ def build_library(
     """Each op comes with the ONNX model that runs where its kernel cannot. Raises `CompileError`."""
     ops = dict(sorted(fallbacks.items(), key=lambda item: item[0].name))
     compilers = _compilers(compiler, every_isa)
-    kernels = {each: {op: op.kernel_for(each, compiler) for op in ops} for each in compilers}
-    units = [(each, _source(batch, each)) for each in compilers for batch in _batches(kernels[each].values())]
+    builds = {op: [_build_for(op, each, compilers, compiler) for each in compilers] for op in ops}
+    # Twins are compiled apart, so that the others may be in the cache from an earlier library.
+    own = dict.fromkeys(build for op in ops if not op.is_twin for build in builds[op])
+    twins = [build for op in ops for build in builds[op] if build not in own]
+    units = [
+        (each, _source(batch, each))
+        for each, side in product(compilers, (own, twins))
+        for batch in _batches(kernel for built_by, kernel in side if built_by == each)
+        if batch
+    ]
     runtime, sources = inlined(_HERE / "runtime.c"), [source for _, source in units]
     domain = f"{DOMAIN_PREFIX}.{digest([[(op.name, ops[op].hex()) for op in ops], runtime, sources])}"
-    path = compiler.baseline.build([runtime, _table(ops, kernels, domain)], cache_dir, units)
+    path = compiler.baseline.build([runtime, _table(ops, builds, compilers, domain)], cache_dir, units)
     return Library(path, domain, fallbacks)
 
 
@@ -74,7 +89,7 @@ def failing_ops(
     """
     failing = {}
     for each in _compilers(compiler, every_isa):
-        batches = [[], *([op.kernel_for(each, compiler)] for op in ops)]
+        batches = [[], *([_kernel_for(op, each, compiler)] for op in ops)]
         empty, *results = each.build_each([_source(batch, each) for batch in batches], cache_dir)
         if isinstance(empty, CompileError):
             raise empty
@@ -95,6 +110,18 @@ def _compilers(home: Compiler, every_isa: bool) -> list[Compiler]:
     return [home if isa == home.isa else home.for_isa(isa) for isa in ISAS] if every_isa else [home]
 
 
+def _kernel_for(op: FusedOp, compiler: Compiler, home: Compiler) -> CKernel:
+    return op.kernel if compiler == home else c_kernel(op.group, compiler.lanes)
+
+
+def _build_for(op: FusedOp, wanted: Compiler, compilers: Sequence[Compiler], home: Compiler) -> _Build:
+    """A CPU with wider vectors than a group's NCHWc block never runs that group, and needs no code for it."""
+    blocks = [node.attrs["block"] for node in op.group.nodes if node.attrs.get("block", 1) > 1]
+    lanes = min([wanted.lanes, *blocks])
+    compiler = next((each for each in compilers if each.lanes == lanes), wanted)
+    return compiler, _kernel_for(op, compiler, home)
+
+
 def _batches(kernels: Iterable[CKernel]) -> list[list[CKernel]]:
     """Few and even, since each pays for the prelude. Their number may not vary, or the bytes would."""
     distinct = sorted({kernel.name: kernel for kernel in kernels}.values(), key=lambda k: len(k.source))
@@ -112,16 +139,19 @@ def _source(kernels: Sequence[CKernel], compiler: Compiler) -> str:
 
 
 def _table(
-    ops: Mapping[FusedOp, bytes], kernels: Mapping[Compiler, Mapping[FusedOp, CKernel]], domain: str
+    ops: Mapping[FusedOp, bytes],
+    builds: Mapping[FusedOp, Sequence[_Build]],
+    compilers: Sequence[Compiler],
+    domain: str,
 ) -> str:
     return "\n".join([
         inlined(_HERE / "op_table.h"),
-        *(_variants(op, {each: of_ops[op] for each, of_ops in kernels.items()}) for op in ops),
+        *(_variants(op, builds[op]) for op in ops),
         *(_declarations(op, fallback) for op, fallback in ops.items()),
         f'const char fusemine_domain[] = "{domain}";',
-        f"const size_t fusemine_isa_count = {len(kernels)};",
+        f"const size_t fusemine_isa_count = {len(compilers)};",
         "const Isa fusemine_isas[] = {",
-        *map(_isa_row, kernels),
+        *map(_isa_row, compilers),
         "};",
         f"const size_t fusemine_op_count = {len(ops)};",
         "const FusedOp fusemine_ops[] = {",
@@ -135,12 +165,12 @@ def _isa_row(compiler: Compiler) -> str:
     return f'    {{"{compiler.isa}", " {macros} "}},'
 
 
-def _variants(op: FusedOp, kernels: Mapping[Compiler, CKernel]) -> str:
-    by_symbol = {_symbol(kernel, compiler): kernel for compiler, kernel in kernels.items()}
+def _variants(op: FusedOp, builds: Sequence[_Build]) -> str:
+    named = [(_symbol(kernel, compiler), kernel) for compiler, kernel in builds]
     return "\n".join([
-        *(f"int {symbol}(void *const *, const int64_t *, int64_t, int64_t);" for symbol in by_symbol),
+        *(f"int {symbol}(void *const *, const int64_t *, int64_t, int64_t);" for symbol, _ in named),
         f"static const Variant variants_{op.name}[] = {{",
-        *(f"    {{{symbol}, {_repacking(op, kernel)}}}," for symbol, kernel in by_symbol.items()),
+        *(f"    {{{symbol}, {_repacking(op, kernel)}}}," for symbol, kernel in named),
         "};",
     ])  # fmt: skip
 
@@ -149,14 +179,14 @@ def _repacking(op: FusedOp, kernel: CKernel) -> str:
     rows = [
         _braced([at, copy.elements, len(copy.axes), f"(const Axis[]){_braced(map(_braced, copy.axes))}"])
         for at, name in enumerate(op.group.inputs)
-        for copy in copies(op.kernel.packings.get(name), kernel.packings.get(name))
+        for copy in copies(op.packings.get(name), kernel.packings.get(name))
     ]
     return f"{len(rows)}, (const Copy[]){_braced(rows)}" if rows else "0, NULL"
 
 
 def _declarations(op: FusedOp, fallback: bytes) -> str:
     group = op.group
-    packed = {x: replace(group.types[x], shape=p.packed_shape) for x, p in op.kernel.packings.items()}
+    packed = {x: replace(group.types[x], shape=p.packed_shape) for x, p in op.packings.items()}
     inputs = {x: packed.get(x, group.types[x]) for x in group.inputs}
     names = _listed(f'"{name}"' for name in (*group.inputs, *group.outputs))
     return "\n".join([

@@ -58,6 +58,8 @@ class Emitted:
     """One for each group of `rewrites`."""
     weights: Mapping[str, TensorProto]
     """The new ones."""
+    with_twin: ModelProto | None = None
+    """What is saved in place of `model`, to serve the other NCHWc block size too."""
 
 
 def emit_model(optimised: Optimised, rewrites: Rewrites, compiler: Compiler, cache_dir: Path) -> Emitted:
@@ -66,9 +68,8 @@ def emit_model(optimised: Optimised, rewrites: Rewrites, compiler: Compiler, cac
     with NewWeights(optimised.model, optimised.data) as weights:
         fusions, refused = _fusions(graph, rewrites.groups, weights, compiler.lanes)
     rewrites = Rewrites({f.nodes: rewrites.groups[f.nodes] for f in fusions}, {**rewrites.unfused, **refused})
-    originals = Originals(optimised.model, graph, optimised.data.parent)
-    fusions = _with_own_fallbacks(fusions, originals)
-    library, failing = _built(fusions, originals, compiler, cache_dir)
+    fusions = with_own_fallbacks(fusions, optimised)
+    library, failing = build_kernels([(optimised, fusions)], compiler, cache_dir)
     if failing:
         return emit_model(optimised, rewrites.without(failing, graph), compiler, cache_dir)
     model = rewritten(optimised, fusions, weights.tensors.values(), library)
@@ -103,17 +104,18 @@ def _fusions(
         except Unsupported as error:
             unfused[nodes] = f"no kernel can be generated: {error}"
             continue
-        packed = {x: weights.packed(place.values[x], packing) for x, packing in op.kernel.packings.items()}
+        packed = {x: weights.packed(place.values[x], packing) for x, packing in op.packings.items()}
         inputs = tuple(packed.get(x, place.values[x]) for x in place.group.inputs)
         fusions.append(Fusion(nodes, place, op, inputs, body))
     return fusions, unfused
 
 
-def _with_own_fallbacks(fusions: Sequence[Fusion], originals: Originals) -> list[Fusion]:
+def with_own_fallbacks(fusions: Sequence[Fusion], optimised: Optimised) -> list[Fusion]:
     """Equal groups may be spelled differently, as `x[:4]` and `x[:-4]` are, and differ on other shapes.
 
     Each further spelling gets an op of its own, with the same kernel.
     """
+    originals = Originals(optimised.model, optimised.graph, optimised.data.parent)
     spellings: defaultdict[FusedOp, dict[bytes, FusedOp]] = defaultdict(dict)
 
     def op_of(op: FusedOp, place: Cut) -> FusedOp:
@@ -123,15 +125,25 @@ def _with_own_fallbacks(fusions: Sequence[Fusion], originals: Originals) -> list
     return [replace(fusion, op=op_of(fusion.op, fusion.cut)) if fusion.op else fusion for fusion in fusions]
 
 
-def _built(
-    fusions: Sequence[Fusion], originals: Originals, compiler: Compiler, cache_dir: Path
+def build_kernels(
+    models: Sequence[tuple[Optimised, Sequence[Fusion]]],
+    compiler: Compiler,
+    cache_dir: Path,
+    every_isa: bool = False,
 ) -> tuple[Library | None, dict[Nodes, str]]:
-    """The library, or else the fusions whose kernels keep it from being built."""
-    ops = {op: as_model(op, originals.function(op, cut)) for op, cut in first_of_each_op(fusions).items()}
+    """One library for all the fusions, or else those whose kernels keep it from being built."""
+    ops: dict[FusedOp, bytes] = {}
+    for optimised, fusions in models:
+        originals = Originals(optimised.model, optimised.graph, optimised.data.parent)
+        ops |= {
+            op: as_model(op, originals.function(op, cut)) for op, cut in first_of_each_op(fusions).items()
+        }
     try:
-        return build_library(ops, compiler, cache_dir) if ops else None, {}
+        return build_library(ops, compiler, cache_dir, every_isa) if ops else None, {}
     except CompileError:
-        failing = failing_ops(list(ops), compiler, cache_dir)
+        failing = failing_ops(list(ops), compiler, cache_dir, every_isa)
         if not failing:
             raise
-        return None, {f.nodes: failing[f.op] for f in fusions if f.op and f.op in failing}
+        return None, {
+            f.nodes: failing[f.op] for _, fusions in models for f in fusions if f.op and f.op in failing
+        }

@@ -21,6 +21,7 @@ from ort_backend.load.weights import read_tensor
 FIRST_IR_WITH_FUNCTIONS = 8
 _FIRST_OPSET_WITH_INTEGER_CONSTANTS = 9
 _FIRST_OPSET_WITH_SLICE_INPUTS = 10
+_FIRST_OPSET_WITH_PAD_INPUTS = 11
 _SPELLED_DEFAULTS = {
     op: {"axis": -1, "stash_type": 1} for op in ("LayerNormalization", "SimplifiedLayerNormalization")
 }
@@ -38,37 +39,42 @@ def as_model(op: FusedOp, function: FunctionProto) -> bytes:
     return bytes(model.SerializeToString(deterministic=True))
 
 
-def _constant_nodes(value: Array, name: str, opset: int) -> list[NodeProto]:
+def constant_nodes(value: Array, name: str, opset: int) -> list[NodeProto]:
     if opset >= _FIRST_OPSET_WITH_INTEGER_CONSTANTS or value.dtype.kind == "f":
         return [helper.make_node("Constant", [], [name], value=numpy_helper.from_array(value))]
     cast = helper.make_node(
         "Cast", [f"{name}_float"], [name], to=helper.np_dtype_to_tensor_dtype(value.dtype)
     )
-    return [*_constant_nodes(value.astype(np.float64), cast.input[0], opset), cast]
+    return [*constant_nodes(value.astype(np.float64), cast.input[0], opset), cast]
 
 
-def _unpacking(name: str, packing: Packing, opset: int) -> list[NodeProto]:
+def unpacking(name: str, packing: Packing, opset: int, stem: str) -> list[NodeProto]:
     """Nodes that give a packed weight back. ONNX Runtime folds them into a constant as it loads the model."""
     nodes: list[NodeProto] = []
+    value, shape = name, packing.packed_shape
 
     def constant(values: Sequence[int]) -> str:
-        nodes.extend(_constant_nodes(np.array(values, np.int64), f"{name}_k{len(nodes)}", opset))
+        nodes.extend(constant_nodes(np.array(values, np.int64), f"{stem}_k{len(nodes)}", opset))
         return str(nodes[-1].output[0])
 
-    value = name
-    for at, step in enumerate(packing.undoing):
-        starts, result = [0] * len(step.values), f"{name}_step{at}"
+    def then(op: str, as_inputs: bool, **operands: Any) -> None:
+        nonlocal value
+        inputs = [value, *map(constant, operands.values())] if as_inputs else [value]
+        value = f"{stem}_step{len(nodes)}"
+        nodes.append(helper.make_node(op, inputs, [value], **({} if as_inputs else operands)))
+
+    for step in packing.undoing:
         if step.op == "transpose":
-            node = helper.make_node("Transpose", [value], [result], perm=step.values)
+            then("Transpose", False, perm=step.values)
         elif step.op == "reshape":
-            node = helper.make_node("Reshape", [value, constant(step.values)], [result])
-        elif opset < _FIRST_OPSET_WITH_SLICE_INPUTS:
-            node = helper.make_node("Slice", [value], [result], starts=starts, ends=step.values)
+            then("Reshape", True, shape=step.values)
         else:
-            node = helper.make_node("Slice", [value, constant(starts), constant(step.values)], [result])
-        nodes.append(node)
-        value = result
-    return nodes or [helper.make_node("Identity", [name], [f"{name}_step0"])]
+            zeros = [0] * len(shape)
+            then("Slice", opset >= _FIRST_OPSET_WITH_SLICE_INPUTS, starts=zeros, ends=step.values)
+            if any(added := [max(new - old, 0) for new, old in zip(step.values, shape, strict=True)]):
+                then("Pad", opset >= _FIRST_OPSET_WITH_PAD_INPUTS, pads=[*zeros, *added])
+        shape = step.shape_after(shape)
+    return nodes or [helper.make_node("Identity", [name], [f"{stem}_step0"])]
 
 
 class Originals:
@@ -88,8 +94,8 @@ class Originals:
         own = {value: name for name, value in cut.values.items() if name not in group.literals}
         names = {"": ""} | dict(zip(cut.inputs, group.inputs, strict=True))
         body: list[NodeProto] = []
-        for name, packing in op.kernel.packings.items():
-            body += _unpacking(name, packing, self._version)
+        for name, packing in op.packings.items():
+            body += unpacking(name, packing, self._version, name)
             names[cut.values[name]] = body[-1].output[0]
         for at in cut.nodes:
             self._copy(self._producers[self._graph.nodes[at].outputs[0]], own, names, body)
@@ -105,7 +111,7 @@ class Originals:
                 continue
             if (array := self._constant(value)) is not None:
                 names[value] = f"k{len(names)}"
-                body += _constant_nodes(array, names[value], self._version)
+                body += constant_nodes(array, names[value], self._version)
             else:
                 self._copy(self._producers[value], own, names, body)
         for value in node.output:

@@ -83,7 +83,8 @@ def save_model(emitted: Emitted, source: Source, staged: Files) -> None:
     """The data file stays only if `source` has one, or over 2 GB."""
     if emitted.library:
         shutil.copy(emitted.library.path, staged.library)
-    save_with_weights(emitted.model, staged.model, staged.data, external=bool(source.data_files))
+    model = emitted.with_twin or emitted.model
+    save_with_weights(model, staged.model, staged.data, external=bool(source.data_files))
 
 
 def save_unfused(source: Source, staged: Files) -> None:

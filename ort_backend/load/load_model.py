@@ -10,14 +10,13 @@ from onnx import ModelProto
 
 from hostutil.errors import FusemineError
 from opgraph.files.external_data import data_files
-from opgraph.files.protos import all_nodes
 from opgraph.files.read_model import read_model
 from ort_backend.load.optimize import checked_proto
 from ort_backend.load.ort_optimizer import LoadLimits
 from ort_backend.load.resource_limits import limits_to_run, missing_weights
 from ort_backend.load.sample_inputs import given_sizes, read_inputs
 from ort_backend.load.weights import absent_files
-from ort_backend.sessions import NCHWC_DOMAIN, Feeds, Level
+from ort_backend.sessions import Feeds, Level
 
 
 @dataclass(frozen=True)
@@ -40,10 +39,6 @@ def load_model(path: Path, level: Level, dims: Mapping[str, int], inputs: Path |
     if absent := absent_files(model, path.parent):
         raise FusemineError(
             f"{missing_weights(path, absent[0])} `fusemine bench` and `fusemine explain` need no weights."
-        )
-    if level == "portable" and any(node.domain == NCHWC_DOMAIN for node in all_nodes(model)):
-        raise FusemineError(
-            f"{path}: it is already laid out for one kind of CPU; start from the original model"
         )
     given = read_inputs(inputs, model.graph) if inputs else None
     load_limits = limits_to_run(path, model, view, dims if given is None else given_sizes(model.graph, given))

@@ -7,12 +7,18 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Protocol
 
+<<<<<<< HEAD
 import onnx
 import onnx_ir as ir
 from onnx import ModelProto
 
 from hostutil.scratch import scratch_folder
 from opgraph.files.protos import all_nodes, refill
+=======
+from onnx import ModelProto
+
+from hostutil.scratch import scratch_folder
+>>>>>>> e71775d (Make --portable as fast as the native build on every x86-64 CPU)
 from opgraph.files.read_model import model_of, naming
 from opgraph.graph import Graph
 from opgraph.onnx_io.decompose import Composite
@@ -20,7 +26,7 @@ from opgraph.onnx_io.importer import import_decomposed, import_model
 from ort_backend.load.load_model import Source
 from ort_backend.load.node_order import drop_unneeded
 from ort_backend.load.optimize import loadable, optimise
-from ort_backend.load.ort_optimizer import LoadLimits, runtime_graph, try_loading
+from ort_backend.load.ort_optimizer import LoadLimits, try_loading
 from ort_backend.load.sample_inputs import Inputs, Sizes, inputs_of
 from ort_backend.load.weights import gather_weights, zeros
 from ort_backend.sessions import Level, nchwc_block
@@ -85,8 +91,6 @@ def optimise_model(source: Source, data: Path, runtime: Runtime) -> Optimised:
         imported = import_model(view, sizes, symbolic=True, nchwc_block=nchwc_block(), inner_sizes=inner)
         defaulted = {name: sizes[name] for name in optimised.defaulted}
         optimised = replace(optimised, graph=imported.graph, dims=imported.dims, defaulted=defaulted)
-    if source.level == "portable":
-        optimised = replace(optimised, graph=_without_blocked_ops(source, optimised, runtime))
     return optimised
 
 
@@ -103,23 +107,3 @@ def _with_gathered_weights(source: Source, original: Path, data: Path, runtime: 
             weights_folder = scratch
         gather_weights(model, weights_folder, data)
     return model
-
-
-def _without_blocked_ops(source: Source, optimised: Optimised, runtime: Runtime) -> Graph:
-    """Makes opaque what ONNX Runtime will move into its blocked layout when it loads a portable model.
-
-    A kernel there would force the tensors out of that layout and back, which costs more than it saves.
-    """
-    model, data = optimised.model, optimised.data
-    with scratch_folder(data.parent) as scratch:
-        trial = data.with_name(f"{data.name}.trial")
-        onnx.save(model, trial, format="protobuf")
-        loaded = runtime_graph(source.path, trial, "all", scratch, source.load_limits, runtime.load)
-    kept = {(node.op_type, name) for node in all_nodes(loaded) for name in node.output}
-    moved = {name for node in all_nodes(model) for name in node.output if (node.op_type, name) not in kept}
-    reason = "ONNX Runtime changes it when it loads a portable model"
-    nodes = (
-        replace(node, opaque=reason) if not node.opaque and moved.intersection(node.outputs[:1]) else node
-        for node in optimised.graph.nodes
-    )
-    return replace(optimised.graph, nodes=tuple(nodes))

@@ -193,12 +193,11 @@ class _Timer:
     def groups(self, threads: int) -> dict[_Alike, list[GroupTiming | None]]:
         """None stands for a workload that does not run them."""
         if threads not in self._groups:
-            # Optimising again would rename nodes. A portable model's groups lie where it changes nothing.
-            level: Level = "all" if self._optimised.level == "portable" else "none"
+            # Optimising again would rename nodes.
             sides, workloads = [], self._workloads
             for name, model in {"unfused": self._optimised.model, "fused": self._emitted.model}.items():
                 copy, results = numbered(without_fallbacks(model))
-                sides.append((self._side(copy, name, self._emitted, threads, level), results))
+                sides.append((self._side(copy, name, self._emitted, threads, "none"), results))
             with self._original.attempts.at(f"profiling on {threads}"):
                 (stock, fused), disturbance = profile_pairs(sides, workloads, _GROUPS_S, self._folder)
             release_memory()

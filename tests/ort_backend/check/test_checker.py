@@ -23,7 +23,7 @@ def test_apply_starts_one_child_and_converts_only_the_files_that_it_reads(tmp_pa
     assert (len(children), len(views)) == (1, 2)
 
 
-@pytest.mark.parametrize("level", ["none", "portable", "all"])
+@pytest.mark.parametrize("level", ["none", "all"])
 def test_the_session_that_optimises_gives_the_outputs_of_the_original(tmp_path, monkeypatch, level):
     further_sessions = calls_to(monkeypatch, checker, "checking_session")
     monkeypatch.setattr("ort_backend.load.ort_optimizer.resource.setrlimit", lambda *_: None)

@@ -1,11 +1,9 @@
 """An applied model, in other hands and on other machines."""
 
-import os
 import platform
 import re
 import shutil
 import subprocess
-import sys
 from pathlib import Path
 
 import numpy as np
@@ -26,13 +24,11 @@ from tests.ort_backend.applied import (
     saved,
     session_of,
 )
+from tests.ort_backend.emulated import emulate, needs_qemu
 
 FEEDS = {"x": normal(5, 40), "y": normal(5, 40, seed=1)}
 IMAGE = {"x": normal(1, 16, 8, 8)}
 needs_blocks = pytest.mark.skipif(not nchwc_block(), reason="ONNX Runtime has no NCHWc layout here")
-needs_qemu = pytest.mark.skipif(
-    not shutil.which("qemu-x86_64") or platform.machine() != "x86_64", reason="needs qemu-user on x86-64"
-)
 
 
 @pytest.fixture(scope="module")
@@ -174,61 +170,14 @@ def test_another_block_size_fails_at_load_with_or_without_the_library(blocked, o
             session_of(other, library, optimise=optimise)
 
 
-EMULATED = """
-import sys, numpy, onnxruntime
-feeds = {"x": numpy.load(sys.argv[1])}
-for model, library in zip(sys.argv[3::2], sys.argv[4::2]):
-    options = onnxruntime.SessionOptions()
-    try:
-        if library:
-            options.register_custom_ops_library(library)
-        [got] = onnxruntime.InferenceSession(model, options).run(None, feeds)
-        print("right" if numpy.allclose(got, numpy.load(sys.argv[2]), atol=1e-4) else "wrong")
-    except Exception as error:
-        print(" ".join(str(error).split()))
-"""
-
-
-def emulate(cpu, folder, *loads):
-    """What becomes of each pair of model and library on that CPU."""
-    np.save(folder / "x.npy", IMAGE["x"])
-    np.save(folder / "y.npy", session_of(convolutions()).run(None, IMAGE)[0])
-    files = [folder / "x.npy", folder / "y.npy", *(file or "" for load in loads for file in load)]
-    command = ["qemu-x86_64", "-cpu", cpu, sys.executable, "-c", EMULATED, *files]
-    # A core type that was chosen for the host would make NumPy's OpenBLAS crash on an older CPU.
-    env = {name: value for name, value in os.environ.items() if name != "OPENBLAS_CORETYPE"}
-    return subprocess.run(command, capture_output=True, text=True, check=True, env=env).stdout.splitlines()
-
-
-@pytest.fixture(scope="module")
-def portable(blocked):
-    applied = fuse_all(blocked.model.with_name("source.onnx"), "portable.onnx", portable=True)
-    assert applied.groups and NCHWC_DOMAIN not in {o.domain for o in onnx.load(applied.model).opset_import}
-    return applied
-
-
 @pytest.mark.slow
 @needs_qemu
-def test_on_haswell_portable_is_right_and_native_is_never_wrong(blocked, portable, tmp_path):
+def test_on_haswell_a_native_result_is_never_wrong(blocked, tmp_path):
     for_avx512 = for_block(blocked, 16)
-    loads = [(portable.model, portable.library), (portable.model, None), (for_avx512, None)]
-    loads += [(for_avx512, portable.library), (blocked.model, blocked.library)]
-    with_kernels, without, other_block, other_block_with_library, native = emulate(
-        "Haswell", tmp_path, *loads
-    )
-    assert (with_kernels, without) == ("right", "right")
-    assert "block size is 16" in other_block and "block size is 16" in other_block_with_library
+    loads = [(for_avx512, None), (for_avx512, blocked.library), (blocked.model, blocked.library)]
+    *other_block, native = emulate("Haswell", tmp_path, convolutions(), IMAGE, *loads)
+    assert all("block size is 16" in outcome for outcome in other_block)
     if find_compiler().macros & {"AVX512F", "SSE4A", "AVXVNNI", "GFNI"}:
         assert "which this CPU lacks" in native
     else:
         assert native == "right"
-
-
-@pytest.mark.slow
-@needs_qemu
-def test_without_avx_the_library_refuses_to_load(portable, tmp_path):
-    with_kernels, without = emulate(
-        "Nehalem", tmp_path, (portable.model, portable.library), (portable.model, None)
-    )
-    assert "needs AVX, which this CPU lacks" in with_kernels
-    assert without == "right"

@@ -1,0 +1,1 @@
+"""Makes one result serve every x86-64 CPU."""
