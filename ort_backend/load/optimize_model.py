@@ -7,18 +7,11 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Protocol
 
-<<<<<<< HEAD
-import onnx
 import onnx_ir as ir
 from onnx import ModelProto
 
 from hostutil.scratch import scratch_folder
-from opgraph.files.protos import all_nodes, refill
-=======
-from onnx import ModelProto
-
-from hostutil.scratch import scratch_folder
->>>>>>> e71775d (Make --portable as fast as the native build on every x86-64 CPU)
+from opgraph.files.protos import refill
 from opgraph.files.read_model import model_of, naming
 from opgraph.graph import Graph
 from opgraph.onnx_io.decompose import Composite
