@@ -304,6 +304,14 @@ static __attribute__((noinline, unused)) void fm_transpose_thin(
         for (int64_t c = first_column; c < columns; c++) to[c * to_pitch + r] = from[r * from_pitch + c];
 }
 
+#define FM_TRANSPOSE_SQUARE(row, column) {                                        \
+    const int64_t r = fm_least(row, rows - 8), c = fm_least(column, columns - 8); \
+    fm_eight a[8];                                                                \
+    FM_EIGHT(i) memcpy(&a[i], from + (r + i) * from_pitch + c, 32);               \
+    fm_turn(a);                                                                   \
+    FM_EIGHT(i) memcpy(to + (c + i) * to_pitch + r, &a[i], 32);                   \
+}
+
 // `from` has `rows` rows of `columns`. The last square of a row or column overlaps the one before it.
 static __attribute__((noinline, unused)) void fm_transpose(
     float *to, int64_t to_pitch, const float *from, int64_t from_pitch, int64_t rows, int64_t columns
@@ -312,14 +320,15 @@ static __attribute__((noinline, unused)) void fm_transpose(
         fm_transpose_thin(to, to_pitch, from, from_pitch, rows, columns);
         return;
     }
-    // Squares of 16 use up whole cache lines on both sides.
-    for (int64_t top = 0; top < rows; top += 16)
-        for (int64_t column = 0; column < columns; column += 8)
-            for (int64_t row = top; row < fm_least(top + 16, rows); row += 8) {
-                const int64_t r = fm_least(row, rows - 8), c = fm_least(column, columns - 8);
-                fm_eight a[8];
-                FM_EIGHT(i) memcpy(&a[i], from + (r + i) * from_pitch + c, 32);
-                fm_turn(a);
-                FM_EIGHT(i) memcpy(to + (c + i) * to_pitch + r, &a[i], 32);
-            }
+    // Squares of 16 use up whole cache lines on both sides. The side whose rows lie further apart gets the long runs.
+    if (from_pitch > to_pitch) {
+        for (int64_t top = 0; top < rows; top += 16)
+            for (int64_t column = 0; column < columns; column += 8)
+                for (int64_t row = top; row < fm_least(top + 16, rows); row += 8) FM_TRANSPOSE_SQUARE(row, column);
+    } else {
+        for (int64_t left = 0; left < columns; left += 16)
+            for (int64_t row = 0; row < rows; row += 8)
+                for (int64_t column = left; column < fm_least(left + 16, columns); column += 8)
+                    FM_TRANSPOSE_SQUARE(row, column);
+    }
 }

@@ -190,18 +190,24 @@ class Loops:
 
     def overlapping(self, var: Var, body: Callable[[Lanes], None], unroll: int) -> None:
         """For a body that may run twice on an element: the last vector backs up, and so needs no mask."""
-        extent = var.extent
-        if (
-            var in self.blocks
-            or not isinstance(extent, int)
-            or extent < self.lanes
-            or extent % self.lanes == 0
-        ):
-            self.vector(var, body, unroll)
+        (start, stop), extent = self.span(var), var.extent
+        if isinstance(extent, int):
+            if var in self.blocks or extent < self.lanes or extent % self.lanes == 0:
+                self.vector(var, body, unroll)
+                return
+            with self._strides("step", "0", str(extent), unroll):
+                self.out.line(f"const int64_t {var.name} = fm_least(step, {extent - self.lanes});")
+                body(Lanes(var))
             return
-        with self._strides("step", "0", str(extent), unroll):
-            self.out.line(f"const int64_t {var.name} = fm_least(step, {extent - self.lanes});")
+        with (
+            self.out.block(f"if (FM_LIKELY({self.length(var)} >= {self.lanes}))"),
+            self._strides("step", start, stop, unroll),
+        ):
+            self.out.line(f"const int64_t {var.name} = fm_least(step, {stop} - {self.lanes});")
             body(Lanes(var))
+        with self.out.block(f"else if ({self.length(var)} > 0)"):
+            self.out.line(f"const int64_t {var.name} = {start}, left = {self.length(var)};")
+            body(Lanes(var, "left"))
 
     @contextmanager
     def _strides(self, name: str, start: str, stop: str, unroll: int) -> Iterator[None]:

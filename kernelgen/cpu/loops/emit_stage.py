@@ -31,6 +31,8 @@ from kernelgen.ir.render import Writer
 
 _RUN_LENGTH = 16384
 """A long sum is folded after this many elements, so that its rounding error stays small."""
+_SHORT_ROW = 16
+"""In vectors. Below it, the next row hides the wait for one accumulator."""
 _STACK_ROWS = 8448
 """Elements of kept rows of run-time length that need no allocation: a batch of rows of 512."""
 _ALONE = Share()
@@ -271,20 +273,30 @@ class StageWriter:
             if not totals:
                 self.loops.overlapping(var, partial(self._turn, one, keep), self._unroll(one, var))
             elif var in self.loops.blocks or (isinstance(var.extent, int) and var.extent <= _RUN_LENGTH):
-                self._accumulate(one, var, keep, totals, None)
+                self._accumulate(one, var, keep, totals, self._unroll(one, var))
             else:
-                with self.out.block(f"for (int64_t run = 0; run < {var.extent}; run += {_RUN_LENGTH})"):
+                has_short = not isinstance(var.extent, int) and self._unroll(one, var) > 1
+                if has_short:
+                    with self.out.block(f"if ({var.extent} < {_SHORT_ROW * self.loops.lanes})"):
+                        self._accumulate(one, var, keep, totals, 1)
+                runs = f"for (int64_t run = 0; run < {var.extent}; run += {_RUN_LENGTH})"
+                with self.out.block("else " * has_short + runs):
                     self.out.line(f"const int64_t run_stop = fm_least(run + {_RUN_LENGTH}, {var.extent});")
-                    self._accumulate(one, var, keep, totals, ("run", "run_stop"))
+                    self._accumulate(one, var, keep, totals, self._unroll(one, var), ("run", "run_stop"))
         for total, name in totals.items():
             self.out.line(f"FM_FOLD_LANES({name}, fm_{TOTALS[total.op][0]});")
         return totals
 
     def _accumulate(
-        self, one: Pass, var: Var, keep: Addresses, totals: Mapping[Expr, str], span: Span | None
+        self,
+        one: Pass,
+        var: Var,
+        keep: Addresses,
+        totals: Mapping[Expr, str],
+        ways: int,
+        span: Span | None = None,
     ) -> None:
         """Accumulators take turns, so that no addition waits for the one before it."""
-        ways = self._unroll(one, var)
         partials = {total: [f"{name}_{way}" for way in range(ways)] for total, name in totals.items()}
 
         def turn(lanes: Lanes) -> None:

@@ -116,7 +116,8 @@ def jammed(one: Pass, turns: int) -> Pass:
 
 
 def guess(extent: Dim, unknown: int = _GUESSED_EXTENT) -> int:
-    return extent if isinstance(extent, int) else unknown
+    """A run-time extent is taken to be `unknown` times its leading factor."""
+    return extent if isinstance(extent, int) else unknown * abs(extent.terms[0][1])
 
 
 def evenly(count: int, most: int) -> int:

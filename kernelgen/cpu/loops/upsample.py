@@ -35,7 +35,11 @@ def _merged(stage: Stage, lanes: int) -> Iterator[Stage]:
         return
     *rows, outer, inner = stage.rows
     merged = Var(outer.name, outer.extent * repeats)
-    quotient = Index.of(Derived("div", Index.of(merged), repeats, outer.extent))
+    atoms = (atom for one in stage.passes for load in one.loads for atom, _ in load.index.terms)
+    is_resized = any(
+        isinstance(atom, Derived) and atom.inherent and outer in atom.index.vars for atom in atoms
+    )
+    quotient = Index.of(Derived("div", Index.of(merged), repeats, outer.extent, is_resized))
     values = {outer: quotient, inner: Index.of(merged) + quotient * -repeats}
     done: dict[Expr, Expr] = {}
     passes = tuple(
