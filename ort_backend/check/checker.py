@@ -21,7 +21,7 @@ from ort_backend.load.ort_optimizer import LoadLimits, limited_session
 from ort_backend.load.sample_inputs import Sizes, Unchecked
 from ort_backend.sessions import Level, checking_options, checking_session
 
-_MAX_ISA = "FUSEMINE_MAX_ISA"
+MAX_ISA = "FUSEMINE_MAX_ISA"
 _Result = TypeVar("_Result")
 
 
@@ -48,9 +48,9 @@ class Checker:
         """A portable library runs its kernels for `isa`, or else its best."""
         return cast(Comparison, self._run(_Child.verify, optimised, emitted, isa))
 
-    def fault(self, optimised: Optimised, emitted: Emitted, isa: str = "") -> str:
+    def fault(self, optimised: Optimised, emitted: Emitted) -> str:
         """How the model's outputs differ from the original's, or else "". It blames no group."""
-        return cast(str, self._run(_Child.fault, optimised, emitted, isa))
+        return cast(str, self._run(_Child.fault, optimised, emitted))
 
     def with_original(self, function: Callable[..., _Result], optimised: Optimised, *args: Any) -> _Result:
         """Calls `function(original, optimised, *args)` in the child."""
@@ -97,11 +97,11 @@ class _Child:
         return original.sizes, original.inner.sizes
 
     def verify(self, optimised: Optimised, emitted: Emitted, isa: str = "") -> Comparison:
-        os.environ[_MAX_ISA] = isa
+        os.environ[MAX_ISA] = isa
         return self._judge_of(optimised).compare(optimised, emitted)
 
-    def fault(self, optimised: Optimised, emitted: Emitted, isa: str) -> str:
-        os.environ[_MAX_ISA] = isa
+    def fault(self, optimised: Optimised, emitted: Emitted) -> str:
+        os.environ[MAX_ISA] = ""
         return self._judge_of(optimised).fault(emitted)
 
     def with_original(self, function: Callable[..., Any], optimised: Optimised, *args: Any) -> Any:

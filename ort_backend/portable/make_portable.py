@@ -1,7 +1,7 @@
 """The stage of `apply --portable` that follows the choice of groups.
 
 The library gets kernels for every instruction set. A model in the NCHWc layout gets a twin for the other
-block size, so each CPU runs what `apply` would have made there.
+block size, so each CPU runs about what `apply` would have made there.
 """
 
 from __future__ import annotations
@@ -18,17 +18,15 @@ from opgraph.files.protos import all_nodes
 from ort_backend.check.checker import Checker
 from ort_backend.check.compare import Comparison
 from ort_backend.emit.emit_model import Emitted, build_kernels, emit_model
-from ort_backend.emit.replace_groups import Fusion, rewritten
+from ort_backend.emit.replace_groups import rewritten
 from ort_backend.load.load_model import Source
 from ort_backend.load.optimize_model import Optimised
 from ort_backend.load.sample_inputs import Unchecked
 from ort_backend.portable.branches import on_block
-from ort_backend.portable.plain_ops import in_plain_ops
+from ort_backend.portable.check_twin import fit_fusions
 from ort_backend.portable.reblock import with_declared_padding
-from ort_backend.portable.twin import Twin, twin_of
+from ort_backend.portable.twin import twin_of
 from ort_backend.sessions import NCHWC_DOMAIN, nchwc_block
-
-_NO_BLOCK = 0
 
 
 def require_plain_layout(source: Source) -> None:
@@ -73,13 +71,13 @@ def make_portable(
             f"This CPU cannot run the kernels for {' or '.join(others)}, so those were not verified."
         )
     if twin and block:
-        if fault := _twin_fault(twin, twins, emitted, isas, checker):
-            notes.append(f"CPUs with an NCHWc block size of {twin.block} get no kernels: with them, {fault}")
-            twins = []
-            if fault := _twin_fault(twin, twins, emitted, isas[-1:], checker):
-                raise Unchecked(f"for CPUs with an NCHWc block size of {twin.block}, {fault}")
-        both = on_block(block, emitted.model, twin.model(twins, emitted, library))
-        emitted = replace(emitted, with_twin=both)
+        twins, unfit = fit_fusions(twin, twins, emitted, isas, checker)
+        if unfit:
+            notes.append(
+                f"With an NCHWc block size of {twin.block}, {len(unfit)} of the groups stay unfused. "
+                f"For the first, {next(iter(unfit.values()))}"
+            )
+        emitted = replace(emitted, with_twin=on_block(block, emitted.model, twin.model(twins, emitted)))
     if fault := checker.fault(optimised, replace(emitted, model=emitted.with_twin or emitted.model)):
         raise Unchecked(f"once it is portable, {fault}")
     return emitted, replace(comparison, notes=notes)
@@ -101,12 +99,3 @@ def _verified(
         if found.max_error is not None:
             comparison = replace(comparison, max_error=max(found.max_error, comparison.max_error or 0))
     return comparison
-
-
-def _twin_fault(
-    twin: Twin, fusions: Sequence[Fusion], emitted: Emitted, isas: Sequence[str], checker: Checker
-) -> str:
-    """Its kernels run on any CPU, and plain ops stand in for ONNX Runtime's blocked ones."""
-    plain = in_plain_ops(twin.model(fusions, emitted, emitted.library), twin.block)
-    trial = replace(emitted, model=on_block(_NO_BLOCK, emitted.model, plain))
-    return next(filter(None, (checker.fault(twin.home, trial, isa) for isa in isas)), "")

@@ -146,12 +146,14 @@ class _Reblocker:
     ) -> None:
         self.derived: dict[str, tuple[str, Packing]] = {}
         self.planar: set[str] = set()
-        self._model, self._folder, self._old, self._new, self._channels = model, folder, old, new, channels
+        self._graph = model.graph
+        """The one that is being rewritten, and that gets the new weights."""
+        self._folder, self._old, self._new, self._channels = folder, old, new, channels
         self._weights = all_initializers(model.graph)
         self._names = NodeWriter.of(model, f"block{new}")
 
     def rewrite(self, graph: GraphProto) -> None:
-        out = self._names.empty()
+        out, self._graph = self._names.empty(), graph
         for node in graph.node:
             is_blocked = node.output[0] in self._channels
             if _is(node, "Conv"):
@@ -223,7 +225,7 @@ class _Reblocker:
         shape = forward.packed_shape
         if prod(shape) * np.float32().itemsize < SMALL_TENSOR_BYTES:
             return self._add(forward.pack(read_tensor(self._weights[name], self._folder)))
-        tensor = self._model.graph.initializer.add(
+        tensor = self._graph.initializer.add(
             name=next(self._names.names), data_type=TensorProto.FLOAT, dims=shape
         )
         point_at(tensor, "derived")
@@ -231,7 +233,7 @@ class _Reblocker:
         return str(tensor.name)
 
     def _add(self, array: Array) -> str:
-        self._model.graph.initializer.append(numpy_helper.from_array(array, name := next(self._names.names)))
+        self._graph.initializer.append(numpy_helper.from_array(array, name := next(self._names.names)))
         return name
 
     def _planar(self, out: NodeWriter, name: str, channels: int) -> str:

@@ -19,7 +19,7 @@ from opgraph.fusion.group import cut
 from opgraph.fusion.partition import Planner
 from opgraph.onnx_io.importer import import_model
 from opgraph.ops.layout import ShapeError
-from ort_backend.emit.custom_op_library import FusedOp, Library, fused_op
+from ort_backend.emit.custom_op_library import FusedOp, fused_op
 from ort_backend.emit.emit_model import Emitted, with_own_fallbacks
 from ort_backend.emit.fallbacks import unpacking
 from ort_backend.emit.replace_groups import Fusion, rewritten
@@ -51,20 +51,16 @@ class Twin:
                         twins.append(_reading(replace(fusion, cut=place), op_of(place.group, lanes), stored))
         return with_own_fallbacks(twins, self.optimised)
 
-    def model(self, fusions: Sequence[Fusion], emitted: Emitted, library: Library | None) -> ModelProto:
-        """Nodes make the weights that its unfused ops need, and ONNX Runtime folds them as it loads."""
-        model = rewritten(self.optimised, fusions, emitted.weights.values(), library)
+    def model(self, fusions: Sequence[Fusion], emitted: Emitted) -> ModelProto:
+        """It may read weights that only `emitted` holds."""
+        model = rewritten(self.optimised, fusions, emitted.weights.values(), emitted.library)
         kept, stored = all_initializers(emitted.model.graph), self._stored(emitted.fusions)
-        out = NodeWriter.of(model, "weight")
-        for graph in all_graphs(model.graph):
-            made = [tensor.name for tensor in graph.initializer if tensor.name in stored.keys() - kept.keys()]
-            refill(graph.initializer, (tensor for tensor in graph.initializer if tensor.name not in made))
-            for name in made:
-                out.nodes.extend(unpacking(*stored[name], out.opset, next(out.names)))
-                out.nodes[-1].output[0] = name
-        model.graph.node.extend(out.nodes)
-        drop_unneeded(model.graph)
-        return model
+        return _unpacking(model, {name: held for name, held in stored.items() if name not in kept})
+
+    def unfused(self) -> ModelProto:
+        model = ModelProto()
+        model.CopyFrom(self.optimised.model)
+        return _unpacking(model, self._reblocked.derived)
 
     def _groups_of(self, fusion: Fusion, planner: Planner) -> list[tuple[int, ...]]:
         graph = planner.graph
@@ -108,3 +104,15 @@ def _reading(fusion: Fusion, op: FusedOp, stored: _Stored) -> Fusion:
     held = {x: stored[values[x]] for x in inputs if values[x] in stored}
     names = tuple(held[x][0] if x in held else values[x] for x in inputs)
     return replace(fusion, op=op.as_twin({x: packing for x, (_, packing) in held.items()}), inputs=names)
+
+
+def _unpacking(model: ModelProto, stored: _Stored) -> ModelProto:
+    """Puts nodes in place of those weights. ONNX Runtime folds them as it loads the model."""
+    names = NodeWriter.of(model, "weight")
+    for graph in all_graphs(model.graph):
+        for name in (tensor.name for tensor in graph.initializer if tensor.name in stored):
+            graph.node.extend(unpacking(*stored[name], names.opset, next(names.names)))
+            graph.node[-1].output[0] = name
+        refill(graph.initializer, (tensor for tensor in graph.initializer if tensor.name not in stored))
+    drop_unneeded(model.graph)
+    return model

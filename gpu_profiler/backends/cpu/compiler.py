@@ -72,6 +72,8 @@ class Compiler:
     def for_isa(self, isa: str) -> Compiler:
         tuning, extensions = ISAS[isa]
         flags = (*_BASELINE, f"-mtune={tuning}", *(f"-m{extension}" for extension in extensions))
+        if not extensions and "clang" not in self.macros:
+            flags += ("-fno-tree-ter",)  # Or GCC spills a matmul's sums, which costs a third of its speed.
         ours = max(at for at, flag in enumerate(self.command) if flag in (_NATIVE, _BASELINE[0]))
         return replace(_probed((*self.command[:ours], *flags)), isa=isa)
 

@@ -145,7 +145,7 @@ def test_once_loaded_it_is_the_native_result_and_it_stores_each_weight_once(sour
     native = apply(source, "native.onnx")
     assert sorted(loaded(applied)) == sorted(loaded(native))
     assert large_weights(applied) == large_weights(native)
-    assert applied.groups == native.groups
+    assert applied.groups == native.groups and not any("unfused" in note for note in applied.notes)
 
 
 def test_the_library_holds_code_for_every_instruction_set_and_says_what_was_not_verified(applied):
@@ -202,12 +202,15 @@ def test_a_twin_with_a_wrong_kernel_is_left_to_the_runtime_and_still_shares_the_
 
     def unsound(group, lanes):
         op = sound(group, lanes)
-        kernel = replace(op.kernel, source=op.kernel.source.replace("parts) {", "parts) { return 1;", 1))
+        kernel = replace(op.kernel, source=op.kernel.source.replace("parts) {", "parts) { return 0;", 1))
         return replace(op, kernel=kernel) if group.family == "conv" else op
 
     monkeypatch.setattr(twin, "fused_op", unsound)
     applied = apply(source, "unsound.onnx", portable=True)
-    assert any("get no kernels" in note for note in applied.notes)
+    assert any(
+        "3 of the groups stay unfused. For the first, the kernel agrees with neither" in note
+        for note in applied.notes
+    )
     assert applied.model.stat().st_size < 1.5 * source.stat().st_size
     for model in (in_other_block(applied), applied.model):
         assert_right(session_of(model, applied.library, optimise=True), source)
@@ -227,7 +230,7 @@ def test_blocked_ops_in_a_loop_get_a_twin_too(tmp_path):
     )
     path = saved(model, tmp_path / "loop.onnx")
     applied = apply(path, portable=True)
-    assert applied.groups and not any("no kernels" in note for note in applied.notes)
+    assert applied.groups and not any("stay unfused" in note for note in applied.notes)
     assert applied.model.stat().st_size < 1.8 * path.stat().st_size
     for model in (in_other_block(applied), applied.model):
         for library in (applied.library, None):
