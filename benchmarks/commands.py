@@ -1,5 +1,6 @@
 """How long the commands take, each from a cold workspace."""
 
+import os
 import shutil
 import statistics
 import subprocess
@@ -14,6 +15,10 @@ import typer
 from benchmarks.common import command_line, print_device, run_fusemine, scratch_folder
 from fusemine.workspace import shipped
 from fusemine.workspace.starter_rules import starter_rules
+from fusemine.workspace.workspace import Workspace
+from opgraph.files.external_data import size_bytes
+from opgraph.files.protos import all_tensors
+from opgraph.files.read_model import parsed_model
 from ort_backend.bench.bench import with_weights
 from rule_export.language.parser import parse_rules
 from rule_export.language.printer import format_rules
@@ -27,6 +32,7 @@ RUNS = {
     "stored": (["discover", "--target", "cpu", "--budget", "0"], FIGURES, "60 s"),
     "default": (["discover", "--target", "cpu"], FIGURES, "2,000 labels, 480 s, 4 GB"),
 }
+APPLY_RUNS = {"no-measure": (["--no-measure"], 20), "timed": ([], 60)}
 JOINED = ("swin", "gpt2", "whisper_encoder", "unet_block", "lstm", "adamw", "dlrm")
 OPSET = 18
 MORE_PATTERNS = (
@@ -69,22 +75,34 @@ def joined_model() -> onnx.ModelProto:
 
 
 @app.command(context_settings={"allow_extra_args": True, "ignore_unknown_options": True})
-def apply(context: typer.Context):
-    """Applies a model of 1,000 nodes; the target is 20 s. Other options go to `fusemine apply`.
+def apply(context: typer.Context, model: Annotated[Path | None, typer.Option(help="Your own.")] = None):
+    """Applies a model of 1,000 nodes from a cold cache, without timing and with it.
 
     The model is several of the zoo's side by side, with seeded weights, so that few of its groups are equal.
+    Other options go to `fusemine apply`.
     """
     print_device()
     with scratch_folder() as folder:
-        model = joined_model()
-        onnx.save(model, folder / "weightless.onnx")
-        source, _ = with_weights(folder / "weightless.onnx", folder, seed=0)
-        run = run_fusemine(folder / "cold", "apply", source, "-o", folder / "fast.onnx", *context.args)
-        kernels = len(onnx.load(run.result["model"]).functions)
-        print(
-            f"{len(model.graph.node):,} nodes and {source.stat().st_size / 1e6:.0f} MB, "
-            f"{run.result['groups']} groups, {kernels} kernels: {run.seconds:.1f} s"
-        )
+        if not model:
+            onnx.save(joined_model(), model := folder / "weightless.onnx")
+        source, _ = with_weights(model, folder, seed=0)
+        proto = parsed_model(source, skip_weights=True)
+        weight_bytes = sum(map(size_bytes, all_tensors(proto)))
+        print(f"{len(proto.graph.node):,} nodes, {weight_bytes / 1e6:.0f} MB of weights")
+        os.sync()  # Or writing the source out would slow the first run.
+        for name, (words, wanted_s) in APPLY_RUNS.items():
+            workspace, output = folder / name, folder / f"{name}.onnx"
+            Workspace.at(workspace).create()
+            run = run_fusemine(workspace, "apply", source, "-o", output, *words, *context.args)
+            figures = ", ".join(
+                f"{figure} {run.result[figure]}" for figure in ("groups", "speedup", "labels")
+            )
+            print(
+                f"{name}: {run.seconds:.1f} s (wanted: {wanted_s}), peak {run.peak_bytes / 1e6:,.0f} MB, "
+                f"{run.peak_bytes / weight_bytes:.2f} times the weights (wanted: 3); {figures}",
+                flush=True,
+            )
+            output.unlink()
 
 
 def queued(workspace: Path, wanted: int) -> list[str]:

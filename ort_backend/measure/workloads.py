@@ -104,7 +104,8 @@ class _Ladder:
 
     def growing(self, rung: _Rung) -> list[_Rung]:
         """Longer and longer, while the next run should still be short."""
-        rungs, scale, power = [], 1, 1.0
+        rungs, power = [], 1.0
+        scale = min((self._centre[name] / size for name, size in self._lengths.items()), default=1)
         for factor in (4, 2):
             while rung.run_s * factor**power <= LONG_RUN_S:
                 longer = self.first(scale * factor)

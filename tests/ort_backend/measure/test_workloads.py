@@ -48,6 +48,12 @@ def test_rows_grow_where_only_the_batch_is_free_and_take_a_state_along():
     assert min(rows) == 1 and max(rows) > 1000 and any(n > 1 and n % 2 for n in rows)
 
 
+@pytest.mark.parametrize("row_s", [0.01, 0.15])
+def test_a_batch_of_slow_rows_stays_small(row_s):
+    found = chosen(inputs_of({"n": 1}, x=("n", 1)), row_s, is_hinted=True)
+    assert LONG_RUN_S / 2 < max(found)[0] * row_s < 1.5 * LONG_RUN_S
+
+
 def test_a_quick_product_is_timed_thin_too():
     inputs = inputs_of({"m": 1, "k": 128, "n": 128}, a=("m", "k"), b=("k", "n"))
     assert any(n < 8 and k > 1000 for _, k, n in chosen(inputs, 1e-9))
