@@ -38,6 +38,7 @@ from rule_export.planner.plan import Plan
 
 _PathLike = str | os.PathLike[str]
 _Build = Callable[[Rewrites], Emitted]
+_Timed = Callable[..., Measured]
 
 
 @dataclass(frozen=True)
@@ -138,13 +139,15 @@ def apply_rules(
             build = partial(emit_model, optimised, compiler=compiler, cache_dir=cache_dir)
             rewrites = Rewrites({group.nodes: group.rewrite for group in plan.groups})
             result = _verified(optimised, build(rewrites), build, checker)
+            aims = {"is_hinted": bool(dims or inputs), "may_drop": rules is not None}
+            timed = partial(checker.with_original, measure_result, optimised, **aims)
             if measure:
-                result = _measured(optimised, result, build, checker, bool(dims or inputs), rules is not None)
+                result = _measured(optimised, result, build, checker, timed)
             if portable and (result.emitted.fusions or not result.measured):
                 emitted, comparison = make_portable(
                     optimised, result.emitted, result.comparison, compiler, cache_dir, checker
                 )
-                result = replace(result, emitted=emitted, comparison=comparison)
+                result = _confirmed(optimised, replace(result, emitted=emitted, comparison=comparison), timed)
         except Unchecked as why:
             save_unfused(source, staged)
             return _left_unfused(files, source, why)
@@ -184,21 +187,31 @@ def _verified(optimised: Optimised, emitted: Emitted, build: _Build, checker: Ch
 
 
 def _measured(
-    optimised: Optimised, result: _Result, build: _Build, checker: Checker, is_hinted: bool, may_drop: bool
+    optimised: Optimised, result: _Result, build: _Build, checker: Checker, timed: _Timed
 ) -> _Result:
     """What is left of a verified result is verified too, and timed again if that changes it."""
     measured = Measured()
     while result.emitted.fusions:
-        latest = checker.with_original(measure_result, optimised, result.emitted, is_hinted, may_drop)
+        latest = timed(result.emitted)
         measured = replace(latest, dropped={**measured.dropped, **latest.dropped})
         if not latest.dropped:
             break
         kept = result.emitted.rewrites.groups.keys() - latest.dropped.keys()
-        timed = with_only(kept, optimised, result.emitted)
-        result = _verified(optimised, timed, build, checker) if kept else replace(result, emitted=timed)
-        if result.emitted is timed:
+        left = with_only(kept, optimised, result.emitted)
+        result = _verified(optimised, left, build, checker) if kept else replace(result, emitted=left)
+        if result.emitted is left:
             break
     return replace(result, measured=measured if result.emitted.fusions else replace(measured, timings=()))
+
+
+def _confirmed(optimised: Optimised, result: _Result, timed: _Timed) -> _Result:
+    """A portable result has other kernels and another graph than the one that was timed."""
+    if not (earlier := result.measured):
+        return result
+    latest = timed(result.emitted, is_chosen=True) if result.emitted.fusions else Measured()
+    measured = replace(latest, dropped={**earlier.dropped, **latest.dropped}, groups=earlier.groups)
+    emitted = with_only((), optimised, result.emitted) if latest.dropped else result.emitted
+    return _Result(emitted, result.comparison, measured)
 
 
 @contextmanager

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
@@ -52,9 +53,11 @@ class Checker:
         """How the model's outputs differ from the original's, or else "". It blames no group."""
         return cast(str, self._run(_Child.fault, optimised, emitted))
 
-    def with_original(self, function: Callable[..., _Result], optimised: Optimised, *args: Any) -> _Result:
-        """Calls `function(original, optimised, *args)` in the child."""
-        return cast(_Result, self._run(_Child.with_original, function, optimised, *args))
+    def with_original(
+        self, function: Callable[..., _Result], optimised: Optimised, *args: Any, **kwargs: Any
+    ) -> _Result:
+        """Calls `function(original, optimised, *args, **kwargs)` in the child."""
+        return cast(_Result, self._run(_Child.with_original, partial(function, **kwargs), optimised, *args))
 
     def _run(self, *args: Any) -> Any:
         try:

@@ -86,23 +86,33 @@ class Measured:
 
 
 def measure_result(
-    original: Original, optimised: Optimised, emitted: Emitted, is_hinted: bool, may_drop: bool
+    original: Original,
+    optimised: Optimised,
+    emitted: Emitted,
+    is_hinted: bool,
+    may_drop: bool,
+    is_chosen: bool = False,
 ) -> Measured:
-    """For the child that verified `emitted`."""
+    """For the child that verified `emitted`. Once its groups are chosen, they stay or go together."""
     with timer_lock(HOST), scratch_folder(optimised.data.parent) as folder:
         timer = _Timer(original, optimised, emitted, is_hinted, folder)
         try:
-            return _selected(timer) if may_drop else _only_timed(timer)
+            if may_drop and not is_chosen:
+                return _selected(timer)
+            timings = [each for threads in timer.thread_counts for each in timer.whole(None, threads) if each]
+            lost = next((timing for timing in timings if timing.is_loss), None)
+            if not (may_drop and lost):
+                return Measured(timings, {}, {} if is_chosen else timer.groups(1), timer.notes)
+            fault = _slower(lost)
         except RuntimeRefusal as error:
             fault = Drop(f"the result could not be timed: {error}")
-            if may_drop:
-                return Measured(dropped=dict.fromkeys(emitted.rewrites.groups, fault))
-            return Measured(notes=[f"There is no speedup, because {fault.reason}"])
+    if may_drop:
+        return Measured(dropped=dict.fromkeys(emitted.rewrites.groups, fault))
+    return Measured(notes=[f"There is no speedup, because {fault.reason}"])
 
 
-def _only_timed(timer: _Timer) -> Measured:
-    timings = [each for threads in timer.thread_counts for each in timer.whole(timer.alike, threads) if each]
-    return Measured(timings, {}, timer.groups(1), timer.notes)
+def _slower(timing: SizeTiming) -> Drop:
+    return Drop("the model was slower with it", timing.speedup, timing.sizes, timing.threads)
 
 
 def _selected(timer: _Timer) -> Measured:
@@ -120,8 +130,7 @@ def _selected(timer: _Timer) -> Measured:
         elif not lost:
             break
         for at, timing in lost.items():
-            drop = Drop("the model was slower with it", timing.speedup, timing.sizes, timing.threads)
-            dropped = dict.fromkeys(_suspects(timer, kept, at, timing, repairs), drop) | dropped
+            dropped = dict.fromkeys(_suspects(timer, kept, at, timing, repairs), _slower(timing)) | dropped
         repairs += 1
     each_dropped = {nodes: drop for alike, drop in dropped.items() for nodes in alike}
     return Measured(timings if kept else (), each_dropped, groups, timer.notes if kept else ())
@@ -179,13 +188,15 @@ class _Timer:
         }
         return [note for note, applies in notes.items() if applies]
 
-    def whole(self, kept: Sequence[_Alike], threads: int) -> list[SizeTiming | None]:
-        """The model with those groups against the user's own file, both loaded as a user would."""
-        chosen = with_only({nodes for alike in kept for nodes in alike}, self._optimised, self._emitted)
+    def whole(self, kept: Sequence[_Alike] | None, threads: int) -> list[SizeTiming | None]:
+        """The model with those groups, or as it is, against the user's own. Both load as a user's would."""
+        chosen = self._emitted
+        if kept is not None:
+            chosen = with_only({nodes for alike in kept for nodes in alike}, self._optimised, chosen)
         stock = Side(self._original.file, None, {}, threads)
-        applied = self._side(chosen.model, "applied", chosen, threads, "all")
+        applied = self._side(chosen.with_twin or chosen.model, "applied", chosen, threads, "all")
         workloads = self._workloads
-        with self._original.attempts.at(f"timing {kept} on {threads}"):
+        with self._original.attempts.at(f"timing {kept} with {applied.library} on {threads}"):
             timings = time_models(stock, applied, workloads, _ONE_THREAD_S if threads == 1 else _THREADS_S)
         self._was_busy = None in timings
         return timings
@@ -201,10 +212,8 @@ class _Timer:
             with self._original.attempts.at(f"profiling on {threads}"):
                 (stock, fused), disturbance = profile_pairs(sides, workloads, _GROUPS_S, self._folder)
             release_memory()
-            margin, runs = (
-                TIE_MARGIN + min(disturbance, 1) / 4,
-                list(zip(workloads, stock, fused, strict=True)),
-            )
+            margin = TIE_MARGIN + min(disturbance, 1) / 4
+            runs = list(zip(workloads, stock, fused, strict=True))
             self._groups[threads] = {
                 alike: [self._timing(alike, margin, *each) for each in runs] for alike in self.alike
             }

@@ -8,7 +8,9 @@ import pytest
 import fusemine
 from fusemine.workspace.workspace import Workspace
 from gpu_profiler.labels.store import LabelStore
+from ort_backend.emit.emit_model import emit_model
 from ort_backend.measure import measure_result
+from ort_backend.portable.make_portable import make_portable
 from rule_export.language.parser import parse_rules
 from tests.fusemine.running import run, run_json
 from tests.ort_backend.applied import assert_same_answers, convolutions, fuse_all, model_of, normal, saved
@@ -97,6 +99,22 @@ def test_fusing_all_reports_a_loss_and_keeps_it_and_no_measure_reports_nothing(t
     forced, untimed = fuse_all(one_group(tmp_path), measure=True), timed(one_group(tmp_path), measure=False)
     assert (forced.groups, forced.dropped) == (1, ()) and forced.speedup < 0.5
     assert (untimed.groups, untimed.dropped, untimed.speedup, untimed.timings) == (1, (), None, ())
+
+
+@pytest.mark.slow
+def test_a_portable_result_is_timed_as_it_is_written(tmp_path, monkeypatch):
+    assert fuse_all(saved(convolutions(), tmp_path / "blocked.onnx"), measure=True, portable=True).timings
+    assert timed(two_groups(tmp_path), portable=True).speedup > 1
+
+    def slowed(optimised, emitted, comparison, compiler, cache_dir, checker):
+        sabotage(monkeypatch, "Sin", DAWDLE)
+        emitted = emit_model(optimised, emitted.rewrites, compiler, cache_dir)
+        return make_portable(optimised, emitted, comparison, compiler, cache_dir, checker)
+
+    monkeypatch.setattr("fusemine.api.apply.make_portable", slowed)
+    monkeypatch.setattr(measure_result, "losers", lambda shares: {})
+    applied = timed(two_groups(tmp_path), portable=True)
+    assert (applied.groups, applied.library, len(applied.dropped)) == (0, None, 2)
 
 
 @pytest.mark.slow
