@@ -9,11 +9,16 @@ from typing import Any
 from opgraph.graph import Node
 from opgraph.ops.dims import Dim, Shape, never_negative
 from opgraph.ops.geometry import Geometry
-from opgraph.ops.layout import ShapeError, broadcast_shape, require_equal
+from opgraph.ops.layout import ShapeError, broadcast_shape, padding_margins, require_equal
 from opgraph.ops.table import OPS
 from opgraph.ops.tensors import ANY_DTYPE, FLOATS, NUMBERS, TensorType
 
-OWN_DTYPES = {"condition": frozenset({"bool"}), "exponent": NUMBERS, "indices": NUMBERS - FLOATS}
+OWN_DTYPES = {
+    "condition": frozenset({"bool"}),
+    "exponent": NUMBERS,
+    "indices": NUMBERS - FLOATS,
+    **dict.fromkeys(("quantized", "zero_point"), frozenset({"i8", "u8", "i32"})),
+}
 
 
 def operand_names(node: Node) -> tuple[str, ...]:
@@ -32,6 +37,12 @@ def aligned_shapes(node: Node, types: Mapping[str, TensorType]) -> list[Shape]:
         for vector in vectors:
             require_equal(vector, first[1:2], "it needs one value for each channel")
         return [first, *(vector + (1,) * (len(first) - 2) for vector in vectors)]
+    if "zero_point" in OPS[node.op].operands:
+        first, axis = shapes[0], node.attrs["axis"]
+        if any(shape not in ((), (1,), first[axis : axis + 1]) for shape in shapes[1:]):
+            raise ShapeError("it needs one scale in all, or one for each place along its axis")
+        along = (1,) * (len(first) - 1 - axis)
+        return [first, *(() if shape in ((), (1,)) else shape + along for shape in shapes[1:])]
     return shapes
 
 
@@ -73,6 +84,8 @@ def size_needs(node: Node, types: Mapping[str, TensorType]) -> list[Dim]:
     op = OPS[node.op]
     parts = op.walks(*aligned_shapes(node, types), **node.attrs) if op.walks else []
     needs = geometry_of(node, types).needs if op.geometry else [dim for walk in parts for dim in walk.needs]
+    if node.op == "MirrorPad":
+        needs = padding_margins(types[node.inputs[0]].shape, **node.attrs)
     return [dim for dim in needs if not never_negative(dim)]
 
 

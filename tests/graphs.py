@@ -50,7 +50,7 @@ class Builder:
     def _unit_steps(self, op, inputs):
         """A window moves by one pixel and has no padding, and a resize does not shrink."""
         rank = len(self.types[inputs[0]].shape)
-        if "pads" in OPS[op].attrs and OPS[op].geometry:
+        if "dilations" in OPS[op].attrs:
             return {"strides": (1,) * (rank - 2), "dilations": (1,) * (rank - 2), "pads": (0, 0) * (rank - 2)}
         return {"down": (1,) * rank} if "down" in OPS[op].attrs else {}
 

@@ -4,6 +4,7 @@ They are as tame as those of `tests.random_graphs`, whose `random_feeds` and `to
 """
 
 import math
+import operator
 import random
 from fractions import Fraction
 
@@ -231,6 +232,9 @@ class _FamilyGrower(Grower):
         )
         channels, (kernel, attrs) = self.fixed(x, 1), self.sliding(x, blocked)
         group = self.rng.choice((1, 1, 1, 2, channels, channels))
+        if not blocked and self.chance(0.2):
+            self.conv_transpose(x, group, attrs["strides"])
+            return
         depth = max(channels // group, 1)
         if blocked and 1 < depth < unit and group > 1:
             raise ShapeError("ONNX Runtime blocks no such convolution")
@@ -252,6 +256,16 @@ class _FamilyGrower(Grower):
             self.add(
                 "BatchNormalization", y, scale, bias, mean, variance, epsilon=3.5, bound=4 * self.bound(y)
             )
+
+    def conv_transpose(self, x, group, strides):
+        channels, filters = self.shape(x)[1], self.rng.choice((1, 3, 18))
+        kernel = [stride * self.rng.randint(1, 2) for stride in strides]
+        pads = [self.rng.choice((0, stride // 2, stride)) for stride in strides]
+        extra = [self.rng.randrange(stride) for stride in strides]
+        operands = [self.parameter(x, channels, filters, *kernel)]
+        operands += [self.parameter(x, filters * group)] * self.chance(0.7)
+        attrs = {"strides": strides, "pads": (*pads, *map(operator.add, pads, extra)), "group": group}
+        self.summed("ConvTranspose", x, *operands, depth=4 * channels, output_padding=tuple(extra), **attrs)
 
     def window(self, x):
         blocked = bool(self.block) and self.chance(0.4)

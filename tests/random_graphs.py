@@ -311,7 +311,23 @@ class Grower(Builder):
         op, x = self.rng.choice(("Not", "And", "Or", "Xor")), self.condition(x)
         self.add(op, x, *([] if op == "Not" else [self.partner(x, "bool")]), bound=1)
 
+    def quantized(self, x):
+        if self.dtype(x) != "f32":
+            raise ShapeError("scales are float32")
+        x, to, axis = self.exact(x), self.rng.choice(("i8", "u8")), 0
+        scale, zero_point = self.literal(self.rng.choice((0.5, 0.02))), [self.literal(7, to)]
+        if self.rng.random() < 0.4 and self.shape(x)[axis := self.axis(x, fixed=True)] > 1:
+            zero_point = [self.input(self.shape(x)[axis], dtype=to)]
+            scale = self.add("Max", self.vector(x, axis), 0.25)
+        else:
+            axis, zero_point = 0, zero_point * (to == "i8" or self.rng.random() < 0.5)
+        levels = self.add("QuantizeLinear", x, scale, *zero_point, axis=axis, to=to, bound=255)
+        self.add("DequantizeLinear", levels, scale, *zero_point, axis=axis, to="f32", bound=self.bound(x) + 4)
+
     def cast(self, x):
+        if self.rng.random() < 0.3:
+            self.quantized(x)
+            return
         # A negative float has no defined value in an unsigned type.
         narrow = () if self.dtype(x) in FLOATS else ("i8", "u8")
         to = self.rng.choice(["f32", "f16", self.float_dtype, *_INTS, "bool", *narrow])
@@ -415,6 +431,9 @@ class Grower(Builder):
     def pad(self, x):
         self.axis(x)
         pads = tuple(self.rng.choice((0, 0, 1, 3)) for _ in self.shape(x) * 2)
+        if self.rng.random() < 0.4:
+            self.add("MirrorPad", x, pads=pads, mode=self.rng.choice(("reflect", "edge")))
+            return
         self.add(
             "Pad", x, pads=pads, value=self.rng.choice((0.0, -1.5) if self.dtype(x) in FLOATS else (0, 1))
         )

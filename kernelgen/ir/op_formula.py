@@ -101,7 +101,8 @@ class Formula:
         if name in TOTALS:
             return place.total(name, lambda element: self._one(trees[0], element))
         if name == "cast":
-            return cast(self._one(trees[0], place), self.attrs[ast.unparse(trees[1])])
+            dtype = ast.unparse(trees[1])
+            return cast(self._one(trees[0], place), self.attrs.get(dtype, dtype.strip("'")))
         args = self._all(trees, place)
         if name == "count":
             return constant(len(args), self.kind)

@@ -78,7 +78,7 @@ class Elements:
             return self.at(
                 node.inputs[0], self.domains.walk(position, walk.extents, walk.strides) + walk.offset
             )
-        if node.op == "Pad":
+        if node.op in ("Pad", "MirrorPad"):
             return self._padded(node, shapes[0], 0, position)
         parts = [
             (shape[node.attrs["axis"]], self._reader(x)) for x, shape in zip(node.inputs, shapes, strict=True)
@@ -108,14 +108,25 @@ class Elements:
         """An element of the operand once its axes from `axis` on are padded."""
         if axis == len(source):
             return self.at(node.inputs[0], position)
-        pads = node.attrs["pads"]
-        fill = constant(node.attrs["value"], KINDS[self.group.types[node.outputs[0]].dtype])
+        pads, extent = node.attrs["pads"], source[axis]
+        before, after = pads[axis], pads[axis + len(source)]
+        shape = source[:axis] + layout.pad(source, pads)[axis:]
+        outer, inner = product(shape[:axis]), product(shape[axis + 1 :])
+
+        def margin(width: int, first: Dim, mirrored_first: Dim) -> Reader:
+            if node.op == "Pad":
+                return lambda _: constant(node.attrs["value"], KINDS[self.group.types[node.outputs[0]].dtype])
+            start, step = (mirrored_first, -inner) if node.attrs["mode"] == "reflect" else (first, 0)
+            extents, strides = (outer, width, inner), (extent * inner, step, 1)
+            return lambda within: self._padded(
+                node, source, axis + 1, self.domains.walk(within, extents, strides) + start * inner
+            )
+
         parts: list[tuple[Dim, Reader]] = [
-            (pads[axis], lambda _: fill),
-            (source[axis], lambda inner: self._padded(node, source, axis + 1, inner)),
-            (pads[axis + len(source)], lambda _: fill),
+            (before, margin(before, 0, before)),
+            (extent, lambda within: self._padded(node, source, axis + 1, within)),
+            (after, margin(after, extent - 1, extent - 2)),
         ]
-        shape = source[:axis] + layout.pad(source, **node.attrs)[axis:]
         return self._joined(shape, axis, [part for part in parts if part[0] != 0], position)
 
     def _joined(self, shape: Shape, axis: int, parts: list[tuple[Dim, Reader]], position: Index) -> Expr:

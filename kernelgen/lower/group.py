@@ -33,6 +33,7 @@ _SMALL_WORK = 1 << 16
 _GUESSED_SIZE = 64
 _MOST_PRODUCTS = 8
 """In one epilogue, as in an LSTM cell. More come from a depth that is cut into slivers."""
+_LEAST_SCATTERED_DEPTH, _LEAST_COLUMNS = 64, 16
 _STACK_FRAMES = 4000
 """An element is followed back through its ops by recursion, some 40 frames for an op as long as Gelu."""
 
@@ -87,7 +88,19 @@ def _grade(group: Group) -> _Grade:
         return _Grade.REFUSED
     if is_attention and any(load.index.is_tangled for one in attentions(group) for load in one.loads):
         return _Grade.SLOW
+    if any(_scatters(group, node) for node in group.nodes if node.op == "ConvTranspose"):
+        return _Grade.SLOW
     return _grade_of_stages(nest.stages)
+
+
+def _scatters(group: Group, node: Node) -> bool:
+    """Whether a transposed convolution would spend its time on stores, or leave most of a tile idle."""
+    geometry = geometry_of(node, group.types)
+    filters, phases = geometry.kept[2], geometry.kept[5::3]
+    depth, columns = (size_of(product(dims), {}) for dims in (geometry.reduced, (filters, *phases)))
+    is_depthwise = geometry.reduced[0] == 1
+    is_interleaved = phases[-1] == 1 and node.attrs["strides"][-1] > 1
+    return not is_depthwise and (is_interleaved or depth < _LEAST_SCATTERED_DEPTH or columns < _LEAST_COLUMNS)
 
 
 @lru_cache(maxsize=4096)

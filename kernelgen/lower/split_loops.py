@@ -12,7 +12,17 @@ from dataclasses import dataclass
 from typing import TypeVar
 
 from kernelgen.ir.indices import Derived, Index, Var
-from opgraph.ops.dims import Dim, Shape, Symbolic, exact_quotient, never_negative, product, terms_of, total
+from opgraph.ops.dims import (
+    Dim,
+    Shape,
+    Symbolic,
+    exact_quotient,
+    long_division,
+    never_negative,
+    product,
+    terms_of,
+    total,
+)
 
 T = TypeVar("T")
 
@@ -199,6 +209,9 @@ def _crossing(index: Index, var: Var, stride: Dim, bound: Dim) -> Dim | None:
 
 def _floor_quotient(dividend: Dim, divisor: Dim) -> Dim:
     """Exact for numbers; otherwise a guess, which the caller checks."""
+    if len(terms_of(divisor)) > 1:
+        quotient, remainder = long_division(dividend, divisor)
+        return quotient if never_negative(remainder) else quotient - 1
     constant = dict(terms_of(dividend)).get((), 0)
     symbolic = (Symbolic((term,)) for term in terms_of(dividend) if term[0])
     quotient = total(exact_quotient(term, divisor) or 0 for term in symbolic)

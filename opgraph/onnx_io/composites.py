@@ -1,4 +1,4 @@
-"""Attention, rotary embeddings and group norms in simpler ops, as ONNX Runtime's CPU kernels compute them.
+"""Attention, rotary embeddings and other composites in simpler ops, as ONNX Runtime computes them.
 
 Each function gives the node's results, and raises one of `MALFORMED` for a form that it does not know.
 The parts stay in the model, so they may rely on ranks and fixed extents, but never on run-time ones.
@@ -15,7 +15,7 @@ import numpy as np
 import onnx_ir as ir
 from onnx_ir import Value
 
-from opgraph.onnx_io.node_view import MICROSOFT
+from opgraph.onnx_io.node_view import MICROSOFT, NCHWC
 from opgraph.ops.layout import number, whole
 from opgraph.ops.tensors import LARGEST, TensorType
 
@@ -32,6 +32,7 @@ class Parts:
     origin: ir.Node
     types: Mapping[str, TensorType]
     opset: int
+    nchwc_block: int | None
     names: Iterator[str]
     shared: dict[Hashable, Value]
     """What earlier layers have made of their masks and positions."""
@@ -59,7 +60,8 @@ class Parts:
         """A Python float among `operands` becomes a float32, and an int or a tuple an int64."""
         inputs = [each if isinstance(each, Value) else self._constant(each) for each in operands]
         outputs = [Value(name=next(self.names)) for _ in range(results)]
-        self.nodes.append(ir.node(op, inputs, attrs, outputs=outputs, name=next(self.names)))
+        domain, _, op = op.rpartition(":")
+        self.nodes.append(ir.node(op, inputs, attrs, domain=domain, outputs=outputs, name=next(self.names)))
         return outputs
 
     def op(self, op: str, *operands: Any, **attrs: Any) -> Value:
@@ -289,6 +291,22 @@ def _group_norm(p: Parts) -> list[Value]:
     return [p.op("Add", p.op("Mul", y, scale), bias)]
 
 
+def _padded_reorder_input(p: Parts) -> list[Value]:
+    """The blocked layout fills its last block of channels with zeros."""
+    [x], attrs = p.read(1, channels_last=0)
+    rank, axis = p.rank(x), p.rank(x) - 1 if attrs["channels_last"] else 1
+    _require(spare := p.nchwc_block and -p.extent(x, axis) % p.nchwc_block)
+    pads = tuple(spare if at == rank + axis else 0 for at in range(2 * rank))
+    return [p.op(f"{NCHWC}:ReorderInput", p.op("Pad", x, pads), **attrs)]
+
+
+def _cropped_reorder_output(p: Parts) -> list[Value]:
+    [x], attrs = p.read(1, channels=None, channels_last=0)
+    _require(p.nchwc_block and 0 < attrs["channels"] < p.extent(x, 1))
+    padded = p.op(f"{NCHWC}:ReorderOutput", x, **attrs | {"channels": p.extent(x, 1)})
+    return [p.op("Slice", padded, (0,), (attrs["channels"],), (-1 if attrs["channels_last"] else 1,))]
+
+
 COMPOSITES: dict[tuple[str, str], Callable[[Parts], list[Value]]] = {
     ("", "Attention"): _attention,
     ("", "RotaryEmbedding"): _rotary_embedding,
@@ -296,4 +314,6 @@ COMPOSITES: dict[tuple[str, str], Callable[[Parts], list[Value]]] = {
     (MICROSOFT, "Attention"): _projected_attention,
     (MICROSOFT, "MultiHeadAttention"): _multi_head_attention,
     (MICROSOFT, "RotaryEmbedding"): _contrib_rotary_embedding,
+    (NCHWC, "ReorderInput"): _padded_reorder_input,
+    (NCHWC, "ReorderOutput"): _cropped_reorder_output,
 }

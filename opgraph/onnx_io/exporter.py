@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from itertools import count
 from typing import Any
 
@@ -207,6 +208,11 @@ _SPELLINGS: dict[str, Callable[[_Writer, Node], None]] = {
     "ReorderInput": lambda writer, node: writer.spell(node, channels_last=node.attrs["channels_last"]),
     "ReorderOutput": _reorder_output,
     "Pad": _pad,
+    "MirrorPad": lambda writer, node: writer.spell(
+        replace(node, op="Pad"), node.attrs["pads"], mode=node.attrs["mode"]
+    ),
+    "QuantizeLinear": lambda writer, node: writer.spell(node, axis=node.attrs["axis"]),
+    "DequantizeLinear": lambda writer, node: writer.spell(node, axis=node.attrs["axis"]),
     "Reshape": _operand("shape"),
     "Squeeze": _squeeze,
     "Unsqueeze": _operand("axes"),

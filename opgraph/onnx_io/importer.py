@@ -12,7 +12,7 @@ from opgraph.files.read_model import read_model
 from opgraph.files.toposort import put_in_order
 from opgraph.graph import Graph
 from opgraph.onnx_io.body_walk import BodyWalk
-from opgraph.onnx_io.decompose import Composite, decompose
+from opgraph.onnx_io.decompose import Composite, decompose, move_shape_reads
 from opgraph.onnx_io.importer_walk import ModelWalk
 from opgraph.onnx_io.input_sizes import choose_sizes, declared_shape, usual_sizes
 from opgraph.onnx_io.symbolic_extents import Extents
@@ -36,8 +36,9 @@ class Imported:
     defaulted: Mapping[str, int]
     """Those of `dims` that got a default."""
     metadata: Mapping[str, str]
+    is_rewritten: bool = False
     composites: tuple[Composite, ...] = ()
-    """The nodes that `import_decomposed` took out of the model."""
+    """Whether `import_decomposed` changed the model, and the nodes that it took out."""
 
 
 def load(path: str | os.PathLike[str], dims: Mapping[str, int] | None = None) -> Imported:
@@ -52,12 +53,14 @@ def import_decomposed(
     symbolic: bool = False,
     nchwc_block: int | None = None,
 ) -> Imported:
-    """As `import_model`, once ops such as Attention have been rewritten, in `model`, as their parts."""
+    """As `import_model`, once `model` itself has been rewritten for fusion: see `decompose`."""
     imported = import_model(model, dims, symbolic=symbolic, nchwc_block=nchwc_block)
-    if not (composites := decompose(model, imported.graph, imported.origins)):
+    has_moved = move_shape_reads(model, imported.graph, imported.origins)
+    composites = decompose(model, imported.graph, imported.origins, nchwc_block)
+    if not (composites or has_moved):
         return imported
     imported = import_model(model, dims, symbolic=symbolic, nchwc_block=nchwc_block)
-    return replace(imported, composites=tuple(composites))
+    return replace(imported, is_rewritten=True, composites=tuple(composites))
 
 
 def import_model(

@@ -85,6 +85,18 @@ def conv(call: Call, row: str) -> Attrs:
     return group | _window(call, call.shape(1)[2:]) | _activation(call, row) | block(call, row)
 
 
+def conv_transpose(call: Call, row: str) -> Attrs:
+    kernel = call.require("kernel_shape", call.shape(1)[2:])
+    call.require("auto_pad", "NOTSET")
+    call.require("dilations", (1,) * len(kernel))
+    return {
+        "group": operator.index(call.attrs.get("group", 1)),
+        "strides": _ints(call, "strides", (1,) * len(kernel)),
+        "pads": _ints(call, "pads", (0, 0) * len(kernel)),
+        "output_padding": _ints(call, "output_padding", (0,) * len(kernel)),
+    }
+
+
 def pool(call: Call, row: str) -> Attrs:
     kernel = _ints(call, "kernel_shape", ())
     window = _window(call, kernel) | {"ceil_mode": call.require("ceil_mode", 0, 1)}

@@ -16,7 +16,7 @@ from opgraph.onnx_io.node_view import MALFORMED, MICROSOFT, NCHWC, Call, Opaque
 from opgraph.onnx_io.slice_pad import clamped, pad_widths, slice_bounds
 from opgraph.ops.dims import Dim, Shape, Symbolic, size_of
 from opgraph.ops.layout import TO_THE_END, ShapeError, reshape, slice_range
-from opgraph.ops.onnx_dtypes import DTYPE_NAMES
+from opgraph.ops.onnx_dtypes import DTYPE_CODES, DTYPE_NAMES
 from opgraph.ops.table import OPS
 from opgraph.ops.tensors import DTYPES, FLOATS, Array
 
@@ -239,13 +239,25 @@ def _with(read: Callable[[Call, str], dict[str, Any]], operands: int | None = No
 
 
 def _pad(call: Call, row: str) -> Normalized:
-    call.require("mode", "constant")
+    if (mode := call.require("mode", "constant", "reflect", "edge")) != "constant":
+        return _node(call, "MirrorPad", 1, pads=_numbers(pad_widths(call)), mode=mode)
     value = call.content(2).item() if call.has(2) else call.attrs.get("value", 0)
     if call.dtype() in FLOATS:
         value = float(np.asarray(value, DTYPES[call.dtype()]))
     return _node(
         call, row, 1, pads=_numbers(pad_widths(call)), value=value if call.dtype() in FLOATS else int(value)
     )
+
+
+def _quantization(call: Call, row: str) -> Normalized:
+    call.require("block_size", 0)
+    call.require("precision", 0)
+    to = "f32" if row == "DequantizeLinear" else call.dtype(2) if call.has(2) else "u8"
+    call.require("output_dtype", 0, DTYPE_CODES[to])
+    if to not in ("f32", "i8", "u8") or (call.has(2) and call.dtype(2) == "i32"):
+        raise Opaque(f"unknown type {call.dtype(2)}")
+    is_per_axis = call.shape(1) not in ((), (1,))
+    return _node(call, row, axis=call.axis(call.attrs.get("axis", 1)) if is_per_axis else 0, to=to)
 
 
 def _reorder(call: Call, row: str) -> Normalized:
@@ -318,6 +330,8 @@ _READERS: dict[str, tuple[_Reader, str]] = {
     "Gelu": (_gelu, "approximate"),
     "Clip": (_clip, "min max"),
     "Cast": (_cast, "to saturate round_mode"),
+    "QuantizeLinear": (_quantization, "axis block_size output_dtype precision saturate"),
+    "DequantizeLinear": (_quantization, "axis block_size output_dtype"),
     "BatchNormalization": (_batch_norm, "momentum spatial training_mode"),
     "GlobalAveragePool": (_global_pool, ""),
     "GlobalMaxPool": (_global_pool, ""),
@@ -342,6 +356,7 @@ _READERS: dict[str, tuple[_Reader, str]] = {
     "Gemm": (_with(normalize_conv_matmul.product), "transA transB"),
     "FusedGemm": (_with(normalize_conv_matmul.product), "transA transB activation activation_gamma"),
     "Conv": (_with(normalize_conv_matmul.conv), f"{_SLIDING} group"),
+    "ConvTranspose": (_with(normalize_conv_matmul.conv_transpose), f"{_SLIDING} group output_padding"),
     **dict.fromkeys(("FusedConv", "NchwcConv"), _CONV),
     **dict.fromkeys(("MaxPool", "AveragePool", "NchwcMaxPool", "NchwcAveragePool"), _POOL),
     **dict.fromkeys(
@@ -363,7 +378,7 @@ _READERS: dict[str, tuple[_Reader, str]] = {
 
 _FORMS = {
     f"{DOMAINS[row]}:{op_type(row)}" if row in DOMAINS else row: _form(row, *_READERS.get(row, (_node, "")))
-    for row in OPS.keys() - {"GatherAt"}
+    for row in OPS.keys() - {"GatherAt", "MirrorPad"}
 } | {
     f"{MICROSOFT}:Gelu": _form("Gelu", _gelu),
     "Upsample": _form("Resize", *_UPSAMPLE),

@@ -9,7 +9,7 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass, replace
 
-from opgraph.ops.dims import Dim, Shape, floor_quotient, never_negative, product
+from opgraph.ops.dims import Dim, Shape, exact_quotient, floor_quotient, never_negative, product
 from opgraph.ops.geometry import Affine, Axis, Geometry, along
 from opgraph.ops.layout import Ints, ShapeError, Unequal, number, require_equal, whole
 from opgraph.ops.tensors import LARGEST
@@ -118,6 +118,47 @@ def conv(
     if residual is not None:
         reads["residual"] = along(loops, *range(len(kept)))
     return Geometry(shape, kept, loops[channel:], reads, " + ".join(["dot(image, w)", *list(reads)[2:]]))
+
+
+def conv_transpose(
+    image: Shape, w: Shape, bias: Shape | None, *, group: int, strides: Ints, pads: Ints, output_padding: Ints
+) -> Geometry:
+    """The loops are batch, group, filter and, for each axis, pixel, half and phase; then channel and tap.
+
+    Each of an axis's `stride` phases is a convolution with every `stride`-th tap. If the padding is half a
+    stride, the later half of the phases reads one pixel further on. No other form avoids idle taps.
+    """
+    rank = len(image) - 2
+    if rank < 1 or not rank == len(w) - 2 == len(strides) == len(output_padding) == len(pads) / 2:
+        raise ShapeError(f"its window does not fit an image of {rank} axes")
+    if min(group, *strides) < 1 or min(*pads, *output_padding) < 0:
+        raise ShapeError("a group, stride or pad is out of range")
+    require_equal(image[1:2], w[:1], f"{image[1]} channels do not fit its weights")
+    kept: list[Dim] = [image[0], group, number(w[1])]
+    reduced, channel = [whole(w[0], group)], 3 + 3 * rank
+    counts, pixels, taps = [], [], []
+    for at, (extent, width, stride) in enumerate(zip(image[2:], w[2:], strides, strict=True)):
+        counts.append((extent - 1) * stride + width + output_padding[at] - sum(pads[at::rank]))
+        skipped, shift = divmod(pads[at], stride)
+        if 2 * shift % stride or number(width) % stride or exact_quotient(counts[-1], stride) is None:
+            raise ShapeError("its window, padding or result is no whole number of strides")
+        if isinstance(counts[-1], int) and counts[-1] < 1:
+            raise ShapeError("its padding is larger than its result")
+        pixel, tap = len(kept), channel + 1 + at
+        kept += [whole(counts[-1], stride), 2 if shift else 1, stride - shift]
+        reduced.append(whole(width, stride))
+        is_inside = counts[-1] == extent * stride and width == stride and not pads[at]
+        at_pixel = Affine(((pixel, 1), (pixel + 1, 1), (tap, -1)), skipped)
+        pixels.append(Axis(extent, at_pixel, "never" if is_inside else "pad"))
+        taps.append(Axis(width, Affine(((pixel + 1, -shift), (pixel + 2, 1), (tap, stride)), shift)))
+    loops, shape = (*kept, *reduced), (image[0], group * w[1], *counts)
+    reads = {"image": (*along(loops, 0, 1, channel), *pixels), "w": (*along(loops, 1, channel, 2), *taps)}
+    if bias is not None:
+        require_equal(bias, shape[1:2], "its bias does not fit its result")
+        reads["bias"] = along(loops, 1, 2)
+    return Geometry(
+        shape, tuple(kept), tuple(reduced), reads, " + ".join(["dot(image, w)", *list(reads)[2:]])
+    )
 
 
 def _pool(x: Shape, ways: list[Slide], block: int, formula: str) -> Geometry:

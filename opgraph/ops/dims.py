@@ -94,16 +94,22 @@ def exact_quotient(dividend: Dim, divisor: Dim) -> Dim | None:
         return None
     if isinstance(dividend, int) and isinstance(divisor, int):
         return None if dividend % divisor else dividend // divisor
+    quotient, remainder = long_division(dividend, divisor)
+    return quotient if remainder == 0 else None
+
+
+def long_division(dividend: Dim, divisor: Dim) -> tuple[Dim, Dim]:
+    """A quotient and what is left, whose first term is no multiple of the divisor's. That must not be 0."""
     lead_names, lead_factor = terms_of(divisor)[0]
     quotient: Dim = 0
     while dividend != 0:
         names, factor = terms_of(dividend)[0]
         if factor % lead_factor or Counter(lead_names) - Counter(names):
-            return None
+            break
         left = tuple(sorted((Counter(names) - Counter(lead_names)).elements()))
         step = _collect([(left, factor // lead_factor)])
         quotient, dividend = quotient + step, dividend - step * divisor
-    return quotient
+    return quotient, dividend
 
 
 def floor_quotient(dividend: Dim, divisor: int) -> Dim:

@@ -177,10 +177,25 @@ def concat(*sources: Shape, axis: int) -> Shape:
     return _replaced(sources[0], axis, total(source[axis] for source in sources))
 
 
-def pad(source: Shape, pads: Ints, value: float) -> Shape:
+def pad(source: Shape, pads: Ints, value: float = 0.0) -> Shape:
     if len(pads) != 2 * len(source) or any(width < 0 for width in pads):
         raise ShapeError(f"pads {list(pads)} do not widen {len(source)} axes")
     return tuple(dim + pads[axis] + pads[axis + len(source)] for axis, dim in enumerate(source))
+
+
+def pad_from_itself(source: Shape, pads: Ints, mode: str) -> Shape:
+    shape = pad(source, pads)
+    if mode not in ("reflect", "edge") or any(
+        isinstance(margin, int) and margin < 0 for margin in padding_margins(source, pads, mode)
+    ):
+        raise ShapeError("it repeats more than its operand holds")
+    return shape
+
+
+def padding_margins(source: Shape, pads: Ints, mode: str) -> list[Dim]:
+    """By how much each padded axis is longer than it has to be."""
+    widest = (max(pads[axis :: len(source)]) for axis in range(len(source)))
+    return [dim - 1 - width * (mode == "reflect") for dim, width in zip(source, widest, strict=True) if width]
 
 
 def reshape(source: Shape, shape: Shape) -> Shape:

@@ -98,6 +98,22 @@ def conv(
     return _blocked(planes.reshape(len(image), filters, *pixels.shape[2:]), block) + residual
 
 
+def conv_transpose(
+    image: Array, w: Array, bias: Array, *, group: int, strides: Ints, pads: Ints, output_padding: Ints
+) -> Any:
+    """Each tap spreads the image over the result, which is then cropped."""
+    batch, _, *extents = image.shape
+    reach = [(extent - 1) * stride + 1 for extent, stride in zip(extents, strides, strict=True)]
+    full = np.zeros((batch, group * w.shape[1], *(np.add(reach, w.shape[2:]) - 1 + output_padding)))
+    grouped = image.reshape(batch, group, len(w) // group, -1)
+    for tap in np.ndindex(*w.shape[2:]):
+        weights = np.ascontiguousarray(w[:, :, *tap].reshape(group, -1, w.shape[1]).swapaxes(1, 2))
+        places = map(slice, tap, np.add(tap, reach), strides)
+        full[:, :, *places] += (weights @ grouped).reshape(batch, -1, *extents)
+    kept = map(slice, pads, np.subtract(full.shape[2:], pads[len(extents) :]))
+    return full[:, :, *kept] + np.reshape(bias, (-1, *(1,) * len(extents)))
+
+
 def max_pool(
     x: Array, kernel_shape: Ints, strides: Ints, dilations: Ints, pads: Ints, ceil_mode: int, block: int = 1
 ) -> Any:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
@@ -76,6 +76,10 @@ def pad(x: Array, pads: Ints, value: float) -> Any:
     return np.pad(x, list(zip(pads[: x.ndim], pads[x.ndim :], strict=True)), constant_values=value)
 
 
+def pad_from_itself(x: Array, pads: Ints, mode: Literal["reflect", "edge"]) -> Any:
+    return np.pad(x, list(zip(pads[: x.ndim], pads[x.ndim :], strict=True)), mode)
+
+
 def reorder_input(x: Array, block: int, channels_last: int) -> Any:
     planes = np.moveaxis(x, -1, 1) if channels_last else x
     blocks = planes.reshape(len(x), planes.shape[1] // block, block, -1)
@@ -85,3 +89,13 @@ def reorder_input(x: Array, block: int, channels_last: int) -> Any:
 def reorder_output(x: Array, block: int, channels_last: int) -> Any:
     planes = x.reshape(len(x), x.shape[1] // block, -1, block).swapaxes(2, 3).reshape(x.shape)
     return np.moveaxis(planes, 1, -1) if channels_last else planes
+
+
+def quantize(x: Array, scale: Array, zero_point: Array, axis: int, to: str) -> Any:
+    """Runtimes divide in float32, round half to even, and give NaN the lowest level."""
+    levels, limits = np.rint(np.float32(x) / np.float32(scale)) + zero_point, np.iinfo(DTYPES[to])
+    return np.fmin(np.fmax(levels, limits.min), limits.max)
+
+
+def dequantize(quantized: Array, scale: Array, zero_point: Array, axis: int, to: str) -> Any:
+    return (np.asarray(quantized, np.float64) - zero_point) * scale

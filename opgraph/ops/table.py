@@ -42,7 +42,7 @@ class Op:
     omitted: Mapping[str, float] = field(default_factory=dict)
     """What stands for each optional operand: see `stand_in`."""
     dtypes: frozenset[str] = FLOATS
-    """What the operands may be. Only `condition`, `exponent` and `indices` may differ from the others."""
+    """What the operands may be. Only those named in `OWN_DTYPES` may differ from the others."""
     gives_bool: bool = False
     commutative: bool = False
     per_channel: bool = False
@@ -183,6 +183,13 @@ _LOG_SOFTMAX = (
 _SOFTPLUS = "max(x, 0) + log1p(exp_negative(-abs(x)))"
 _NORMED = "d = x - row_mean(x); y = d * (1 / sqrt(row_mean(d * d) + epsilon)) * scale + bias"
 _RMS_NORMED = "y = x * (1 / sqrt(row_mean(x * x) + epsilon)) * scale"
+_QUANTIZED = (
+    "low = 0 if to == 'u8' else -128; level = rint(x / scale) + cast(zero_point, 'f32'); "
+    "cast(where(level > low, min(level, 255 if to == 'u8' else 127), low), to)"
+)
+_LINEAR_QUANTIZATION: dict[str, Any] = {
+    "attrs": {"axis": 0, "to": REQUIRED}, "omitted": {"zero_point": 0.0}, "dtypes": frozenset({"f32"}),
+}  # fmt: skip
 _EPSILON = {"epsilon": 1e-5}
 
 # fmt: off
@@ -256,6 +263,11 @@ OPS: dict[str, Op] = {
         "x scale bias mean variance", 3, "fma(x - mean, scale / sqrt(variance + epsilon), bias)",
         lambda x, scale, bias, mean, var, epsilon: (x - mean) / np.sqrt(var + epsilon) * scale + bias,
         attrs=_EPSILON, per_channel=True),
+    "QuantizeLinear": _pointwise(
+        "x scale zero_point", 12, _QUANTIZED, ref.quantize, **_LINEAR_QUANTIZATION),
+    "DequantizeLinear": _pointwise(
+        "quantized scale zero_point", 3, "(cast(quantized, to) - cast(zero_point, to)) * scale",
+        ref.dequantize, **_LINEAR_QUANTIZATION),
     "Cast": _pointwise("x", 1, "cast(x, to)", ref.cast, attrs={"to": REQUIRED}, dtypes=ANY_DTYPE),
     "Where": _pointwise("condition a b", 1, "where(condition, a, b)", np.where, dtypes=ANY_DTYPE),
     "Equal": _comparison("a == b", np.equal, commutative=True),
@@ -318,6 +330,8 @@ OPS: dict[str, Op] = {
     "ReorderOutput": _layout("block channels_last", ref.reorder_output, walks=layout.reorder_output),
     "Concat": _layout("axis", lambda *xs, axis: np.concatenate(xs, axis), "*xs", shape=layout.concat),
     "Pad": _layout("pads value", ref.pad, shape=layout.pad),
+    # ONNX's Pad, in the modes `reflect` and `edge`.
+    "MirrorPad": _layout("pads mode", ref.pad_from_itself, shape=layout.pad_from_itself),
 
     "MatMul": _looped("matmul", "a b", matmul.matmul, numpy_conv_matmul.matmul),
     "FusedMatMul": _looped(
@@ -327,6 +341,9 @@ OPS: dict[str, Op] = {
     "FusedGemm": _activated(_GEMM),
 
     "Conv": _looped("conv", "image w bias", conv_pool.conv, numpy_conv_matmul.conv, group=1, **_SLIDING),
+    "ConvTranspose": _looped(
+        "conv", "image w bias", conv_pool.conv_transpose, numpy_conv_matmul.conv_transpose,
+        group=1, strides=REQUIRED, pads=REQUIRED, output_padding=REQUIRED),
     "FusedConv": _FUSED_CONV,
     "NchwcConv": _blocked(_FUSED_CONV),
 

@@ -63,8 +63,9 @@ def optimise_model(source: Source, data: Path, runtime: Runtime) -> Optimised:
     with naming(source.path):
         view = model_of(model, data.parent)
     imported = import_decomposed(view, source.dims, symbolic=True, nchwc_block=nchwc_block())
-    if imported.composites:
+    if imported.is_rewritten:
         refill(model.graph.node, map(ir.serde.serialize_node, view.graph))
+        drop_unneeded(model.graph, keep_order=True)
     inputs = inputs_of(model.graph, imported.graph, source.given)
     free = tuple(name for name in inputs.sizes if name not in source.dims)
     optimised = Optimised(

@@ -19,6 +19,8 @@ INTS = {"zero": [0], "one": [1], "two": [2], "four": [4], "back": [-1], "end": [
 WEIGHTS = {
     "w": normal(4, 4, 3, 3) / 6,
     "taps": normal(4, 1, 3, 3) / 3,
+    "spread": normal(4, 3, 4, 2) / 3,
+    "pads": np.int64([0, 0, 2, 1, 0, 0, 1, 3]),
     "matrix": normal(8, 8) / 3,
     "table": normal(150, 8),
     "twice": np.float32([1, 1, 2, 2]),
@@ -36,6 +38,9 @@ ON_IMAGES = {
     "valid": "a = Sin(x) c = Conv<dilations = [1, 2]>(a, w) y = Abs(c)",
     "depthwise": "a = Conv<group = 4, strides = [2, 2], pads = [0, 0, 1, 1]>(x, taps) y = Abs(a)",
     "overhanging": "a = AveragePool<kernel_shape = [3, 2], strides = [2, 2], ceil_mode = 1>(x) y = Sin(a)",
+    "transposed": "a = ConvTranspose<strides = [2, 2], pads = [1, 0, 1, 0]>(x, spread) y = Sin(a)",
+    "reflected": 'a = Pad<mode = "reflect">(x, pads) y = Sin(a)',
+    "edged": 'a = Sin(x) y = Pad<mode = "edge">(a, pads)',
     "linear": 'a = Resize<mode = "linear">(x, "", twice) y = Sin(a)',
     "shrunk": 'a = Resize<mode = "linear">(x, "", half) y = Sin(a)',
     "pyramid": f'c = Cos(x) a = {HALVED}(c) u = {NEAREST}(a, "", twice) y = Add(u, x)',
@@ -107,7 +112,7 @@ def test_sizes_that_were_taken_to_be_equal_may_differ(tmp_path):
 
 
 def test_attention_is_fused_in_parts_or_else_kept_whole(tmp_path):
-    text = """g (float[B,L,32] x, bool[B,1,L,L] mask, float[B,L,4] cos, float[B,L,4] sin) => (float[B,L,32] y) {
+    text = """g (float[B,L,32] x, bool[B,1,L,L] mask, float[B,L,4] cos, float[B,L,4] sin) => (y) {
         q = RotaryEmbedding<num_heads = 4>(x, cos, sin)
         y = Attention<q_num_heads = 4, kv_num_heads = 4, is_causal = 1>(q, x, x, mask)
     }"""

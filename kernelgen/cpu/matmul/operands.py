@@ -219,6 +219,10 @@ def packed(value: Expr, weight: TensorType, k: Loops, n: Loops, width: int, wide
     if not weight.is_static or symbols_in(numbers) or not index.vars >= {*k, *n}:
         return None
     n, values = merged(n, [index], "n")
+    # The matrices may be taken last to first, as a transposed convolution takes its phases.
+    backwards = [loop for loop in index.vars - {*k, *values} if size_of(index.stride(loop) or 0, {}) < 0]
+    turned = {loop: Index.of(loop) * -1 + (loop.extent - 1) for loop in backwards}
+    values |= turned
     index, own_columns = index.substitute(values), size_of(n[0].extent, {})
     if widened:
         strides = [size_of(stride, {}) for _, stride in index.terms]
@@ -247,7 +251,7 @@ def packed(value: Expr, weight: TensorType, k: Loops, n: Loops, width: int, wide
     order = (*outer, *map(loops.index, (*k, *n)))
     packing = panels(weight.extents, extents, order, depth, columns, width)
     first_panel = matrix * -(-columns // width) + first_column // width
-    return Packed(value.detail.buffer, value.detail.dtype, packing, first_panel)
+    return Packed(value.detail.buffer, value.detail.dtype, packing, first_panel.substitute(turned))
 
 
 def _axes(index: Index, elements: int) -> list[tuple[Var | None, int]] | None:

@@ -10,7 +10,7 @@ import pytest
 from opgraph.files.read_model import model_of
 from opgraph.fusion.find_attention import attention_cores
 from opgraph.onnx_io.importer import import_decomposed
-from tests.opgraph.onnx_runs import parse, session
+from tests.opgraph.onnx_runs import nchwc_block, parse, session
 
 RUNS = ({"B": 2, "L": 5, "K": 7, "P": 3, "T": 10}, {"B": 1, "L": 1, "K": 1, "P": 4, "T": 5})
 _MASKS = (0, 0.5, -1e9, -np.inf, np.finfo(np.float32).min)
@@ -31,7 +31,7 @@ def decomposed(inputs, line, opset=23):
     """The graph, once its parts have given the op's own results."""
     proto = parse(f"g ({inputs}) => ({line.split(' = ')[0]}) {{ {line} }}", opset, 10)
     model = model_of(onnx.ModelProto.FromString(proto.SerializeToString()))
-    imported = import_decomposed(model, RUNS[0], symbolic=True)
+    imported = import_decomposed(model, RUNS[0], symbolic=True, nchwc_block=nchwc_block())
     assert [each.original.op_type for each in imported.composites] == [proto.graph.node[0].op_type]
     stock, parts = session(proto), session(ir.to_proto(model))
     for seed, sizes in enumerate(RUNS * 2):
@@ -117,3 +117,41 @@ def test_a_form_that_is_not_known_stays_whole(line):
     imported = import_decomposed(model, symbolic=True)
     assert [node.opaque for node in imported.graph.nodes] == ["unknown op"]
     assert not imported.composites and len(model.graph) == 1
+
+
+@pytest.mark.skipif(not nchwc_block(), reason="ONNX Runtime has no blocked layout on this CPU")
+@pytest.mark.parametrize("last", [0, 1])
+def test_reorders_of_channels_that_fill_no_whole_block(last):
+    reorder = f"y = com.microsoft.nchwc.Reorder{{}}<channels_last = {last}{{}}>(x)"
+    decomposed("float[B,L,P,20] x" if last else "float[B,20,L,P] x", reorder.format("Input", ""))
+    decomposed("float[B,32,L,P] x", reorder.format("Output", ", channels = 27"))
+
+
+@pytest.mark.parametrize(("entries", "is_freed"), [("b, l", True), ("l, b", False), ("b, h", False)])
+def test_a_reshape_copies_its_own_extents_without_reading_them(entries, is_freed):
+    proto = parse(f"""g (float[B,H,L,2] x) => (y) <int64 first = {{0}}, int64[1] zero = {{0}},
+            int64[1] two = {{2}}, int64[1] back = {{-1}}> {{
+        a = Sin(x) s = Shape(a) g = Gather(s, first) b = Unsqueeze(g, zero) l = Slice(s, two, back)
+        h = Shape<start = 1, end = 2>(a) t = Transpose<perm = [0, 2, 1, 3]>(a)
+        shape = Concat<axis = 0>({entries}, back) y = Reshape(t, shape) }}""")
+    model = model_of(onnx.ModelProto.FromString(proto.SerializeToString()))
+    graph = import_decomposed(model, symbolic=True).graph
+    assert (len(graph.consumers["a"]) == 1) == is_freed
+    feeds = {"x": np.random.default_rng(0).normal(size=(2, 3, 5, 2)).astype(np.float32)}
+    got, wanted = (session(each).run(None, feeds)[0] for each in (ir.to_proto(model), proto))
+    np.testing.assert_array_equal(got, wanted, strict=True)
+
+
+def test_extents_are_read_before_a_projection_and_not_inside_it():
+    proto = parse("""g (float[B,L,2] x, float[8] bias) => (y) <
+            float[2,8] w = {1, 2, 3, 4, 5, 6, 7, 8, 8, 7, 6, 5, 4, 3, 2, 1},
+            int64[1] two = {2}, int64[1] last = {-1}, int64[4] heads = {0, 0, 2, 4}> {
+        m = MatMul(x, w) a = Add(bias, m) r = Reshape(a, heads) t = Transpose<perm = [0, 2, 1, 3]>(r)
+        s = Shape(t) l = Gather(s, two) d = Gather(s, last) shape = Concat<axis = 0>(last, d, l)
+        e = Sin(t) y = Reshape(e, shape) }""")
+    model = model_of(onnx.ModelProto.FromString(proto.SerializeToString()))
+    graph = import_decomposed(model, symbolic=True).graph
+    assert [node.inputs for node in graph.nodes if node.op == "Shape"] == [("x",)]
+    feeds = {value.name: drawn(value, RUNS[0], np.random.default_rng(0)) for value in proto.graph.input}
+    got, wanted = (session(each).run(None, feeds)[0] for each in (ir.to_proto(model), proto))
+    np.testing.assert_array_equal(got, wanted, strict=True)

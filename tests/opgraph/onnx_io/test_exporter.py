@@ -19,10 +19,13 @@ QUICK_AND_LONG = [range(120), pytest.param(range(120, 1500), marks=pytest.mark.s
 FAMILY_SEEDS = [range(25), pytest.param(range(25, 300), marks=pytest.mark.slow)]
 
 
+def input_sizes(graph):
+    return {str(dim): size_of(dim, graph.sizes) for x in graph.inputs for dim in graph.types[x].shape}
+
+
 def assert_agrees(graph, seed, block):
     proto, feeds, slack = to_onnx(graph), random_feeds(graph, seed), tolerance(graph)
-    sizes = {str(dim): size_of(dim, graph.sizes) for x in graph.inputs for dim in graph.types[x].shape}
-    static = graph_of(proto, sizes, nchwc_block=block)
+    static = graph_of(proto, input_sizes(graph), nchwc_block=block)
     for got, wanted in zip(evaluate(static, feeds), session(proto).run(None, feeds), strict=True):
         assert got.shape == wanted.shape, seed
         np.testing.assert_allclose(
@@ -78,7 +81,7 @@ def test_a_group_keeps_its_key_through_onnx(seeds):
         group = random_group(seed, dynamic=seed % 3 == 0, nchwc_block=8)
         # Today's ONNX needs three ops for a Softmax over several axes.
         if not any("Softmax" in node.op and len(node.attrs["axes"]) > 1 for node in group.nodes):
-            graph = graph_of(to_onnx(group), symbolic=True, nchwc_block=8)
+            graph = graph_of(to_onnx(group), input_sizes(group), symbolic=True, nchwc_block=8)
             assert cut(graph, graph.working_nodes).group.key == group.key, seed
 
 

@@ -108,7 +108,7 @@ def test_each_spelling_means_what_onnx_runtime_runs(opset, body):
         ("Y = Add<broadcast = 1>(X, X)", "unknown attribute"),
         ('Y = Gelu<approximate = "fast">(X)', "unknown attribute value"),
         ('Y = Elu<alpha = "one">(X)', "unknown attribute value"),
-        ('Y = Pad<mode = "edge">(X, pair, "", one)', "unknown attribute value"),
+        ('Y = Pad<mode = "wrap">(X, pair, "", one)', "unknown attribute value"),
         ("Y = Softmax<axis = 3>(X)", "unknown attribute value"),
         ("Y = ReduceSum<axes = [0, -3]>(X)", "unknown attribute value"),
         ("Y = Slice(X, zero, one, zero, zero)", "unknown attribute value"),
