@@ -46,6 +46,10 @@ class Comparison:
 class _Differs(Exception):
     """Says how the outputs differ, as the end of a sentence."""
 
+    def __init__(self, how: str, in_fallbacks: bool) -> None:
+        super().__init__(how)
+        self.in_fallbacks = in_fallbacks
+
 
 class OutputComparer:
     def __init__(self, original: Original) -> None:
@@ -68,7 +72,7 @@ class OutputComparer:
         try:
             results = self._agreeing_results(emitted)
         except _Differs as differs:
-            return Comparison(unfit=self._culprits(optimised, emitted, str(differs)))
+            return Comparison(unfit=self._culprits(optimised, emitted, differs))
         notes = list(self.original.notes)
         if noisy := [name for name in self._names if self._distance(results, name)]:
             ours, its_own = (self._error(side, noisy[:1]) for side in (results, self._control))
@@ -87,11 +91,11 @@ class OutputComparer:
             return str(differs)
         return ""
 
-    def _agreeing_results(self, emitted: Emitted) -> list[Outputs]:
+    def _agreeing_results(self, emitted: Emitted, with_fallbacks: bool = True) -> list[Outputs]:
         """Those of the kernels. Raises `_Differs`, also for their functions."""
         model, library, fusions = emitted.model, emitted.library, emitted.fusions
         sides = {"": (without_fallbacks(model), library.path if library else None)}
-        if any(fusion.op for fusion in fusions):
+        if with_fallbacks and any(fusion.op for fusion in fusions):
             sides[" without the library"] = (model, None)
         results, level = [], self._optimised.level
         new_bytes = sum(map(size_bytes, emitted.weights.values()))
@@ -101,12 +105,13 @@ class OutputComparer:
                     folds = not side or new_bytes <= _MOST_FOLDED_BYTES
                     results.append(self._results(self.original.session_of(loaded, level, path, folds)))
             except RuntimeRefusal as error:
-                raise _Differs(f"the model fails{side}: {error}") from error
+                raise _Differs(f"the model fails{side}: {error}", bool(side)) from error
             for name in self._names:
                 if (ours := self._distance(results[-1], name)) and not self._is_noise(ours, name):
                     error_found = self._error(results[-1], [name])
                     raise _Differs(
-                        f"the output {name!r} differs from the original's{side}, by {error_found:.3g}"
+                        f"the output {name!r} differs from the original's{side}, by {error_found:.3g}",
+                        bool(side),
                     )
         return results[0]
 
@@ -123,7 +128,7 @@ class OutputComparer:
         except RuntimeRefusal:
             return [trial.wanted for trial in self._trials]
 
-    def _culprits(self, optimised: Optimised, emitted: Emitted, fault: str) -> dict[Nodes, str]:
+    def _culprits(self, optimised: Optimised, emitted: Emitted, fault: _Differs) -> dict[Nodes, str]:
         """Halves the fusions again and again, and keeps each part with which the outputs still agree."""
         try:
             self._agreeing_results(_with_only([], optimised, emitted))
@@ -131,14 +136,14 @@ class OutputComparer:
             raise Unchecked(f"once ONNX Runtime has optimised it, {differs}") from None
         every = range(len(emitted.fusions))
         kept: list[int] = []
-        faults, parts = dict.fromkeys(every, fault), deque(_halves(every))
+        faults, parts = dict.fromkeys(every, str(fault)), deque(_halves(every))
         for _ in range(_MOST_TRIES):
             if not parts:
                 break
             part = parts.popleft()
             if len(chosen := sorted([*kept, *part])) < len(every):
                 try:
-                    self._agreeing_results(_with_only(chosen, optimised, emitted))
+                    self._agreeing_results(_with_only(chosen, optimised, emitted), fault.in_fallbacks)
                     kept = chosen
                     continue
                 except _Differs as differs:

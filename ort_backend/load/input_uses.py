@@ -23,18 +23,22 @@ _TRIPS = 3
 
 
 def table_rows(model: GraphProto, graph: Graph, name: str) -> int | None:
-    """The length of the shortest table that the input indexes."""
+    """The length of the shortest table that the input indexes, or of its one-hot code."""
     copies, lengths = _copies(model, name), []
     for node in nested_nodes(model.node):
         if node.op_type == "Gather" and node.input[1] in copies and node.input[0] in graph.types:
             axis = next((attr.i for attr in node.attribute if attr.name == "axis"), 0)
             lengths.append(size_of(graph.types[node.input[0]].shape[axis], graph.sizes))
+        elif node.op_type == "OneHot" and node.input[0] in copies and node.input[1] in graph.literals:
+            lengths.append(int(graph.literals[node.input[1]].item()))
+        elif node.op_type == "Equal" and copies.intersection(node.input):  # One-hot, spelled out.
+            lengths += (graph.types[value].elements for value in graph.constants.intersection(node.input))
     return min(lengths, default=None)
 
 
 def settings_of(model: GraphProto, graph: Graph, name: str) -> tuple[int, ...]:
     """The values of an input of one integer that the model tells apart, the likeliest first."""
-    if _SAMPLE_RATE.fullmatch(name):
+    if is_sample_rate(name):
         return _SAMPLE_RATES
     copies = _copies(model, name)
     compared: list[int] = []
@@ -46,6 +50,10 @@ def settings_of(model: GraphProto, graph: Graph, name: str) -> tuple[int, ...]:
             compared += (int(constant.item()) for constant in constants if constant.dtype.kind in "iu")
     # The last is for the branch that is taken when it equals none.
     return tuple(dict.fromkeys([*compared, 1 if 1 not in compared else 0])) if compared else ()
+
+
+def is_sample_rate(name: str) -> bool:
+    return bool(_SAMPLE_RATE.fullmatch(name))
 
 
 def is_length(name: str) -> bool:

@@ -20,15 +20,15 @@ from opgraph.onnx_io.input_sizes import declared_shape
 from opgraph.ops.dims import size_of
 from opgraph.ops.onnx_dtypes import DTYPE_NAMES
 from opgraph.ops.tensors import Array
-from ort_backend.load.input_uses import is_length, settings_of, table_rows
+from ort_backend.load.input_uses import is_length, is_sample_rate, settings_of, table_rows
 from ort_backend.sessions import Feeds
 
 Sizes = Mapping[str, int]
 
 _UNKNOWN_EXTENT = 1
 _MOST_FACTORS = 4
-_STANDARD, _FACTOR, _EMBEDDING = (0.0, 1.0), (1.0, 0.05), (0.0, 0.1)
-"""A speed or a temperature is near 1. A speaker's embedding is small, or what is spoken goes on and on."""
+_STANDARD, _FACTOR, _SMALL = (0.0, 1.0), (1.0, 0.05), (0.0, 0.1)
+"""A speed or a temperature is near 1. Sound is small, and so is a speaker's embedding."""
 
 
 class Unchecked(FusemineError):
@@ -63,7 +63,7 @@ class Input:
     dtype: np.dtype[Any]
     shape: tuple[int | str, ...]
     rows: int | None
-    """The length of the shortest table that it indexes."""
+    """Its values are indices below this."""
     given: Array | None = None
     settings: tuple[int, ...] = ()
     """The values of its one element that the model tells apart. It gets the first."""
@@ -182,14 +182,12 @@ def inputs_of(model: GraphProto, graph: Graph, given: Feeds | None = None) -> In
 def _with_use(each: Input, inputs: list[Input], long: list[Axis], model: GraphProto, graph: Graph) -> Input:
     elements = math.prod(n if isinstance(n, int) else math.inf for n in each.shape)
     if each.dtype.kind == "f":
-        if (
-            each is inputs[0]
-            or not long
-            or not all(isinstance(n, int) for n in each.shape[-1:])
-            or len(each.shape) > 2
-        ):
+        if each is inputs[0]:
+            is_sound = any(is_sample_rate(other.name) for other in inputs)
+            return replace(each, spread=_SMALL) if is_sound else each
+        if not long or len(each.shape) > 2 or not all(isinstance(n, int) for n in each.shape[-1:]):
             return each
-        return replace(each, spread=_FACTOR if elements <= _MOST_FACTORS else _EMBEDDING)
+        return replace(each, spread=_FACTOR if elements <= _MOST_FACTORS else _SMALL)
     if each.dtype.kind == "b":
         return replace(each, settings=(1, 0)) if elements == 1 else each
     if each.dtype.kind not in "iu" or each.rows:

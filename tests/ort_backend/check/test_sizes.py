@@ -150,3 +150,8 @@ def test_a_wrong_guess_at_an_input_s_use_is_taken_back(tmp_path):
         e = Exp(x) m = Neg(e) y = Gather<axis = 1>(m, at) at = Abs(length)
     }"""
     assert fuse_all(saved(model_of(text), tmp_path / "m.onnx")).groups
+
+
+def test_what_becomes_a_one_hot_code_takes_all_its_values(tmp_path):
+    text = "g (int64[1,200,1] bytes) => (bool[1,200,5] y) { y = Equal(bytes, codes) }"
+    assert set(feeds_of(tmp_path, text, codes=np.arange(5))["bytes"].flat) == set(range(5))
