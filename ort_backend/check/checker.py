@@ -101,7 +101,7 @@ class _Child:
 
     def verify(self, optimised: Optimised, emitted: Emitted, isa: str = "") -> Comparison:
         os.environ[MAX_ISA] = isa
-        return self._judge_of(optimised).compare(optimised, emitted)
+        return self._judge_of(optimised).compare(optimised, emitted, isa)
 
     def fault(self, optimised: Optimised, emitted: Emitted) -> str:
         os.environ[MAX_ISA] = ""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Mapping, Sequence
 from copy import deepcopy
 from dataclasses import dataclass, field, replace
@@ -55,18 +55,18 @@ class OutputComparer:
     def __init__(self, original: Original) -> None:
         self.original, self._optimised, self._trials = original, original.optimised, original.trials
         self._names = [value.name for value in self._optimised.model.graph.output]
-        self._sound: set[Nodes] = set()
-        """The groups whose kernels have passed their own checks."""
+        self._sound: defaultdict[str, set[Nodes]] = defaultdict(set)
+        """For each instruction set, the groups whose kernels have passed their own checks."""
         self._halves = half_precision_values(self._optimised.model, self._optimised.graph)
 
-    def compare(self, optimised: Optimised, emitted: Emitted) -> Comparison:
+    def compare(self, optimised: Optimised, emitted: Emitted, isa: str = "") -> Comparison:
         """`optimised` has the graph that was planned, which is imported at the sizes that were found here."""
-        new = [fusion for fusion in emitted.fusions if fusion.nodes not in self._sound]
+        new = [fusion for fusion in emitted.fusions if fusion.nodes not in self._sound[isa]]
         try:
             unfit = unfit_groups(self.original, replace(emitted, fusions=new)) if new else {}
         except RuntimeRefusal as error:
             raise Unchecked(f"the values inside it cannot be read: {error}") from error
-        self._sound.update(fusion.nodes for fusion in new if fusion.nodes not in unfit)
+        self._sound[isa].update(fusion.nodes for fusion in new if fusion.nodes not in unfit)
         if unfit:
             return Comparison(unfit=unfit)
         try:
