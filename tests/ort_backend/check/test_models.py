@@ -10,7 +10,7 @@ import pytest
 from onnxruntime.quantization import quantize_dynamic
 
 import fusemine
-from ort_backend.emit import emit_model
+from ort_backend.emit import custom_op_library, emit_model
 from rule_export.language.parser import parse_rules
 from tests.ort_backend.applied import (
     assert_same_answers,
@@ -306,3 +306,18 @@ def test_external_data_over_2_gb(tmp_path, raw):
     assert (tmp_path / "fast.onnx.data").stat().st_size < 2 * table_bytes + 1.5 * width * width * 4
     (tmp_path / "fast.onnx.data").unlink()
     np.testing.assert_allclose(got[0], np.tanh(normal(width) - normal(width, seed=1)), atol=1e-5)
+
+
+@slow
+def test_a_portable_kernel_is_checked_on_its_own_for_each_instruction_set(tmp_path, monkeypatch):
+    sound = custom_op_library.c_kernel
+
+    def idle_at_baseline(group, lanes):
+        kernel = sound(group, lanes)
+        idle = kernel.source.replace("parts) {", "parts) { return 0;", 1)
+        return replace(kernel, source=idle) if lanes == 4 else kernel
+
+    monkeypatch.setattr(custom_op_library, "c_kernel", idle_at_baseline)
+    text = "g (float[99] x) => (float[99] y) { a = Sin(x) y = Neg(a) }"
+    applied = fuse_all(saved(model_of(text), tmp_path / "m.onnx"), portable=True)
+    assert any("for sse2, the kernel agrees with neither" in note for note in applied.notes)
