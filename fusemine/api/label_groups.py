@@ -6,6 +6,7 @@ that formed each group are verified and timed as a discovery would, at the sizes
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
@@ -24,10 +25,12 @@ from opgraph.fusion.group import cut
 from opgraph.fusion.sample import Sample, sample_of
 from opgraph.graph import Graph
 from opgraph.ops.layout import ShapeError
-from ort_backend.measure.measure_result import Measured
+from ort_backend.measure.measure_result import GroupTiming, Measured
 from rule_export.planner.plan import Plan, nodes_of
 
-_BUDGET_S = 8.0
+_BUDGET_S = 12.0
+_BUILDING_US, _RUNS_A_LABEL = 50_000, 200
+"""About what a label costs: its kernels, and verifying and timing in runs of the group."""
 _MOST_REFERENCE_BYTES = 256 << 20
 
 
@@ -65,7 +68,7 @@ def _decisions(graph: Graph, plan: Plan, measured: Measured) -> Iterator[tuple[S
         seen = sorted(filter(None, timings), key=lambda each: (each.share >= 0, -abs(each.share)))
         for size_rank, timing in enumerate(seen):
             for depth, parts in enumerate(reversed(steps)):
-                rank = depth + size_rank + (timing.share >= 0), -abs(timing.share)
+                rank = depth + size_rank + (timing.share >= 0), -_worth(timing, len(alike))
                 ranked.append((rank, place, timing.symbols, parts, len(alike)))
     for _, place, symbols, parts, count in sorted(ranked, key=lambda each: each[0]):
         try:
@@ -73,6 +76,11 @@ def _decisions(graph: Graph, plan: Plan, measured: Measured) -> Iterator[tuple[S
             yield sample_of(group, _within(place.nodes, parts)), count
         except ShapeError:  # At those sizes the kernel left the group to ONNX Runtime.
             continue
+
+
+def _worth(timing: GroupTiming, count: int) -> float:
+    """Over its cost. Learning weighs a label by about the cube root of the models' time in it."""
+    return math.cbrt(timing.stock_us) / (_BUILDING_US + _RUNS_A_LABEL * timing.stock_us / count)
 
 
 def _within(nodes: Sequence[int], parts: Sequence[Sequence[int]]) -> list[list[int]]:

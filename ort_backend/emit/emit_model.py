@@ -67,9 +67,9 @@ def emit_model(optimised: Optimised, rewrites: Rewrites, compiler: Compiler, cac
     graph = optimised.graph
     with NewWeights(optimised.model, optimised.data) as weights:
         fusions, refused = _fusions(graph, rewrites.groups, weights, compiler.lanes)
+        fusions = with_own_fallbacks(fusions, optimised)
+        library, failing = build_kernels([(optimised, fusions)], compiler, cache_dir)
     rewrites = Rewrites({f.nodes: rewrites.groups[f.nodes] for f in fusions}, {**rewrites.unfused, **refused})
-    fusions = with_own_fallbacks(fusions, optimised)
-    library, failing = build_kernels([(optimised, fusions)], compiler, cache_dir)
     if failing:
         return emit_model(optimised, rewrites.without(failing, graph), compiler, cache_dir)
     model = rewritten(optimised, fusions, weights.tensors.values(), library)

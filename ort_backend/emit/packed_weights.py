@@ -40,7 +40,7 @@ class NewWeights:
 
     @property
     def tensors(self) -> dict[str, TensorProto]:
-        """Waits for the thread that packs and writes them while kernels are generated."""
+        """Waits for the thread that packs and writes them while kernels are built."""
         return {name: written.result() for name, written in self._written.items()}
 
     def packed(self, name: str, packing: Packing) -> str:

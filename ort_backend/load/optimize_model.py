@@ -21,7 +21,7 @@ from ort_backend.load.node_order import drop_unneeded
 from ort_backend.load.optimize import loadable, optimise
 from ort_backend.load.ort_optimizer import LoadLimits, try_loading
 from ort_backend.load.sample_inputs import Inputs, Sizes, inputs_of
-from ort_backend.load.weights import gather_weights, zeros
+from ort_backend.load.weights import gather_weights, move_weights, zeros
 from ort_backend.sessions import Level, nchwc_block
 
 
@@ -90,14 +90,14 @@ def optimise_model(source: Source, data: Path, runtime: Runtime) -> Optimised:
 
 def _with_gathered_weights(source: Source, original: Path, data: Path, runtime: Runtime) -> ModelProto:
     path, level, load_limits = source.path, source.level, source.load_limits
+    if level == "none":
+        try_loading(path, original, level, load_limits, load=runtime.load)
+        model = ModelProto()
+        model.CopyFrom(source.model)
+        drop_unneeded(model.graph, keep_order=True)
+        gather_weights(model, path.parent, data)
+        return model
     with scratch_folder(data.parent) as scratch:
-        if level == "none":
-            try_loading(path, original, level, load_limits, load=runtime.load)
-            model, weights_folder = ModelProto(), path.parent
-            model.CopyFrom(source.model)
-            drop_unneeded(model.graph, keep_order=True)
-        else:
-            model = optimise(path, original, source.model, level, scratch, load_limits, runtime.load)
-            weights_folder = scratch
-        gather_weights(model, weights_folder, data)
+        model = optimise(path, original, source.model, level, scratch, load_limits, runtime.load)
+        move_weights(model, scratch, data)
     return model

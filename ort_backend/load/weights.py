@@ -46,17 +46,35 @@ def absent_files(model: ModelProto, folder: Path) -> list[Path]:
 def gather_weights(model: ModelProto, folder: Path, target: Path, stand_in: StandIn | None = None) -> None:
     """Copy the large tensors of a model in `folder` to the file `target`, and point the model there."""
     with target.open("wb") as out:
-        for tensor in all_tensors(model):
-            if not is_external(tensor) and not tensor.HasField("raw_data"):
-                continue
-            length = size_bytes(tensor)
-            if length < SMALL_TENSOR_BYTES and not is_external(tensor):
-                continue
-            offset = out.seek(-out.tell() % _ALIGNMENT_BYTES, os.SEEK_CUR)
-            _write(tensor, folder, out, stand_in)
-            out.truncate(out.seek(offset + length))
-            point_at(tensor, target.name, offset=offset, length=length)
+        _append(all_tensors(model), folder, out, stand_in)
     _embed(all_tensors(model), target.parent, under_bytes=SMALL_TENSOR_BYTES)
+
+
+def move_weights(model: ModelProto, folder: Path, target: Path) -> None:
+    """As `gather_weights`, for a data file that nothing else needs. Aligned tensors are not copied."""
+    if len(files := data_files(model, folder)) != 1 or files[0].parent != folder:
+        return gather_weights(model, folder, target)
+    files[0].replace(target)
+    for tensor in filter(is_external, all_tensors(model)):
+        point_at(tensor, target.name, offset=offset_of(tensor), length=size_bytes(tensor))
+    with target.open("r+b") as out:
+        out.seek(0, os.SEEK_END)
+        misplaced = (t for t in all_tensors(model) if not is_external(t) or offset_of(t) % _ALIGNMENT_BYTES)
+        _append(misplaced, target.parent, out, None)
+    return _embed(all_tensors(model), target.parent, under_bytes=SMALL_TENSOR_BYTES)
+
+
+def _append(tensors: Iterable[TensorProto], folder: Path, out: BinaryIO, stand_in: StandIn | None) -> None:
+    for tensor in tensors:
+        if not is_external(tensor) and not tensor.HasField("raw_data"):
+            continue
+        length = size_bytes(tensor)
+        if length < SMALL_TENSOR_BYTES and not is_external(tensor):
+            continue
+        offset = out.seek(-out.tell() % _ALIGNMENT_BYTES, os.SEEK_CUR)
+        _write(tensor, folder, out, stand_in)
+        out.truncate(out.seek(offset + length))
+        point_at(tensor, Path(out.name).name, offset=offset, length=length)
 
 
 def read_tensor(tensor: TensorProto, folder: Path) -> Array:
@@ -84,17 +102,16 @@ def appended(array: Array, name: str, data: Path) -> TensorProto:
 def save_with_weights(model: ModelProto, path: Path, data: Path, external: bool) -> None:
     """Save a model whose weights lie in `data`, or beside it. Unless `external`, they move in if they fit.
 
-    Otherwise `data` ends up with all that the model uses, and with no weight that new ones replaced.
+    Otherwise `data` ends up with just what the model uses, in the model's order.
     """
     outside = [size_bytes(tensor) for tensor in all_tensors(model) if is_external(tensor)]
     if not outside or (model.ByteSize() + sum(outside) < _LARGEST_MODEL_BYTES and not external):
         _save_embedded(model, path, data.parent)
         data.unlink()
         return
-    if data_files(model, data.parent) != [data]:
-        with scratch_folder(data.parent) as scratch:
-            gather_weights(model, data.parent, scratch / data.name)
-            (scratch / data.name).replace(data)
+    with scratch_folder(data.parent) as scratch:
+        gather_weights(model, data.parent, scratch / data.name)
+        (scratch / data.name).replace(data)
     onnx.save(model, path, format="protobuf")
 
 

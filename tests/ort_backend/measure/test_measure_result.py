@@ -147,18 +147,22 @@ def test_the_command_reports_its_timings_in_words_and_as_json(tmp_path):
 
 
 @pytest.mark.slow
-def test_no_measure_gives_the_same_bytes_from_any_folder_and_cache(tmp_path):
+@pytest.mark.parametrize("external", [False, True])
+def test_no_measure_gives_the_same_bytes_from_any_folder_and_cache(tmp_path, external):
     text = """g (float[n,16,h,8] x) => (float[n,32,h,8] y) {
         a = Conv<pads=[1,1,1,1]>(x, w) b = Sigmoid(a) c = Mul(a, b) m = MatMul(c, v) d = Sin(m) y = Softmax(d)
     }"""
     here, there = tmp_path / "here", tmp_path / "over there"
     here.mkdir()
-    saved(model_of(text, w=normal(32, 16, 3, 3) / 12, v=normal(8, 8)), here / "m.onnx")
+    model = model_of(text, w=normal(32, 16, 3, 3) / 12, v=normal(8, 8))
+    saved(model, here / "m.onnx", save_as_external_data=external, location="weights")
     shutil.copytree(here, there)
     Workspace.at(here / ".fusemine").create()
     written = set()
     for seed, (folder, name) in enumerate([(here, "m.onnx"), (here, "m.onnx"), (there, there / "m.onnx")]):
         variables = {"PYTHONHASHSEED": str(seed), "TMPDIR": str(folder)}
-        assert run_json(folder, "apply", name, "-o", f"{seed}.onnx", "--no-measure", **variables)["library"]
-        written.add(tuple((folder / f"{seed}{suffix}").read_bytes() for suffix in (".onnx", ".so")))
+        (output := folder / str(seed)).mkdir()
+        result = run_json(folder, "apply", name, "-o", output / "fast.onnx", "--no-measure", **variables)
+        assert result["library"] and (output / "fast.onnx.data").exists() == external
+        written.add(tuple(file.read_bytes() for file in sorted(output.iterdir())))
     assert len(written) == 1
