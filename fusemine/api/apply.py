@@ -241,7 +241,7 @@ def _applied(files: Files, source: Source, optimised: Optimised, result: _Result
         library=files.library if emitted.library else None,
         domain=emitted.library.domain if emitted.library else None,
         groups=len(emitted.fusions),
-        nodes_before=node_count(optimised.model),
+        nodes_before=node_count(optimised.model) - optimised.added_nodes,
         nodes_after=node_count(emitted.model),
         compared_at=tuple(comparison.sizes),
         max_error=comparison.max_error,

@@ -11,7 +11,7 @@ import onnx_ir as ir
 from onnx import ModelProto
 
 from hostutil.scratch import scratch_folder
-from opgraph.files.protos import refill
+from opgraph.files.protos import node_count, refill
 from opgraph.files.read_model import model_of, naming
 from opgraph.graph import Graph
 from opgraph.onnx_io.decompose import Composite
@@ -43,6 +43,8 @@ class Optimised:
     inputs: Inputs
     composites: tuple[Composite, ...] = ()
     """The nodes whose parts `model` holds in their place."""
+    added_nodes: int = 0
+    """How many more nodes `model` has for being rewritten."""
 
 
 class Runtime(Protocol):
@@ -63,6 +65,7 @@ def optimise_model(source: Source, data: Path, runtime: Runtime) -> Optimised:
     with naming(source.path):
         view = model_of(model, data.parent)
     imported = import_decomposed(view, source.dims, symbolic=True, nchwc_block=nchwc_block())
+    nodes = node_count(model)
     if imported.is_rewritten:
         refill(model.graph.node, map(ir.serde.serialize_node, view.graph))
         drop_unneeded(model.graph, keep_order=True)
@@ -79,6 +82,7 @@ def optimise_model(source: Source, data: Path, runtime: Runtime) -> Optimised:
         free,
         inputs,
         imported.composites,
+        node_count(model) - nodes,
     )
     sizes, inner = runtime.running_sizes(optimised)
     if sizes != inputs.sizes or any(inner.get(name, n) != n for name, n in imported.graph.sizes.items()):

@@ -133,4 +133,5 @@ def test_attention_is_fused_in_parts_or_else_kept_whole(tmp_path):
     plain = fusemine.apply(
         path, tmp_path / "plain.onnx", rules=[], workspace=tmp_path / "none", measure=False
     )
+    assert plain.nodes_before == plain.nodes_after == 2
     assert [node.op_type for node in onnx.load(plain.model).graph.node] == ["RotaryEmbedding", "Attention"]

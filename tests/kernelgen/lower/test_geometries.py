@@ -1,5 +1,6 @@
 """The lowering of matmul, conv, window, gather and horizontal groups, without any target."""
 
+import random
 from collections import Counter
 
 import numpy as np
@@ -9,9 +10,11 @@ from kernelgen.ir.contraction import contraction_of, left_key
 from kernelgen.ir.loop_nest import Unsupported
 from kernelgen.lower.group import can_lower, lower, lowers_to_strides
 from opgraph.numpy_interpreter import evaluate
+from opgraph.ops.dims import size_of
 from tests.graphs import Builder
 from tests.kernelgen.interpreter import run
 from tests.kernelgen.looped_groups import KINDS, ROWS, looped_group
+from tests.random_families import random_family_group
 from tests.random_graphs import random_feeds, random_group, tolerance
 
 
@@ -54,6 +57,22 @@ def test_random_groups_match_the_reference(kind):
 @pytest.mark.parametrize("kind", KINDS)
 def test_many_random_groups_match_the_reference(kind):
     check_random_groups(kind, range(40, 300))
+
+
+@pytest.mark.parametrize("family", ["conv", "window"])
+@pytest.mark.parametrize("seeds", [range(60), pytest.param(range(60, 250), marks=pytest.mark.slow)])
+def test_windows_are_right_at_the_smallest_sizes_that_their_kernels_take(family, seeds):
+    for seed in seeds:
+        group, rng = random_family_group(family, seed, dynamic=True, nchwc_block=4), random.Random(seed)
+        for _ in range(4 * bool(group.symbols and can_lower(group))):
+            sizes = {name: rng.randrange(5) for name in group.symbols}
+            extents = (dim - 1 for tensor in group.types.values() for dim in tensor.shape)
+            if all(size_of(dim, sizes) >= 0 for dim in (*extents, *group.needs)):
+                feeds = random_feeds(group, seed, sizes)
+                assert group.sizes_in(feeds) == sizes
+                wanted, slack = evaluate(group.sized(sizes), feeds), tolerance(group)
+                for found, expected in zip(run(lower(group), feeds, sizes), wanted, strict=True):
+                    np.testing.assert_allclose(found, expected.ravel(), slack, slack, err_msg=f"seed {seed}")
 
 
 def test_plain_random_groups_match_the_reference():
