@@ -78,15 +78,19 @@ def bench(
 
 
 def _measured(baseline: Side, fused: Side, seconds: float) -> dict[str, Any]:
+    from gpu_profiler.labels.label import NOISY
+    from gpu_profiler.measure.noise import CoreWatch
     from gpu_profiler.measure.timer_lock import timer_lock
     from ort_backend.bench.bench import op_times_ms, outside_ms, peak_memory_bytes
-    from ort_backend.bench.paired_timing import time_sides
+    from ort_backend.bench.paired_timing import clock_for, time_sides
 
     sides = {"baseline": baseline, "fused": fused}
     with timer_lock("cpu"):
-        timing = time_sides({name: side.runner for name, side in sides.items()}, seconds)["fused"]
+        runners, watch = {name: side.runner for name, side in sides.items()}, CoreWatch()
+        timing = time_sides(runners, seconds, clock=clock_for(baseline.threads))["fused"]
+        is_noisy = watch.disturbance() > NOISY
         profiles = {name: op_times_ms(side) for name, side in sides.items()}
-    result: dict[str, Any] = {"rounds": timing.rounds}
+    result: dict[str, Any] = {"rounds": timing.rounds, "noisy": is_noisy}
     estimates = {"baseline_ms": timing.baseline_ms, "fused_ms": timing.other_ms, "speedup": timing.speedup}
     for key, estimate in estimates.items():
         result |= {key: estimate.value, f"{key}_interval": [estimate.low, estimate.high]}
@@ -120,7 +124,9 @@ def _report(result: dict[str, Any]) -> None:
     low, high = result["speedup_interval"]
     doubt = ", which is within the noise" if low <= 1 <= high else ""
     console.say(f"\nModel speedup: {result['speedup']:.3f}x (95% interval {low:.3f} to {high:.3f}){doubt}.")
-    if high < 1:
+    if result["noisy"]:
+        console.say("Other work took the cores meanwhile, so time it again on a quiet machine.")
+    elif high < 1 and result["groups"]:
         console.say("That is by the rules alone: `fusemine apply` leaves out the groups that lose.")
     error = (
         "unknown, since every output is random"

@@ -19,6 +19,7 @@ from opgraph.fusion.families import FAMILIES
 from opgraph.onnx_io.importer import import_model
 from ort_backend.bench.paired_timing import Runner
 from ort_backend.check.differences import largest_error, repeatable_outputs
+from ort_backend.check.seeded_ops import has_random_ops, seeded
 from ort_backend.emit.custom_op_library import op_prefix
 from ort_backend.load.optimize import checked_proto, is_loadable, loadable, read_proto
 from ort_backend.load.optimize_cache import optimised_structure
@@ -57,11 +58,15 @@ class Side:
 
 
 def with_weights(path: Path, folder: Path, seed: int) -> tuple[Path, bool]:
-    """A model that ONNX Runtime loads, in `folder` if it has to be made, and whether weights were drawn."""
+    """A model that ONNX Runtime loads, in `folder` if it has to be made, and whether weights were drawn.
+
+    Its random ops are seeded, since what they draw may decide how much work a run is.
+    """
     model = read_proto(path)
     is_drawn = bool(absent_files(model, path.parent))
-    if is_loadable(path, model):
+    if is_loadable(path, model) and not has_random_ops(model):
         return path, False
+    model = seeded(model)
     copy, data = folder / "source.onnx", folder / "source.data"
     gather_weights(model, path.parent, data, drawn_by_use(model, seed))
     save_with_weights(model, copy, data, external=False)

@@ -7,12 +7,14 @@ import statistics
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import cache
 
 import numpy as np
 
 from opgraph.ops.tensors import Array
 
 Runner = Callable[[], object]
+Clock = Callable[[], float]
 Rounds = list[Array]
 """For each load of the models, the log of each side's milliseconds, as rounds by sides."""
 
@@ -38,7 +40,10 @@ class Timing:
 
 
 def time_sides(
-    sides: Mapping[str, Callable[[], Runner]], seconds: float, loads: int = 4
+    sides: Mapping[str, Callable[[], Runner]],
+    seconds: float,
+    loads: int = 4,
+    clock: Clock = time.perf_counter,
 ) -> dict[str, Timing]:
     """Each side against the first. A side is a function that loads a model and returns what runs it once.
 
@@ -49,7 +54,7 @@ def time_sides(
     rounds = []
     for load in range(loads):
         runners = {name: sides[name]() for name in (names[::-1] if load % 2 else names)}
-        rounds.append(_rounds([runners[name] for name in names], seconds / loads))
+        rounds.append(_rounds([runners[name] for name in names], seconds / loads, clock))
         del runners
     return {name: summary([load[:, [0, at]] for load in rounds]) for at, name in enumerate(names) if at}
 
@@ -78,20 +83,18 @@ def _centre(pairs: Array) -> tuple[float, float, float]:
     return baseline, other, baseline - other
 
 
-def _rounds(runners: list[Runner], seconds: float) -> Array:
+def _rounds(runners: list[Runner], seconds: float, clock: Clock) -> Array:
     for runner in runners * 2:  # The first two runs plan and allocate memory.
         runner()
     rounds: list[list[float]] = []
     deadline = time.perf_counter() + seconds
     while len(rounds) < _MIN_ROUNDS or time.perf_counter() < deadline:
         step = -1 if len(rounds) % 2 else 1
-        rounds.append([math.log(turn_ms(runner)) for runner in runners[::step]][::step])
+        rounds.append([math.log(turn_ms(runner, _TURN_S, clock)) for runner in runners[::step]][::step])
     return np.array(rounds)
 
 
-def turn_ms(
-    runner: Runner, seconds: float = _TURN_S, clock: Callable[[], float] = time.perf_counter
-) -> float:
+def turn_ms(runner: Runner, seconds: float, clock: Clock) -> float:
     """The first run finds the caches as the other side left them, so it counts only if it is long."""
     times_s: list[float] = []
     while sum(times_s) < seconds:
@@ -99,3 +102,13 @@ def turn_ms(
         runner()
         times_s.append(clock() - started)
     return 1e3 * statistics.median(times_s[1:] or times_s)
+
+
+@cache
+def clock_for(threads: int) -> Clock:
+    """A session of one thread runs in its caller's, whose own time leaves out other work on the machine.
+
+    Some sandboxes count that time only in ticks.
+    """
+    is_fine = threads == 1 and len({time.thread_time_ns() for _ in range(100)}) > 50
+    return time.thread_time if is_fine else time.perf_counter

@@ -5,16 +5,16 @@ from __future__ import annotations
 import math
 import statistics
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import partial
 from typing import Any
 
 from gpu_profiler.labels.label import NOISY
 from gpu_profiler.measure.noise import CoreWatch
 from hostutil.garbage_collection import release_memory
 from ort_backend.bench.bench import Side
-from ort_backend.bench.paired_timing import Runner, turn_ms
+from ort_backend.bench.paired_timing import Runner, clock_for, turn_ms
 from ort_backend.load.sample_inputs import Sizes
 from ort_backend.measure.workloads import Workload
 from ort_backend.sessions import run
@@ -92,7 +92,7 @@ def _session(side: Side) -> Any:
 
 def _rounds(runners: Sequence[Runner], threads: int, seconds: float) -> _Pairs:
     """There are none if the threads had to share their cores."""
-    clock = _thread_clock() if threads == 1 else time.perf_counter
+    clock = clock_for(threads)
     started_at, watch = time.monotonic(), CoreWatch()
     for runner in runners:  # The first run plans the memory.
         runner()
@@ -110,10 +110,3 @@ def _is_done(pairs: _Pairs, spent_share: float) -> bool:
         return True
     allowed = _SETTLED if low < SLOWER < high else max(_SETTLED, abs(math.log(low * high)) / 8)
     return len(pairs) >= _ENOUGH_ROUNDS and math.log(high / low) <= allowed
-
-
-@cache
-def _thread_clock() -> Callable[[], float]:
-    """The thread's own time leaves out other work on the machine. Some sandboxes count it only in ticks."""
-    readings = {time.thread_time_ns() for _ in range(100)}
-    return time.thread_time if len(readings) > 50 else time.perf_counter

@@ -1,4 +1,5 @@
 import numpy as np
+import onnx
 import pytest
 
 from fusemine.workspace import shipped
@@ -36,6 +37,12 @@ def test_drawn_weights_keep_a_deep_model_finite_and_normal(tmp_path, name):
     assert is_drawn
     for output in session_of(path).run(None, seeded_feeds(path, {})):
         assert 1e-3 < output.std() < 1e3
+
+
+def test_both_sides_draw_the_same_random_numbers(tmp_path):
+    model = model_of("g (float[8] x) => (float[8] y) { y = RandomNormalLike(x) }")
+    path, is_drawn = with_weights(saved(model, tmp_path / "m.onnx"), tmp_path, seed=0)
+    assert not is_drawn and [attr.name for attr in onnx.load(path).graph.node[0].attribute] == ["seed"]
 
 
 def test_a_huge_mask_value_excuses_nothing_else():
