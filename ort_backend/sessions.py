@@ -66,11 +66,18 @@ def checking_options(level: Level, library: Path | None = None) -> Any:
 
 
 def checking_session(
-    model: Path | bytes, level: Level, library: Path | None = None, folds: bool = True
+    model: Path | bytes,
+    level: Level,
+    library: Path | None = None,
+    folds: bool = True,
+    shapes_first: bool = False,
 ) -> Any:
+    """With `shapes_first`, a Shape node runs as soon as it can, and keeps no tensor alive until the end."""
     options = checking_options(level, library)
     if not folds:
         options.add_session_config_entry("optimization.disable_specified_optimizers", "ConstantFolding")
+    if shapes_first:
+        options.execution_order = ort.ExecutionOrder.PRIORITY_BASED
     return open_session(model, options)
 
 

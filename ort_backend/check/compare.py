@@ -103,7 +103,7 @@ class OutputComparer:
             try:
                 with self.original.attempts.at(f"model{side} with {[fusion.nodes for fusion in fusions]}"):
                     folds = not side or new_bytes <= _MOST_FOLDED_BYTES
-                    results.append(self._results(self.original.session_of(loaded, level, path, folds)))
+                    results.append(self._results(self.original.session_of(loaded, level, path, folds=folds)))
             except RuntimeRefusal as error:
                 raise _Differs(f"the model fails{side}: {error}", bool(side)) from error
             for name in self._names:

@@ -88,13 +88,13 @@ class Original:
             ]
 
     def session_of(
-        self, model: ModelProto, level: Level, library: Path | None = None, folds: bool = True
+        self, model: ModelProto, level: Level, library: Path | None = None, **choices: bool
     ) -> Any:
         """For a model whose weights lie where the optimised one's do. Its random ops are seeded."""
         path = self.optimised.data.with_name(f"{self.optimised.data.name}.trial")
         onnx.save(seeded(model), path, format="protobuf")
         release_memory()
-        return checking_session(path, level, library, folds)
+        return checking_session(path, level, library, **choices)
 
     def runs(
         self, session: Any, candidates: Iterable[Sizes], inputs: Inputs | None = None, seed: int = 1
@@ -107,7 +107,7 @@ class Original:
                 continue
 
     def probe(self, shapes: Names, values: Names) -> Probe:
-        load = partial(self.session_of, level="none")
+        load = partial(self.session_of, level="none", shapes_first=True)
         return Probe(self.optimised.model, shapes, values, load, self.attempts)
 
     def _size_probe(self) -> Probe | None:

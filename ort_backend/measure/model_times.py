@@ -28,6 +28,8 @@ _SETTLED = 0.04
 """The width of an interval that needs no more rounds."""
 _OVERTIME = 2
 """How many times its share of the time a workload gets while it may be a loss."""
+_PATIENCE_S = 1.0
+"""With threads that share their cores."""
 
 _Pairs = list[tuple[float, float]]
 
@@ -98,6 +100,8 @@ def _rounds(runners: Sequence[Runner], threads: int, seconds: float) -> _Pairs:
         runner()
     pairs: _Pairs = []
     while len(pairs) < _LEAST_ROUNDS or not _is_done(pairs, (time.monotonic() - started_at) / seconds):
+        if threads > 1 and time.monotonic() - started_at > _PATIENCE_S and watch.disturbance() > NOISY:
+            break
         step = -1 if len(pairs) % 2 else 1
         stock_ms, applied_ms = [turn_ms(runner, _TURN_S, clock) for runner in runners[::step]][::step]
         pairs.append((stock_ms, applied_ms))

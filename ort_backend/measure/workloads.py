@@ -46,7 +46,7 @@ def sizes_to_time(
         return [centre]
     ladder = _Ladder(inputs, centre, decoder, probe)
     small = ladder.first(_SMALL, batch=1) or ladder.first(4 * _SMALL, batch=1)
-    room = max(LONG_RUN_S / small.run_s, 2) if small else math.inf
+    room = max(LONG_RUN_S / small.run_s, 4 if small.run_s < 2 * LONG_RUN_S else 2) if small else math.inf
     batch = _ODD_BATCH if room >= 2 * _ODD_BATCH else 1
     odd = ladder.first(min(_ODD, room * _SMALL / batch), batch, is_odd=True)
     rungs = [small, odd]

@@ -51,7 +51,7 @@ def test_rows_grow_where_only_the_batch_is_free_and_take_a_state_along():
 @pytest.mark.parametrize("row_s", [0.01, 0.15])
 def test_a_batch_of_slow_rows_stays_small(row_s):
     found = chosen(inputs_of({"n": 1}, x=("n", 1)), row_s, is_hinted=True)
-    assert LONG_RUN_S / 2 < max(found)[0] * row_s < 1.5 * LONG_RUN_S
+    assert LONG_RUN_S / 2 < max(found)[0] * row_s < 2 * LONG_RUN_S
 
 
 def test_a_quick_product_is_timed_thin_too():
@@ -62,7 +62,7 @@ def test_a_quick_product_is_timed_thin_too():
 @pytest.mark.parametrize("element_s", [1e-7, 1e-4, 1e-2, 0.1])
 def test_time_is_bounded_but_a_hinted_size_is_always_timed(element_s):
     found = chosen(TEXT, element_s)
-    assert len(found) >= 2 and max(map(math.prod, found)) * element_s <= max(2.2 * LONG_RUN_S, 17 * element_s)
+    assert len(found) >= 2 and max(map(math.prod, found)) * element_s <= max(8 * LONG_RUN_S, 17 * element_s)
     assert (1, 128) in chosen(TEXT, element_s, is_hinted=True)
 
 
