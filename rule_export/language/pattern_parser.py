@@ -180,7 +180,8 @@ def _result_dtypes(call: Call) -> frozenset[str]:
         return ANY_DTYPE
     if OPS[call.op].gives_bool:
         return frozenset({"bool"})
-    return ANY_DTYPE.intersection([dict(call.attrs).get("to")]) or OPS[call.op].dtypes
+    unnamed = ANY_DTYPE if "to" in OPS[call.op].attrs else OPS[call.op].dtypes
+    return ANY_DTYPE.intersection([dict(call.attrs).get("to")]) or unnamed
 
 
 def _counted(count: int, noun: str) -> str:

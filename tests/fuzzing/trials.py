@@ -137,7 +137,7 @@ def _explain(path, _):
 
 
 def _prepare(path, scratch):
-    never_running = SimpleNamespace(load=load_in_idle_child, running_sizes=lambda model: model.inputs.sizes)
+    never_running = SimpleNamespace(load=load_in_idle_child, running_sizes=lambda m: (m.inputs.sizes, {}))
     for level in ("none", "all"):
         optimised = optimise_model(load_model(path, level, {}), scratch / f"{level}.data", never_running)
         plan_for(optimised.graph, _starter_rules())
