@@ -65,6 +65,12 @@ class Analysis:
     def buffers(self) -> list[TensorType]:
         return [self.group.types[value] for value in (*self.group.inputs, *self.group.outputs)]
 
+    @property
+    def has_free_rows(self) -> bool:
+        shipped = self.sample.shipped
+        shapes = (shipped.types[value].shape for value in (*shipped.inputs, *shipped.outputs))
+        return any(not isinstance(dim, int) for shape in shapes for dim in shape[-1:])
+
     @cached_property
     def main_type(self) -> TensorType:
         return max(self.buffers, key=lambda tensor: (tensor.dtype in FLOATS, tensor.elements))

@@ -69,6 +69,10 @@ _TABLE = [
             lambda a: len(a.buffers), least=1),
     Feature("output_shapes", "count", "Different shapes among the outputs",
             lambda a: len({a.group.types[value].shape for value in a.group.outputs}), least=1),
+    Feature("free_sizes", "count", "Sizes that the kernel is given at run time; 0 if all are fixed",
+            lambda a: len(a.sample.shipped.symbols)),
+    Feature("free_inner", "flag", "1 if the last extent of an input or output is given at run time",
+            lambda a: int(a.has_free_rows)),
     Feature("elements", "elements", "Size of the largest value in the group, a gather's table apart",
             lambda a: a.elements, least=1),
     Feature("bytes_moved", "bytes", "Read and written by the fused kernel",
@@ -198,5 +202,5 @@ class _LazyFeatures(Mapping[str, Value]):
 
 
 def features_of(sample: Sample) -> Mapping[str, Value]:
-    """Every feature of a sample with static shapes. Each is computed when it is first read."""
+    """Every feature of a sample, at its sizes. Each is computed when it is first read."""
     return _LazyFeatures(sample)

@@ -166,3 +166,15 @@ def test_the_engine_loads_neither_pandas_nor_lark():
     code = "import sys, rule_export.planner.plan_graph, rule_export.library.library; "
     code += "sys.exit('pandas' in sys.modules or 'lark' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0
+
+
+def test_free_sizes_are_features_and_change_no_other():
+    def scaled(*shape):
+        b = Builder()
+        b.op("Mul", b.op("Exp", b.input(*shape)), 2.0)
+        return dict(features(b))
+
+    fixed = scaled(16, 16)
+    assert_features(fixed, free_sizes=0, free_inner=0)
+    assert scaled("rows", 16) == fixed | {"free_sizes": 1}
+    assert scaled("rows", "columns") == fixed | {"free_sizes": 2, "free_inner": 1}
