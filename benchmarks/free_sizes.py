@@ -12,9 +12,7 @@ import typer
 
 from benchmarks.common import command_line, scratch_device
 from benchmarks.free_size_cases import CASES
-from gpu_profiler.backends import cpu
 from gpu_profiler.backends.cpu.calls import CCall, on_own_pages
-from gpu_profiler.backends.cpu.compiler import inlined
 from gpu_profiler.measure.flop_estimate import WORK_A_CYCLE, work_of
 from gpu_profiler.measure.timer_lock import timer_lock
 from opgraph.onnx_io.exporter import to_onnx
@@ -29,11 +27,6 @@ TARGET = 1.1
 ROUNDS = 7
 TURN_US = 1500
 SHARED_CYCLES = 32000
-WITH_SIZES = """
-int with_sizes(void *const *call, const int64_t *unused, int64_t part, int64_t parts) {
-    return ((Kernel)call[0])(call + 2, call[1], part, parts);
-}
-"""
 
 
 def group_at(build, sizes):
@@ -52,17 +45,17 @@ def aligned(array):
     return on_own_pages(array).view(array.dtype).reshape(array.shape)
 
 
-def kernel_timer(group, inputs, outputs, device, timer, threads):
+def kernel_timer(group, inputs, outputs, device, threads):
     """Gives a function from a number of calls to the microseconds of one."""
     kernel = device.kernel(group)
     packings = kernel.code.packings
     arrays = [aligned(packings[x].pack(a)) if x in packings else a for x, a in inputs.items()] + outputs
     sizes = np.array([group.sizes[name] for name in group.symbols], np.int64)
     function = ctypes.cast(device.cache.function(kernel), ctypes.c_void_p).value
-    words = np.array([function, *(a.ctypes.data for a in (sizes, *arrays))], np.uintp)
+    words = np.array([a.ctypes.data for a in arrays], np.uintp)
     parts = threads if size_of(work_of(group), group.sizes) >= SHARED_CYCLES * WORK_A_CYCLE else 1
-    call = CCall(ctypes.cast(timer.with_sizes, ctypes.c_void_p), words.ctypes.data, parts)
-    return lambda count, _=(arrays, sizes, words): timer.time_calls_us(ctypes.byref(call), 1, count, threads)
+    call = CCall(function, words.ctypes.data, sizes.ctypes.data, parts)
+    return lambda count, _=(arrays, sizes, words): device.timer(ctypes.byref(call), 1, count, threads)
 
 
 def stock_timer(group, inputs, outputs, threads):
@@ -85,12 +78,12 @@ def stock_timer(group, inputs, outputs, threads):
     return time_us
 
 
-def time_case(free, device, timer, threads):
+def time_case(free, device, threads):
     """The microseconds of the free kernel, and its time over its twin's and over stock's."""
     fixed, random = free.sized(), np.random.default_rng(0)
     inputs = {x: aligned(drawn(fixed.types[x], random)) for x in fixed.inputs}
     outputs = [aligned(np.zeros(fixed.types[v].extents, DTYPES[fixed.types[v].dtype])) for v in fixed.outputs]
-    sides = [kernel_timer(group, inputs, outputs, device, timer, threads) for group in (free, fixed)]
+    sides = [kernel_timer(group, inputs, outputs, device, threads) for group in (free, fixed)]
     sides.append(stock_timer(fixed, inputs, outputs, threads))
     results = []
     for side in sides:
@@ -128,17 +121,13 @@ def main(
     with scratch_device(threads, cache=cache) as device:
         kernels = [device.kernel(group) for free in cases.values() for group in (free, free.sized())]
         assert not (errors := device.compile(kernels, math.inf)), errors
-        source = inlined(Path(cpu.__file__).with_name("timer.c")) + WITH_SIZES
-        timer = ctypes.CDLL(device.cache.compiler.build([source], device.cache.cache_dir))
-        timer.time_calls_us.restype = ctypes.c_double
-        timer.time_calls_us.argtypes = [ctypes.c_void_p, *[ctypes.c_int64] * 3]
         if compile_only:
             return
         print("over twin  over stock        us")
         ratios = {}
         with timer_lock("cpu"):
             for (family, name, sizes), free in cases.items():
-                us, over_twin, over_stock = time_case(free, device, timer, threads)
+                us, over_twin, over_stock = time_case(free, device, threads)
                 ratios.setdefault(family, []).append(over_twin)
                 print(f"{over_twin:9.2f} {over_stock:11.2f} {us:9.1f}  {name}: {sizes}", flush=True)
     ratios["all"] = [ratio for found in ratios.values() for ratio in found]

@@ -135,12 +135,14 @@ def time_groups(
     for a label. `compile_only` fills the kernel cache and gives nothing. Raises `FusemineError`.
     """
     trials = [
-        Trial(sample.group, (sample.group.working_nodes,), sample.parts if against == "ops" else ())
-        for sample in map(op_by_op, groups)
+        Trial(each.group, (each.group.working_nodes,), each.parts if against == "ops" else (), free=each.free)
+        for each in map(op_by_op, groups)
     ]
     if compile_only:
         steps = (step for trial in trials for step in (*trial.fused_steps, *trial.unfused_steps))
-        device.compile([device.kernel(step.group) for step in steps if not step.is_vendors(device)], math.inf)
+        device.compile(
+            [device.kernel(step.shipped) for step in steps if not step.is_vendors(device)], math.inf
+        )
         return []
     outcomes = run_trials(trials, device, caps=Caps(memory_bytes() // 2, math.inf))
     return [_succeeded(outcome, device) for outcome in outcomes]

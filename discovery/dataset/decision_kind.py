@@ -118,7 +118,7 @@ def rival_single_ops(sample: Sample) -> list[Sample]:
         return []
     nodes = sample.group.nodes
     lone = (part for part in sample.parts if len(part) == 1 and nodes[part[0]].kind in _RIVALS)
-    single_ops = (sample_of(sample.group, [part]) for part in lone)
+    single_ops = (sample_of(sample.shipped, [part]) for part in lone)
     return [
         single_op
         for single_op in single_ops

@@ -59,7 +59,7 @@ def regions_in(models: Iterable[Model], dense: bool = False) -> list[Region]:
         places: defaultdict[Group, list[Nodes]] = defaultdict(list)
         for nodes in pieces_of(graph, dense):
             with suppress(ShapeError):
-                if len(nodes) > 1 and (group := cut(graph, nodes).group.sized()).outputs:
+                if len(nodes) > 1 and (group := cut(graph, nodes).group.as_sampled()).outputs:
                     places[group].append(nodes)
         regions += [Region(group, model, tuple(found)) for group, found in places.items()]
     return regions

@@ -205,7 +205,7 @@ class PlanTimer:
         trial = space.trial(timed.plan, rival)
         try:
             hashes = [
-                VENDOR_KERNEL.hash if step.is_vendors(device) else device.kernel(step.group).hash
+                VENDOR_KERNEL.hash if step.is_vendors(device) else device.kernel(step.shipped).hash
                 for step in (*trial.fused_steps, *trial.unfused_steps)
             ]
         except Unsupported:

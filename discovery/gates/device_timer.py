@@ -160,10 +160,12 @@ def _is_reversed(change: Change) -> bool:
 def _trial(change: Change) -> Trial:
     fused, unfused = (change.before, change.after) if _is_reversed(change) else (change.after, change.before)
     if len(change.group.working_nodes) == 1:
-        return Trial(change.group, fused.parts, ())
-    return _TwoPlans(change.group, fused.parts, unfused.parts, fused.single_ops, unfused.single_ops)
+        return Trial(change.group, fused.parts, (), free=change.free)
+    return _TwoPlans(
+        change.group, fused.parts, unfused.parts, fused.single_ops, unfused.single_ops, free=change.free
+    )
 
 
 def _key(change: Change) -> str:
     sides = [[side.parts, sorted(side.single_ops)] for side in (change.before, change.after)]
-    return digest([change.group.key, sides])
+    return digest([change.group.key, sides, *([change.free.key] if change.free else [])])

@@ -10,9 +10,8 @@ from discovery.gates.matched_labels import Labelled
 from discovery.gates.plan_diff import Change, Model, Plans
 from discovery.gates.timer import Effect
 from gpu_profiler.labels.label import Label
-from gpu_profiler.measure.trial import Parts
 from opgraph.fusion.group import Group, cut
-from opgraph.fusion.sample import Sample
+from opgraph.fusion.sample import Parts, Sample
 from opgraph.graph import Graph
 from rule_export.planner.plan_graph import fuse_all
 

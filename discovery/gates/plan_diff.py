@@ -11,11 +11,10 @@ from pathlib import Path
 import networkx as nx
 
 from gpu_profiler.backends.registry import backend_of
-from gpu_profiler.measure.trial import Parts
 from hostutil.errors import FusemineError
 from hostutil.progress import Progress, silent
 from opgraph.fusion.group import Group, cut
-from opgraph.fusion.sample import Sample
+from opgraph.fusion.sample import Parts, Sample
 from opgraph.graph import Graph
 from opgraph.onnx_io.importer import load
 from opgraph.ops.layout import ShapeError
@@ -56,12 +55,14 @@ class Change:
     group: Group
     before: Side
     after: Side
+    free: Group | None = None
+    """As `Sample.free`."""
 
     @staticmethod
     def of(sample: Sample) -> Change:
         whole = sample.group.working_nodes
         taken = frozenset(whole if sample.is_single_op else ())
-        return Change(sample.group, Side(sample.parts), Side((tuple(whole),), taken))
+        return Change(sample.group, Side(sample.parts), Side((tuple(whole),), taken), sample.free)
 
 
 @dataclass(frozen=True)
@@ -116,12 +117,13 @@ class Plans:
         self, places: Iterable[Place], before: Collection[Rule], after: Collection[Rule]
     ) -> Iterator[Place]:
         """What still differs within those places when the starter rules lie beneath both sets."""
-        found: dict[Group, list[Place]] = {}
+        found: dict[tuple[Group, Group], list[Place]] = {}
         for place in places if self._starter else ():
-            if (group := place.change.group) not in found:
-                old, new = (self._plan(group, frozenset(rules), True) for rules in (before, after))
-                found[group] = list(_differences(None, group, old, new))
-            yield from (replace(inner, model=place.model) for inner in found[group])
+            group = place.change.free or place.change.group
+            if (key := (place.change.group, group)) not in found:
+                old, new = (self._planned(group, frozenset(rules), True) for rules in (before, after))
+                found[key] = list(_differences(None, group, old, new))
+            yield from (replace(inner, model=place.model) for inner in found[key])
 
     def firing(self, rules: Collection[Rule], setting: Setting) -> set[str]:
         """The ids of those that form a group in some model."""
@@ -166,7 +168,8 @@ def _differences(model: Model | None, graph: Graph, before: Plan, after: Plan) -
             piece = cut(graph, members)
             if piece.group.outputs:
                 position = {at: own for own, at in enumerate(piece.nodes) if at in members}
-                change = Change(piece.group.sized(), _side(before, position), _side(after, position))
+                whole = Sample.of(piece.group, ())
+                change = Change(whole.group, _side(before, position), _side(after, position), whole.free)
                 yield Place(change, model, _deciding(after, members), _deciding(before, members))
 
 

@@ -55,7 +55,7 @@ class Unpacker:
     """Builds each group once. Groups that differ only in sizes share their nodes, and all share types."""
 
     def __init__(self) -> None:
-        self._groups: dict[str, Group] = {}
+        self._groups: dict[str, tuple[Group, Group | None]] = {}
         self._nodes: dict[Hashable, Node] = {}
         self._types: dict[TensorType, TensorType] = {}
 
@@ -64,10 +64,12 @@ class Unpacker:
         body = json.loads(zlib.decompress(extract.packed))
         for key, text in body["groups"].items():
             if key not in self._groups:
-                self._groups[key] = self._shared(Group.from_json(json.loads(text)))
+                sample = Sample.from_json(json.loads(text))
+                self._groups[key] = self._shared(sample.group), sample.free
         for kind in KINDS:
             for key, parts, count in body[kind]:
-                yield kind, Sample(self._groups[key], tuple(map(tuple, parts))), count
+                group, free = self._groups[key]
+                yield kind, Sample(group, tuple(map(tuple, parts)), free), count
 
     def _shared(self, group: Group) -> Group:
         nodes = (self._nodes.setdefault((n.op, n.inputs, n.outputs, repr(n.attrs)), n) for n in group.nodes)
@@ -115,12 +117,13 @@ def _mined(graph: Graph, limits: Limits, single_ops: bool) -> tuple[dict[str, st
         counts: Counter[object] = Counter()
         for sample in map(sampler.sample, places[kind]):
             group = sample.group
-            if group.key not in groups:
-                groups[group.key] = json.dumps(group.to_json())
+            key = group.key + (sample.free.key if sample.free else "")
+            if key not in groups:
+                groups[key] = json.dumps(sample.to_json())
             if kind == "merges" and group.key not in families:
                 families[group.key] = group.family
-            alike = group.key, tuple(sorted(sample.parts))
-            first.setdefault(alike, (group.key, sample.parts))
+            alike = key, tuple(sorted(sample.parts))
+            first.setdefault(alike, (key, sample.parts))
             counts[alike] += 1
         body[kind] = [(*sample, counts[alike]) for alike, sample in first.items()]
     return families, zlib.compress(json.dumps(body).encode(), 1)

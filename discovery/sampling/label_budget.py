@@ -50,7 +50,7 @@ def to_measure(chosen: Iterable[Mined], mining: Mining, store: LabelStore) -> It
     """Origins go in first, so that no interrupt can leave a label without them."""
     mined_single_ops = {mined.sample.key: mined for mined in mining.single_ops}
     for mined in chosen:
-        if not lowers_to_strides(mined.sample.group):
+        if not lowers_to_strides(mined.sample.shipped):
             continue
         rivals = [
             mined_single_ops.get(sample.key) or replace(at_other_shapes(mined), sample=sample)

@@ -20,9 +20,11 @@ from gpu_profiler.labels.store import LabelStore
 from gpu_profiler.measure.trial import trial_of
 from gpu_profiler.profile import profile
 from kernelgen.lower.group import lowers_to_strides
-from opgraph.fusion.group import cut
+from opgraph.fusion.group import Group, cut
+from opgraph.fusion.group_sizes import Observed, solved
 from opgraph.fusion.sample import Sample, sample_of
 from opgraph.graph import Graph
+from opgraph.ops.dims import size_of
 from opgraph.ops.layout import ShapeError
 from ort_backend.measure.measure_result import Measured
 from rule_export.planner.plan import Plan, nodes_of
@@ -69,10 +71,18 @@ def _decisions(graph: Graph, plan: Plan, measured: Measured) -> Iterator[tuple[S
                 ranked.append((rank, place, timing.symbols, parts, len(alike)))
     for _, place, symbols, parts, count in sorted(ranked, key=lambda each: each[0]):
         try:
-            group = place.group.sized({**place.group.sizes, **symbols})
-            yield sample_of(group, _within(place.nodes, parts)), count
+            yield sample_of(_as_timed(place.group, symbols), _within(place.nodes, parts)), count
         except ShapeError:  # At those sizes the kernel left the group to ONNX Runtime.
             continue
+
+
+def _as_timed(group: Group, extents: Mapping[str, int]) -> Group:
+    """`extents` are those that its inputs had, by their formulas."""
+
+    def read(each: Observed) -> int:
+        return extents.get(str(each.expected), size_of(each.expected, group.sizes))
+
+    return group.deciding_for(solved(group.observed, read))
 
 
 def _within(nodes: Sequence[int], parts: Sequence[Sequence[int]]) -> list[list[int]]:
@@ -82,6 +92,6 @@ def _within(nodes: Sequence[int], parts: Sequence[Sequence[int]]) -> list[list[i
 
 def _is_affordable(sample: Sample) -> bool:
     is_empty = not all(tensor.elements for tensor in sample.group.types.values())
-    if is_empty or not lowers_to_strides(sample.group):
+    if is_empty or not lowers_to_strides(sample.shipped):
         return False
     return trial_of(sample).reference_bytes <= _MOST_REFERENCE_BYTES

@@ -20,11 +20,9 @@ from gpu_profiler.labels.record import (
     label_of,
     record_of,
 )
-from gpu_profiler.labels.store import LabelStore
+from gpu_profiler.labels.store import FORMAT_VERSION, OLDEST_VERSION, LabelStore
 from hostutil.atomic_files import write_atomically
 from hostutil.errors import FusemineError
-
-FORMAT_VERSION = 3
 
 _VERSION_KEY = b"fusemine.labels.version"
 _LATENCIES_KEY = b"fusemine.latencies"
@@ -156,10 +154,10 @@ def _opened(path: Path) -> Iterator[Any]:
                     f"{path}: the labels have version {int(version)}, and this fusemine reads up to "
                     f"{FORMAT_VERSION}. Upgrade fusemine."
                 )
-            if int(version) < FORMAT_VERSION:
+            if int(version) < OLDEST_VERSION:
                 raise FusemineError(
                     f"{path}: the labels have version {int(version)}, from before the first release, and "
-                    f"this fusemine reads version {FORMAT_VERSION}. Measure them again."
+                    f"this fusemine reads them from version {OLDEST_VERSION}. Measure them again."
                 )
             if missing := _COLUMNS.keys() - parquet.schema_arrow.names:
                 raise FusemineError(f"{path}: it is damaged: it has no column {min(missing)}. {_REMEDY}")

@@ -80,7 +80,7 @@ def label_of(record: Record) -> Label:
     sample = _sample_of(record["sample"])
     fused_us, unfused_us = tuple(record["fused_rounds_us"]), tuple(record["unfused_rounds_us"])
     fused_kernel, *unfused_kernels = (KernelInfo(**kernel) for kernel in json.loads(record["kernels"]))
-    if sample.key != record["sample_key"] or sample.group.symbols:
+    if sample.key != record["sample_key"] or not all(t.elements for t in sample.group.types.values()):
         raise ValueError("its sample is not the one that its key names")
     if not fused_us or len(fused_us) != len(unfused_us):
         raise ValueError("its sides were not timed in the same rounds")

@@ -22,7 +22,8 @@ from gpu_profiler.labels.record import (
 from hostutil.sqlite_format import require_format
 from opgraph.fusion.sample import Sample
 
-FORMAT_VERSION = 3
+FORMAT_VERSION, OLDEST_VERSION = 4, 3
+"""Version 4 adds samples of free size, so what an earlier file holds means the same in it."""
 
 _APPLICATION_ID = int.from_bytes(b"fmlb")
 _SQL_TYPES = {str: "TEXT", int: "INTEGER", float: "REAL", list: "TEXT"}
@@ -61,6 +62,7 @@ class LabelStore(LabelDatabase):
         key = (*_device_key(failure.device), failure.sample.key)
         sample, versions = compact_json(failure.sample.to_json()), compact_json(dict(failure.versions))
         with self._transaction():
+            self._make_room_for(failure.sample)
             self._db.execute(f"DELETE FROM labels WHERE ({_KEY}) = (?, ?, ?)", key)
             self._db.execute(
                 "REPLACE INTO failures VALUES (?, ?, ?, ?, ?, ?, ?, ?)",
@@ -150,9 +152,15 @@ class LabelStore(LabelDatabase):
                     self._db.execute(f"CREATE TABLE IF NOT EXISTS {table} ({columns})")
                 self._db.execute(f"PRAGMA application_id = {_APPLICATION_ID}")
                 self._db.execute(f"PRAGMA user_version = {FORMAT_VERSION}")
-        require_format(self._db, self.path, "label store", _APPLICATION_ID, FORMAT_VERSION)
+        require_format(self._db, self.path, "label store", _APPLICATION_ID, FORMAT_VERSION, OLDEST_VERSION)
+
+    def _make_room_for(self, sample: Sample) -> None:
+        """A store keeps an earlier version for as long as that can hold its samples."""
+        if sample.free and self._db.execute("PRAGMA user_version").fetchone()[0] < FORMAT_VERSION:
+            self._db.execute(f"PRAGMA user_version = {FORMAT_VERSION}")
 
     def _insert(self, label: Label, statement: str) -> int:
+        self._make_room_for(label.sample)
         record = record_of(label)
         added = self._db.execute(
             statement, {**record, **{n: compact_json(record[n]) for n in _LISTS}}

@@ -175,7 +175,7 @@ class BatchRunner(Generic[Tag]):
             )
         steps = [s for s in (*trial.fused_steps, *trial.unfused_steps) if not s.is_vendors(self._device)]
         try:
-            return Job(trial, {step.group.key: self._kernel(step.group) for step in steps})
+            return Job(trial, {step.shipped.key: self._kernel(step.shipped) for step in steps})
         except Unsupported as error:
             return Refusal(str(error))
         # A fault in the generator costs one sample, as one in a kernel does.

@@ -40,6 +40,8 @@ class Call(Generic[K]):
     kernel: K
     offsets: tuple[int, ...]
     """Where the group's inputs, then its outputs, lie in the arena. Each is a multiple of 256 bytes."""
+    free: Group | None = None
+    """The group that the kernel was compiled for, if that has run-time sizes. It holds those of `group`."""
 
 
 @dataclass(frozen=True)

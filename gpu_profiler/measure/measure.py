@@ -22,7 +22,7 @@ from opgraph.fusion.group import Group
 class Job:
     trial: Trial
     kernels: Mapping[str, Kernel]
-    """By the key of each step's group, for the steps that are not the vendor's."""
+    """By the key of each step's shipped group, for the steps that are not the vendor's."""
 
 
 @dataclass(frozen=True)
@@ -69,7 +69,7 @@ def _measured(job: Job, device: Device[Any]) -> Measurement:
     def call(step: Step, offsets: tuple[int, ...]) -> Call[Kernel] | VendorCall:
         if step.is_vendors(device):
             return VendorCall(step.group, offsets)
-        return Call(step.group, job.kernels[step.group.key], offsets)
+        return Call(step.group, job.kernels[step.shipped.key], offsets, step.free)
 
     fused, unfused, empty_call = arena.bind_sides(
         list(map(call, trial.fused_steps, layout.fused)), list(map(call, trial.unfused_steps, layout.unfused))

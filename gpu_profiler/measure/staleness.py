@@ -62,7 +62,9 @@ class KnownResults:
         trial = trial_of(label.sample)
         try:
             hashes = [
-                VENDOR_KERNEL.hash if step.is_vendors(self._device) else self._device.kernel(step.group).hash
+                VENDOR_KERNEL.hash
+                if step.is_vendors(self._device)
+                else self._device.kernel(step.shipped).hash
                 for step in (*trial.fused_steps, *trial.unfused_steps)
             ]
         except Unsupported:

@@ -4,17 +4,18 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Literal
 
 from gpu_profiler.measure.device import Device
 from opgraph.fusion.conv_fold import Fold, fold_of
-from opgraph.fusion.group import Group, cut
-from opgraph.fusion.sample import Sample
+from opgraph.fusion.group import Cut, Group, cut
+from opgraph.fusion.sample import Parts, Sample
+from opgraph.graph import Graph
 from opgraph.ops.tensors import Array, TensorType
 
-Parts = tuple[tuple[int, ...], ...]
+Runner = Literal["kernel", "vendor", "either"]
 
 GUARD_BYTES = 256
 _PAGE_BYTES = 4096
@@ -32,8 +33,22 @@ class Step:
     group: Group
     buffers: tuple[str, ...]
     """The trial's values that hold this group's inputs, then its outputs."""
-    runner: Literal["kernel", "vendor", "either"] = "either"
+    runner: Runner = "either"
     """`either` is the vendor's op if the device has one for the group, and else our kernel."""
+    free: Group | None = None
+    """As `Sample.free`."""
+
+    @staticmethod
+    def of(piece: Cut, whole: Graph, runner: Runner = "either") -> Step:
+        """`piece` was cut from `whole`, and may have run-time sizes."""
+        group = piece.group.as_sampled()
+        buffers = tuple(whole.storage(piece.values[name]) for name in (*group.inputs, *group.outputs))
+        return Step(group, buffers, runner, piece.group if piece.group.symbols else None)
+
+    @property
+    def shipped(self) -> Group:
+        """What its kernel is compiled for."""
+        return self.free or self.group
 
     def is_vendors(self, device: Device[Any]) -> bool:
         return self.runner == "vendor" or (self.runner == "either" and device.has_vendor_op(self.group))
@@ -84,6 +99,8 @@ class Trial:
     """
     single_ops: frozenset[int] = frozenset()
     """Further nodes that the fused side runs as our kernels although they are alone."""
+    free: Group | None = field(default=None, kw_only=True)
+    """As `Sample.free`."""
 
     @cached_property
     def fused_steps(self) -> tuple[Step, ...]:
@@ -168,30 +185,31 @@ class Trial:
         folded = {}
         for part in (*self.fused, *self.unfused):
             if len(part) > 1 and any(self.group.nodes[at].kind == "conv" for at in part):
-                group, buffers = self._piece(part)
-                if fold := fold_of(group):
+                step = self._piece(part, "either")
+                if fold := fold_of(step.group):
                     weights = {x: f"{x} of {part}" for x in sorted(fold.conv.constants)}
-                    folded[part] = _Folded(fold, dict(zip(group.inputs, buffers, strict=False)), weights)
+                    sources = dict(zip(step.group.inputs, step.buffers, strict=False))
+                    folded[part] = _Folded(fold, sources, weights)
         return folded
 
     def _step(self, part: tuple[int, ...], is_ours: bool = False) -> Step:
-        group, buffers = self._piece(part)
+        step = self._piece(part, "kernel" if is_ours else "either")
         if folded := self._folded.get(part):
             conv = folded.fold.conv
             operands = (folded.weights.get(x) or folded.sources[folded.fold.image] for x in conv.inputs)
-            return Step(conv, (*operands, *buffers[len(group.inputs) :]))
-        return Step(group, buffers, "kernel" if is_ours else "either")
+            return Step(conv, (*operands, *step.buffers[len(step.group.inputs) :]))
+        return step
 
-    def _piece(self, part: Sequence[int]) -> tuple[Group, tuple[str, ...]]:
+    def _piece(self, part: Sequence[int], runner: Runner) -> Step:
         group = self.group
         if set(part) >= set(group.working_nodes):
-            return group, (*group.inputs, *group.outputs)
-        piece = cut(group, part)
-        return piece.group, tuple(map(group.storage, (*piece.inputs, *piece.outputs)))
+            return Step(group, (*group.inputs, *group.outputs), runner, self.free)
+        return Step.of(cut(self.free or group, part), group, runner)
 
 
 def trial_of(sample: Sample) -> Trial:
-    return Trial(sample.group, (sample.group.working_nodes,), () if sample.is_single_op else sample.parts)
+    unfused = () if sample.is_single_op else sample.parts
+    return Trial(sample.group, (sample.group.working_nodes,), unfused, free=sample.free)
 
 
 def staggered_slots(sizes: Sequence[int]) -> tuple[Slot, ...]:

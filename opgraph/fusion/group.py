@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import hashlib
 import json
-import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -14,9 +13,9 @@ import numpy as np
 
 from opgraph.fusion.canonical_order import canonical_order
 from opgraph.fusion.families import family_of
-from opgraph.fusion.group_sizes import Observed, SizeSolver, bindings, observed
+from opgraph.fusion.group_sizes import Observed, SizeSolver, bindings, observed, solved
 from opgraph.graph import Graph, Node, with_sizes
-from opgraph.ops.dims import Dim, Shape, size_of, symbol, symbols_in
+from opgraph.ops.dims import Dim, Shape, read_dim, size_of, symbol, symbols_in
 from opgraph.ops.layout import ShapeError, slice_range
 from opgraph.ops.table import OPS
 from opgraph.ops.tensors import DTYPES, Array, TensorType
@@ -77,14 +76,11 @@ class Group(Graph):
 
     def sizes_in(self, feeds: Mapping[str, Array]) -> dict[str, int] | None:
         """The size of each symbol in a call with these inputs, or None if they are not what it assumes."""
-        sizes: dict[str, int] = {}
         if any(feeds[x].ndim != len(self.types[x].shape) for x in self.inputs) or any(
             each.is_element and each.at >= feeds[each.value].size for each in self.observed
         ):
             return None
-        for one in bindings(self.observed):
-            excess = one.source.read(feeds) - size_of(one.offset, sizes)
-            sizes[one.symbol] = excess // (size_of(one.factor, sizes) or 1)
+        sizes = solved(self.observed, lambda each: each.read(feeds))
         fits = (
             all(self.types[x].with_sizes(sizes).shape == feeds[x].shape for x in self.inputs)
             and all(each.read(feeds) == size_of(each.expected, sizes) for each in self.observed)
@@ -106,6 +102,16 @@ class Group(Graph):
         known = sizes or self.sizes
         nodes = [replace(with_sizes(node, known), size_operands=()) for node in self.nodes]
         return self.with_shapes([self.types[x].with_sizes(known).shape for x in self.inputs], nodes)
+
+    def deciding_for(self, sizes: Mapping[str, int]) -> Group:
+        """The same group, and so the same kernel, at other sizes. Raises `ShapeError` if it declines them."""
+        if sizes.keys() != set(self.symbols) or not all(type(n) is int and n >= 0 for n in sizes.values()):
+            raise ShapeError("its sizes are not a number for each of its symbols")
+        if any(size_of(dim, sizes) < 0 for dim in self.needs):
+            raise ShapeError("its kernel does not take those sizes")
+        other = replace(self, sizes=dict(sizes))
+        vars(other)["key"] = self.key
+        return other
 
     def as_sampled(self) -> Group:
         """As a model of fixed sizes would hold it: `sized`, and without the size operands."""
@@ -135,10 +141,7 @@ class Group(Graph):
 
     @staticmethod
     def from_json(data: Mapping[str, Any]) -> Group:
-        """Raises `ValueError`, `LookupError` or `TypeError` for anything but a well-formed group.
-
-        Its extents must be numbers or bare symbols.
-        """
+        """Raises `ValueError`, `LookupError` or `TypeError` for anything but a well-formed group."""
         inputs = {
             f"x{at}": TensorType(dtype, tuple(map(_read_dim, shape)))
             for at, (dtype, shape) in enumerate(data["inputs"])
@@ -147,15 +150,17 @@ class Group(Graph):
             f"c{at}": np.frombuffer(bytes.fromhex(bits), DTYPES[dtype]).reshape((1,) * rank)
             for at, (dtype, rank, bits) in enumerate(data["literals"])
         }
+        checked: dict[int, list[tuple[str, Shape]]] = {}
+        for at, x, dims in data.get("size_operands", ()):
+            if x not in inputs:
+                raise ValueError("its size operands are not among its inputs")
+            checked.setdefault(at, []).append((x, _read_numbers(dims)))
         nodes = [
-            Node(
-                op,
-                tuple(ins),
-                tuple(outs),
-                {k: tuple(v) if isinstance(v, list) else v for k, v in attrs.items()},
-            )
-            for op, ins, outs, attrs in data["nodes"]
+            Node(op, tuple(ins), tuple(outs), _read_attrs(attrs, at in checked))
+            for at, (op, ins, outs, attrs) in enumerate(data["nodes"])
         ]
+        for at, operands in checked.items():
+            nodes[at] = replace(nodes[at], size_operands=tuple(operands))
         results = [name for node in nodes for name in node.outputs]
         if results != [f"v{at}" for at in range(len(results))] or not set(data["outputs"]) <= set(results):
             raise ValueError("its values are not named v0, v1, ...")
@@ -347,9 +352,18 @@ def _spelled_attrs(node: Node) -> dict[str, Any]:
 def _read_dim(dim: Any) -> Dim:
     if type(dim) is int and dim > 0:
         return dim
-    if isinstance(dim, str) and re.fullmatch("n[0-9]+", dim):
-        return symbol(dim)
+    if isinstance(dim, str):
+        return read_dim(dim)
     raise ValueError(f"{dim!r} is not an extent")
+
+
+def _read_numbers(spelled: Iterable[Any]) -> Shape:
+    return tuple(read_dim(number) if isinstance(number, str) else number for number in spelled)
+
+
+def _read_attrs(attrs: Mapping[str, Any], has_sizes: bool) -> dict[str, Any]:
+    read = _read_numbers if has_sizes else tuple
+    return {name: read(value) if isinstance(value, list) else value for name, value in attrs.items()}
 
 
 _as_json = json.JSONEncoder(sort_keys=True).encode

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from opgraph.graph import Graph, Node, with_sizes
@@ -71,6 +71,15 @@ def bindings(numbers: Sequence[Observed]) -> list[Binding]:
                     bound[name] = Binding(name, each, *line)
         if len(bound) == count:
             return list(bound.values())
+
+
+def solved(numbers: Sequence[Observed], read: Callable[[Observed], int]) -> dict[str, int]:
+    """The size of each symbol, if `read` gives numbers that fit. That is not checked."""
+    sizes: dict[str, int] = {}
+    for one in bindings(numbers):
+        excess = read(one.source) - size_of(one.offset, sizes)
+        sizes[one.symbol] = excess // (size_of(one.factor, sizes) or 1)
+    return sizes
 
 
 class SizeSolver:

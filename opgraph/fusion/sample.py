@@ -10,19 +10,34 @@ from typing import Any
 from opgraph.fusion.group import Cut, Group, cut, digest
 from opgraph.graph import Graph
 
+Parts = tuple[tuple[int, ...], ...]
+
 
 @dataclass(frozen=True)
 class Sample:
     group: Group
-    parts: tuple[tuple[int, ...], ...]
+    """At the sizes to decide for."""
+    parts: Parts
     """The unfused side's kernels, in an order that they can run in, as nodes of the group.
 
     Views are in no part. A single part is a single-op replacement: the unfused side is the runtime's op.
     """
+    free: Group | None = None
+    """If the model leaves sizes free, the group with those. Both sides' kernels take them at run time."""
+
+    @staticmethod
+    def of(group: Group, parts: Parts) -> Sample:
+        """`group` may have run-time sizes."""
+        return Sample(group.as_sampled(), parts, group if group.symbols else None)
 
     @cached_property
     def key(self) -> str:
-        return digest([self.group.key, sorted(self.parts)])
+        return digest([self.group.key, sorted(self.parts), *([self.free.key] if self.free else [])])
+
+    @property
+    def shipped(self) -> Group:
+        """The group that `apply` would compile. Its nodes are those of `group`, in the same order."""
+        return self.free or self.group
 
     @property
     def is_single_op(self) -> bool:
@@ -34,12 +49,16 @@ class Sample:
         return tuple(cut(self.group, part) for part in self.parts)
 
     def to_json(self) -> dict[str, Any]:
-        return {"group": self.group.to_json(), "parts": self.parts}
+        sizes = {"sizes": dict(self.free.sizes)} if self.free else {}
+        return {"group": self.shipped.to_json(), "parts": self.parts, **sizes}
 
     @staticmethod
     def from_json(data: Mapping[str, Any]) -> Sample:
         """Raises `ValueError`, `LookupError` or `TypeError` for anything but a well-formed sample."""
-        sample = Sample(Group.from_json(data["group"]), tuple(map(tuple, data["parts"])))
+        group = Group.from_json(data["group"])
+        if group.symbols:
+            group = group.deciding_for(data["sizes"])
+        sample = Sample.of(group, tuple(map(tuple, data["parts"])))
         if {at for part in sample.parts for at in part} != set(sample.group.working_nodes):
             raise ValueError("its parts do not cover its group")
         return sample
@@ -50,10 +69,8 @@ def sample_of(graph: Graph, parts: Iterable[Iterable[int]]) -> Sample:
     working = [[at for at in part if graph.nodes[at].kind != "view"] for part in parts]
     whole = cut(graph, (at for part in working for at in part))
     position = {at: own for own, at in enumerate(whole.nodes)}
-    return Sample(
-        whole.group.as_sampled(), tuple(tuple(sorted(position[at] for at in p)) for p in working if p)
-    )
+    return Sample.of(whole.group, tuple(tuple(sorted(position[at] for at in p)) for p in working if p))
 
 
 def op_by_op(group: Group) -> Sample:
-    return Sample(group.as_sampled(), tuple((at,) for at in group.working_nodes))
+    return Sample.of(group, tuple((at,) for at in group.working_nodes))

@@ -6,7 +6,7 @@ from collections import OrderedDict
 from collections.abc import Hashable, Sequence
 from itertools import count
 
-from opgraph.fusion.group import Group, cut, linking_views
+from opgraph.fusion.group import cut, linking_views
 from opgraph.fusion.sample import Sample
 from opgraph.graph import Graph
 
@@ -23,7 +23,7 @@ class Sampler:
         self._graph = graph
         self._forms: dict[Hashable, int] = {}
         self._form_of: dict[int, int] = {}
-        self._groups: OrderedDict[Hashable, tuple[Group, list[int], dict[Hashable, Sample]]] = OrderedDict()
+        self._groups: OrderedDict[Hashable, tuple[Sample, list[int], dict[Hashable, Sample]]] = OrderedDict()
 
     def sample(self, parts: Sequence[Sequence[int]]) -> Sample:
         """`parts` are in run order, and hold no views. Raises `ShapeError`."""
@@ -33,14 +33,14 @@ class Sampler:
         if (known := self._groups.pop(likeness, None)) is None:
             whole = cut(self._graph, working)
             in_group = dict(zip(whole.nodes, count(), strict=False))
-            known = whole.group.as_sampled(), [in_group[at] for at in nodes], {}
-        self._groups[likeness] = group, positions, samples = known
+            known = Sample.of(whole.group, ()), [in_group[at] for at in nodes], {}
+        self._groups[likeness] = uncut, positions, samples = known
         if len(self._groups) > KEPT_GROUPS:
             self._groups.popitem(last=False)
         position = dict(zip(nodes, positions, strict=True)).__getitem__
         own = tuple([tuple(sorted(map(position, part))) for part in parts if part])
         if own not in samples:
-            samples[own] = Sample(group, own)
+            samples[own] = Sample(uncut.group, own, uncut.free)
         return samples[own]
 
     def _likeness(self, nodes: list[int], working: set[int]) -> Hashable:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import ast
 import math
+import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -204,3 +206,33 @@ def solutions(difference: Dim) -> Iterator[tuple[str, Dim]]:
 
 def row_major_strides(shape: Sequence[Dim]) -> Shape:
     return tuple(product(shape[axis + 1 :]) for axis in range(len(shape)))
+
+
+def read_dim(text: str) -> Dim:
+    """The extent that `str` spelled so, in a group's symbols n0, n1... Raises `ValueError`."""
+    if len(text) > _MAX_NAME_LENGTH or not re.fullmatch("[-+*/() n0-9]+", text):
+        raise ValueError(f"{text[:80]!r} is not an extent")
+    try:
+        return _dim_of(ast.parse(text, mode="eval").body)
+    except (SyntaxError, RecursionError, MemoryError):
+        raise ValueError(f"{text[:80]!r} is not an extent") from None
+
+
+def _dim_of(tree: ast.expr) -> Dim:
+    dim: Dim | None = None
+    match tree:
+        case ast.Constant(int(number)):
+            dim = number
+        case ast.Name(name) if re.fullmatch("n[0-9]+", name):
+            dim = symbol(name)
+        case ast.UnaryOp(ast.USub(), operand):
+            dim = -_dim_of(operand)
+        case ast.BinOp(left, ast.Add(), right):
+            dim = _dim_of(left) + _dim_of(right)
+        case ast.BinOp(left, ast.Mult(), right):
+            dim = _dim_of(left) * _dim_of(right)
+        case ast.BinOp(left, ast.Div(), ast.Constant(int(divisor))) if divisor > 0:
+            dim = floor_quotient(_dim_of(left), divisor)
+    if dim is None or not is_tractable([dim]):
+        raise ValueError(f"{ast.unparse(tree)[:80]!r} is not an extent")
+    return dim

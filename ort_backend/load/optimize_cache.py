@@ -25,10 +25,9 @@ _STRUCTURE = Kind("graph", ".onnx")
 
 
 def optimised_graph(path: Path, dims: Mapping[str, int], cache_dir: Path) -> Graph:
-    """The static graph that is left to fuse. Raises `FusemineError` if ONNX Runtime refuses the model."""
-    return import_decomposed(
-        read_model(optimised_structure(path, cache_dir)), dims, nchwc_block=nchwc_block()
-    ).graph
+    """What is left to fuse, with its sizes free. Raises `FusemineError` if ONNX Runtime refuses the model."""
+    model = read_model(optimised_structure(path, cache_dir))
+    return import_decomposed(model, dims, symbolic=True, nchwc_block=nchwc_block()).graph
 
 
 def optimised_structure(path: Path, cache_dir: Path) -> Path:

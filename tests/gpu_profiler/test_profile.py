@@ -26,8 +26,10 @@ from gpu_profiler.measure.trial import Trial, trial_of
 from gpu_profiler.profile import Counts, compare_plans, measure, profile
 from hostutil.cores import usable_cores
 from hostutil.errors import FusemineError
-from opgraph.fusion.sample import op_by_op
+from opgraph.files.read_model import read_model
+from opgraph.fusion.sample import Sample, op_by_op, sample_of
 from opgraph.onnx_io.exporter import to_onnx
+from opgraph.onnx_io.importer import import_model
 from tests.gpu_profiler.faulty_device import LENGTHS, faulty_device
 from tests.gpu_profiler.labelled import chain
 from tests.graphs import Builder
@@ -233,3 +235,22 @@ def test_an_interrupt_keeps_the_labels_and_leaves_no_process(cache_dir, tmp_path
     os.close(child)
     with LabelStore(tmp_path / "db") as store:
         assert list(store.devices().values()) == [1]
+
+
+def test_one_kernel_of_run_time_size_on_each_side_serves_every_size(cpu, store, tmp_path):
+    path = tmp_path / "m.onnxtxt"
+    path.write_text("""<ir_version: 8, opset_import: ["" : 18]>
+        g (float[n,m,8] x, float[n,m,2,4] z) => (float[n,m,2,4] y) {
+            a = Exp(x) s = Shape(z) r = Reshape(a, s) y = Softmax(r)
+        }""")
+    graph = import_model(read_model(path), symbolic=True).graph
+    free = sample_of(graph, [[at] for at in graph.working_nodes if not graph.nodes[at].opaque])
+    assert free.free.size_operands
+    samples = [Sample.of(free.free.deciding_for({"n0": n, "n1": 3}), free.parts) for n in (1, 7, 40)]
+    twin = Sample(samples[0].group, free.parts)
+    assert profile([*samples, twin], cpu, store).measured == 4
+    labels = [store.label(cpu.info, sample.key) for sample in (*samples, twin)]
+    *shared, fixed = [(label.fused_kernel, *label.unfused_kernels) for label in labels]
+    assert len({tuple(kernel.hash for kernel in kernels) for kernels in shared}) == 1
+    assert shared[0][0].hash == cpu.kernel(free.free).hash
+    assert all(ours.hash != twins.hash for ours, twins in zip(shared[0], fixed, strict=True))

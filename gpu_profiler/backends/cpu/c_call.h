@@ -7,6 +7,7 @@ typedef int (*Kernel)(void *const *buffers, const int64_t *sizes, int64_t part, 
 typedef struct {
     Kernel kernel;
     void *const *buffers;
+    const int64_t *sizes;
     int64_t parts; /* 1, or the number of threads */
 } Call;
 

@@ -25,7 +25,10 @@ _SHARED_CYCLES = 32000
 
 
 class CCall(ctypes.Structure):
-    _fields_ = (("kernel", ctypes.c_void_p), ("buffers", ctypes.c_void_p), ("parts", ctypes.c_int64))
+    _fields_ = (
+        *((name, ctypes.c_void_p) for name in ("kernel", "buffers", "sizes")),
+        ("parts", ctypes.c_int64),
+    )
 
 
 class BoundCall:
@@ -40,10 +43,13 @@ class BoundCall:
             self._packed.append(on_own_pages(packing.pack(memory.array(call.offsets[at], group.types[name]))))
             pointers[at] = self._packed[-1].ctypes.data
         self.group = group
-        self._buffers = np.array(pointers, np.uintp)
+        shipped, named = call.free or group, dict(zip((*group.inputs, *group.outputs), pointers, strict=True))
+        # Only the kernel's caller reads a size operand.
+        self._buffers = np.array([named.get(x, 0) for x in (*shipped.inputs, *shipped.outputs)], np.uintp)
+        self._sizes = np.array([shipped.sizes[name] for name in shipped.symbols], np.int64)
         parts = threads if size_of(work_of(group), {}) >= _SHARED_CYCLES * WORK_A_CYCLE else 1
         function = ctypes.cast(cache.function(call.kernel), ctypes.c_void_p)
-        self.c_call = CCall(function, self._buffers.ctypes.data, parts)
+        self.c_call = CCall(function, self._buffers.ctypes.data, self._sizes.ctypes.data, parts)
         scratch_bytes = code.scratch_bytes * parts
         self.info = KernelInfo(call.kernel.hash, {"scratch_bytes": scratch_bytes} if scratch_bytes else {})
 

@@ -172,7 +172,7 @@ class SessionSide:
         # Its threads spin between its nodes, as in a model, and never beside the other side.
         options.add_session_config_entry("session.force_spinning_stop", "1")
         self._session = session_of(program.model, options)
-        self._binding, self._run_options = self._session.io_binding(), ort.RunOptions()
+        self._binding = self._session.io_binding()
         for value in program.model.graph.input:
             self._binding.bind_input(*_bound(value, program.addresses[value.name]))
         for value in program.model.graph.output:
@@ -207,7 +207,7 @@ class SessionSide:
     def _run_us(self) -> float:
         ctypes.pointer(self._pass)[0] = self._fresh
         try:
-            self._session.run_with_iobinding(self._binding, self._run_options)
+            self._session.run_with_iobinding(self._binding)
         except Exception as error:  # ONNX Runtime's exceptions share no narrower base.
             raise Unsupported(f"ONNX Runtime does not run this op: {error}") from error
         if self._pass.status:

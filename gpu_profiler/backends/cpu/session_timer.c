@@ -77,7 +77,7 @@ static void get_ready(void *counter, size_t part) {
 
 static void run_part(void *shared, size_t part) {
     const Call *call = shared;
-    int status = call->kernel(call->buffers, NULL, (int64_t)part, call->parts);
+    int status = call->kernel(call->buffers, call->sizes, (int64_t)part, call->parts);
     if (status) __atomic_store_n(&fusemine_pass.status, status, __ATOMIC_RELAXED);
 }
 

@@ -33,7 +33,7 @@ static void wait_for(atomic_long *counter, long value) {
 }
 
 static void run_part(Pool *pool, const Call *call, int64_t part) {
-    int status = call->kernel(call->buffers, NULL, part, call->parts);
+    int status = call->kernel(call->buffers, call->sizes, part, call->parts);
     if (status) pool->status = status;
 }
 

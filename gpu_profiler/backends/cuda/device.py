@@ -57,6 +57,8 @@ class CudaDevice:
         return self.properties.memory_bytes // 2
 
     def kernel(self, group: Group) -> CudaKernel:
+        if group.symbols:
+            raise Unsupported("on CUDA, kernels are timed at fixed sizes only")
         return cuda_kernel(group, self.properties.warp_width, cublas=True)
 
     def has_vendor_op(self, group: Group) -> bool:

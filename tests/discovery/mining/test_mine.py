@@ -158,3 +158,11 @@ def test_a_declared_architecture_that_is_not_text_is_ignored(tmp_path):
     model.metadata_props.add(key="fusemine.architecture", value="@@@@")
     (tmp_path / "odd.onnx").write_bytes(model.SerializeToString().replace(b"@@@@", b"\xff" * 4))
     assert mine([tmp_path / "odd.onnx"]).models[0].architecture == "odd"
+
+
+def test_what_apply_would_fuse_keeps_its_free_sizes(tmp_path):
+    path = write(tmp_path / "m.onnxtxt", "a = Neg(x) y = Exp(a)", "(float[n,32] x) => (float[n,32] y)")
+    merges = mine([path], {"n": 5}, cache_dir=tmp_path / "cache").merges
+    shipped = {mined.applied: str(mined.sample.shipped.types["x0"]) for mined in merges}
+    assert shipped == {True: "f32[n0,32]", False: "f32[5,32]"}
+    assert {str(mined.sample.group.types["x0"]) for mined in merges} == {"f32[5,32]"}

@@ -223,3 +223,22 @@ def test_latencies_travel_with_the_labels_and_replace_none(tmp_path):
         again = replace(LATENCY, source="copy.csv:2", imported_at=5.0)
         assert [other.merge([], {}, [each]) for each in (again, later, LATENCY)] == [0, 1, 0]
         assert other.latencies() == [later]
+
+
+def test_a_store_of_the_released_version_keeps_it_until_it_holds_a_free_size(tmp_path):
+    def version():
+        with closing(sqlite3.connect(tmp_path / "db")) as db:
+            return db.execute("PRAGMA user_version").fetchone()[0]
+
+    LabelStore(tmp_path / "db").close()
+    with closing(sqlite3.connect(tmp_path / "db")) as db:
+        db.execute("PRAGMA user_version = 3")
+    fixed, free = label(16), label("length")
+    assert fixed.sample.group == free.sample.group
+    with LabelStore(tmp_path / "db") as store:
+        store.add(fixed)
+        assert version() == 3
+        store.add(free)
+        assert version() == 4
+        export_labels(store, tmp_path / "l.parquet")
+    assert sorted(read_labels(tmp_path / "l.parquet")[0], key=lambda x: bool(x.sample.free)) == [fixed, free]

@@ -15,11 +15,11 @@ LSTM = shipped.ZOO / "lstm.onnx"
 def test_the_optimised_graph_holds_the_runtime_s_ops_and_is_cached_by_content(tmp_path, monkeypatch):
     swish = model_of("g (float[n,8] x) => (float[n,8] y) { s = Sigmoid(x) y = Mul(x, s) }")
     graph = optimised_graph(saved(swish, tmp_path / "a.onnx"), {"n": 3}, tmp_path)
-    assert [node.op for node in graph.nodes] == ["QuickGelu"] and graph.types["y"].extents == (3, 8)
+    assert [node.op for node in graph.nodes] == ["QuickGelu"] and graph.sizes == {"n": 3}
     optimised_structure(tmp_path / "a.onnx", tmp_path).write_bytes(b"damaged")
     assert optimised_graph(tmp_path / "a.onnx", {"n": 3}, tmp_path).nodes == graph.nodes
     monkeypatch.delattr(optimize, "optimise")
-    assert optimised_graph(saved(swish, tmp_path / "b.onnx"), {"n": 5}, tmp_path).types["y"].extents == (5, 8)
+    assert optimised_graph(saved(swish, tmp_path / "b.onnx"), {"n": 5}, tmp_path).sizes == {"n": 5}
 
 
 def test_a_weightless_model_is_cached_without_weights_and_profiled_by_node_name(tmp_path):
