@@ -7,6 +7,7 @@ import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import chain
 from typing import Any, Literal
 
 from gpu_profiler.labels.label import Failure, Label, Timing
@@ -14,7 +15,7 @@ from gpu_profiler.labels.store import LabelStore
 from gpu_profiler.measure.batches import LABELLING, BatchRunner, Budget, Caps
 from gpu_profiler.measure.device import Device, KernelFault
 from gpu_profiler.measure.measure import Measurement, Outcome, Refusal
-from gpu_profiler.measure.remeasure import Remeasurements
+from gpu_profiler.measure.remeasure import Remeasurements, Repeats
 from gpu_profiler.measure.staleness import KnownResults, generator_hash, versions_of
 from gpu_profiler.measure.timing_process import TimingProcess
 from gpu_profiler.measure.trial import Trial, trial_of
@@ -50,14 +51,12 @@ def profile(
     """Labels the samples that lack a fresh label, in order, until they or the budget run out.
 
     Each label is stored as it is made, so an interrupt loses none. Samples are taken a batch ahead.
-    One whose label is noisy is measured again, and the calmer label stays.
+    One whose label is noisy is measured again, and the calmer label stays. A close one is timed again
+    too, and keeps all its rounds.
     """
     budget = Budget(budget_s)
-    known, noisy, remeasurements = (
-        KnownResults(store, device),
-        store.noisy_keys(device.info),
-        Remeasurements(),
-    )
+    known, noisy = KnownResults(store, device), store.noisy_keys(device.info)
+    remeasurements, repeats = Remeasurements(), Repeats()
     totals: Counter[str] = Counter()
 
     def count(what: str) -> None:
@@ -80,25 +79,28 @@ def profile(
             elif known.will_fail_again(sample):
                 count("failures")
             else:
-                yield sample, trial_of(sample)
+                yield sample, trial_of(sample, brief=True)
             yield from again()
 
     def again() -> Iterator[tuple[Sample, Trial]]:
-        return ((sample, trial_of(sample)) for sample in remeasurements.due())
+        return ((each, trial_of(each, brief=True)) for each in chain(repeats.due(), remeasurements.due()))
 
     def keep_calmer(label: Label) -> None:
         earlier = store.label(device.info, label.sample.key)
         if not earlier or (label.disturbance or 0) < (earlier.disturbance or 0):
-            store.add(label)
+            store.add(repeats.pooled(label))
         remeasurements.note(label)
         totals["remeasured"] += 1
 
     def keep(sample: Sample, outcome: Outcome) -> None:
-        if sample in remeasurements:
+        if sample in repeats:
+            if isinstance(outcome, Measurement):
+                store.add(repeats.pooled(_label(sample, outcome, device)))
+        elif sample in remeasurements:
             if isinstance(outcome, Measurement):
                 keep_calmer(_label(sample, outcome, device))
         elif isinstance(outcome, Measurement):
-            store.add(label := _label(sample, outcome, device))
+            store.add(label := repeats.pooled(_label(sample, outcome, device)))
             remeasurements.note(label)
             count("measured")
         elif isinstance(outcome, KernelFault):
@@ -112,7 +114,7 @@ def profile(
         runner = BatchRunner(device, budget, keep, process=process)
         runner.run(missing())
         remeasurements.use_spare_time()
-        while remeasurements.are_due and budget.left_s > 0:
+        while (repeats.are_due or remeasurements.are_due) and budget.left_s > 0:
             runner.run(again())
     return Counts(**totals, elapsed_s=budget.spent_s)
 

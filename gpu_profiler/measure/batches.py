@@ -27,7 +27,7 @@ HANG_S = 60.0
 """A trial that takes longer has hung."""
 
 _COMPILE_S = 300.0
-_FIRST_BATCH, _LARGEST_BATCH = 8, 64
+_FIRST_BATCH, _LARGEST_BATCH = 8, 128
 _BATCH_SHARE = 0.5
 """Of the time left, what one batch should take: the rest is a margin for a wrong guess."""
 

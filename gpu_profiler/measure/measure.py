@@ -76,7 +76,7 @@ def _measured(job: Job, device: Device[Any]) -> Measurement:
     )
     _verify({"fused": fused, "unfused": unfused}, buffers, verifier)
     watch = CoreWatch()
-    timing = time_sides(fused, unfused, empty_call)
+    timing = time_sides(fused, unfused, empty_call, trial.brief)
     disturbance = watch.disturbance() if device.lock_name == HOST else unsteadiness(timing)
     return Measurement(
         timing,

@@ -9,7 +9,7 @@ import time
 from gpu_profiler.labels.label import TIE_MARGIN, Timing
 from gpu_profiler.measure.device import Side
 
-ROUNDS_VERSION = 3
+ROUNDS_VERSION = 4
 """Part of each label's timer version. Raise it when a change to rounds or layout can move a time."""
 
 _BURST_US = 80.0
@@ -21,6 +21,7 @@ _SHORTEST_PASS_US = 0.004
 _MIN_ROUNDS = 7
 _FEWER_ROUNDS = {5: 0.12, 3: 0.4}
 """So many rounds are enough once they have taken so many seconds."""
+_BRIEF_ROUNDS = {9: 0.0, 7: 0.06, **_FEWER_ROUNDS}
 _MAX_ROUNDS = 99
 _SETTLED_NOISE = 0.02
 _CLEARANCE = 0.02
@@ -32,8 +33,11 @@ _DECIDE_S = {_BURSTS: 0.15, 1: 0.4}
 _EMPTY_ROUNDS = 5
 
 
-def time_sides(fused: Side, unfused: Side, empty_call: Side | None = None) -> Timing:
-    """`empty_call` is timed in the first rounds, and taken off the unfused side."""
+def time_sides(fused: Side, unfused: Side, empty_call: Side | None = None, brief: bool = False) -> Timing:
+    """`empty_call` is timed in the first rounds, and taken off the unfused side.
+
+    A `brief` timing ends after a few rounds, however close it is. Its caller takes more where it matters.
+    """
     sides = [fused, unfused, *filter(None, [empty_call])]
     looks = [_first_look(side) for side in sides]
     repeats = [_repeats(us) for us, _ in looks]
@@ -42,7 +46,9 @@ def time_sides(fused: Side, unfused: Side, empty_call: Side | None = None) -> Ti
     started_at = time.monotonic()
     while True:
         done, spent_s = len(rounds_us[0]), time.monotonic() - started_at
-        if done % 2 and (done >= _MIN_ROUNDS or spent_s > _FEWER_ROUNDS.get(done, math.inf)):
+        if brief and spent_s >= _BRIEF_ROUNDS.get(done, math.inf):
+            return _timing(*rounds_us)
+        if not brief and done % 2 and (done >= _MIN_ROUNDS or spent_s > _FEWER_ROUNDS.get(done, math.inf)):
             timing = _timing(*rounds_us)
             if done >= _MAX_ROUNDS or spent_s >= _time_deserved_s(timing, bursts):
                 return timing

@@ -101,6 +101,8 @@ class Trial:
     """Further nodes that the fused side runs as our kernels although they are alone."""
     free: Group | None = field(default=None, kw_only=True)
     """As `Sample.free`."""
+    brief: bool = field(default=False, kw_only=True)
+    """As `time_sides` takes it."""
 
     @cached_property
     def fused_steps(self) -> tuple[Step, ...]:
@@ -207,9 +209,9 @@ class Trial:
         return Step.of(cut(self.free or group, part), group, runner)
 
 
-def trial_of(sample: Sample) -> Trial:
+def trial_of(sample: Sample, brief: bool = False) -> Trial:
     unfused = () if sample.is_single_op else sample.parts
-    return Trial(sample.group, (sample.group.working_nodes,), unfused, free=sample.free)
+    return Trial(sample.group, (sample.group.working_nodes,), unfused, free=sample.free, brief=brief)
 
 
 def staggered_slots(sizes: Sequence[int]) -> tuple[Slot, ...]:

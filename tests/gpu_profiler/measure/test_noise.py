@@ -10,7 +10,7 @@ from gpu_profiler.backends.registry import open_device
 from gpu_profiler.labels.label import NOISY, Timing
 from gpu_profiler.labels.store import LabelStore
 from gpu_profiler.measure.noise import unsteadiness
-from gpu_profiler.measure.remeasure import Remeasurements
+from gpu_profiler.measure.remeasure import Remeasurements, Repeats
 from gpu_profiler.profile import profile
 from tests.gpu_profiler.labelled import chain, label
 
@@ -75,3 +75,21 @@ def test_calm_new_labels_earn_second_looks():
 def test_a_gpu_is_disturbed_if_most_rounds_of_both_sides_are_slow():
     steady, slowed = (1.0, 1.01, 9.0), (1.0, 2.0, 3.0)
     assert unsteadiness(Timing(steady, slowed)) < NOISY < unsteadiness(Timing(slowed, slowed))
+
+
+@pytest.mark.parametrize(
+    ("speedups", "verdict"),
+    [((1.5,), "win"), ((0.8,), "loss"), ((1.001, 1.001), "tie"), ((1.04, 1.02, 1.02, 1.02), "tie")],
+)
+def test_a_close_label_pools_timings_until_it_is_clear(speedups, verdict):
+    repeats = Repeats()
+    for at, speedup in enumerate(speedups):
+        assert list(repeats.due()) == [chain()] * (at > 0)
+        pooled = repeats.pooled(label(fused_rounds_us=(1.0,) * 9, unfused_rounds_us=(speedup,) * 9))
+    assert (pooled.verdict, len(pooled.fused_rounds_us)) == (verdict, 9 * len(speedups))
+    assert not repeats.are_due
+
+
+def test_a_disturbed_timing_is_not_pooled():
+    repeats, close = Repeats(), label(unfused_rounds_us=(1.03, 1.13, 1.03))
+    assert repeats.pooled(close) == repeats.pooled(label(disturbance=1.0)) == close
