@@ -6,6 +6,7 @@ import contextlib
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from discovery.sampling.free_sizes import with_free_sizes_of
 from discovery.sampling.tied_axes import Axis, Extents, common_extent, tied_axes, with_extent
 from opgraph.fusion.group import Group
 from opgraph.fusion.legality import why_illegal
@@ -85,15 +86,16 @@ SINGLE_OP_SWEEPS = (
 
 
 def swept(sample: Sample, sweep: Sweep, limits: Limits) -> Sample | None:
-    """None if the sample's ops do not allow the sweep."""
+    """None if the sample's ops do not allow the sweep. Its free sizes stay free wherever they can."""
     try:
         changed = sweep(sample)
     except ShapeError:
         return None
-    group = changed.group
-    return (
-        None if why_illegal(Planner(group), group.working_nodes, limits) else sample_of(group, changed.parts)
-    )
+    if why_illegal(Planner(changed.group), changed.group.working_nodes, limits):
+        return None
+    with contextlib.suppress(ShapeError):
+        return sample_of(with_free_sizes_of(sample, changed.group), changed.parts)
+    return sample_of(changed.group, changed.parts)
 
 
 def largest_bytes(group: Group) -> int:
