@@ -85,7 +85,7 @@ class _Bootstrap:
         units = [outcome.region.model.architecture for outcome in outcomes]
         self._resampled = "architectures" if len(set(units)) >= MIN_ARCHITECTURES else "regions"
         if self._resampled == "regions":
-            units = [outcome.region.group.key for outcome in outcomes]
+            units = [outcome.region.key for outcome in outcomes]
         names, unit_of = np.unique(units, return_inverse=True)
         drawn = self._rng.multinomial(len(names), np.full(len(names), 1 / len(names)), DRAWS)
         counts = np.array([outcome.region.count for outcome in outcomes], float)
@@ -100,7 +100,7 @@ class _Bootstrap:
         return self._totals_us[name] / self._best_us - 1
 
     def scores(self) -> Scores:
-        regions = len({outcome.region.group for outcome in self._outcomes})
+        regions = len({outcome.region.key for outcome in self._outcomes})
         scores = {name: self._score(name) for name in self._totals_us}
         return Scores(regions, float(self._best_us[0]), self._resampled, scores)
 

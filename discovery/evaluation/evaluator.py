@@ -54,7 +54,7 @@ class Evaluator:
         """Against the hand-written policies, by measurement alone."""
         spending, info, measured_before = _Spending(budget_s), self._timer.info, self._timer.measured
         if (roofline := self._roofline(spending)) is None:
-            none, neither = (Reach(len({r.group for r in self._regions(dense)})) for dense in (False, True))
+            none, neither = (Reach(len({r.key for r in self._regions(dense)})) for dense in (False, True))
             return Report(info, None, None, None, none, neither, 0, spending.spent_s)
         everyone = {**self._baselines(roofline), **evaluated}
         plain, dense = (

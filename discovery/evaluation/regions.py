@@ -20,6 +20,7 @@ from opgraph.fusion.families import reached_from
 from opgraph.fusion.find_attention import attention_cores
 from opgraph.fusion.group import Group, cut
 from opgraph.fusion.partition import Planner
+from opgraph.fusion.sample import Sample, key_of
 from opgraph.graph import Graph
 from opgraph.ops.dims import product, size_of
 from opgraph.ops.kinds import CONTRACTIONS
@@ -40,6 +41,12 @@ class Region:
     """At the model's own shapes. It need not be legal as one kernel."""
     model: Model
     places: tuple[Nodes, ...]
+    free: Group | None = None
+    """As `Sample.free`."""
+
+    @property
+    def key(self) -> str:
+        return key_of(self.group, self.free)
 
     @property
     def count(self) -> int:
@@ -56,12 +63,12 @@ def regions_in(models: Iterable[Model], dense: bool = False) -> list[Region]:
     regions = []
     for model in models:
         graph = graph_of(model)
-        places: defaultdict[Group, list[Nodes]] = defaultdict(list)
+        places: defaultdict[Sample, list[Nodes]] = defaultdict(list)
         for nodes in pieces_of(graph, dense):
             with suppress(ShapeError):
-                if len(nodes) > 1 and (group := cut(graph, nodes).group.as_sampled()).outputs:
-                    places[group].append(nodes)
-        regions += [Region(group, model, tuple(found)) for group, found in places.items()]
+                if len(nodes) > 1 and (group := cut(graph, nodes).group).outputs:
+                    places[Sample.of(group, ())].append(nodes)
+        regions += [Region(each.group, model, tuple(found), each.free) for each, found in places.items()]
     return regions
 
 

@@ -13,6 +13,7 @@ from discovery.evaluation.policies.roofline import Roofline
 from discovery.evaluation.regions import Region
 from discovery.evaluation.report import Reach
 from discovery.evaluation.time_plans import FIRST, FRESH, PlanTimer, Record, Request, ratio_of, uncertainty_of
+from opgraph.fusion.sample import Sample
 from opgraph.ops.kinds import CONTRACTIONS
 from rule_export.planner.policy import Policy
 
@@ -116,7 +117,7 @@ class TimingSchedule:
             for reason in self._record(region).failures.values()
         }
         return Reach(
-            regions=len({region.group for region in self._given}),
+            regions=len({region.key for region in self._given}),
             judged=len(records),
             exhausted=sum(not next_plans(record, (), self._roofline) for record in small),
             searched=len(self._searched & records - small),
@@ -130,13 +131,13 @@ class TimingSchedule:
         """The most time at stake for each second of measuring goes first."""
         counts: Counter[str] = Counter()
         for region in self._given:
-            counts[region.group.key] += region.count
+            counts[region.key] += region.count
 
         def utility(region: Region) -> tuple[float, str]:
             plain_us, dense_us = self._op_by_op_us(region)
             ops, passes_s = len(region.group.working_nodes), _MEASURED_PASSES * (plain_us + dense_us) / 1e6
             cost_s = _MEASURING_S + _MEASURING_S_AN_OP * ops + passes_s
-            return counts[region.group.key] * (plain_us + _DENSE_WEIGHT * dense_us) / cost_s, region.group.key
+            return counts[region.key] * (plain_us + _DENSE_WEIGHT * dense_us) / cost_s, region.key
 
         return sorted(self._given, key=utility, reverse=True)
 
@@ -148,7 +149,7 @@ class TimingSchedule:
         return times_us[0], times_us[1]
 
     def _record(self, region: Region) -> Record:
-        return self._timer.record(region.group)
+        return self._timer.record(region.group, region.free)
 
     def _plans(self, region: Region) -> dict[str, Plan]:
         space = self._record(region).space
@@ -164,7 +165,8 @@ class TimingSchedule:
 
     def _fused_kernels(self, region: Region, plan: Plan) -> list[Record]:
         space = self._record(region).space
-        return [self._timer.record(space.cut(k).group) for k in space.kernels(plan) if len(k.nodes) > 1]
+        fused = (Sample.of(space.cut(k).group, ()) for k in space.kernels(plan) if len(k.nodes) > 1)
+        return [self._timer.record(each.group, each.free) for each in fused]
 
     def _is_timed(self, region: Region) -> bool:
         record = self._record(region)
@@ -188,7 +190,7 @@ class TimingSchedule:
 def _time_of(record: Record, plan: Plan) -> Time:
     timing = record.latest(plan)
     ratio, uncertainty = (ratio_of(timing), uncertainty_of(timing)) if timing else (1.0, 0.0)
-    return Time((record.space.group.key, plan), ratio * record.unfused_us, uncertainty)
+    return Time((record.space.key, plan), ratio * record.unfused_us, uncertainty)
 
 
 def _time_beside(record: Record, plan: Plan, best: Time) -> Time:
@@ -196,9 +198,7 @@ def _time_beside(record: Record, plan: Plan, best: Time) -> Time:
     paired = record.timings.get((plan, best.of[1]))
     if paired is None:
         return _time_of(record, plan)
-    return Time(
-        (record.space.group.key, plan), ratio_of(paired) * best.us, uncertainty_of(paired), rival=best
-    )
+    return Time((record.space.key, plan), ratio_of(paired) * best.us, uncertainty_of(paired), rival=best)
 
 
 def _fusion_of(record: Record) -> Fusion:

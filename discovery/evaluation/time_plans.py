@@ -25,6 +25,7 @@ from gpu_profiler.measure.staleness import generator_hash, versions_of
 from gpu_profiler.measure.trial import Trial
 from kernelgen.ir.loop_nest import Unsupported
 from opgraph.fusion.group import Group, digest
+from opgraph.fusion.sample import key_of
 
 FIRST, FRESH = 0, 1
 """The quickest of many first timings was partly lucky, so only its fresh timing counts in a figure."""
@@ -141,13 +142,13 @@ class PlanTimer:
         self.info, self.device, self._store = info, device, store
         self.measured = 0
         self._versions = json.dumps(dict(versions_of(device)), sort_keys=True) if device else ""
-        self._records: dict[Group, Record] = {}
+        self._records: dict[str, Record] = {}
         self.space = cache(partial(PlanSpace, target=info.target))
 
-    def record(self, group: Group) -> Record:
-        if group not in self._records:
-            record = self._records[group] = Record(self.space(group))
-            for timed in self._store.timings(self.info, group.key):
+    def record(self, group: Group, free: Group | None = None) -> Record:
+        if (key := key_of(group, free)) not in self._records:
+            record = self._records[key] = Record(self.space(group, free=free))
+            for timed in self._store.timings(self.info, key):
                 if self._is_fresh(record.space, timed):
                     record.timings[timed.plan, timed.attempt] = timed.timing
             # A first timing is what makes a plan known, so the later ones go stale with it.
@@ -156,7 +157,7 @@ class PlanTimer:
                 for (plan, attempt), timing in record.timings.items()
                 if record.has(plan) and record.has(_rival(attempt) or plan)
             }
-        return self._records[group]
+        return self._records[key]
 
     def run(self, requests: Iterable[Request], budget_s: float, tick: Callable[[], None]) -> float:
         """Times those that are lacking, taking them a batch ahead. Gives the seconds spent."""
@@ -189,7 +190,7 @@ class PlanTimer:
             return
         kernels = digest([kernel.hash for kernel in (*outcome.fused_kernels, *outcome.unfused_kernels)])
         timed = Timed(plan, attempt, outcome.timing, kernels, self._versions, generator_hash())
-        self._store.add(self.info, record.space.group.key, timed)
+        self._store.add(self.info, record.space.key, timed)
         record.timings[plan, attempt] = outcome.timing
         self.measured += 1
 
@@ -211,5 +212,5 @@ class PlanTimer:
         except Unsupported:
             return False
         if digest(hashes) == timed.kernels:
-            self._store.add(self.info, space.group.key, replace(timed, generator=generator_hash()))
+            self._store.add(self.info, space.key, replace(timed, generator=generator_hash()))
         return digest(hashes) == timed.kernels

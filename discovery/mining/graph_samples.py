@@ -14,7 +14,7 @@ from discovery.mining.enumerate_merges import Place, fusable_nodes, walk
 from opgraph.fusion.group import Group
 from opgraph.fusion.legality import why_illegal
 from opgraph.fusion.partition import Planner
-from opgraph.fusion.sample import Sample
+from opgraph.fusion.sample import Sample, key_of
 from opgraph.fusion.sampler import Sampler
 from opgraph.graph import Graph, Node
 from opgraph.onnx_io.importer import Imported
@@ -117,7 +117,7 @@ def _mined(graph: Graph, limits: Limits, single_ops: bool) -> tuple[dict[str, st
         counts: Counter[object] = Counter()
         for sample in map(sampler.sample, places[kind]):
             group = sample.group
-            key = group.key + (sample.free.key if sample.free else "")
+            key = key_of(group, sample.free)
             if key not in groups:
                 groups[key] = json.dumps(sample.to_json())
             if kind == "merges" and group.key not in families:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Literal
@@ -13,6 +14,7 @@ from opgraph.fusion.conv_fold import Fold, fold_of
 from opgraph.fusion.group import Cut, Group, cut
 from opgraph.fusion.sample import Parts, Sample
 from opgraph.graph import Graph
+from opgraph.ops.layout import ShapeError
 from opgraph.ops.tensors import Array, TensorType
 
 Runner = Literal["kernel", "vendor", "either"]
@@ -206,7 +208,10 @@ class Trial:
         group = self.group
         if set(part) >= set(group.working_nodes):
             return Step(group, (*group.inputs, *group.outputs), runner, self.free)
-        return Step.of(cut(self.free or group, part), group, runner)
+        # A lone op whose free sizes no kernel could follow stands in at fixed ones, which is no weaker.
+        with suppress(ShapeError):
+            return Step.of(cut(self.free or group, part), group, runner)
+        return Step.of(cut(group, part), group, runner)
 
 
 def trial_of(sample: Sample, brief: bool = False) -> Trial:

@@ -74,3 +74,8 @@ def sample_of(graph: Graph, parts: Iterable[Iterable[int]]) -> Sample:
 
 def op_by_op(group: Group) -> Sample:
     return Sample.of(group, tuple((at,) for at in group.working_nodes))
+
+
+def key_of(group: Group, free: Group | None) -> str:
+    """Of a group at its sizes, with or without `Sample.free`."""
+    return group.key + (free.key if free else "")

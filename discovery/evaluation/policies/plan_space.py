@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cache, cached_property, lru_cache
 
@@ -19,8 +20,9 @@ from opgraph.fusion.families import producers_of
 from opgraph.fusion.group import Cut, Group, cut
 from opgraph.fusion.legality import why_illegal
 from opgraph.fusion.partition import Planner
-from opgraph.fusion.sample import op_by_op
+from opgraph.fusion.sample import key_of, op_by_op
 from opgraph.graph import Graph, Node
+from opgraph.ops.layout import ShapeError
 from opgraph.targets import TARGETS
 from rule_export.planner.facts import Facts
 
@@ -67,8 +69,10 @@ def merged(plan: Plan, kernels: Collection[Nodes]) -> Plan:
 class PlanSpace(Facts):
     """Remembers what it works out, since every policy asks about much the same kernels."""
 
-    def __init__(self, group: Group, target: str) -> None:
-        super().__init__(group, TARGETS[target].limits)
+    def __init__(self, group: Group, target: str, free: Group | None = None) -> None:
+        """`free` is as in a sample. Policies are asked about it, and its kernels are the ones timed."""
+        super().__init__(free or group, TARGETS[target].limits)
+        self.free, self.key = free, key_of(group, free)
         self.group, self.on_host = group, backend_of(target).runs_on_host
         self.unfused = plan_of([at] for at in group.working_nodes)
         self.kernels = lru_cache(maxsize=1024)(self._kernels)
@@ -122,18 +126,17 @@ class PlanSpace(Facts):
         parts, steps = self._side(plan)
         rival_parts, rival_steps = self._side(rival) if rival else (self.unfused, ())
         if steps or rival_steps:
-            return CopyingTrial(self.group, parts, rival_parts, given_fused=steps, given_unfused=rival_steps)
-        return Trial(self.group, parts, rival_parts)
+            return CopyingTrial(
+                self.group, parts, rival_parts, given_fused=steps, given_unfused=rival_steps, free=self.free
+            )
+        return Trial(self.group, parts, rival_parts, free=self.free)
 
     def _side(self, plan: Plan) -> tuple[tuple[Nodes, ...], tuple[Step, ...]]:
         """Its parts or, if it copies an op, its steps."""
         kernels = self.kernels(plan)
         if sum(map(len, plan)) == len(self.unfused):
             return tuple(kernel.nodes for kernel in kernels), ()
-        return (), tuple(
-            Step(piece.group, tuple(map(self.group.storage, (*piece.inputs, *piece.outputs))))
-            for piece in map(self.cut, kernels)
-        )
+        return (), tuple(Step.of(piece, self.group) for piece in map(self.cut, kernels))
 
     def _kernels(self, plan: Plan) -> tuple[Kernel, ...]:
         """In run order. There are none if they would make a cycle, or one would store nothing."""
@@ -179,19 +182,22 @@ class PlanSpace(Facts):
     def _alone(self) -> Mapping[int, float]:
         return self._analysis.unfused_evaluations
 
-    def _graph(self, kernel: Kernel) -> Graph:
+    def _graph(self, kernel: Kernel, free: Group | None = None) -> Graph:
         """The region as the kernel sees it, with every node at its old position."""
+        group = free or self.group
         nodes = tuple(
             node if node.kind == "view" or at in kernel.nodes else _ELSEWHERE
-            for at, node in enumerate(self.group.nodes)
+            for at, node in enumerate(group.nodes)
         )
-        return replace(self.group, nodes=nodes, outputs=tuple(sorted(kernel.stores)))
+        return replace(group, nodes=nodes, outputs=tuple(sorted(kernel.stores)))
 
     def _work(self, kernel: Kernel) -> Work:
         return work_of(self._graph(kernel), kernel.nodes, self._analysis.accesses, self._analysis.costs)
 
     def _cut(self, kernel: Kernel) -> Cut:
+        with suppress(ShapeError):
+            return cut(self._graph(kernel, self.free), kernel.nodes)
         return cut(self._graph(kernel), kernel.nodes)
 
     def _is_legal(self, kernel: Kernel) -> bool:
-        return not why_illegal(Planner(self._graph(kernel)), kernel.nodes, self.limits)
+        return not why_illegal(Planner(self._graph(kernel, self.free)), kernel.nodes, self.limits)

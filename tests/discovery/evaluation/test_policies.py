@@ -7,13 +7,15 @@ from discovery.evaluation.policies.plan_space import PlanSpace, plan_of
 from discovery.evaluation.policies.registry import baselines, gain_policy, plan_region
 from discovery.evaluation.policies.roofline import Roofline
 from discovery.evaluation.regions import regions_in
+from discovery.mining.mine import Model
 from fusemine.workspace import shipped
 from kernelgen.lower.group import lowers_to_strides
 from rule_export.language.ast import Call, OpPattern, Rule
+from rule_export.language.parser import parse_rules
 from rule_export.lint.check import load_rules
 from rule_export.planner.plan_graph import fuse_all, plan_by_rules, plan_graph
 from rule_export.planner.rule_policy import RulePolicy
-from tests.discovery.made_up import mining_of
+from tests.discovery.made_up import ZOO, mining_of
 from tests.graphs import Builder
 
 POLICIES = baselines(Roofline(launch_us=0.02, flops_per_us=20_000, bytes_per_us=20_000), "cpu")
@@ -136,3 +138,14 @@ def test_exhaustive_search_holds_every_partition_and_the_copies():
         ((0, 1), (2,)),
         ((0, 2), (1,)),
     ]
+
+
+def test_a_region_of_free_size_is_planned_and_timed_with_its_sizes_free():
+    b = Builder()
+    b.op("Abs", b.op("Exp", b.input("rows", 64)))
+    [region] = regions_in([Model("m", ZOO, "m", b.graph(), None, {})])
+    rules = parse_rules("rule r for cpu { pattern any -> any guard free_sizes >= 1 rewrite fuse }")
+    free, fixed = (PlanSpace(region.group, "cpu", each) for each in (region.free, None))
+    assert [plan_region(RulePolicy(rules, "cpu"), s) for s in (free, fixed)] == [((0, 1),), ((0,), (1,))]
+    trial = free.trial(((0, 1),))
+    assert free.key != fixed.key and all(step.free for step in (*trial.fused_steps, *trial.unfused_steps))
