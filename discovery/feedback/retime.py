@@ -12,9 +12,8 @@ from typing import Any
 from discovery.dataset.decision_kind import DecisionKind, decision_kind_of
 from discovery.feedback.rule_record import RuleRecord
 from discovery.mining.mine import Mined, structure_of
-from discovery.sampling.active_learning import estimated_us
 from discovery.sampling.label_budget import label_samples
-from discovery.sampling.queue import MAX_ELEMENTS, elements_in, round_robin
+from discovery.sampling.queue import MAX_ELEMENTS, elements_in, estimated_us, round_robin
 from featurize import features_of
 from gpu_profiler.labels.label import Failure, Label
 from gpu_profiler.labels.store import LabelStore
@@ -68,7 +67,7 @@ def costliest(rules: Sequence[Rule], mined: Iterable[Mined]) -> dict[str, list[M
         for each in matched[: 20 * SAMPLES_A_RULE]:
             seen[structure := structure_of(each.sample.group)] += 1
             turns.append((seen[structure], len(turns), each))
-        timeable = (each for *_, each in sorted(turns) if lowers_to_strides(each.sample.group))
+        timeable = (each for *_, each in sorted(turns) if lowers_to_strides(each.sample.shipped))
         chosen[rule.id] = list(islice(timeable, SAMPLES_A_RULE))
     return chosen
 
@@ -145,6 +144,6 @@ def _matched(
 
 def _against_plan(mined: Mined, others: Sequence[Rule], target: str) -> Mined:
     """A pattern rule's baseline is what the other rules make of its ops, unless that is the same kernel."""
-    group = mined.sample.group
+    group = mined.sample.shipped
     parts = plan_by_rules(group, others, target, buildable=lowers_to_strides).order
-    return replace(mined, sample=Sample(group, parts)) if len(parts) > 1 else mined
+    return replace(mined, sample=Sample.of(group, parts)) if len(parts) > 1 else mined

@@ -10,6 +10,7 @@ from opgraph.fusion.group import Group
 from opgraph.fusion.group_sizes import Observed, solved
 from opgraph.fusion.sample import Sample
 from opgraph.ops.dims import size_of
+from opgraph.ops.kinds import CONTRACTIONS
 from opgraph.ops.layout import ShapeError
 
 _DOUBLINGS = (-6.0, 3.0)
@@ -26,7 +27,7 @@ def at_other_sizes(sample: Sample) -> Iterator[Sample]:
     """Distinct, and the same ones on every call. A sample of fixed size has none."""
     if not sample.free:
         return
-    draw, given = random.Random(sample.key), {sample.group}
+    draw, given = random.Random(_seed(sample)), {sample.group}
     places = count(draw.random(), _GOLDEN)
     for _ in range(_DRAWS):
         try:
@@ -37,6 +38,13 @@ def at_other_sizes(sample: Sample) -> Iterator[Sample]:
         if other.group not in given and all(tensor.elements for tensor in other.group.types.values()):
             given.add(other.group)
             yield other
+
+
+def _seed(sample: Sample) -> str:
+    """The merges around one matmul or conv get the same sizes, and so share that op's own labels."""
+    group = sample.group
+    dense = [node for node in group.nodes if node.kind in CONTRACTIONS]
+    return str([group.types[x] for x in dense[0].inputs[:2]]) if len(dense) == 1 else sample.key
 
 
 def _drawn(sizes: Mapping[str, int], place: float, draw: random.Random) -> dict[str, int]:

@@ -4,13 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
-from functools import partial
 from itertools import chain
 from typing import Any
 
 from discovery.dataset.decision_kind import rival_single_ops
 from discovery.mining.mine import Mined, Mining
-from discovery.sampling.active_learning import Chooser
 from discovery.sampling.queue import at_other_shapes, in_order
 from discovery.sampling.synthetic_cases import ORIGIN
 from gpu_profiler.labels.store import LabelStore
@@ -31,34 +29,32 @@ def label(
     progress: Progress = silent,
     seed: int = 0,
 ) -> Counts:
-    """Measures the mined samples and their sweeps, the most useful first. A rerun goes on from there.
-
-    The profiler asks for samples only between its batches, so choosing never runs beside a CPU timer.
-    """
+    """Measures the mined samples and their sweeps, in the queue's order. A rerun goes on from there."""
     stored = store.labels(device.info)
     origins, models = store.origins(), {ORIGIN.model, *(model.name for model in mining.models)}
     # The profiler passes over those of these that are fresh, and measures the stale ones again.
     earlier = [
         each.sample for each in stored if any(o.model in models for o in origins.get(each.sample.key, ()))
     ]
-    chosen = Chooser(partial(store.label, device.info), stored).choose(in_order(mining, seed))
-    samples = chain(earlier, to_measure(chosen, mining, store))
+    samples = chain(earlier, to_measure(in_order(mining, seed), mining, store))
     return label_samples("labelling", samples, device, store, budget_s, progress)
 
 
 def to_measure(chosen: Iterable[Mined], mining: Mining, store: LabelStore) -> Iterator[Sample]:
     """Origins go in first, so that no interrupt can leave a label without them."""
+    for mined in with_rivals(chosen, mining):
+        store.add_origins({mined.sample.key: mined.origins})
+        yield mined.sample
+
+
+def with_rivals(chosen: Iterable[Mined], mining: Mining) -> Iterator[Mined]:
+    """Those that a rule may form, each with the single-op replacements that it has to beat."""
     mined_single_ops = {mined.sample.key: mined for mined in mining.single_ops}
     for mined in chosen:
-        if not lowers_to_strides(mined.sample.shipped):
-            continue
-        rivals = [
-            mined_single_ops.get(sample.key) or replace(at_other_shapes(mined), sample=sample)
-            for sample in (rival_single_ops(mined.sample) if mined_single_ops else ())
-        ]
-        for each in (mined, *rivals):
-            store.add_origins({each.sample.key: each.origins})
-            yield each.sample
+        if lowers_to_strides(mined.sample.shipped):
+            yield mined
+            for sample in rival_single_ops(mined.sample) if mined_single_ops else ():
+                yield mined_single_ops.get(sample.key) or replace(at_other_shapes(mined), sample=sample)
 
 
 def label_samples(

@@ -11,15 +11,16 @@ import heapq
 import math
 import random
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from itertools import zip_longest
+from itertools import islice, zip_longest
 
 from discovery.dataset.decision_kind import decision_kind_of
 from discovery.mining.enumerate_merges import MAX_OPS
 from discovery.mining.mine import Mined, Mining, structure_of
 from discovery.sampling.epilogues import with_epilogues
 from discovery.sampling.family_sweeps import FAMILY_SWEEPS, sweeps_key
+from discovery.sampling.free_sizes import at_other_sizes
 from discovery.sampling.shape_sweeps import (
     BROADCAST_SWEEPS,
     SINGLE_OP_SWEEPS,
@@ -29,6 +30,7 @@ from discovery.sampling.shape_sweeps import (
     swept,
 )
 from discovery.sampling.synthetic_cases import hard_cases
+from featurize.features import Value
 from featurize.group_class import PLAIN
 from gpu_profiler.backends.registry import backend_of
 from opgraph.fusion.sample import Sample
@@ -49,16 +51,19 @@ _LEAST_FAMILY_SHARE = 0.06
 _NOT_APPLIED_UTILITY = 0.2
 _SEED_DOUBLINGS = 3
 """How far the seed may move a sample's worth."""
+_MORE_SIZES, _MORE_DENSE_SIZES = 5, 3
+_QUICK_ELEMENTS, _QUICK_PRODUCTS = 2**23, 4e8
 
 # What a label costs, roughly. These only order the samples.
 _LABEL_S, _SINGLE_OP_S, _OP_S, _ELEMENT_S = 0.07, 0.08, 0.003, 22e-9
 _DENSE_LABEL_S, _PRODUCT_S = 0.22, 0.8e-9
+_BYTES_A_US, _FLOPS_A_US = 3e4, 4e4
 
 Stream = Iterator[Mined]
 
 
-def in_order(mining: Mining, seed: int = 0, mined_only: bool = False) -> Stream:
-    """Each mined sample once, and unless `mined_only` each sweep and hard case, made as it is asked for."""
+def in_order(mining: Mining, seed: int = 0, other_sizes: bool = True) -> Stream:
+    """Each mined sample, sweep and hard case once, made as it is asked for."""
     limits = TARGETS[mining.target].limits
     huge = [Resize(size) for size in backend_of(mining.target).huge_bytes]
     merges, other_merges = _classes_by_family(mining.merges, seed)
@@ -73,7 +78,7 @@ def in_order(mining: Mining, seed: int = 0, mined_only: bool = False) -> Stream:
         (5, _shared_out(map(iter, single_ops))),
         (5, iter(_by_utility(mining.patterns, seed))),
         (2, _shared_out(map(iter, last_merges))),
-        (30, _weighted_merge((weight, iter(members)) for weight, members in others)),
+        (30, weighted_merge((weight, iter(members)) for weight, members in others)),
     ]
     made = [
         (14, _shared_out(_sweeps(members, SWEEPS, limits) for members in merges)),
@@ -83,14 +88,35 @@ def in_order(mining: Mining, seed: int = 0, mined_only: bool = False) -> Stream:
         (2, with_epilogues(mining.single_ops)),
         (2, _shared_out(_sweeps(members, SWEEPS, limits) for members in last_merges)),
         (2, _shared_out(_sweeps(members, huge, limits) for members in merges + single_ops)),
-        (16, _weighted_merge((weight, _family_sweeps(members, limits)) for weight, members in others)),
+        (16, weighted_merge((weight, _family_sweeps(members, limits)) for weight, members in others)),
     ]
     mined_by_key = {m.sample.key: m for m in (*mining.patterns, *mining.merges, *mining.single_ops)}
+    samples = (mined_by_key.get(mined.sample.key, mined) for mined in weighted_merge(own + made))
+    yield from with_other_sizes(distinct(samples)) if other_sizes else distinct(samples)
+
+
+def distinct(samples: Iterable[Mined]) -> Stream:
     given = set()
-    for mined in _weighted_merge(own if mined_only else own + made):
+    for mined in samples:
         if mined.sample.key not in given:
             given.add(mined.sample.key)
-            yield mined_by_key.get(mined.sample.key, mined)
+            yield mined
+
+
+def with_other_sizes(samples: Iterable[Mined]) -> Stream:
+    """A sample of free size is followed by itself at a few more. Compiling is most of a label's cost."""
+
+    def followed(mined: Mined) -> Stream:
+        yield mined
+        others = filter(_is_quick, at_other_sizes(mined.sample))
+        for sample in islice(others, _MORE_DENSE_SIZES if _products_in(mined.sample) else _MORE_SIZES):
+            yield replace(at_other_shapes(mined), sample=sample)
+
+    return distinct(each for mined in samples for each in followed(mined))
+
+
+def _is_quick(sample: Sample) -> bool:
+    return elements_in(sample) <= _QUICK_ELEMENTS and _products_in(sample) <= _QUICK_PRODUCTS
 
 
 def at_other_shapes(mined: Mined) -> Mined:
@@ -113,6 +139,11 @@ def _products_in(sample: Sample) -> int:
     group = sample.group
     dense = (node for node in group.nodes if node.kind in CONTRACTIONS)
     return sum(size_of(product(geometry_of(node, group.types).loops), {}) for node in dense)
+
+
+def estimated_us(features: Mapping[str, Value]) -> float:
+    """About how long a sample runs. This only says which ones to measure first."""
+    return float(features["bytes_moved"]) / _BYTES_A_US + float(features["flops"]) / _FLOPS_A_US
 
 
 def cost_s(mined: Mined) -> float:
@@ -163,7 +194,11 @@ def _classes_by_family(samples: Sequence[Mined], seed: int) -> tuple[list[list[M
     """The classes of pointwise, reduce and layout groups, and those of the other families."""
     classes = _classes(
         _by_utility(samples, seed),
-        lambda mined: (decision_kind_of(mined.sample), mined.sample.group.family in PLAIN),
+        lambda mined: (
+            decision_kind_of(mined.sample),
+            mined.sample.group.family in PLAIN,
+            not mined.sample.free,
+        ),
     )
     plain = [members for members in classes if members[0].sample.group.family in PLAIN]
     return plain, [members for members in classes if members[0].sample.group.family not in PLAIN]
@@ -223,10 +258,10 @@ def _family_sweeps(samples: Sequence[Mined], limits: Limits) -> Stream:
 
 
 def _shared_out(streams: Iterable[Stream]) -> Stream:
-    return _weighted_merge((1, stream) for stream in streams)
+    return weighted_merge((1, stream) for stream in streams)
 
 
-def _weighted_merge(shares: Iterable[tuple[float, Stream]]) -> Stream:
+def weighted_merge(shares: Iterable[tuple[float, Stream]]) -> Stream:
     """Interleaves streams so that, at any point, each has had about its share of the time."""
 
     def stamped(share: float, stream: Stream) -> Iterator[tuple[float, Mined]]:
