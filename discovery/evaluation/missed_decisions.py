@@ -21,7 +21,7 @@ from rule_export.planner.rule_policy import RulePolicy
 def missed_decisions(
     models: Sequence[Model], rules: Sequence[Rule], store: PlanStore, info: DeviceInfo
 ) -> Iterator[Mined]:
-    """From the stored timings; where most time is lost first. A plan that was never timed counts as beaten."""
+    """Where most time is lost first. A plan of the rules that was never timed counts as beaten."""
     if not store.count(info):
         return
     timer, policy, losses = PlanTimer(store, info, None), RulePolicy(rules, info.target), []

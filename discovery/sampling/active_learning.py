@@ -26,7 +26,7 @@ Risk = Callable[[Sequence[Sample]], Iterable[float]]
 
 _SHARES = {"in_order": 30, "unsure": 25, "met": 30, "missed": 15}
 """Of the time. The first goes by no label, so a wrong belief cannot hide a whole kind of sample."""
-_OFFERS, _TAKEN = 600, 100
+_OFFERS, _TAKEN = 300, 50
 """Of so many samples in the queue, so many are the most in doubt."""
 _TAKEN_A_MODEL = 8
 """Before the next model has its turn."""
