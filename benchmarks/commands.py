@@ -23,7 +23,7 @@ app = command_line(__doc__)
 LIGHT = Path(onnx.__file__).parent / "backend" / "test" / "data" / "light"
 FIGURES = ("samples", "wins", "ties", "losses", "failures", "auc", "candidates", "coverage", "speedup")
 RUNS = {
-    "mine": (["mine", shipped.ZOO, LIGHT], ("models", "skipped", "groups"), "none skipped, 30 s"),
+    "mine": (["mine", *shipped.ZOO_CORE, LIGHT], ("models", "skipped", "groups"), "none skipped, 30 s"),
     "stored": (["discover", "--target", "cpu", "--budget", "0"], FIGURES, "60 s"),
     "default": (["discover", "--target", "cpu"], FIGURES, "2,000 labels, 480 s, 4 GB"),
 }

@@ -76,7 +76,7 @@ def report(plans, differing, saved_us):
 
 @app.command()
 def main(
-    models: Annotated[list[str], typer.Option(help="Of the zoo; may be repeated.")] = ("*",),
+    models: Annotated[list[str], typer.Option(help="Of the zoo; may be repeated. By default its core.")] = (),
     rules: Path = shipped.RULES / "cpu.rules",
     keep: Annotated[
         Path | None, typer.Option(help="A folder for the timings, so that a rerun measures what is missing.")
@@ -88,7 +88,7 @@ def main(
     A group's saving is its time op by op less its time as one kernel. An export's groups are those that
     `export` foresees, which the slow tests hold equal to the real compilers'.
     """
-    paths = sorted(path for name in models for path in shipped.ZOO.glob(f"{name}.onnx"))
+    paths = sorted(path for name in models for path in shipped.ZOO.glob(f"{name}.onnx")) or shipped.ZOO_CORE
     plans = plans_of(load_rules(rules), paths)
     samples, differing = in_order(plans)
     with scratch_folder() as temporary:

@@ -6,8 +6,7 @@ from functools import partial
 import onnx
 import onnx_ir
 
-from fusemine.workspace.shipped import ZOO
-from opgraph.files.find_models import find_models
+from fusemine.workspace.shipped import ZOO_CORE
 from opgraph.fusion.group import cut
 from opgraph.fusion.legality import why_illegal
 from opgraph.fusion.partition import Planner
@@ -323,7 +322,7 @@ def elements(sample):
 def zoo_single_ops(wanted):
     """The zoo's distinct single ops that are large enough, by op, the smallest first."""
     found = defaultdict(dict)
-    for path in find_models([ZOO]):
+    for path in ZOO_CORE:
         planner = Planner(graph := load(path).graph)
         for at in graph.working_nodes:
             op = graph.nodes[at].op

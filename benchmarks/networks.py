@@ -119,7 +119,9 @@ def summarise(title: str, results: list[Result]) -> None:
 @app.command()
 def zoo(
     rules: Annotated[str, typer.Argument(help="A folder of <architecture>.rules, or `fuse-all`.")],
-    models: Annotated[list[str] | None, typer.Argument(help="Names in the zoo; by default all.")] = None,
+    models: Annotated[
+        list[str] | None, typer.Argument(help="Names or patterns in the zoo; by default its core.")
+    ] = None,
     threads: list[int] = (1, 2),
     seconds: Annotated[float, typer.Option(help="Of rounds, for each model and thread count.")] = 2.5,
     loads: Annotated[int, typer.Option(help="How often each side is loaded anew.")] = 2,
@@ -130,7 +132,10 @@ def zoo(
     started = time.monotonic()
     print_device()
     results: dict[str, list[Result]] = {}
-    for path in [shipped.ZOO / f"{name}.onnx" for name in models] or find_models([shipped.ZOO]):
+    named = [
+        sorted(shipped.ZOO.glob(f"{name}.onnx")) or [shipped.ZOO / f"{name}.onnx"] for name in models or ()
+    ]
+    for path in find_models([path for paths in named for path in paths] or shipped.ZOO_CORE):
         metadata = read_model(path).metadata_props
         file = Path(rules, f"{metadata['fusemine.architecture']}.rules")
         own = None if rules == "fuse-all" else fusemine.load_rules(file)

@@ -37,7 +37,7 @@ def build(recipe: Recipe) -> onnx.ModelProto:
         {
             "fusemine.architecture": recipe.architecture,
             "fusemine.kind": recipe.kind,
-            "fusemine.exporter": recipe.exporter,
+            "fusemine.exporter": recipe.tools,
         },
     )
     return model
@@ -51,7 +51,7 @@ def table_row(recipe: Recipe, graph: onnx.GraphProto) -> str:
     cells = (
         f"`{recipe.name}`",
         recipe.architecture,
-        recipe.exporter,
+        recipe.tools,
         recipe.opset,
         ", ".join(shapes),
         len(graph.node),

@@ -9,6 +9,8 @@ import numpy as np
 import onnx
 import onnxruntime
 import torch
+from converting import CONVERSIONS, Feeds
+from networks.common import Model
 from recipes import Recipe
 from torch import Tensor, nn
 
@@ -16,6 +18,8 @@ SEED = 0
 
 # The largest error allowed, as a share of the output's largest magnitude.
 TOLERANCE = {torch.float32: 1e-3, torch.float16: 2e-2}
+# Quantising random weights loses much, so a converted model only has to follow the original.
+MIN_CORRELATION = 0.9
 
 
 class Positional(nn.Module):
@@ -43,17 +47,24 @@ def randomise(module: nn.Module) -> None:
             tensor.uniform_(0.8, 1.2)
 
 
+def free_axes(recipe: Recipe, model: Model) -> dict[str, dict[int, str]]:
+    return {
+        name: {axis: size for axis, size in enumerate(model.axes.get(name, recipe.symbolic_axes)) if size}
+        for name in (model.inputs if recipe.symbolic_axes else ())
+    }
+
+
 def export_with_dynamo(
-    recipe: Recipe, module: nn.Module, inputs: dict[str, Tensor], output_names: list[str]
+    recipe: Recipe, module: nn.Module, model: Model, output_names: list[str]
 ) -> onnx.ModelProto:
-    axes = dict(enumerate(recipe.symbolic_axes))
+    inputs, axes = model.inputs, free_axes(recipe, model)
     program = torch.onnx.export(
         module,
         tuple(inputs.values()),
         input_names=list(inputs),
         output_names=output_names,
         opset_version=recipe.opset,
-        dynamic_shapes=((axes,) * len(inputs),) if axes else None,
+        dynamic_shapes=(tuple(axes.values()),) if axes else None,
         optimize=recipe.fold_constants,
         dynamo=True,
         verbose=False,
@@ -63,9 +74,9 @@ def export_with_dynamo(
 
 
 def export_with_torchscript(
-    recipe: Recipe, module: nn.Module, inputs: dict[str, Tensor], output_names: list[str]
+    recipe: Recipe, module: nn.Module, model: Model, output_names: list[str]
 ) -> onnx.ModelProto:
-    axes = dict(enumerate(recipe.symbolic_axes))
+    inputs, axes = model.inputs, free_axes(recipe, model)
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "model.onnx")
         torch.onnx.export(
@@ -75,7 +86,7 @@ def export_with_torchscript(
             input_names=list(inputs),
             output_names=output_names,
             opset_version=recipe.opset,
-            dynamic_axes=dict.fromkeys(inputs, axes) if axes else None,
+            dynamic_axes=axes or None,
             do_constant_folding=recipe.fold_constants,
             dynamo=False,
         )
@@ -85,14 +96,21 @@ def export_with_torchscript(
 EXPORTERS = {"dynamo": export_with_dynamo, "torchscript": export_with_torchscript}
 
 
-def check_agreement(
-    exported: onnx.ModelProto, inputs: dict[str, Tensor], expected: dict[str, Tensor]
-) -> None:
+def run(exported: onnx.ModelProto, feeds: Feeds) -> list[np.ndarray]:
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = 1
     options.log_severity_level = 3
     session = onnxruntime.InferenceSession(exported.SerializeToString(), options, ["CPUExecutionProvider"])
-    results = session.run(list(expected), {name: tensor.numpy() for name, tensor in inputs.items()})
+    return session.run(None, feeds)
+
+
+def check_correlation(results: list[np.ndarray], expected: dict[str, Tensor]) -> None:
+    for (name, tensor), result in zip(expected.items(), results, strict=True):
+        if not np.corrcoef(result.ravel(), tensor.numpy().ravel())[0, 1] >= MIN_CORRELATION:
+            raise AssertionError(f"The conversion spoils the output '{name}'")
+
+
+def check_agreement(results: list[np.ndarray], expected: dict[str, Tensor]) -> None:
     for (name, tensor), result in zip(expected.items(), results, strict=True):
         np.testing.assert_allclose(
             result,
@@ -112,6 +130,10 @@ def export(recipe: Recipe) -> onnx.ModelProto:
     randomise(model.module)
     module = Positional(model.module, list(model.inputs)).eval()
     expected = dict(model.module(**model.inputs))
-    exported = EXPORTERS[recipe.exporter](recipe, module, model.inputs, list(expected))
-    check_agreement(exported, model.inputs, expected)
+    exported = EXPORTERS[recipe.exporter](recipe, module, model, list(expected))
+    feeds = {name: tensor.numpy() for name, tensor in model.inputs.items()}
+    check_agreement(run(exported, feeds), expected)
+    if recipe.conversion:
+        exported = CONVERSIONS[recipe.conversion](exported, feeds)
+        check_correlation(run(exported, feeds), expected)
     return exported

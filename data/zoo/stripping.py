@@ -8,10 +8,11 @@ from onnx import TensorProto
 
 MAX_INLINE_ELEMENTS = 64
 FLOAT_TYPES = (TensorProto.FLOAT, TensorProto.FLOAT16, TensorProto.BFLOAT16, TensorProto.DOUBLE)
+WEIGHT_TYPES = (*FLOAT_TYPES, TensorProto.INT8, TensorProto.UINT8)
 
 
 def is_weight(tensor: TensorProto) -> bool:
-    return tensor.data_type in FLOAT_TYPES and math.prod(tensor.dims) > MAX_INLINE_ELEMENTS
+    return tensor.data_type in WEIGHT_TYPES and math.prod(tensor.dims) > MAX_INLINE_ELEMENTS
 
 
 def size_bytes(tensor: TensorProto) -> int:

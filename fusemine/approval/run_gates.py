@@ -102,11 +102,11 @@ def _timer(plans: Plans, labelled: Labelled, cache: Path, progress: ProgressLine
 
 
 def _models(workspace: Workspace, warn: Callable[[str], None]) -> list[Model]:
-    """The zoo or what stands in for it, and the other models that the workspace mined."""
+    """The zoo's core or what stands in for it, and the models outside the zoo that the workspace mined."""
     named = workspace.regression_models
-    found = {(path.resolve(), ()): None for path in find_models([shipped.ZOO] if named is None else named)}
+    found = {(path.resolve(), ()): None for path in find_models(shipped.ZOO_CORE if named is None else named)}
     mined = mined_models(workspace, warn) if (workspace.root / FILE_NAME).exists() else []
-    mined = [m for m in mined if named is None or m.path.parent != shipped.ZOO.resolve()]
+    mined = [m for m in mined if m.path.parent != shipped.ZOO.resolve() or (named is None and m.dims)]
     mined = [model for model in mined if model.dims or (model.path.resolve(), ()) not in found]
     if (count := len(mined)) > _MOST_MINED:
         mined = [mined[at * count // _MOST_MINED] for at in range(_MOST_MINED)]

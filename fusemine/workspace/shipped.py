@@ -9,6 +9,14 @@ ZOO = _DATA / "zoo"
 LABELS = _DATA / "labels"
 RULES = _DATA / "rules"
 
+_CORE_NAMES = """
+    adamw bert bert_dynamic bert_torchscript convnext dlrm efficientnet gpt2 gpt2_torchscript llama_decode
+    llama_prefill llama_prefill_float16 lstm mobilenet_v2 preprocessing resnet50 swin t5 unet_block vit
+    vit_torchscript whisper_encoder
+"""
+ZOO_CORE = tuple(ZOO / f"{name}.onnx" for name in _CORE_NAMES.split())
+"""A fixed part of the zoo, for work that is too slow to do on all of it."""
+
 
 def label_files() -> list[Path]:
     return sorted(LABELS.glob("*.parquet"))

@@ -7,13 +7,14 @@ import numpy as np
 import onnx
 import onnxruntime as ort
 
+from fusemine.workspace import shipped
 from opgraph.files.read_model import model_of
 from opgraph.onnx_io.importer import import_model
 from opgraph.ops.dims import size_of, symbols_in
 from opgraph.ops.onnx_dtypes import DTYPE_CODES
 
 ROOT = Path(__file__).parents[2]
-ZOO = sorted((ROOT / "data" / "zoo").glob("*.onnx"))
+ZOO = shipped.ZOO_CORE
 LIGHT = sorted((Path(onnx.__file__).parent / "backend" / "test" / "data" / "light").glob("*.onnx"))
 CASES = sorted((ROOT / "tests" / "cases").rglob("*.onnxtxt"))
 

@@ -11,6 +11,7 @@ from discovery.mining.enumerate_merges import MAX_OPS, walk
 from discovery.mining.mine import mine
 from discovery.sampling.queue import in_order
 from featurize import features_of
+from fusemine.workspace.shipped import ZOO_CORE
 from hostutil.errors import FusemineError
 from opgraph.fusion.families import FAMILIES
 from opgraph.fusion.legality import why_illegal
@@ -138,10 +139,10 @@ def test_a_short_prefix_is_a_useful_training_set():
 
 
 @pytest.mark.slow
-def test_the_zoo_and_the_light_models_are_mined_whole(tmp_path):
+def test_the_zoos_core_and_the_light_models_are_mined_whole(tmp_path):
     light = Path(onnx.__file__).parent / "backend" / "test" / "data" / "light"
-    mining = mine([ZOO, light], cache_dir=tmp_path)
-    assert len(mining.models) == len(list(ZOO.glob("*.onnx"))) + 9
+    mining = mine([*ZOO_CORE, light], cache_dir=tmp_path)
+    assert len(mining.models) == len(ZOO_CORE) + 9
     assert not mining.skipped and not mining.notes
     assert set(mining.families) == set(FAMILIES)
     assert max(len(mined.sample.group.working_nodes) for mined in mining.merges) >= 16

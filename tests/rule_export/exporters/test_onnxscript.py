@@ -154,7 +154,7 @@ def test_random_graphs_keep_their_outputs_whether_or_not_they_were_mined(draw):
 
 @pytest.mark.slow
 def test_the_zoo_gets_the_engines_groups_and_keeps_its_outputs():
-    rules, paths = load_rules(shipped.RULES / "cpu.rules"), sorted(shipped.ZOO.glob("*.onnx"))
+    rules, paths = load_rules(shipped.RULES / "cpu.rules"), shipped.ZOO_CORE
     formed = module_of(EXPORTERS["onnxscript"](rules, [(path, {}) for path in paths]).text)
     for path in paths:
         before = onnx.load(path, load_external_data=False)

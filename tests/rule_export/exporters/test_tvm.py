@@ -161,7 +161,7 @@ def test_an_empty_library_fuses_nothing():
 
 
 def test_the_zoo_gets_the_engines_groups_and_keeps_its_outputs():
-    rules, paths = load_rules(shipped.RULES / "cpu.rules"), sorted(shipped.ZOO.glob("*.onnx"))
+    rules, paths = load_rules(shipped.RULES / "cpu.rules"), shipped.ZOO_CORE
     export = EXPORTERS["tvm"](rules, [(path, {}) for path in paths])
     table, formed = module_of(export.text).PATTERNS, export.formed["cpu"]
     # TVM's importer fails on bert_dynamic.

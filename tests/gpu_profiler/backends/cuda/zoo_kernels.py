@@ -1,10 +1,10 @@
-"""Compiles the CUDA kernels of the zoo's groups, at every launch shape."""
+"""Compiles the CUDA kernels of the groups in the zoo's core, at every launch shape."""
 
 from concurrent.futures import ThreadPoolExecutor
 from itertools import groupby
 
 from discovery.mining.mine import mine
-from fusemine.workspace.shipped import ZOO
+from fusemine.workspace.shipped import ZOO_CORE
 from gpu_profiler.backends.cuda.device import resources_of
 from gpu_profiler.backends.cuda.nvrtc import CudaCompileError, compile_cuda
 from kernelgen.cuda.kernel import cuda_kernel
@@ -14,7 +14,7 @@ SMALL_GROUP_OPS = 16
 
 def zoo_groups():
     """Every group that the profiler would build for a mined sample: the whole, and each part."""
-    mining = mine([ZOO], target="cuda")
+    mining = mine(ZOO_CORE, target="cuda")
     samples = [mined.sample for mined in (*mining.merges, *mining.patterns)]
     groups = {group for s in samples for group in (s.group, *(part.group for part in s.part_cuts))}
     return sorted(groups, key=lambda group: (group.family, group.key))

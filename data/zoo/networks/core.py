@@ -1,55 +1,12 @@
-"""Each architecture at its real widths and a cut depth, with example inputs."""
+"""The core of the zoo, on which the headline figures are measured."""
 
-from dataclasses import dataclass
-
-import modules
 import torch
 import transformers
-from torch import Tensor, nn
+from torch import nn
 
-TOKENS = 128
-CLASSES = 1000
-
-
-@dataclass(frozen=True)
-class Model:
-    """A module that takes `inputs` by keyword, and returns a mapping from names to tensors."""
-
-    module: nn.Module
-    inputs: dict[str, Tensor]
-
-
-class CachedDecoder(nn.Module):
-    """A language model whose key-value cache goes in and out as plain tensors."""
-
-    def __init__(self, decoder: nn.Module, layers: int) -> None:
-        super().__init__()
-        self.decoder = decoder
-        self.layers = layers
-
-    def forward(
-        self, input_ids: Tensor, attention_mask: Tensor, position_ids: Tensor, **past: Tensor
-    ) -> dict[str, Tensor]:
-        cache = transformers.DynamicCache(
-            [(past[f"past_key_{index}"], past[f"past_value_{index}"]) for index in range(self.layers)]
-        )
-        result = self.decoder(input_ids, attention_mask, position_ids, past_key_values=cache, use_cache=True)
-        outputs = {"logits": result.logits}
-        for index, layer in enumerate(result.past_key_values.layers):
-            outputs[f"present_key_{index}"] = layer.keys
-            outputs[f"present_value_{index}"] = layer.values
-        return outputs
-
-
-def text(vocabulary: int, batch: int = 1) -> dict[str, Tensor]:
-    return {
-        "input_ids": torch.randint(vocabulary, (batch, TOKENS)),
-        "attention_mask": torch.ones(batch, TOKENS, dtype=torch.int64),
-    }
-
-
-def image() -> dict[str, Tensor]:
-    return {"pixel_values": torch.randn(1, 3, 224, 224)}
+from networks import core_modules as modules
+from networks.common import CLASSES, TOKENS, Model, image, text
+from networks.language import CachedDecoder
 
 
 def bert(batch: int = 1) -> Model:
