@@ -27,7 +27,7 @@ HANG_S = 60.0
 """A trial that takes longer has hung."""
 
 _COMPILE_S = 300.0
-_FIRST_BATCH, _LARGEST_BATCH = 8, 64
+_FIRST_BATCH, _LARGEST_BATCH = 8, 128
 _BATCH_SHARE = 0.5
 """Of the time left, what one batch should take: the rest is a margin for a wrong guess."""
 
@@ -175,7 +175,7 @@ class BatchRunner(Generic[Tag]):
             )
         steps = [s for s in (*trial.fused_steps, *trial.unfused_steps) if not s.is_vendors(self._device)]
         try:
-            return Job(trial, {step.group.key: self._kernel(step.group) for step in steps})
+            return Job(trial, {step.shipped.key: self._kernel(step.shipped) for step in steps})
         except Unsupported as error:
             return Refusal(str(error))
         # A fault in the generator costs one sample, as one in a kernel does.
