@@ -2,12 +2,9 @@
 
 import random
 import statistics
-from collections import Counter, defaultdict
-from concurrent.futures import ProcessPoolExecutor
-from dataclasses import replace
-from functools import cache, partial
-from itertools import islice
-from multiprocessing import get_context
+from collections import Counter
+from collections.abc import Iterator
+from itertools import islice, zip_longest
 from pathlib import Path
 from typing import Annotated
 
@@ -19,29 +16,23 @@ from matplotlib.ticker import PercentFormatter
 from scipy import stats
 
 from benchmarks.common import command_line, scratch_device
-from discovery.dataset.table import decisions
-from discovery.learning.sample_weights import is_dense
-from discovery.metrics.label_regret import TUNING, fired, score
-from discovery.mining.mine import Mined, Mining, mine
-from discovery.sampling.active_learning import Chooser
-from discovery.sampling.label_source import Source
-from discovery.sampling.queue import MAX_ELEMENTS, elements_in, in_order
-from discovery.starter import read_source, starter_rules
+from discovery.dataset.table import decisions, label_table
+from discovery.learning.classifier import train
+from discovery.learning.sample_weights import pays, sample_weights
+from discovery.mining.mine import mine
+from discovery.sampling.queue import in_order
 from fusemine.workspace import shipped
-from fusemine.workspace.workspace import Workspace
-from gpu_profiler.backends.registry import open_device
-from gpu_profiler.labels.parquet import export_labels, read_labels
+from gpu_profiler.labels.parquet import read_labels
 from gpu_profiler.labels.store import LabelStore
 from gpu_profiler.profile import profile
-from kernelgen.lower.group import lowers_to_strides
+from hostutil.scratch import scratch_folder
 
 app = command_line(__doc__)
 
 DEFAULT_RUN = 2000
 """Samples are drawn from the first this many, about what a default discovery labels."""
-FOLDS = 3
-SHARES_OF_THE_POOL = {"active": (1 / 8, 1 / 4, 1 / 2), "random": (1 / 8, 1 / 4, 1 / 2, 1)}
-SIDES = ("without matmuls and convs", "all samples")
+LABELS = (250, 500, 1000, 2000, 4000)
+WAYS = ("active", "random")
 
 
 def labelled(samples, device, title):
@@ -58,9 +49,9 @@ def first_labels(path, count, seed, device):
         if not labels:
             raise SystemExit(f"{path} holds no label of {device.info}")
         return {label.sample.key: label for label in draw(labels, min(count, len(labels)))}
-    samples = [
-        m.sample for m in islice(in_order(mine([shipped.ZOO], target=device.info.target)), DEFAULT_RUN)
-    ]
+    with scratch_folder() as cache:
+        mining = mine([shipped.ZOO], target=device.info.target, cache_dir=cache)
+    samples = [mined.sample for mined in islice(in_order(mining), DEFAULT_RUN)]
     return labelled(draw(samples, count), device, "first run, compiling included")
 
 
@@ -92,166 +83,70 @@ def repeatability(
     seed: int = 0,
     target: str = "cpu",
     threads: int = 1,
+    cache: Annotated[Path | None, typer.Option(help="Keep the compiled kernels here.")] = None,
 ):
     """Measures labels again, and counts how many keep their verdict."""
-    with scratch_device(threads, target) as device:
+    with scratch_device(threads, target, cache) as device:
         first = first_labels(labels, count, seed, device)
         again = labelled([label.sample for label in first.values()], device, "measured again")
     print_changes([(first[key], label) for key, label in again.items()])
 
 
-@app.command()
-def random_pool(
-    folder: Annotated[Path, typer.Argument(metavar="WORKSPACE")], parquet: Path, budget: float = 400
-):
-    """Labels mined samples that are drawn at random, as a pool that favours no way of choosing.
-
-    The draw is the same on every run, so a rerun goes on with it. A fresh label of the workspace is reused,
-    and the new ones are added to the workspace.
-    """
-    workspace = Workspace.at(folder)
-    workspace.create()
-    with workspace.cache() as cache, LabelStore(workspace.labels) as store, LabelStore() as pool:
-        device = open_device("cpu", 1, 0, cache)
-        mining = mine([shipped.ZOO], cache_dir=cache)
-        drawn = [m for m in (*mining.merges, *mining.single_ops) if elements_in(m.sample) <= MAX_ELEMENTS]
-        drawn.sort(key=lambda mined: random.Random(mined.sample.key).random())
-        origins = {mined.sample.key: mined.origins for mined in drawn}
-        store.add_origins(origins)
-        reached = []
-
-        def samples():
-            for mined in drawn:
-                if lowers_to_strides(mined.sample.group):
-                    reached.append(mined.sample.key)
-                    yield mined.sample
-
-        counts = profile(samples(), device, store, budget)
-        # Of the batch that the budget cut short, the labels that a discovery chose would be too many.
-        labels = [store.label(device.info, key) for key in reached]
-        last_new = max(range(len(labels)), key=lambda at: labels[at].measured_at if labels[at] else 0)
-        whole = counts.elapsed_s < budget
-        pool.merge(filter(None, labels if whole else labels[: last_new + 1]), origins)
-        print(f"{export_labels(pool, parquet):,} of {len(drawn):,} samples, on {device.info}; {counts}")
+def regret(classifier, table) -> float:
+    """The weight of the labels that it decides wrongly, over that of all."""
+    weights = sample_weights(table)
+    return float(weights[classifier.would_fuse(table) != pays(table)].sum() / weights.sum())
 
 
-@cache
-def read(path: Path) -> tuple[Source, pd.DataFrame]:
-    source = read_source(path)
-    return source, decisions(source.table())
-
-
-@cache
-def some_mining() -> Mining:
-    """The pool's samples take the place of its own."""
-    return mine([shipped.ZOO / "lstm.onnx"])
-
-
-def chosen_actively(pool: pd.DataFrame, source: Source, seed: int, count: int) -> list[str]:
-    """As a discovery chooses, but without sweeps and hard cases, which the pool has no labels of."""
-    mined = [Mined(row.sample, tuple(row.origins)) for row in pool.itertuples()]
-    merges, single_ops = (tuple(m for m in mined if m.sample.is_single_op == kind) for kind in (False, True))
-    mining = replace(
-        some_mining(), target=source.info.target, merges=merges, patterns=(), single_ops=single_ops
-    )
-    offers = in_order(mining, seed, mined_only=True)
-    chosen = Chooser(partial(source.store.label, source.info)).choose(offers)
-    return [each.sample.key for each in islice(chosen, count)]
-
-
-def replay(pool_path: Path, judge_path: Path, tuning: bool, seed: int) -> list[dict[str, object]]:
-    (source, table), (_, judges) = read(pool_path), read(judge_path)
-    judges = judges[judges["frequency"] > 0]
-    if tuning:
-        judges = judges[judges["architectures"].map(TUNING.issuperset)]
+def replay(table: pd.DataFrame, seed: int) -> Iterator[dict[str, object]]:
     names = sorted(frozenset().union(*table["architectures"]))
-    random.Random(seed).shuffle(names)
-    fused: defaultdict[tuple[str, float], np.ndarray] = defaultdict(lambda: np.zeros(len(judges), bool))
-    counts = defaultdict(list)
-    for fold in range(FOLDS):
-        is_seen = set(names[fold::FOLDS]).isdisjoint
-        pool, unseen = table[table["architectures"].map(is_seen)], ~judges["architectures"].map(is_seen)
-        orders = {
-            "active": chosen_actively(
-                pool, source, seed, round(max(SHARES_OF_THE_POOL["active"]) * len(pool))
-            ),
-            "random": random.Random(seed).sample(list(pool.index), len(pool)),
-        }
-        for way, keys in orders.items():
-            for share in SHARES_OF_THE_POOL[way]:
-                labelled = pool.loc[sorted(keys[: round(share * len(pool))])]
-                fused[way, share][unseen] = fired(starter_rules(labelled, source, seed), judges[unseen])
-                counts[share].append(len(labelled))
-    return [
-        {"seed": seed, "side": side, "way": way, "share": share, "labels": np.mean(counts[share])}
-        | {"regret": score(judges[rows], chosen[rows]).regret}
-        for side, rows in zip(SIDES, (~is_dense(judges), np.ones(len(judges), bool)), strict=True)
-        for (way, share), chosen in fused.items()
-    ]
+    is_seen = table["architectures"].map(set(random.Random(seed).sample(names, len(names) // 4)).isdisjoint)
+    pool, unseen = table[is_seen].sample(frac=1, random_state=seed), table[~is_seen]
+    for way in WAYS:
+        keys = list(pool.index[: LABELS[0]])
+        for count, following in zip_longest(LABELS, LABELS[1:]):
+            classifier, rest = train(pool.loc[keys], seed), pool.drop(keys)
+            yield {"seed": seed, "way": way, "labels": count, "regret": regret(classifier, unseen)}
+            if following:
+                order = np.argsort(-classifier.risks(rest)) if way == "active" else np.arange(len(rest))
+                keys += list(rest.index[order[: following - count]])
 
 
 def margin(values: pd.Series) -> float:
     return float(stats.t.ppf(0.975, len(values) - 1) * values.sem())
 
 
-def print_halves(runs: pd.DataFrame) -> None:
-    regret = runs.set_index(["side", "way", "share", "seed"])["regret"].sort_index()
-    labels = runs.groupby("share")["labels"].first()
-    print("Active learning from half the labels, less random sampling, seed by seed:")
-    for side in SIDES:
-        for share in SHARES_OF_THE_POOL["active"]:
-            more = regret[side, "active", share] - regret[side, "random", 2 * share]
-            low, high = more.mean() - margin(more), more.mean() + margin(more)
-            word = "better" if high < 0 else "worse" if low > 0 else "tied"
-            counts = f"{labels[share]:,} against {labels[2 * share]:,}"
-            print(f"  {side}, {counts}: {more.mean():+.1%} ({low:+.1%} to {high:+.1%}), {word}")
-
-
 def plot(curves: pd.DataFrame, path: Path) -> None:
-    figure = Figure(figsize=(8, 3), layout="constrained")
-    for side, axes in zip(SIDES, figure.subplots(1, 2), strict=True):
-        for way in SHARES_OF_THE_POOL:
-            curve = curves.loc[side, way]
-            axes.plot(curve.index, curve["mean"], marker="o", label=way)
-            low, high = curve["mean"] - curve["margin"], curve["mean"] + curve["margin"]
-            axes.fill_between(curve.index, low, high, alpha=0.15)
-        axes.set(title=side, xlabel="labels", ylabel="regret", xscale="log", ylim=(0, None))
-        axes.set_xticks(curve.index, map(str, curve.index))
-        axes.minorticks_off()
-        axes.yaxis.set_major_formatter(PercentFormatter(1, 0))
-        axes.legend()
+    figure = Figure(figsize=(5, 3), layout="constrained")
+    axes = figure.subplots()
+    for way in WAYS:
+        curve = curves.loc[way]
+        axes.plot(curve.index, curve["mean"], marker="o", label=way)
+        low, high = curve["mean"] - curve["margin"], curve["mean"] + curve["margin"]
+        axes.fill_between(curve.index, low, high, alpha=0.15)
+    axes.set(xlabel="labels", ylabel="wrong decisions, by weight", xscale="log", ylim=(0, None))
+    axes.set_xticks(LABELS, map(str, LABELS))
+    axes.minorticks_off()
+    axes.yaxis.set_major_formatter(PercentFormatter(1, 0))
+    axes.legend()
     figure.savefig(path, dpi=90)
 
 
 @app.command()
-def active_learning(
-    pool: Path,
-    picture: Path,
-    judge: Annotated[
-        Path | None, typer.Option(help="Labels of the same device to score on, in place of the pool.")
-    ] = None,
-    seeds: Annotated[int, typer.Option(min=2)] = 10,
-    tuning: Annotated[bool, typer.Option(help="Score on the tuning architectures alone.")] = False,
-    jobs: Annotated[int | None, typer.Option(help="Processes; by default one for each core.")] = None,
-):
-    """Plots regret against the number of labels, for active learning and for random sampling.
+def active_learning(labels: Path, picture: Path, seeds: Annotated[int, typer.Option(min=2)] = 4):
+    """Plots the classifier's mistakes against the number of its labels, chosen by its risk or at random.
 
-    POOL comes from `random-pool`. A discovery's own labels will not do: they were chosen actively, so a
-    random draw from them has had half the choosing done for it. The pool is replayed, with a label revealed
-    once its sample is chosen. Each seed deals the architectures into folds, and rules learned without a fold
-    are scored on its labels, one decision at a time. The intervals are 95%, over the seeds.
+    It replays the labels of the file's main device, each revealed once its sample is chosen. Each seed holds
+    out a quarter of the architectures to score on. The intervals are 95%, over the seeds. Labels that were
+    themselves chosen actively flatter the random draw.
     """
-    (source, table), (judges, _) = read(pool), read(judge or pool)
-    if source.info != judges.info:
-        raise typer.BadParameter(f"{pool} and {judge} hold the labels of different devices")
-    with ProcessPoolExecutor(jobs, get_context("spawn")) as executor:
-        replays = executor.map(partial(replay, pool, judge or pool, tuning), range(seeds))
-        runs = pd.DataFrame([row for rows in replays for row in rows])
-    runs["labels"] = runs.groupby("share")["labels"].transform("mean").round().astype(int)
-    curves = runs.groupby(["side", "way", "labels"])["regret"].agg(["mean", margin])
-    print(f"A pool of {len(table):,} labels of {source.info}; regret over {seeds} seeds")
+    found, origins = read_labels(labels)
+    [(device, _)] = Counter(label.device for label in found).most_common(1)
+    table = decisions(label_table([label for label in found if label.device == device], origins))
+    runs = pd.DataFrame([row for seed in range(seeds) for row in replay(table, seed)])
+    curves = runs.groupby(["way", "labels"])["regret"].agg(["mean", margin])
+    print(f"{len(table):,} labels of {device}; the share of weight that is decided wrongly")
     print(curves.map("{:.1%}".format).to_string())
-    print_halves(runs)
     plot(curves, picture)
 
 

@@ -7,11 +7,13 @@ from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Sequence
 from itertools import islice
 
+import pandas as pd
+
 from discovery.dataset.decision_kind import decision_kind_of
 from discovery.mining.mine import Mined, Mining, Model, structure_of
 from discovery.sampling.queue import Stream, cost_s, distinct, in_order, weighted_merge, with_other_sizes
+from featurize.table import feature_table
 from gpu_profiler.labels.label import Origin
-from opgraph.fusion.sample import Sample
 from opgraph.targets import TARGETS
 from rule_export.language.ast import Rule
 from rule_export.planner.facts import Facts
@@ -21,8 +23,8 @@ from rule_export.planner.plan import Parts, nodes_of
 from rule_export.planner.policy import Policy
 from rule_export.planner.rule_policy import RulePolicy
 
-Risk = Callable[[Sequence[Sample]], Iterable[float]]
-"""For each sample, what the classifier's being wrong about it is expected to cost."""
+Risk = Callable[[pd.DataFrame], Iterable[float]]
+"""For each row of features, what the classifier's being wrong about it is expected to cost."""
 
 _SHARES = {"in_order": 30, "unsure": 25, "met": 30, "missed": 15}
 """Of the time. The first goes by no label, so a wrong belief cannot hide a whole kind of sample."""
@@ -112,7 +114,7 @@ def _riskiest(samples: Sequence[Mined], risk: Risk) -> list[Mined]:
     No rule is learned from a whole pattern's label, so doubt about one is worth nothing.
     """
     samples = [mined for mined in samples if decision_kind_of(mined.sample).rule_kind != "pattern"]
-    risks = risk([mined.sample for mined in samples]) if samples else ()
+    risks = risk(feature_table(mined.sample for mined in samples)) if samples else ()
     worth = {
         mined.sample.key: own * _weight(mined) / cost_s(mined)
         for mined, own in zip(samples, risks, strict=True)

@@ -24,7 +24,7 @@ def alike(samples):
 def test_labels_go_where_the_classifier_is_in_doubt_but_not_all_of_them():
     def layout_samples(in_doubt):
         def risk(samples):
-            return [100.0 if (sample.group.family == "layout") == in_doubt else 1.0 for sample in samples]
+            return [100.0 if (family == "layout") == in_doubt else 1.0 for family in samples["family"]]
 
         chosen = islice(most_useful(mining_of("lstm", "unet_block"), risk, [], ()), 80)
         return sum(mined.sample.group.family == "layout" for mined in chosen)
