@@ -66,10 +66,9 @@ def measure(options: argparse.Namespace, store: LabelStore, device: Device[Any])
     def samples() -> Iterator[Sample]:
         for queue in reversed(_queues(options.folder)):
             # A line without its end is one that `choose` did not finish.
-            for key, sample, origins in map(json.loads, queue.read_text().split("\n")[:-1]):
-                if key not in done:
-                    store.add_origins({key: [Origin(*fields) for fields in origins]})
-                    yield Sample.from_json(sample)
+            entries = [json.loads(line) for line in queue.read_text().split("\n")[:-1]]
+            store.add_origins({key: [Origin(*fields) for fields in origins] for key, _, origins in entries})
+            yield from (Sample.from_json(sample) for key, sample, _ in entries if key not in done)
 
     counts = profile(samples(), device, store, options.budget)
     return f"{counts}; {store.devices().get(device.info, 0):,} labels in all."
