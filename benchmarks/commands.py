@@ -123,7 +123,7 @@ def gates(
         source, one, many = (folder / name for name in ("source", "one", "many"))
         if labels:
             run_fusemine(source, "labels", "import", labels)
-        run_fusemine(source, "discover", "--target", "cpu", "--budget", 0)
+        run_fusemine(source, "discover", *shipped.ZOO_CORE, "--target", "cpu", "--budget", 0)
         ids = queued(source, rules)
         empty = exported(source)
         gated(source, one, ids[:1])

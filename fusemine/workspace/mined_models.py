@@ -14,7 +14,6 @@ from fusemine.workspace import shipped
 from fusemine.workspace.workspace import Workspace
 from hostutil.atomic_files import write_atomically
 from hostutil.errors import FusemineError
-from opgraph.files.find_models import find_models
 
 FORMAT = 1
 FILE_NAME = "models.json"
@@ -52,13 +51,13 @@ def record_models(workspace: Workspace, files: Iterable[Path], dims: Mapping[str
 
 
 def mined_models(workspace: Workspace, warn: Callable[[str], None] = warnings.warn) -> list[MinedModel]:
-    """Those on record whose files are still there, in a fixed order. The zoo if there are none."""
+    """Those on record whose files are still there, in a fixed order. The zoo's core if there are none."""
     recorded = _recorded(workspace.root / FILE_NAME)
     present = [model for model in recorded if model.path.is_file()]
     if gone := sorted({str(model.path) for model in recorded if model not in present}):
         instead = "" if present else "; the zoo stands in"
         warn(f"Mined models that are no longer there were left out{instead}: {', '.join(gone)}.")
-    return present or [MinedModel(path, {}) for path in find_models([shipped.ZOO])]
+    return present or [MinedModel(path, {}) for path in shipped.ZOO_CORE]
 
 
 def last_mined(workspace: Workspace) -> list[MinedModel]:

@@ -12,6 +12,7 @@ from pathlib import Path
 
 import pytest
 
+from fusemine.workspace.shipped import ZOO_CORE
 from tests.fusemine.running import ROOT
 from tests.programs import program
 
@@ -104,7 +105,8 @@ def use(home, environment):
     assert fusemine("apply", "small.onnx", "-o", "fast.onnx", "--no-measure")["groups"] >= 1
     output_of(home, python, "-c", RUNS_THE_SAME, "fast.onnx", "small.onnx")
     assert fusemine("time", "small.onnx", "--target", "cpu")["fused_us"] > 0
-    found = fusemine("discover", "--target", "cpu", "--budget", 0)
+    core = [package / "data" / "zoo" / path.name for path in ZOO_CORE]
+    found = fusemine("discover", *core, "--target", "cpu", "--budget", 0)
     assert found["samples"] > 1000
     assert len(fusemine("rules", "list")) >= found["candidates"] > 10
 

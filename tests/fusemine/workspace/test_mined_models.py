@@ -14,7 +14,7 @@ def workspace(tmp_path):
 
 
 def test_the_zoo_stands_in_without_a_record(workspace):
-    assert [model.path for model in mined_models(workspace)] == sorted(shipped.ZOO.glob("*.onnx"))
+    assert [model.path for model in mined_models(workspace)] == list(shipped.ZOO_CORE)
     assert not workspace.root.exists()
 
 
