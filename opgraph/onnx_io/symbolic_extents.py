@@ -46,8 +46,11 @@ class Extents:
         return size_of(dim, self.sizes)
 
     def named(self, name: str, size: int = DEFAULT_SIZE) -> Dim:
-        if name in self.implied and all(each in self.sizes for each in symbols_in([self.implied[name]])):
-            return substituted(self.implied[name], self.implied)
+        if name in self.implied:
+            # What it implies may in turn imply a symbol that this walk has not met.
+            value = substituted(self.implied[name], self.implied)
+            if all(each in self.sizes for each in symbols_in([self.implied[name], value])):
+                return value
         if name not in self.sizes:
             self.sizes[name] = size
             self._guessed.add(name)

@@ -3,6 +3,7 @@
 import onnx
 import pytest
 
+from opgraph.onnx_io.symbolic_extents import Extents
 from opgraph.ops.dims import size_of, symbol
 from tests.opgraph.onnx_runs import ROOT, assert_types_hold, graph_of, parse, session, with_zero_weights
 
@@ -119,3 +120,9 @@ def test_dynamic_bert_needs_no_symbol_but_its_own(optimised, tmp_path):
     graph = graph_of(proto, symbolic=True)
     assert graph.sizes == {"batch": 1, "sequence": 128}
     assert_types_hold(proto, graph, {"batch": 1, "sequence": 7}, {"batch": 3, "sequence": 61})
+
+
+def test_an_extent_is_never_given_as_a_symbol_that_has_no_size_yet():
+    extents = Extents({"N": 4}, {"b[0]": symbol("a[0]"), "a[0]": symbol("later[0]")})
+    extents.named("a[0]", 7)
+    assert extents.size(extents.named("b[0]", 7)) == 7
