@@ -6,6 +6,7 @@ that formed each group are verified and timed as a discovery would, at the sizes
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
@@ -26,10 +27,12 @@ from opgraph.fusion.sample import Sample, sample_of
 from opgraph.graph import Graph
 from opgraph.ops.dims import size_of
 from opgraph.ops.layout import ShapeError
-from ort_backend.measure.measure_result import Measured
+from ort_backend.measure.measure_result import GroupTiming, Measured
 from rule_export.planner.plan import Plan, nodes_of
 
-_BUDGET_S = 8.0
+_BUDGET_S = 12.0
+_BUILDING_US, _RUNS_A_LABEL = 50_000, 200
+"""About what a label costs: its kernels, and verifying and timing in runs of the group."""
 _MOST_REFERENCE_BYTES = 256 << 20
 
 
@@ -67,7 +70,7 @@ def _decisions(graph: Graph, plan: Plan, measured: Measured) -> Iterator[tuple[S
         seen = sorted(filter(None, timings), key=lambda each: (each.share >= 0, -abs(each.share)))
         for size_rank, timing in enumerate(seen):
             for depth, parts in enumerate(reversed(steps)):
-                rank = depth + size_rank + (timing.share >= 0), -abs(timing.share)
+                rank = depth + size_rank + (timing.share >= 0), -_worth(timing, len(alike))
                 ranked.append((rank, place, timing.symbols, parts, len(alike)))
     for _, place, symbols, parts, count in sorted(ranked, key=lambda each: each[0]):
         try:
@@ -83,6 +86,11 @@ def _as_timed(group: Group, extents: Mapping[str, int]) -> Group:
         return extents.get(str(each.expected), size_of(each.expected, group.sizes))
 
     return group.deciding_for(solved(group.observed, read))
+
+
+def _worth(timing: GroupTiming, count: int) -> float:
+    """Over its cost. Learning weighs a label by about the cube root of the models' time in it."""
+    return math.cbrt(timing.stock_us) / (_BUILDING_US + _RUNS_A_LABEL * timing.stock_us / count)
 
 
 def _within(nodes: Sequence[int], parts: Sequence[Sequence[int]]) -> list[list[int]]:

@@ -11,7 +11,7 @@ import onnx_ir as ir
 from onnx import ModelProto
 
 from hostutil.scratch import scratch_folder
-from opgraph.files.protos import refill
+from opgraph.files.protos import node_count, refill
 from opgraph.files.read_model import model_of, naming
 from opgraph.graph import Graph
 from opgraph.onnx_io.decompose import Composite
@@ -21,7 +21,7 @@ from ort_backend.load.node_order import drop_unneeded
 from ort_backend.load.optimize import loadable, optimise
 from ort_backend.load.ort_optimizer import LoadLimits, try_loading
 from ort_backend.load.sample_inputs import Inputs, Sizes, inputs_of
-from ort_backend.load.weights import gather_weights, zeros
+from ort_backend.load.weights import gather_weights, move_weights, zeros
 from ort_backend.sessions import Level, nchwc_block
 
 
@@ -43,6 +43,8 @@ class Optimised:
     inputs: Inputs
     composites: tuple[Composite, ...] = ()
     """The nodes whose parts `model` holds in their place."""
+    added_nodes: int = 0
+    """How many more nodes `model` has for being rewritten."""
 
 
 class Runtime(Protocol):
@@ -63,6 +65,7 @@ def optimise_model(source: Source, data: Path, runtime: Runtime) -> Optimised:
     with naming(source.path):
         view = model_of(model, data.parent)
     imported = import_decomposed(view, source.dims, symbolic=True, nchwc_block=nchwc_block())
+    nodes = node_count(model)
     if imported.is_rewritten:
         refill(model.graph.node, map(ir.serde.serialize_node, view.graph))
         drop_unneeded(model.graph, keep_order=True)
@@ -79,6 +82,7 @@ def optimise_model(source: Source, data: Path, runtime: Runtime) -> Optimised:
         free,
         inputs,
         imported.composites,
+        node_count(model) - nodes,
     )
     sizes, inner = runtime.running_sizes(optimised)
     if sizes != inputs.sizes or any(inner.get(name, n) != n for name, n in imported.graph.sizes.items()):
@@ -90,14 +94,14 @@ def optimise_model(source: Source, data: Path, runtime: Runtime) -> Optimised:
 
 def _with_gathered_weights(source: Source, original: Path, data: Path, runtime: Runtime) -> ModelProto:
     path, level, load_limits = source.path, source.level, source.load_limits
+    if level == "none":
+        try_loading(path, original, level, load_limits, load=runtime.load)
+        model = ModelProto()
+        model.CopyFrom(source.model)
+        drop_unneeded(model.graph, keep_order=True)
+        gather_weights(model, path.parent, data)
+        return model
     with scratch_folder(data.parent) as scratch:
-        if level == "none":
-            try_loading(path, original, level, load_limits, load=runtime.load)
-            model, weights_folder = ModelProto(), path.parent
-            model.CopyFrom(source.model)
-            drop_unneeded(model.graph, keep_order=True)
-        else:
-            model = optimise(path, original, source.model, level, scratch, load_limits, runtime.load)
-            weights_folder = scratch
-        gather_weights(model, weights_folder, data)
+        model = optimise(path, original, source.model, level, scratch, load_limits, runtime.load)
+        move_weights(model, scratch, data)
     return model
