@@ -28,6 +28,8 @@ class Feature:
     least: float = 0
     choices: tuple[str, ...] = ()
     """The values of a category."""
+    direction: int = 0
+    """1 if more of it, all else equal, can only make fusing pay more, and -1 if only less."""
 
     @property
     def most(self) -> float:
@@ -76,17 +78,17 @@ _TABLE = [
     Feature("working_set", "bytes", "Size of the tensors, or gathered rows, that the unfused side touches",
             lambda a: a.bytes_of({value for part in a.parts for value in (*part.inputs, *part.outputs)})),
     Feature("bytes_saved", "bytes", "Read and written by the parts, less `bytes_moved`",
-            lambda a: a.bytes_saved),
+            lambda a: a.bytes_saved, direction=1),
     Feature("saved_share", "share", "`bytes_saved` over what the parts read and write",
-            lambda a: a.bytes_saved / max(a.unfused_bytes, 1)),
+            lambda a: a.bytes_saved / max(a.unfused_bytes, 1), direction=1),
     Feature("peak_bytes_saved", "bytes", "Most that the parts hold at once, less what the fused kernel does",
-            lambda a: a.peak_bytes_saved),
+            lambda a: a.peak_bytes_saved, direction=1),
     Feature("launches_saved", "count", "Parts, less one",
             lambda a: len(a.sample.parts) - 1),
     Feature("edge_bytes", "bytes", "Size of the values that pass between the parts; 0 for siblings",
             lambda a: a.bytes_of(a.edge_values)),
     Feature("edge_outputs", "count", "Values between the parts that the fused kernel must still write",
-            lambda a: len(a.edge_values.intersection(a.group.outputs))),
+            lambda a: len(a.edge_values.intersection(a.group.outputs)), direction=-1),
     Feature("flops", "count", "Arithmetic instructions of the fused kernel, by the op table's costs",
             lambda a: a.fused.flops),
     Feature("arithmetic_intensity", "ratio", "`flops` over `bytes_moved`",
@@ -94,11 +96,11 @@ _TABLE = [
     Feature("max_op_cost", "count", "Instructions for each element of the costliest op: Add is 1, Exp 16",
             lambda a: max(OPS[node.op].cost for node in a.group.nodes)),
     Feature("recompute", "ratio", "Most times that an op runs fused for each time that it runs unfused",
-            lambda a: a.recompute, least=1),
+            lambda a: a.recompute, least=1, direction=-1),
     Feature("recompute_cost", "ratio", "Instructions that fusing repeats, over those of the unfused side",
-            lambda a: a.recompute_cost),
+            lambda a: a.recompute_cost, direction=-1),
     Feature("recompute_per_byte", "ratio", "Instructions that fusing repeats, over `bytes_saved`",
-            lambda a: a.repeated_instructions / max(a.bytes_saved, 1)),
+            lambda a: a.repeated_instructions / max(a.bytes_saved, 1), direction=-1),
     Feature("reductions", "count", "Reduce ops; a composite such as Softmax is one",
             lambda a: len(a.nodes("reduce"))),
     Feature("reduce_extent", "elements", "Length of each reduced row; 0 without a reduction",
@@ -125,9 +127,9 @@ _TABLE = [
     Feature("alignment", "bytes", "Largest power of two, up to 64, that divides inner loops and offsets",
             lambda a: a.alignment, least=1),
     Feature("live_values", "count", "Most values that are held at once",
-            lambda a: a.live_values, least=1),
+            lambda a: a.live_values, least=1, direction=-1),
     Feature("register_pressure", "count", "Estimated CUDA registers a thread, from live values and buffers",
-            lambda a: a.register_pressure),
+            lambda a: a.register_pressure, direction=-1),
     Feature("siblings", "count", "Matmuls of a batch, or else pieces of the group that no edge joins",
             family_features.siblings, least=1),
     Feature("sibling_bytes", "bytes", "`bytes_moved` over `siblings`",

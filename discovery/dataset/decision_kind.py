@@ -34,7 +34,6 @@ _CONVS = {
 """Each has kernels of its own, ours and the vendor's."""
 _OPS_IN_A_NAME = 4
 _DENSE = frozenset({"matmul", "conv", "attention"})
-_RIVALS = ("gather", "window", "conv")
 _AGAINST_VENDOR, _BOTH_OURS = Condition("vendor_parts", ">=", 1), Condition("vendor_parts", "==", 0)
 
 
@@ -59,11 +58,6 @@ class DecisionKind:
         """Whether it holds a matmul or conv, which a model spends most of its time in."""
         return not _DENSE.isdisjoint(self.classes)
 
-    @property
-    def replaces_dense(self) -> bool:
-        """Whether our kernel takes the place of the vendor's matmul or conv."""
-        return self.is_dense_op_itself or (self.is_dense and _AGAINST_VENDOR in self.given)
-
     def falls_under(self, rule: Rule) -> bool:
         """Whether the rule's pattern and rewrite speak for the samples of this decision kind."""
         if not isinstance(self.pattern, OpPattern):
@@ -82,11 +76,6 @@ class DecisionKind:
     def is_dense_op_itself(self) -> bool:
         """Whether it decides if a matmul, conv or attention runs as our kernel at all."""
         return self.is_dense and not isinstance(self.pattern, MergePattern)
-
-    @property
-    def is_streaming_edge(self) -> bool:
-        """Whether it is a producer and a consumer that read each element as they come to it."""
-        return isinstance(self.pattern, MergePattern) and self.classes <= {"gather"}
 
 
 @cache
@@ -109,21 +98,16 @@ def decision_kind_of(sample: Sample, features: Features | None = None) -> Decisi
 
 
 def rival_single_ops(sample: Sample) -> list[Sample]:
-    """The single-op replacement of a merge's lone depthwise conv, window or gather.
+    """The single-op replacement of a merge's lone matmul, conv, window or gather.
 
-    Our kernel for such an op can be several times the vendor's speed. A merge then wins against the
-    vendor even where it loses against taking the op over.
+    Where our kernel for that op leads the library's, a merge wins against the library even if it loses
+    against replacing the op alone.
     """
     if len(sample.parts) != 2:
         return []
     nodes = sample.group.nodes
-    lone = (part for part in sample.parts if len(part) == 1 and nodes[part[0]].kind in _RIVALS)
-    single_ops = (sample_of(sample.group, [part]) for part in lone)
-    return [
-        single_op
-        for single_op in single_ops
-        if single_op.group.family in ("window", "gather") or features_of(single_op)["depthwise"]
-    ]
+    lone = (part for part in sample.parts if len(part) == 1 and nodes[part[0]].kind in VENDORED)
+    return [sample_of(sample.group, [part]) for part in lone]
 
 
 def _by_parts(sample: Sample, features: Features) -> DecisionKind:

@@ -2,17 +2,41 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from typing import Any
 
 import pandas as pd
 
 from discovery.dataset.decision_kind import DECISION_KIND_FEATURES, decision_kind_of, rival_single_ops
-from discovery.mining.mine import structure_of
+from discovery.mining.mine import Mined, structure_of
 from featurize.table import feature_table
 from gpu_profiler.labels.label import TIE_MARGIN, Label, Origin
+from opgraph.fusion.sample import Sample
 
 _LONG_US, _NOISY_TIE = 50, 0.1
 """A long sample gets few rounds, so a real gain often ties. Many such ratios together still show it."""
+
+
+def sample_table(samples: Sequence[Sample]) -> pd.DataFrame:
+    """What is known without measuring: a row of features for each sample, by its key."""
+    features = feature_table(samples)
+    told = features[list(DECISION_KIND_FEATURES)].to_dict("records")
+    decision_kinds = list(map(decision_kind_of, samples, told))
+    shared = {decision_kind: decision_kind for decision_kind in decision_kinds}
+    table = features.assign(decision_kind=[shared[decision_kind] for decision_kind in decision_kinds])
+    return table.set_axis([sample.key for sample in samples])
+
+
+def mined_table(mined: Sequence[Mined]) -> pd.DataFrame:
+    table = sample_table([each.sample for each in mined])
+    return table.assign(**_where_found([each.origins for each in mined]))
+
+
+def _where_found(found: Sequence[Sequence[Origin]]) -> dict[str, list[Any]]:
+    return {
+        "architectures": [frozenset(origin.architecture for origin in each) - {""} for each in found],
+        "frequency": [sum(origin.count for origin in each if origin.own_shapes) for each in found],
+    }
 
 
 def label_table(labels: Iterable[Label], origins: Mapping[str, Sequence[Origin]]) -> pd.DataFrame:
@@ -21,32 +45,26 @@ def label_table(labels: Iterable[Label], origins: Mapping[str, Sequence[Origin]]
     found = [origins[label.sample.key] for label in known]
     single_ops = {label.sample.key: label for label in known if label.sample.is_single_op}
     rivals = [_winning_rivals(label, single_ops) for label in known]
-    features = feature_table(label.sample for label in known)
-    told = features[list(DECISION_KIND_FEATURES)].to_dict("records")
-    decision_kinds = [decision_kind_of(label.sample, own) for label, own in zip(known, told, strict=True)]
-    shared = {decision_kind: decision_kind for decision_kind in decision_kinds}
-    table = features.assign(
+    return sample_table([label.sample for label in known]).assign(
         label=known,
         sample=[label.sample for label in known],
         device=[str(label.device) for label in known],
         group_key=[label.sample.group.key for label in known],
         structure=[structure_of(label.sample.group) for label in known],
-        decision_kind=[shared[decision_kind] for decision_kind in decision_kinds],
         verdict=[label.verdict for label in known],
         # A tie's ratio is noise, and on a tiny sample it can be any number.
         speedup=[1.0 if label.verdict == "tie" else label.speedup for label in known],
         saved_us=[0.0 if label.verdict == "tie" else label.unfused_us - label.fused_us for label in known],
         unfused_us=[label.unfused_us for label in known],
         gain=list(map(_gain, known, rivals)),
-        rivals=list(map(len, rivals)),
+        is_prior=False,
+        trust=1.0,
         fused_peak_bytes=[label.fused_peak_bytes or 0 for label in known],
         unfused_peak_bytes=[label.unfused_peak_bytes or 0 for label in known],
         without_tensor_cores=[label.fused_kernel.resources.get("tensor_cores") == 0 for label in known],
         origins=found,
-        architectures=[frozenset(origin.architecture for origin in each) - {""} for each in found],
-        frequency=[sum(origin.count for origin in each if origin.own_shapes) for each in found],
+        **_where_found(found),
     )
-    return table.set_axis([label.sample.key for label in known])
 
 
 def _winning_rivals(label: Label, single_ops: Mapping[str, Label]) -> list[Label]:
@@ -67,6 +85,11 @@ def _gain(label: Label, rivals: Sequence[Label]) -> float:
 def decisions(table: pd.DataFrame) -> pd.DataFrame:
     """The merges and single-op replacements. The other rows, whole patterns, are never trained on."""
     return table.loc[[decision_kind.rule_kind != "pattern" for decision_kind in table["decision_kind"]]]
+
+
+def without(table: pd.DataFrame, architectures: Collection[str]) -> pd.DataFrame:
+    """A row that they share with other architectures goes too."""
+    return table.loc[[names.isdisjoint(architectures) for names in table["architectures"]]]
 
 
 def typical_row(rows: pd.DataFrame, feature: str) -> pd.Series:

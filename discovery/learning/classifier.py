@@ -1,15 +1,15 @@
-"""XGBoost learns the chance that a fusion wins, and is scored on labels that it never saw.
+"""XGBoost learns whether a fusion pays, and is scored on labels that it never saw.
 
-A win or a loss is weighted by what a wrong decision would cost, and a tie lightly. So the margins are no
-probabilities: Platt scaling, fitted on structures that further classifiers left out, makes them so. AUC and
-calibration come from the held-out labels, unweighted.
+Each label is weighted by what a wrong decision would cost. So the margins are no probabilities: Platt
+scaling, fitted on structures that further classifiers left out, makes them so. AUC and calibration come from
+the held-out labels, unweighted.
 """
 
 from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
@@ -24,14 +24,15 @@ from sklearn.model_selection import GroupKFold
 
 from discovery.dataset.split import Split
 from discovery.dataset.table import decisions
-from discovery.learning.sample_weights import USUAL, utility_of
+from discovery.learning.sample_weights import pays, sample_weights
 from discovery.learning.training import Training
 from discovery.sampling.gaussian_process import Floats
 from featurize.features import FEATURES, features_of
 from opgraph.fusion.sample import Sample
 
 ROUNDS = 150
-TIE_WEIGHT = 0.1
+MIN_FOR_AUC = 5
+"""Labels of each class."""
 PARAMETERS: Mapping[str, str | int | float] = {
     "objective": "binary:logistic",
     "eval_metric": "logloss",
@@ -44,11 +45,12 @@ PARAMETERS: Mapping[str, str | int | float] = {
     # One thread adds in one order, so a seed gives the same trees on any machine.
     "nthread": 1,
 }
-_WITHOUT_MARGIN = replace(USUAL, vendor_margin=0)
-_HEAVIEST = 5
+_COST_ROUNDS = 40
+_COST_PARAMETERS = {"objective": "reg:gamma", "max_depth": 5, "eta": 0.2, "min_child_weight": 5, "nthread": 1}
 _CALIBRATION_BINS, _CALIBRATION_FOLDS = 10, 3
 _COLUMNS = [(name, choice) for name, feature in FEATURES.items() for choice in feature.choices or ("",)]
 """A category becomes a flag for each choice."""
+_DIRECTIONS = tuple(FEATURES[name].direction for name, _ in _COLUMNS)
 
 
 @dataclass(frozen=True)
@@ -56,6 +58,8 @@ class Classifier:
     """Its mistakes are weighted by the time that they cost, so its margin says whether fusing is worth it."""
 
     booster: xgboost.Booster
+    costs: xgboost.Booster
+    """Estimates the weight that a sample would have if it were measured."""
     losses: Mapping[str, tuple[float, ...]]
     """The loss curve of each table that was watched."""
 
@@ -71,6 +75,12 @@ class Classifier:
     def would_fuse(self, table: pd.DataFrame) -> NDArray[np.bool_]:
         return self.margins(table) > 0
 
+    def answers(self, table: pd.DataFrame) -> Floats:
+        """What it expects fusing each sample to be worth, in the unit of the weights. Below 0 is a loss."""
+        return np.tanh(self.margins(table) / 2) * np.asarray(
+            self.costs.inplace_predict(_values(table)), float
+        )
+
     @cached_property
     def importance(self) -> dict[str, float]:
         """Each feature's share of the gain, largest first. Empty if there was nothing to tell apart."""
@@ -84,29 +94,41 @@ class Classifier:
 def train(table: pd.DataFrame, seed: int, **watched: pd.DataFrame) -> Classifier:
     """The watched tables only draw loss curves: nothing stops early on them."""
     history: dict[str, Any] = {}
-    booster = xgboost.train(
-        {**PARAMETERS, "seed": seed % 2**31, "base_score": 0.5},
+    booster = _boosted(table, seed, watched, history)
+    weights = sample_weights(table)
+    costs = xgboost.train(
+        {**_COST_PARAMETERS, "base_score": weights.mean()},
+        xgboost.DMatrix(_values(table), weights, nthread=1),
+        _COST_ROUNDS,
+    )
+    return Classifier(booster, costs, {name: tuple(curves["logloss"]) for name, curves in history.items()})
+
+
+def _boosted(
+    table: pd.DataFrame, seed: int, watched: Mapping[str, pd.DataFrame], history: dict[str, Any]
+) -> xgboost.Booster:
+    return xgboost.train(
+        {**PARAMETERS, "seed": seed % 2**31, "base_score": 0.5, "monotone_constraints": _DIRECTIONS},
         _matrix(table),
         ROUNDS,
         evals=[(_matrix(rows), name) for name, rows in watched.items() if len(rows)],
         evals_result=history,
         verbose_eval=False,
     )
-    return Classifier(booster, {name: tuple(curves["logloss"]) for name, curves in history.items()})
 
 
 def training_report(classifier: Classifier, split: Split, seed: int) -> Training:
-    """AUC and calibration count every held-out label alike, with a tie as no win."""
+    """AUC and calibration count every held-out label alike."""
     held_out = decisions(split.held_out)
-    won = held_out["verdict"] == "win"
+    won = pays(held_out)
     auc, calibration = None, []
-    if won.nunique() == 2:
+    if min(won.sum(), (~won).sum()) >= MIN_FOR_AUC:
         chance = calibrated(decisions(split.training), seed)(classifier.margins(held_out))
         auc = float(roc_auc_score(won, classifier.margins(held_out)))
         observed, predicted = calibration_curve(won, chance, n_bins=_CALIBRATION_BINS)
         calibration = list(zip(predicted.tolist(), observed.tolist(), strict=True))
     return Training(
-        parameters={**PARAMETERS, "rounds": ROUNDS, "tie_weight": TIE_WEIGHT},
+        parameters={**PARAMETERS, "rounds": ROUNDS},
         split=split.by,
         held_out=split.architectures,
         training_labels=len(split.training),
@@ -120,13 +142,14 @@ def training_report(classifier: Classifier, split: Split, seed: int) -> Training
 
 
 def calibrated(training: pd.DataFrame, seed: int) -> Callable[[Floats], Floats]:
-    """Turns margins into chances of a win, by Platt's method on structures that a classifier never saw."""
-    won, folds = training["verdict"] == "win", min(_CALIBRATION_FOLDS, training["structure"].nunique())
-    if folds < 2 or won.nunique() < 2:
+    """Turns margins into chances that it pays, by Platt's method on structures that a classifier never saw."""
+    won, folds = pays(training), min(_CALIBRATION_FOLDS, training["structure"].nunique())
+    if folds < 2 or len(set(won)) < 2:
         return lambda margins: 1 / (1 + np.exp(-margins))
     unseen = np.zeros(len(training))
     for fitted, left_out in GroupKFold(folds).split(training, groups=training["structure"]):
-        unseen[left_out] = train(training.iloc[fitted], seed).margins(training.iloc[left_out])
+        booster = _boosted(training.iloc[fitted], seed, {}, {})
+        unseen[left_out] = booster.inplace_predict(_values(training.iloc[left_out]), predict_type="margin")
     platt = LogisticRegression().fit(unseen[:, None], won)
     return lambda margins: platt.predict_proba(margins[:, None])[:, 1]
 
@@ -137,11 +160,6 @@ def _values(table: pd.DataFrame) -> NDArray[np.float32]:
 
 
 def _matrix(table: pd.DataFrame) -> xgboost.DMatrix:
-    cost = np.abs(utility_of(table, _WITHOUT_MARGIN))
-    decided = (table["verdict"] != "tie").to_numpy()
-    usual = cost[decided].mean() if decided.any() else 1
-    weights = np.where(decided, (cost / (usual or 1)).clip(TIE_WEIGHT, _HEAVIEST), TIE_WEIGHT)
     names = [f"{name}={choice}" if choice else name for name, choice in _COLUMNS]
-    return xgboost.DMatrix(
-        _values(table), table["verdict"] == "win", weight=weights, feature_names=names, nthread=1
-    )
+    weights = sample_weights(table)
+    return xgboost.DMatrix(_values(table), pays(table), weight=weights, feature_names=names, nthread=1)

@@ -12,10 +12,10 @@ import pandas as pd
 from discovery.dataset.table import typical_row
 from discovery.learning.classifier import Classifier
 from discovery.learning.match_table import Guard, Matcher
-from discovery.learning.monotone_bounds import sizes_for
 from discovery.learning.rule_names import name_for
-from discovery.learning.sample_weights import Standard, is_dense, utility_of
+from discovery.learning.sample_weights import is_dense
 from discovery.learning.select_rules import Selection
+from discovery.learning.veto import Veto
 from featurize.features import FEATURES
 from gpu_profiler.labels.label import DeviceInfo
 from rule_export.language.ast import Evidence, Range, Rule
@@ -32,26 +32,29 @@ class Distiller:
 
     classifier: Classifier
     device: DeviceInfo
-    standard: Standard
     earlier: Sequence[Rule] = ()
     """Rules to keep as they are, for as long as the labels support them."""
+    unmeasured: pd.DataFrame | None = None
+    """Further samples for the classifier to answer for."""
 
 
 def distil(table: pd.DataFrame, distiller: Distiller, most: int, places: int) -> list[Rule]:
     """A rule's frequency is a share of `places`: how many in the models the training labels stand for."""
     if table.empty:
         return []
-    classifier, standard = distiller.classifier, distiller.standard
-    utility = utility_of(table, standard)
-    selection = Selection(
-        Matcher(table), utility, classifier.would_fuse(table), classifier.importance, standard
-    )
+    classifier, veto = distiller.classifier, Veto(table)
+    samples = table[~table.index.duplicated()]
+    if distiller.unmeasured is not None:
+        more = distiller.unmeasured[~distiller.unmeasured.index.isin(table.index)]
+        samples = pd.concat([samples[more.columns], more]) if len(more) else samples
+    used = [name for name in FEATURES if name in classifier.importance]
+    selection = Selection(Matcher(samples), classifier.answers(samples), used, veto.allows)
     rules: list[Rule] = []
-    for pick in sorted(selection.pick(most, distiller.earlier), key=lambda pick: pick.candidate is not None):
-        learned = tuple(c for c in pick.rule.guard if pick.candidate and c not in pick.candidate.given)
-        taken = {rule.name for rule in (*rules, *(distiller.earlier if pick.candidate else ()))}
-        name = name_for(pick.rule.name, tuple(c for c in learned if c.feature != "foldable"), taken)
-        rules.append(_with_evidence(replace(pick.rule, name=name), table.iloc[pick.rows], places, distiller))
+    for pick in sorted(selection.pick(most, distiller.earlier), key=lambda pick: pick.scope is not None):
+        learned = tuple(c for c in pick.rule.guard if pick.scope and c not in pick.scope.guard)
+        taken = {rule.name for rule in (*rules, *(distiller.earlier if pick.scope else ()))}
+        named = replace(pick.rule, name=name_for(pick.rule.name, learned, taken))
+        rules.append(_with_evidence(named, table.iloc[veto.matcher.rows_of(named)], places, distiller))
     return rules
 
 
@@ -88,11 +91,11 @@ def ranked(rule: Rule, rows: pd.DataFrame, places: int, weights: Weights = WEIGH
 
 
 def _ranges(guard: Guard, rows: pd.DataFrame, importance: Mapping[str, float]) -> tuple[Range, ...]:
-    """Of the size, the guard's features, and the extents that its family's kernels are shaped by.
+    """Of the size and the guard's features.
 
     A merge rule whose guard does not bound recomputing must abstain where that goes far beyond its labels.
     """
-    names = {_SIZE, *sizes_for(set(rows["decision_kind"])), *(condition.feature for condition in guard)}
+    names = {_SIZE, *(condition.feature for condition in guard)}
     if (rows["edge_bytes"] > 0).any() and not any(name.startswith("recompute") for name in names):
         names.add("recompute")
     return tuple(

@@ -43,5 +43,5 @@ def _word(condition: Condition) -> str:
     feature, comparison, value = condition.feature, condition.comparison, condition.value
     if isinstance(value, str):
         return value if comparison == "==" else f"not_{value}"
-    is_lower_bound = comparison == ">=" or (comparison == "==" and value > 0)
+    is_lower_bound = comparison.startswith(">") or (comparison == "==" and value > 0)
     return _WORDS.get(feature, ("", ""))[is_lower_bound] or f"{'high' if is_lower_bound else 'low'}_{feature}"

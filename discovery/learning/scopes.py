@@ -1,0 +1,59 @@
+"""The patterns that a rule may have: the classes of a decision's parts, or those with one side left open."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterator
+from dataclasses import replace
+
+from discovery.dataset.decision_kind import DecisionKind, class_pattern
+from featurize.group_class import PLAIN
+from rule_export.language.ast import Condition, MergePattern, Rule
+
+_NOT_FOLDABLE = Condition("foldable", "==", 0)
+
+
+def scopes_of(decision_kinds: Collection[DecisionKind]) -> list[Rule]:
+    """Each as a rule with no learned condition yet. Wide ones come first, and so win a draw."""
+    folds = any(decision_kind.rewrite == "fold" for decision_kind in decision_kinds)
+    scopes = {scope.id: scope for decision_kind in decision_kinds for scope in _scopes(decision_kind)}
+    return sorted(
+        (_beside_folds(scope) if folds else scope for scope in scopes.values()),
+        key=lambda scope: (-scope.pattern.key.count("any"), scope.name),
+    )
+
+
+def _scopes(decision_kind: DecisionKind) -> Iterator[Rule]:
+    pattern = decision_kind.pattern
+    if decision_kind.rule_kind == "takeover":
+        # The runtime has a kernel for each type, so a label of one says nothing of another.
+        dtype = decision_kind.given[0]
+        name = f"take_over_{decision_kind.op_class}" + f"_{dtype.value}" * (dtype.value != "f32")
+        yield Rule(name, "", class_pattern(decision_kind.op_class), (dtype,))
+    elif not isinstance(pattern, MergePattern) or decision_kind.rewrite == "fold":
+        yield Rule(decision_kind.name, "", pattern, (), decision_kind.rewrite)
+    elif decision_kind.rewrite == "batch":
+        yield Rule("matmul_beside_matmul", "", pattern, (), "batch")
+    elif pattern.siblings:
+        yield Rule("siblings_in_one_launch", "", MergePattern("any", "any", siblings=True))
+    else:
+        yield from _edge_scopes(pattern)
+
+
+def _edge_scopes(pattern: MergePattern) -> Iterator[Rule]:
+    first, second = pattern.first, pattern.second
+    yield Rule(f"{first}_into_{second}", "", pattern)
+    if first not in PLAIN:
+        yield Rule(f"{first}_takes_epilogue", "", MergePattern(first, "any"))
+    if second not in PLAIN:
+        yield Rule(f"{second}_takes_prologue", "", MergePattern("any", second))
+    family = max(first, second, key=lambda name: (name not in PLAIN, name in PLAIN and PLAIN.index(name)))
+    if family in ("layout", "reduce", "gather", "attention"):
+        yield Rule(
+            f"merge_with_{family}", "", MergePattern("any", "any"), (Condition("family", "==", family),)
+        )
+
+
+def _beside_folds(scope: Rule) -> Rule:
+    """A rule that fuses into a conv leaves alone what folds, or the two rewrites would conflict."""
+    clashes = scope.rewrite == "fuse" and scope.pattern.key in ("conv->pointwise", "conv->any")
+    return replace(scope, guard=(_NOT_FOLDABLE,)) if clashes else scope

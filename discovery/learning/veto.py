@@ -1,0 +1,30 @@
+"""The one say that measured labels have in which rules are kept."""
+
+from __future__ import annotations
+
+import numpy as np
+import pandas as pd
+
+from discovery.learning.match_table import Matcher, Rows
+from discovery.learning.sample_weights import pays, worth
+from rule_export.language.ast import Rule
+
+LABELS_TO_TELL = 3
+"""Fewer labels than this show neither that a rule wins nor that it loses."""
+
+
+class Veto:
+    def __init__(self, table: pd.DataFrame) -> None:
+        self.matcher, self._worth = Matcher(table), worth(table)
+        self._won = pays(table) & (table["verdict"] == "win").to_numpy()
+        self._devices = np.where(table["is_prior"], -1, pd.factorize(table["device"])[0])
+
+    def allows(self, rule: Rule) -> bool:
+        rows = self.matcher.rows_of(rule)
+        return self._won[rows].sum() >= LABELS_TO_TELL and not self.loses(rows)
+
+    def loses(self, rows: Rows) -> bool:
+        """In sum, or on any one device: wins elsewhere are no excuse. The prior counts only in the sum."""
+        devices = self._devices[rows]
+        sets = [rows, *(rows[devices == device] for device in np.unique(devices) if device >= 0)]
+        return any(len(some) >= LABELS_TO_TELL and self._worth[some].sum() <= 0 for some in sets)
