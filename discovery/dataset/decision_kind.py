@@ -107,7 +107,7 @@ def rival_single_ops(sample: Sample) -> list[Sample]:
         return []
     nodes = sample.group.nodes
     lone = (part for part in sample.parts if len(part) == 1 and nodes[part[0]].kind in VENDORED)
-    return [sample_of(sample.group, [part]) for part in lone]
+    return [sample_of(sample.shipped, [part]) for part in lone]
 
 
 def _by_parts(sample: Sample, features: Features) -> DecisionKind:
