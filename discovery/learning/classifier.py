@@ -30,18 +30,19 @@ from discovery.sampling.gaussian_process import Floats
 from featurize.features import FEATURES, features_of
 from opgraph.fusion.sample import Sample
 
-ROUNDS = 150
+ROUNDS = 100
 MIN_FOR_AUC = 5
 """Labels of each class."""
 PARAMETERS: Mapping[str, str | int | float] = {
     "objective": "binary:logistic",
     "eval_metric": "logloss",
     "max_depth": 5,
-    "eta": 0.08,
+    "eta": 0.15,
     "subsample": 0.8,
     "colsample_bytree": 0.8,
-    # Low, because a few dozen labels with light ties must still be able to split.
-    "min_child_weight": 0.3,
+    # A split must explain more than a few noisy labels would. Rules can only be as simple as what they copy.
+    "gamma": 4,
+    "min_child_weight": 0.5,
     # One thread adds in one order, so a seed gives the same trees on any machine.
     "nthread": 1,
 }
@@ -108,7 +109,7 @@ def _boosted(
     table: pd.DataFrame, seed: int, watched: Mapping[str, pd.DataFrame], history: dict[str, Any]
 ) -> xgboost.Booster:
     return xgboost.train(
-        {**PARAMETERS, "seed": seed % 2**31, "base_score": 0.5, "monotone_constraints": _DIRECTIONS},
+        {**PARAMETERS, "seed": seed % 2**31, "monotone_constraints": _DIRECTIONS},
         _matrix(table),
         ROUNDS,
         evals=[(_matrix(rows), name) for name, rows in watched.items() if len(rows)],

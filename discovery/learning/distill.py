@@ -48,7 +48,7 @@ def distil(table: pd.DataFrame, distiller: Distiller, most: int, places: int) ->
         more = distiller.unmeasured[~distiller.unmeasured.index.isin(table.index)]
         samples = pd.concat([samples[more.columns], more]) if len(more) else samples
     used = [name for name in FEATURES if name in classifier.importance]
-    selection = Selection(Matcher(samples), classifier.answers(samples), used, veto.allows)
+    selection = Selection(Matcher(samples), classifier.answers(samples), used, veto)
     rules: list[Rule] = []
     for pick in sorted(selection.pick(most, distiller.earlier), key=lambda pick: pick.scope is not None):
         learned = tuple(c for c in pick.rule.guard if pick.scope and c not in pick.scope.guard)

@@ -11,7 +11,7 @@ from gpu_profiler.labels.label import TIE_MARGIN
 
 _WORST_GAIN = -2
 """Three times as slow. Anything slower is as surely wrong, and would drown out all other labels."""
-POWER = 0.5
+POWER = 0.25
 
 
 def pays(table: pd.DataFrame) -> Mask:

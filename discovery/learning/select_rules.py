@@ -6,7 +6,7 @@ A reviewer approves rules one by one, so each pays for all the harm that it matc
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -14,6 +14,7 @@ import numpy as np
 from discovery.learning.match_table import Guard, Mask, Matcher, Rows
 from discovery.learning.scopes import scopes_of
 from discovery.learning.surrogate_tree import SurrogateTrees, tightest
+from discovery.learning.veto import Veto
 from discovery.sampling.gaussian_process import Floats
 from featurize.features import FEATURES
 from rule_export.language.ast import Condition, Rule
@@ -22,8 +23,8 @@ MAX_CONDITIONS = 4
 
 _RULE_PRICE = 0.0005
 """What a rule must add, as a share of all that there is to win."""
-_CONDITION_PRICE = 0.005
-"""The harm that a condition must keep out, as a share of what there is to win in its scope."""
+_LABELS_PER_TERM, _SHARE_PER_TERM = 2, 0.005
+"""What a rule and each of its conditions must be worth in their scope: so many labels, and a share of all."""
 _LOYALTY = 0.1
 """The share of an earlier rule's worth that it may do in harm, or miss, and still stay as it is."""
 
@@ -39,18 +40,17 @@ class Pick:
 
 
 class Selection:
-    def __init__(
-        self, matcher: Matcher, answers: Floats, features: Sequence[str], allows: Callable[[Rule], bool]
-    ) -> None:
+    def __init__(self, matcher: Matcher, answers: Floats, features: Sequence[str], veto: Veto) -> None:
         """`answers` are the classifier's for the matcher's table, and `features` those that it used."""
-        self._matcher, self._answers, self._allows = matcher, answers, allows
+        self._matcher, self._answers, self._veto = matcher, answers, veto
         self._trees = SurrogateTrees(matcher, features)
         self._scopes = {scope: matcher.rows_of(scope) for scope in scopes_of(matcher.decision_kinds)}
         self._rule_price = _RULE_PRICE * answers.clip(0).sum()
+        self._toll = np.zeros(len(answers))
         self._leaves: dict[tuple[str, bytes], list[Pick]] = {}
 
     def pick(self, most: int, earlier: Iterable[Rule] = ()) -> list[Pick]:
-        known = (Pick(rule, self._matcher.rows_of(rule), None) for rule in earlier if self._allows(rule))
+        known = (Pick(rule, self._matcher.rows_of(rule), None) for rule in earlier if self._veto.allows(rule))
         kept = [p for p in known if self._harm(p.rows) <= _LOYALTY * self._answers[p.rows].clip(0).sum()]
         picks = self._filled([], most, kept)
         # A new rule pays for going over an earlier one's ground, or each discovery would add near copies.
@@ -88,14 +88,15 @@ class Selection:
 
     def _leaves_in(self, scope: Rule, left: Floats) -> Iterator[Pick]:
         rows = self._scopes[scope]
-        if left[rows].clip(0).sum() <= self._rule_price:
+        share = _SHARE_PER_TERM + _LABELS_PER_TERM / max(len(self._veto.matcher.rows_of(scope)), 1)
+        price = share * np.abs(self._answers[rows]).sum()
+        if left[rows].clip(0).sum() <= self._rule_price + price:
             return
-        price = _CONDITION_PRICE * self._answers[rows].clip(0).sum()
         leaves = self._trees.guards(rows, left, MAX_CONDITIONS - len(scope.guard))
         for guard in dict.fromkeys(self._pruned(leaf, rows, price) for leaf in leaves):
-            if self._allows(rule := replace(scope, guard=tightest([*scope.guard, *guard]))):
+            if self._veto.allows(rule := replace(scope, guard=tightest([*scope.guard, *guard]))):
                 yield Pick(
-                    rule, self._matcher.where(guard, rows), scope, self._rule_price + price * len(guard)
+                    rule, self._matcher.where(guard, rows), scope, self._rule_price + price * (1 + len(guard))
                 )
 
     def _pruned(self, leaf: Guard, rows: Rows, price: float) -> Guard:

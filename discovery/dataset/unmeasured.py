@@ -1,0 +1,40 @@
+"""The samples that the classifier answers for without a label: the mined ones, and sweeps of them."""
+
+from __future__ import annotations
+
+import random
+from collections.abc import Iterator
+from dataclasses import replace
+
+import pandas as pd
+
+from discovery.dataset.table import decisions, mined_table
+from discovery.mining.mine import Mined, Mining
+from discovery.sampling.family_sweeps import FAMILY_SWEEPS, sweeps_key
+from discovery.sampling.queue import at_other_shapes
+from discovery.sampling.shape_sweeps import SINGLE_OP_SWEEPS, SWEEPS, swept
+from featurize.group_class import PLAIN
+from opgraph.targets import TARGETS
+
+_MOST_SWEEPS, _MOST_SWEPT_NODES = 2500, 24
+"""Sweeping takes longer than all of learning, and most of all on large groups."""
+
+
+def unmeasured_table(mining: Mining, seed: int = 0) -> pd.DataFrame:
+    every = {m.sample.key: m for m in (*_sweeps(mining, seed), *mining.merges, *mining.single_ops)}
+    return decisions(mined_table([every[key] for key in sorted(every)]))
+
+
+def _sweeps(mining: Mining, seed: int) -> Iterator[Mined]:
+    """One for each of a draw of the mined samples."""
+    draw, limits = random.Random(seed), TARGETS[mining.target].limits
+    small = [
+        m for m in (*mining.merges, *mining.single_ops) if len(m.sample.group.nodes) <= _MOST_SWEPT_NODES
+    ]
+    for mined in draw.sample(small, min(len(small), _MOST_SWEEPS)):
+        if mined.sample.group.family in PLAIN:
+            sweep = draw.choice(SINGLE_OP_SWEEPS if mined.sample.is_single_op else SWEEPS)
+        else:
+            sweep = draw.choice(FAMILY_SWEEPS[sweeps_key(mined.sample)])
+        if sample := swept(mined.sample, sweep, limits):
+            yield replace(at_other_shapes(mined), sample=sample)
