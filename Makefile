@@ -38,7 +38,7 @@ lint: $(FOR_TESTS)
 	$(BIN)/lint-imports
 
 starter-rules: $(FOR_USE)
-	$(BIN)/python -m discovery.starter data/labels/cpu.parquet data/rules/cpu.rules
+	$(BIN)/python -m discovery.starter data/labels/cpu.parquet data/rules/cpu.rules data/zoo
 
 cuda-compile: $(FOR_TESTS)
 	$(BIN)/python -m benchmarks.kernels cuda-compile

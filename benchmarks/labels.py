@@ -21,7 +21,7 @@ from scipy import stats
 from benchmarks.common import command_line, scratch_device
 from discovery.dataset.table import decisions
 from discovery.learning.sample_weights import is_dense
-from discovery.metrics.label_regret import TUNING, fired, score
+from discovery.metrics.label_regret import fired, score
 from discovery.mining.mine import Mined, Mining, mine
 from discovery.sampling.active_learning import Chooser
 from discovery.sampling.label_source import Source
@@ -42,6 +42,8 @@ DEFAULT_RUN = 2000
 FOLDS = 3
 SHARES_OF_THE_POOL = {"active": (1 / 8, 1 / 4, 1 / 2), "random": (1 / 8, 1 / 4, 1 / 2, 1)}
 SIDES = ("without matmuls and convs", "all samples")
+TUNING = frozenset({"bert", "llama", "swin", "mobilenet", "unet", "dlrm", "lstm"})
+"""The architectures whose scores may have a say in active learning's constants."""
 
 
 def labelled(samples, device, title):

@@ -6,19 +6,22 @@ LABELS is a Parquet file or a workspace.
 import statistics
 import time
 from collections import Counter
-from dataclasses import replace
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated
 
 import numpy as np
+import pandas as pd
 import typer
 
 from benchmarks.common import command_line
 from discovery.dataset.decision_kind import decision_kind_of
-from discovery.dataset.table import decisions
-from discovery.learning.sample_weights import PORTABLE, is_dense
-from discovery.metrics.label_regret import TUNING, fired, score
-from discovery.mining.mine import mine
+from discovery.dataset.split import folds_of
+from discovery.dataset.table import decisions, without
+from discovery.dataset.unmeasured import unmeasured_table
+from discovery.learning.sample_weights import is_dense
+from discovery.metrics import label_regret
+from discovery.metrics.label_regret import fired, score
+from discovery.mining.mine import Mining, mine
 from discovery.review.run_description import summary
 from discovery.starter import learn_starter, read_source, starter_rules
 from featurize.table import feature_table
@@ -32,6 +35,14 @@ from rule_export.lint.check import load_rules
 app = command_line(__doc__)
 
 SHOWN_DECISION_KINDS = 8
+_Cache = Annotated[Path | None, typer.Option("--workspace", help="Caches the optimised models.")]
+
+
+def mined_zoo(folder: Path | None) -> Mining:
+    workspace = Workspace.at(folder)
+    workspace.create()
+    with workspace.cache() as cache:
+        return mine([shipped.ZOO], cache_dir=cache)
 
 
 @app.command()
@@ -42,45 +53,33 @@ def held_out_rules(labels: Path, folder: Path):
     table = source.table()
     folder.mkdir(parents=True, exist_ok=True)
     print(f"{len(table):,} labels of {source.info}")
-    for architecture in sorted(frozenset().union(*table["architectures"])):
-        others = table[[architecture not in names for names in table["architectures"]]]
-        rules = starter_rules(others, source)
-        export(rules, "rules", folder / f"{architecture}.rules")
-        print(f"{architecture}: {len(rules)} rules from {len(others):,} labels")
+    for fold in folds_of(frozenset().union(*table["architectures"])):
+        rules = starter_rules(others := without(table, fold), source)
+        for architecture in fold:
+            export(rules, "rules", folder / f"{architecture}.rules")
+        print(f"{', '.join(fold)}: {len(rules)} rules from {len(others):,} labels")
     print(f"{time.monotonic() - started:.0f} s")
 
 
 @app.command()
-def scores(
-    labels: Path,
-    on: Literal["tuning", "others", "all"] = "others",
-    settings: Annotated[
-        list[str], typer.Option("--set", help="A field of the standard, as NAME=NUMBER.")
-    ] = (),
-):
-    """Scores starter rules on the labels of architectures that they were learned without.
+def scores(labels: Path, folder: _Cache = None):
+    """Scores starter rules on the labels of architectures that they were learned without, in folds.
 
-    Each decision is scored alone. The learning's constants were settled on the tuning architectures, so
-    quote the figures of the others.
+    Each decision is scored alone, and a label that several folds share counts in each.
     """
-    changes = {name: float(value) for name, value in (given.split("=") for given in settings)}
     source = read_source(labels)
-    table = decisions(source.table())
-    names = frozenset().union(*table["architectures"])
-    judged = {"tuning": names & TUNING, "others": names - TUNING, "all": names}[on]
-    fused = {name: np.zeros(len(table), bool) for name in ("rules", "classifier", "never")}
-    fused["always"], seen = ~fused["never"], np.zeros(len(table), bool)
-    for architecture in sorted(judged):
-        own = np.array([architecture in owners for owners in table["architectures"]])
-        rules, classifier = learn_starter(table[~own], source, standard=replace(PORTABLE, **changes))
-        fused["rules"][own] = fired(rules, table[own])
-        fused["classifier"][own] = classifier.would_fuse(table[own])
-        seen |= own
-    print(f"{len(table):,} labels of {source.info}, with each of {', '.join(sorted(judged))} left out")
+    table, unmeasured, judged = decisions(source.table()), unmeasured_table(mined_zoo(folder)), []
+    for fold in folds_of(frozenset().union(*table["architectures"])):
+        rules, classifier = learn_starter(without(table, fold), source, 0, without(unmeasured, fold))
+        own = table.loc[[not names.isdisjoint(fold) for names in table["architectures"]]]
+        judged.append(own.assign(rules=fired(rules, own), classifier=classifier.would_fuse(own)))
+    every = pd.concat(judged).assign(always=True, never=False, no_recompute=lambda t: t["recompute"] <= 1)
+    print(f"{len(table):,} labels of {source.info}, in {len(judged)} folds of architectures")
+    print(f"fidelity: {label_regret.agreement(every, every['rules'], every['classifier']):.1%}")
     print("| Samples | Decided by | Regret | Harmful | Win coverage |\n| --- | --- | ---: | ---: | ---: |")
-    for samples, side in (("no matmul or conv", ~is_dense(table)), ("matmul and conv", is_dense(table))):
-        for name, chosen in fused.items():
-            got = score(table[seen & side], chosen[seen & side])
+    for samples, rows in (("no matmul or conv", every[~is_dense(every)]), ("with", every[is_dense(every)])):
+        for name in ("rules", "classifier", "always", "no_recompute", "never"):
+            got = score(rows, rows[name].to_numpy())
             print(f"| {samples} | {name} | {got.regret:.1%} | {got.harmful:.1%} | {got.win_coverage:.2f} |")
 
 
@@ -124,7 +123,7 @@ def rules_of(path: Path, seed: int) -> list[Rule]:
 @app.command()
 def agreement(
     discoveries: tuple[Path, Path],
-    folder: Annotated[Path | None, typer.Option("--workspace", help="Caches the optimised models.")] = None,
+    folder: _Cache = None,
 ):
     """The share of the zoo's mined groups on which two discoveries' rules decide alike.
 
@@ -132,10 +131,7 @@ def agreement(
     decisions that `apply` meets count.
     """
     first, second = (rules_of(path, seed) for seed, path in enumerate(discoveries))
-    workspace = Workspace.at(folder)
-    workspace.create()
-    with workspace.cache() as cache:
-        mining = mine([shipped.ZOO], cache_dir=cache)
+    mining = mined_zoo(folder)
     both = {rule.id for rule in first} & {rule.id for rule in second}
     print(f"{len(first)} and {len(second)} rules, of which {len(both)} are the same")
     for kind, every in (("merges", mining.merges), ("single_ops", mining.single_ops)):

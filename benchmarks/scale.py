@@ -18,7 +18,6 @@ from discovery.dataset.table import decisions
 from discovery.learning.classifier import train, training_report
 from discovery.learning.distill import Distiller
 from discovery.learning.learn_rules import learn_steps
-from discovery.learning.sample_weights import USUAL
 from discovery.metrics.label_regret import fired
 from discovery.starter import read_source
 from featurize.features import FEATURES
@@ -138,9 +137,9 @@ def training(rows: int = 200_000, labels: Path = shipped.LABELS / "cpu.parquet")
         with timed(f"  training on {len(split.training):,}"):
             classifier = train(split.training, 0, training=split.training, held_out=split.held_out)
         with timed("  calibrating"):
-            training_report(classifier, split, 0)
+            training_report(classifier, split, split.training, 0)
         with timed("  distilling"):
-            rules = learn_steps(split.training, Distiller(classifier, source.info, USUAL))
+            rules = learn_steps(split.training, Distiller(classifier, source.info))
         with timed(f"  matching {len(rules)} rules with the held-out rows"):
             for rule in rules:
                 fired([rule], split.held_out)

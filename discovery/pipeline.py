@@ -9,24 +9,29 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
+import pandas as pd
+
 from discovery.dataset.split import Split, split_table
 from discovery.dataset.table import decisions
+from discovery.dataset.unmeasured import unmeasured_table
 from discovery.evaluation.held_out import compare
 from discovery.evaluation.report import Report
 from discovery.evaluation.timing_store import PlanStore
 from discovery.feedback.production_labels import with_production
 from discovery.feedback.rejected_rules import RejectedRule, filter_rejected
 from discovery.feedback.retime import costliest
-from discovery.learning.classifier import train, training_report
+from discovery.learning.classifier import MIN_FOR_AUC, Classifier, train, training_report
 from discovery.learning.distill import Distiller
 from discovery.learning.learn_rules import learn_rules, learn_steps
-from discovery.learning.sample_weights import USUAL
-from discovery.metrics.candidate_metrics import judge
+from discovery.learning.prior import doubts, prior_share, shipped_prior, unseen_by, with_prior
+from discovery.learning.sample_weights import pays
+from discovery.metrics.candidate_metrics import judge, kind_of
 from discovery.metrics.diff_rules import with_changes
+from discovery.metrics.label_regret import agreement, fired
 from discovery.metrics.results import Candidate, Discovery
 from discovery.mining.mine import Mining
 from discovery.sampling.label_budget import label, label_samples, to_measure
-from discovery.sampling.label_source import HOW_TO_GET_LABELS, Source, stored_source
+from discovery.sampling.label_source import HOW_TO_GET_LABELS, MIN_LABELS, Source, stored_source
 from discovery.sampling.near_thresholds import around_thresholds
 from discovery.sampling.queue import round_robin
 from gpu_profiler.labels.store import LabelStore
@@ -54,6 +59,7 @@ def discover(
 ) -> Discovery:
     """Without a device nothing is measured: the labels are the store's, or else the shipped ones.
 
+    Any other shipped labels are a prior.
     The rules of `earlier` discoveries are kept as they are wherever the labels still support them.
     Those that were `turned_down` are no candidates, unless there is new evidence for them.
     """
@@ -62,31 +68,45 @@ def discover(
     if device:
         counts = label(mining, device, store, _CHOSEN_SHARE * budget_s, progress, seed)
         source = Source(store, device.info, device, budget_s - counts.elapsed_s, progress)
-        revoked = [each.rule for each in turned_down if each.revoked]
-        counts = _with_thresholds(counts, mining, source, _THRESHOLD_SHARE * budget_s, earlier, revoked, seed)
     else:
         source = stored_source(store, mining.target, shipped_labels)
         counts = Counts(
             reused=source.store.devices()[source.info], failures=len(source.store.failures(source.info))
         )
 
+    progress("reading the shipped labels", 0, 1, "")
+    prior = shipped_prior(source, shipped_labels)
+    if device:
+        revoked = [each.rule for each in turned_down if each.revoked]
+        thresholds_s = _THRESHOLD_SHARE * budget_s
+        counts = _with_thresholds(counts, mining, source, prior, thresholds_s, earlier, revoked, seed)
+
+    progress("sweeping", 0, 1, "")
+    unmeasured = unmeasured_table(mining, seed)
+
     progress("learning", 0, 1, "")
     latencies = store.latencies()
     table, fed_notes = with_production(source, latencies, mining)
     split = split_table(table, seed)
-    training, held_out = decisions(split.training), decisions(split.held_out)
+    every = with_prior(split.training, None if prior is None else unseen_by(split, prior))
+    training, held_out = decisions(every), decisions(split.held_out)
     classifier = train(training, seed, training=training, held_out=held_out)
-    learned = learn_rules(table, split.training, Distiller(classifier, source.info, USUAL, earlier), source)
+    distiller = Distiller(classifier, source.info, earlier, unseen_by(split, unmeasured))
+    learned = learn_rules(table, every, distiller, source, seed)
+    fidelity = _fidelity(learned.rules, classifier, held_out)
+    # The prior also teaches rules for what these models lack, and nobody could review those.
+    learned = replace(learned, rules=tuple(r for r in learned.rules if _is_met(r, table, unmeasured)))
     filtered = filter_rejected(learned.rules, turned_down, table, latencies)
     learned = replace(learned, rules=filtered.allowed)
-    trained_on = frozenset().union(*training["architectures"])
+    trained_on = frozenset().union(*split.training["architectures"])
     comparison = compare(mining, trained_on, learned.rules, classifier, source, plans or PlanStore(), seed)
 
     progress("judging", 0, 1, "")
     judgement = judge(learned, split, mining)
-    candidates, unsupported = with_changes(judgement.candidates, earlier, table, USUAL)
+    candidates, unsupported = with_changes(judgement.candidates, earlier, table)
     any_held_out = any(model.architecture not in trained_on for model in mining.models)
     caveats = _caveats(split, candidates, comparison, any_held_out)
+    doubted = doubts(decisions(table) if prior is None else pd.concat([decisions(table), prior]))
     verdicts = Counter(table["verdict"])
     return Discovery(
         target=mining.target,
@@ -99,22 +119,38 @@ def discover(
         wins=verdicts["win"],
         ties=verdicts["tie"],
         losses=verdicts["loss"],
-        training=training_report(classifier, split, seed),
+        training=training_report(classifier, split, training, seed),
         candidates=candidates,
         coverage=judgement.coverage,
         precision=judgement.precision,
         loss_share=judgement.loss_share,
-        notes=(*source.notes, *fed_notes, *filtered.notes, *caveats),
+        notes=(*source.notes, *fed_notes, *filtered.notes, *doubted, *caveats),
         unsupported=unsupported,
         comparison=comparison,
         reopened=filtered.reopened,
+        support=judgement.support,
+        fidelity=fidelity,
+        prior_labels=int(training["is_prior"].sum()),
+        prior_share=prior_share(training),
     )
+
+
+def _fidelity(rules: Sequence[Rule], classifier: Classifier, held_out: pd.DataFrame) -> float | None:
+    """Agreeing with a classifier that tells nothing apart says nothing."""
+    if len(held_out) < MIN_LABELS or not classifier.importance:
+        return None
+    return agreement(held_out, fired(rules, held_out), classifier.would_fuse(held_out))
+
+
+def _is_met(rule: Rule, *tables: pd.DataFrame) -> bool:
+    return kind_of(rule) == "pattern" or any(fired([rule], table).any() for table in tables)
 
 
 def _with_thresholds(
     counts: Counts,
     mining: Mining,
     source: Source,
+    prior: pd.DataFrame | None,
     budget_s: float,
     earlier: Sequence[Rule],
     revoked: Sequence[Rule],
@@ -127,7 +163,8 @@ def _with_thresholds(
     assert source.device
     source.progress("drafting rules", 0, 1, "")
     table = source.table()
-    drafts = learn_steps(table, Distiller(train(decisions(table), seed), source.info, USUAL, earlier))
+    known = with_prior(decisions(table), prior)
+    drafts = learn_steps(known, Distiller(train(known, seed), source.info, earlier))
     suspects = (
         round_robin(costliest(revoked, (*mining.merges, *mining.single_ops)).values()) if revoked else []
     )
@@ -144,23 +181,25 @@ def _with_thresholds(
 def _caveats(
     split: Split, candidates: Sequence[Candidate], comparison: Report | None, any_held_out: bool
 ) -> list[str]:
-    trained, judged = (set(decisions(side)["verdict"]) for side in (split.training, split.held_out))
+    paying = pays(decisions(split.held_out))
     losers = [candidate.rule.name for candidate in candidates if (candidate.speedup or 1) < 1]
     caveats = {
         "With too few unlike architectures, the labels were split by structure. "
         "The figures may flatter the rules on other models.": split.by == "structure",
-        f"No training label lost, so no guard has met a loss. {HOW_TO_GET_LABELS}": "loss" not in trained,
         f"No rule has enough wins behind it. {HOW_TO_GET_LABELS}": not candidates,
         f"On unseen labels these lost more than they won: {', '.join(losers)}.": losers,
         "A rule that was kept from an earlier discovery may have been learned from labels that are held out "
         "now, which would flatter its figures.": any(c.change == "kept" for c in candidates),
-        "There is no AUC: it takes held-out labels that won and others that did not.": (
-            "win" not in judged or len(judged) < 2
+        f"There is no AUC: it takes {MIN_FOR_AUC} held-out labels that pay and as many that do not.": (
+            min(paying.sum(), (~paying).sum()) < MIN_FOR_AUC
         ),
         "The rules were not compared with other policies, so there is no region speedup: both take timed "
         "plans. A larger --budget, or `fusemine evaluate`, measures them.": not comparison,
         "There is no region speedup: only regions with a matmul or conv were timed.": (
             comparison and not comparison.plain
+        ),
+        "Too few plans were timed to compare the rules with other policies. `fusemine evaluate` goes on.": (
+            comparison and comparison.plain and not comparison.plain.is_telling
         ),
         "No model was held out, so the region speedup is that of the models that were trained on.": (
             comparison and comparison.plain and not any_held_out

@@ -1,6 +1,8 @@
-"""Starter rules: what a file of labels teaches, to a standard that should hold on other devices.
+"""Starter rules: what a file of labels teaches. None may lose on any of its devices.
 
-python -m discovery.starter LABELS.parquet OUT.rules
+python -m discovery.starter LABELS.parquet OUT.rules [MODELS...]
+
+The classifier also answers for the samples of MODELS, and for sweeps of them.
 """
 
 from __future__ import annotations
@@ -8,14 +10,17 @@ from __future__ import annotations
 import sys
 from collections.abc import Sequence
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import pandas as pd
 
 from discovery.dataset.table import decisions
+from discovery.dataset.unmeasured import unmeasured_table
 from discovery.learning.classifier import Classifier, train
 from discovery.learning.distill import Distiller
 from discovery.learning.learn_rules import learn_steps
-from discovery.learning.sample_weights import PORTABLE, Standard
+from discovery.learning.prior import doubts
+from discovery.mining.mine import mine
 from discovery.sampling.label_source import MIN_LABELS, Source
 from gpu_profiler.labels.label import DeviceInfo
 from gpu_profiler.labels.parquet import import_labels
@@ -52,14 +57,14 @@ def read_source(path: Path) -> Source:
 
 
 def learn_starter(
-    table: pd.DataFrame, source: Source, seed: int = 0, standard: Standard = PORTABLE
+    table: pd.DataFrame, source: Source, seed: int = 0, unmeasured: pd.DataFrame | None = None
 ) -> tuple[list[Rule], Classifier]:
     """Learns from every row: these rules are for use, and a discovery has already judged the method.
 
     They hold no pattern of several ops. Those are for other compilers, and add nothing in `apply`.
     """
     classifier = train(decisions(table), seed)
-    rules = learn_steps(table, Distiller(classifier, source.info, standard))
+    rules = learn_steps(table, Distiller(classifier, source.info, (), unmeasured))
     return sorted(rules, key=lambda rule: (-rule.priority, rule.name)), classifier
 
 
@@ -69,11 +74,22 @@ def starter_rules(table: pd.DataFrame, source: Source, seed: int = 0) -> list[Ru
 
 def main(arguments: Sequence[str]) -> str | None:
     """Gives what went wrong, if anything did."""
-    if len(arguments) != 2:
-        return "usage: python -m discovery.starter LABELS.parquet OUT.rules"
+    if len(arguments) < 2:
+        return "usage: python -m discovery.starter LABELS.parquet OUT.rules [MODELS...]"
+    labels, out, *models = map(Path, arguments)
     try:
-        source = read_source(Path(arguments[0]))
-        export(starter_rules(source.table(), source), "rules", Path(arguments[1]))
+        source = read_source(labels)
+        table = decisions(source.table())
+        notes = doubts(table)
+        if not {"win", "loss"} <= set(table["verdict"]):
+            return f"{labels}: no rules were written. {notes[0]}"
+        for note in notes:
+            print(note, file=sys.stderr)
+        unmeasured = None
+        if models:
+            with TemporaryDirectory() as cache:
+                unmeasured = unmeasured_table(mine(models, target=source.info.target, cache_dir=Path(cache)))
+        export(learn_starter(table, source, 0, unmeasured)[0], "rules", out)
     except FusemineError as error:
         return str(error)
     return None

@@ -5,6 +5,7 @@ The split comes after active learning, so held-out labels do sway which samples 
 
 from __future__ import annotations
 
+from collections.abc import Collection
 from dataclasses import dataclass
 
 import numpy as np
@@ -15,6 +16,7 @@ HELD_OUT_SHARE = 0.25
 MIN_ARCHITECTURES = 3
 MIN_TRAINING_SHARE = 0.2
 SHAPES_PER_RESERVED, FIRST_RESERVED = 5, 3
+FOLDS = 10
 _DRAWS = 64
 
 
@@ -41,6 +43,10 @@ def split_table(table: pd.DataFrame, seed: int) -> Split:
     structures = table["structure"].map(lambda structure: frozenset({structure}))
     structures = structures.where(table["architectures"].map(bool), table["architectures"])
     return Split("structure", (), *_sides(table, structures, _draw(table, structures, seed)))
+
+
+def folds_of(architectures: Collection[str]) -> list[list[str]]:
+    return [sorted(architectures)[first::FOLDS] for first in range(min(FOLDS, len(architectures)))]
 
 
 def _sides(

@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 from discovery.evaluation.policies.plan_space import Plan
 from discovery.evaluation.regions import Region
 from discovery.evaluation.report import Comparison, Interval, Miss, Score, Scores
+from discovery.metrics.intervals import share_interval
 from gpu_profiler.labels.label import TIE_MARGIN, Verdict
 from opgraph.fusion.group import Group
 
@@ -118,10 +119,18 @@ class _Bootstrap:
             time_us=float(own_us[0]),
             regret=_interval(self.regret(name)),
             win_coverage=_share(never_us - own_us, never_us - self._best_us),
-            harmful=_share(fusions("loss"), timed),
+            harmful=self._widened(_share(fusions("loss"), timed), name),
             fusions=round(timed[0] + fusions(None)[0]),
             timed_fusions=round(timed[0]),
         )
+
+    def _widened(self, harmful: Interval | None, name: str) -> Interval | None:
+        """Drawing again from a few fusions that all won would never find one that loses."""
+        if harmful is None:
+            return None
+        timed = {f.group for outcome in self._outcomes for f in outcome.fusions[name] if f.verdict}
+        low, high = share_interval(harmful.value, len(timed))
+        return Interval(harmful.value, min(low, harmful.low), max(high, harmful.high))
 
     def _total_us(self, times: Sequence[Time]) -> _Floats:
         times_us = np.column_stack([time.us * self._error(time) for time in times])

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
 
-import pandas as pd
-
-from discovery.dataset.table import decisions
+from discovery.dataset.split import folds_of
+from discovery.dataset.table import decisions, without
+from discovery.dataset.unmeasured import unmeasured_table
 from discovery.evaluation.policies.registry import gain_policy
 from discovery.evaluation.schedule_timings import EvaluatedPolicy
 from discovery.learning.classifier import train
@@ -36,22 +36,27 @@ class LearnedPolicies:
 def leaving_each_out(
     mining: Mining, source: Source, seed: int, progress: Progress = silent
 ) -> LearnedPolicies:
-    """For each architecture, starter rules and a classifier from the labels that it had no part in."""
-    table, architectures = source.table(), sorted({model.architecture for model in mining.models})
+    """For each architecture, starter rules and a classifier from the labels that it had no part in.
+
+    Of many architectures, several are left out at once.
+    """
+    table, unmeasured = source.table(), unmeasured_table(mining, seed)
     rules: dict[str, Sequence[Rule]] = {}
-    classifiers: dict[str, Policy] = {}
-    for done, architecture in enumerate(architectures):
-        progress("learning without each architecture", done, len(architectures), architecture)
-        others = _without(table, {architecture})
+    policies: dict[str, dict[str, Policy]] = {"classifier": {}, "rules": {}}
+    folds = folds_of({model.architecture for model in mining.models})
+    for done, fold in enumerate(folds):
+        progress("learning without each architecture", done, len(folds), ", ".join(fold))
+        others = without(table, fold)
         if (left := len(decisions(others))) < MIN_LABELS:
             raise FusemineError(
-                f"too few labels to leave {architecture} out: {left} remain, and it takes {MIN_LABELS}. "
+                f"too few labels to leave {', '.join(fold)} out: {left} remain, and it takes {MIN_LABELS}. "
                 + HOW_TO_GET_LABELS
             )
-        rules[architecture], classifier = learn_starter(others, source, seed)
-        classifiers[architecture] = gain_policy(classifier.utility, mining.target)
-    ours = {architecture: RulePolicy(own, mining.target) for architecture, own in rules.items()}
-    return LearnedPolicies({"classifier": classifiers, "rules": ours}, rules)
+        own, classifier = learn_starter(others, source, seed, without(unmeasured, fold))
+        rules |= dict.fromkeys(fold, own)
+        policies["classifier"] |= dict.fromkeys(fold, gain_policy(classifier.utility, mining.target))
+        policies["rules"] |= dict.fromkeys(fold, RulePolicy(own, mining.target))
+    return LearnedPolicies(policies, rules)
 
 
 def as_given(
@@ -60,7 +65,7 @@ def as_given(
     """The classifier never sees these models' architectures. It stays out if too few labels are left."""
     architectures = {model.architecture for model in mining.models}
     policies: dict[str, EvaluatedPolicy] = {}
-    if source and len(training := decisions(_without(source.table(), architectures))) >= MIN_LABELS:
+    if source and len(training := decisions(without(source.table(), architectures))) >= MIN_LABELS:
         policies["classifier"] = gain_policy(train(training, seed).utility, mining.target)
     policies["rules"] = RulePolicy(rules, mining.target, starter)
     in_use = {rule.id: rule for rule in (*rules, *starter) if rule.target == mining.target}
@@ -108,8 +113,3 @@ def seen_shares(mining: Mining, stores: Iterable[LabelStore]) -> dict[str, float
             mined[origin.model] += 1
             seen[origin.model] += merge.sample.key in labelled
     return {model.name: seen[model.name] / mined[model.name] for model in mining.models if mined[model.name]}
-
-
-def _without(table: pd.DataFrame, architectures: Collection[str]) -> pd.DataFrame:
-    """A label that they share with other architectures goes too."""
-    return table.loc[[names.isdisjoint(architectures) for names in table["architectures"]]]

@@ -8,6 +8,8 @@ from dataclasses import dataclass
 from discovery.evaluation.policies.roofline import Roofline
 from gpu_profiler.labels.label import DeviceInfo
 
+_MIN_REGIONS, _WIDEST_REGRET = 10, 0.15
+
 
 @dataclass(frozen=True)
 class Interval:
@@ -70,6 +72,12 @@ class Comparison:
     def speedup(self) -> float:
         """The regions' time op by op, over their time under the rules."""
         return self.overall.policies["never"].time_us / self.overall.policies["rules"].time_us
+
+    @property
+    def is_telling(self) -> bool:
+        """Whether the rules' regret is known well enough to be set beside the others'."""
+        regret = self.overall.policies["rules"].regret
+        return self.overall.regions >= _MIN_REGIONS and regret.high - regret.low <= _WIDEST_REGRET
 
     def verdict(self, policy: str) -> str:
         """Of the rules against the policy: `better`, `tie` or `worse`."""

@@ -12,6 +12,7 @@ Table = tuple[list[str], list[list[str]]]
 PLAIN, DENSE = "without matmul and conv regions", "with matmul and conv regions"
 
 _SHOWN_FAILURES = 5
+_WIDEST_SHARE = 0.45
 
 
 def sections_of(report: Report) -> dict[str, tuple[Comparison | None, Reach]]:
@@ -28,9 +29,9 @@ def policy_table(comparison: Comparison) -> Table:
                 name,
                 _with_range(score.regret),
                 f"{comparison.architecture_mean[name]:.1%}",
-                _with_range(score.harmful),
+                _with_range(_if_telling(score.harmful)),
                 f"{score.timed_fusions} of {score.fusions}",
-                _with_range(score.win_coverage, ".2f"),
+                _with_range(_if_telling(score.win_coverage), ".2f"),
                 f"{comparison.verdict(name)}: {_with_range(difference, '+.1%')}" if difference else "",
             ]
         )
@@ -74,6 +75,10 @@ def reach_sentences(reach: Reach) -> list[str]:
     if reach.failures:
         sentences.append(f"Plans that could not be timed: {'; '.join(reach.failures[:_SHOWN_FAILURES])}.")
     return sentences
+
+
+def _if_telling(share: Interval | None) -> Interval | None:
+    return share if share and share.high - share.low <= _WIDEST_SHARE else None
 
 
 def _with_range(interval: Interval | None, form: str = ".1%") -> str:

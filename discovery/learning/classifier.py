@@ -7,6 +7,7 @@ the held-out labels, unweighted.
 
 from __future__ import annotations
 
+import math
 from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -40,8 +41,6 @@ PARAMETERS: Mapping[str, str | int | float] = {
     "eta": 0.15,
     "subsample": 0.8,
     "colsample_bytree": 0.8,
-    # A split must explain more than a few noisy labels would. Rules can only be as simple as what they copy.
-    "gamma": 4,
     "min_child_weight": 0.5,
     # One thread adds in one order, so a seed gives the same trees on any machine.
     "nthread": 1,
@@ -96,10 +95,10 @@ def train(table: pd.DataFrame, seed: int, **watched: pd.DataFrame) -> Classifier
     """The watched tables only draw loss curves: nothing stops early on them."""
     history: dict[str, Any] = {}
     booster = _boosted(table, seed, watched, history)
-    weights = sample_weights(table)
+    weights = sample_weights(table) / table["trust"].to_numpy()
     costs = xgboost.train(
         {**_COST_PARAMETERS, "base_score": weights.mean()},
-        xgboost.DMatrix(_values(table), weights, nthread=1),
+        xgboost.DMatrix(_values(table), weights, weight=table["trust"], nthread=1),
         _COST_ROUNDS,
     )
     return Classifier(booster, costs, {name: tuple(curves["logloss"]) for name, curves in history.items()})
@@ -108,8 +107,12 @@ def train(table: pd.DataFrame, seed: int, **watched: pd.DataFrame) -> Classifier
 def _boosted(
     table: pd.DataFrame, seed: int, watched: Mapping[str, pd.DataFrame], history: dict[str, Any]
 ) -> xgboost.Booster:
+    weights = sample_weights(table)
+    usual = (weights[pays(table)].sum() + 1) / (weights.sum() + 2)
+    # A split must explain more than noise would among so many labels: rules are as simple as what they copy.
+    fitted = {"base_score": usual, "gamma": math.log(weights.sum() + 1) / 2, "seed": seed % 2**31}
     return xgboost.train(
-        {**PARAMETERS, "seed": seed % 2**31, "monotone_constraints": _DIRECTIONS},
+        {**PARAMETERS, **fitted, "monotone_constraints": _DIRECTIONS},
         _matrix(table),
         ROUNDS,
         evals=[(_matrix(rows), name) for name, rows in watched.items() if len(rows)],
@@ -118,13 +121,13 @@ def _boosted(
     )
 
 
-def training_report(classifier: Classifier, split: Split, seed: int) -> Training:
+def training_report(classifier: Classifier, split: Split, training: pd.DataFrame, seed: int) -> Training:
     """AUC and calibration count every held-out label alike."""
     held_out = decisions(split.held_out)
     won = pays(held_out)
     auc, calibration = None, []
     if min(won.sum(), (~won).sum()) >= MIN_FOR_AUC:
-        chance = calibrated(decisions(split.training), seed)(classifier.margins(held_out))
+        chance = calibrated(training, seed)(classifier.margins(held_out))
         auc = float(roc_auc_score(won, classifier.margins(held_out)))
         observed, predicted = calibration_curve(won, chance, n_bins=_CALIBRATION_BINS)
         calibration = list(zip(predicted.tolist(), observed.tolist(), strict=True))
@@ -143,7 +146,7 @@ def training_report(classifier: Classifier, split: Split, seed: int) -> Training
 
 
 def calibrated(training: pd.DataFrame, seed: int) -> Callable[[Floats], Floats]:
-    """Turns margins into chances that it pays, by Platt's method on structures that a classifier never saw."""
+    """Turns margins into chances of paying, by Platt's method on structures that a classifier never saw."""
     won, folds = pays(training), min(_CALIBRATION_FOLDS, training["structure"].nunique())
     if folds < 2 or len(set(won)) < 2:
         return lambda margins: 1 / (1 + np.exp(-margins))

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 import pandas as pd
 
-from discovery.dataset.table import typical_row
+from discovery.dataset.table import decisions, typical_row
 from discovery.learning.classifier import Classifier
 from discovery.learning.match_table import Guard, Matcher
 from discovery.learning.rule_names import name_for
@@ -23,7 +23,6 @@ from rule_export.language.priority import WEIGHTS, Weights, priority
 
 _SIZE = "bytes_moved"
 _LEAST_WEIGHT = 0.05
-_NO_TENSOR_CORES = "The fused side ran without Tensor Cores, while cuBLAS was free to use them."
 
 
 @dataclass(frozen=True)
@@ -50,15 +49,19 @@ def distil(table: pd.DataFrame, distiller: Distiller, most: int, places: int) ->
     used = [name for name in FEATURES if name in classifier.importance]
     selection = Selection(Matcher(samples), classifier.answers(samples), used, veto)
     rules: list[Rule] = []
+    is_one_sided = "loss" not in set(table["verdict"]) and len(decisions(table)) > 0
     for pick in sorted(selection.pick(most, distiller.earlier), key=lambda pick: pick.scope is not None):
         learned = tuple(c for c in pick.rule.guard if pick.scope and c not in pick.scope.guard)
         taken = {rule.name for rule in (*rules, *(distiller.earlier if pick.scope else ()))}
         named = replace(pick.rule, name=name_for(pick.rule.name, learned, taken))
-        rules.append(_with_evidence(named, table.iloc[veto.matcher.rows_of(named)], places, distiller))
+        rows = table.iloc[veto.matcher.rows_of(named)]
+        rules.append(_with_evidence(named, rows, places, distiller, is_one_sided))
     return rules
 
 
-def _with_evidence(rule: Rule, rows: pd.DataFrame, places: int, distiller: Distiller) -> Rule:
+def _with_evidence(
+    rule: Rule, rows: pd.DataFrame, places: int, distiller: Distiller, is_one_sided: bool
+) -> Rule:
     scale = _scale_of(rows)
     typical = typical_row(rows, scale)
     rate_us = max((rows["gain"] * rows["unfused_us"] / rows[scale].clip(1)).median(), 0)
@@ -69,11 +72,20 @@ def _with_evidence(rule: Rule, rows: pd.DataFrame, places: int, distiller: Disti
         scales_with=scale,
         measured_at=float(typical[scale]),
         ranges=_ranges(rule.guard, rows, distiller.classifier.importance),
-        note=_NO_TENSOR_CORES if rows["without_tensor_cores"].any() else "",
+        note=" ".join(_notes(rows, is_one_sided)),
         unfused_peak_bytes=int(typical["unfused_peak_bytes"]),
         fused_peak_bytes=int(typical["fused_peak_bytes"]),
     )
     return ranked(replace(rule, target=distiller.device.target, evidence=evidence), rows, places)
+
+
+def _notes(rows: pd.DataFrame, is_one_sided: bool) -> Iterator[str]:
+    if rows["without_tensor_cores"].any():
+        yield "The fused side ran without Tensor Cores, while cuBLAS was free to use them."
+    if shipped := rows["is_prior"].sum():
+        yield f"{shipped:,} of its {len(rows):,} labels came with fusemine."
+    if is_one_sided:
+        yield "No label lost at all, so nothing shows where it stops paying."
 
 
 def _scale_of(rows: pd.DataFrame) -> str:

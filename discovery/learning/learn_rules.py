@@ -7,12 +7,13 @@ too, the pattern adds nothing in `apply`, and is there for compilers that take o
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import pandas as pd
 
 from discovery.dataset.decision_kind import DecisionKind
 from discovery.dataset.table import decisions
+from discovery.learning.classifier import train
 from discovery.learning.distill import Distiller, distil
 from discovery.learning.pattern_labels import against_plans, baselines, pattern_decision_kinds
 from discovery.sampling.label_source import Source
@@ -39,16 +40,20 @@ def learn_steps(training: pd.DataFrame, distiller: Distiller, most: int = MAX_RU
     return distil(decisions(training), distiller, most, _places(training))
 
 
-def learn_rules(table: pd.DataFrame, training: pd.DataFrame, distiller: Distiller, source: Source) -> Learned:
+def learn_rules(
+    table: pd.DataFrame, training: pd.DataFrame, distiller: Distiller, source: Source, seed: int
+) -> Learned:
     """Learns from `training` alone. The rest of `table` only gets its baselines measured, for judging."""
     rules = learn_steps(training, distiller, MAX_RULES - _ROOM_FOR_PATTERNS)
+    training = training[~training["is_prior"]]
     decision_kinds = pattern_decision_kinds(training)
     wanted = baselines(table, list(decision_kinds), rules, source.info.target)
     labels = source.labels_for(wanted.values(), "measuring patterns", _SHARE_OF_BUDGET_LEFT)
     planned = {group: labels[sample.key] for group, sample in wanted.items() if sample.key in labels}
-    rules += distil(
-        against_plans(training, decision_kinds, planned), distiller, MAX_RULES - len(rules), _places(training)
-    )
+    if len(wholes := against_plans(training, decision_kinds, planned)):
+        # A whole group against a plan is another question than one merge, so it has a classifier of its own.
+        of_wholes = replace(distiller, classifier=train(wholes, seed), unmeasured=None)
+        rules += distil(wholes, of_wholes, MAX_RULES - len(rules), _places(training))
     return Learned(tuple(rules), decision_kinds, planned)
 
 

@@ -11,7 +11,7 @@ from gpu_profiler.labels.label import TIE_MARGIN
 
 _WORST_GAIN = -2
 """Three times as slow. Anything slower is as surely wrong, and would drown out all other labels."""
-POWER = 0.25
+_TIME_POWER = 0.25
 
 
 def pays(table: pd.DataFrame) -> Mask:
@@ -21,14 +21,14 @@ def pays(table: pd.DataFrame) -> Mask:
 
 
 def sample_weights(table: pd.DataFrame) -> Floats:
-    """The time that the wrong decision would lose, with a mean of 1.
+    """The share of its time that the wrong decision would lose, times the fourth root of that time.
 
-    In microseconds only the largest models would count, and as a share of the sample's time a scalar would
-    count as much as a matmul. This is the geometric mean of the two. No label resolves less than a tie.
+    In microseconds a few large samples would decide everything, and as a share alone a scalar would count as
+    much as a matmul. No label resolves less than a tie. One that is fully trusted weighs 1 on average.
     """
     share = np.abs(table["gain"].to_numpy().clip(_WORST_GAIN)).clip(TIE_MARGIN)
-    weights = share * table["unfused_us"].to_numpy() ** POWER * table["trust"].to_numpy()
-    return np.asarray(weights / weights.mean() if len(weights) else weights)
+    weights, trust = share * table["unfused_us"].to_numpy() ** _TIME_POWER, table["trust"].to_numpy()
+    return np.asarray(trust * weights / np.average(weights, weights=trust) if len(table) else weights)
 
 
 def worth(table: pd.DataFrame) -> Floats:

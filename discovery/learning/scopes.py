@@ -13,22 +13,24 @@ _NOT_FOLDABLE = Condition("foldable", "==", 0)
 
 
 def scopes_of(decision_kinds: Collection[DecisionKind]) -> list[Rule]:
-    """Each as a rule with no learned condition yet. Wide ones come first, and so win a draw."""
+    """Each as a rule with no learned condition yet. The first wins a draw: open patterns, and known types."""
     folds = any(decision_kind.rewrite == "fold" for decision_kind in decision_kinds)
     scopes = {scope.id: scope for decision_kind in decision_kinds for scope in _scopes(decision_kind)}
     return sorted(
         (_beside_folds(scope) if folds else scope for scope in scopes.values()),
-        key=lambda scope: (-scope.pattern.key.count("any"), scope.name),
+        key=lambda scope: (-scope.pattern.key.count("any"), -len(scope.guard), scope.name),
     )
 
 
 def _scopes(decision_kind: DecisionKind) -> Iterator[Rule]:
     pattern = decision_kind.pattern
     if decision_kind.rule_kind == "takeover":
-        # The runtime has a kernel for each type, so a label of one says nothing of another.
-        dtype = decision_kind.given[0]
-        name = f"take_over_{decision_kind.op_class}" + f"_{dtype.value}" * (dtype.value != "f32")
-        yield Rule(name, "", class_pattern(decision_kind.op_class), (dtype,))
+        name, dtype = f"take_over_{decision_kind.op_class}", decision_kind.given[0]
+        scope = Rule(name, "", class_pattern(decision_kind.op_class))
+        yield replace(scope, name=name + f"_{dtype.value}" * (dtype.value != "f32"), guard=(dtype,))
+        # A library's matmul or conv for one type says nothing of that for another.
+        if not decision_kind.is_dense:
+            yield scope
     elif not isinstance(pattern, MergePattern) or decision_kind.rewrite == "fold":
         yield Rule(decision_kind.name, "", pattern, (), decision_kind.rewrite)
     elif decision_kind.rewrite == "batch":

@@ -15,15 +15,13 @@ from discovery.dataset.table import decisions
 from discovery.learning.learn_rules import Learned
 from discovery.learning.pattern_labels import against_plans
 from discovery.metrics.basis import Basis
+from discovery.metrics.intervals import MIN_CASES
 from discovery.metrics.label_regret import fired
 from discovery.metrics.results import Candidate
 from discovery.mining.mine import Mined, Mining
 from featurize import features_of
 from rule_export.language.ast import OpPattern, Rule
 from rule_export.match.rule_match import Features, fires, matches
-
-MIN_SUPPORT = 5
-"""With fewer held-out labels than this, the reserved shapes judge a rule too."""
 
 _BASELINES = {
     "merge": "its parts, each as one kernel: the library kernel, for a lone matmul, conv, window or gather",
@@ -39,6 +37,7 @@ class Judgement:
     coverage: float
     precision: float | None
     loss_share: float | None
+    support: int
 
 
 def judge(learned: Learned, split: Split, mining: Mining) -> Judgement:
@@ -89,7 +88,7 @@ def judge(learned: Learned, split: Split, mining: Mining) -> Judgement:
     matched = {key for rule in learned.rules for key in _matching(rule, steps["held_out"]).index}
     taken = steps["held_out"].loc[sorted(matched)]
     coverage = _coverage(covered.values(), mining.merges)
-    return Judgement(tuple(candidates), coverage, _share(taken, "win"), _share(taken, "loss"))
+    return Judgement(tuple(candidates), coverage, _share(taken, "win"), _share(taken, "loss"), len(taken))
 
 
 def kind_of(rule: Rule) -> str:
@@ -101,8 +100,9 @@ def kind_of(rule: Rule) -> str:
 def _judging_rows(
     rule: Rule, split: Split, held_out: pd.DataFrame, reserved: pd.DataFrame
 ) -> tuple[str, pd.DataFrame]:
+    """Where too few held-out labels match, the reserved shapes judge the rule too."""
     far, near = _matching(rule, held_out), _matching(rule, reserved)
-    if len(far) >= MIN_SUPPORT or near.empty:
+    if len(far) >= MIN_CASES or near.empty:
         return f"held-out {split.by}s" if len(far) else "no unseen label matches", far
     if far.empty:
         return f"unseen shapes from the training {split.by}s", near
@@ -145,7 +145,7 @@ def _coverage(hits: Iterable[Mined], mined: Iterable[Mined]) -> float:
 
 
 def _share(rows: pd.DataFrame, verdict: str) -> float | None:
-    return float((rows["verdict"] == verdict).mean()) if len(rows) else None
+    return float((rows["verdict"] == verdict).mean()) if len(rows) >= MIN_CASES else None
 
 
 def _speedup(rows: pd.DataFrame) -> float | None:

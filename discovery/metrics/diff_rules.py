@@ -9,9 +9,7 @@ import numpy as np
 import pandas as pd
 
 from discovery.dataset.table import decisions
-from discovery.learning.match_table import Matcher
-from discovery.learning.sample_weights import Standard, utility_of
-from discovery.learning.select_rules import LABELS_TO_TELL, supports
+from discovery.learning.veto import Veto
 from discovery.metrics.results import Candidate
 from rule_export.language.ast import Rule
 
@@ -20,14 +18,14 @@ _REPLACED_SHARE = 0.25
 
 
 def with_changes(
-    candidates: Sequence[Candidate], earlier: Sequence[Rule], table: pd.DataFrame, standard: Standard
+    candidates: Sequence[Candidate], earlier: Sequence[Rule], table: pd.DataFrame
 ) -> tuple[tuple[Candidate, ...], tuple[Rule, ...]]:
     """The candidates, each marked as new, changed or kept, and the earlier rules that now do harm.
 
     An earlier rule that no label speaks of is neither replaced nor unsupported: nothing is known of it.
     """
-    steps = decisions(table)
-    matcher, utility = Matcher(steps), utility_of(steps, standard)
+    veto = Veto(decisions(table))
+    matcher = veto.matcher
     ids, earlier_ids = {c.rule.id for c in candidates}, {rule.id for rule in earlier}
     left = {rule: matcher.rows_of(rule) for rule in earlier if rule.id not in ids}
 
@@ -43,9 +41,5 @@ def with_changes(
         )
         return replace(candidate, change="changed" if replaces else "new", replaces=replaces)
 
-    unsupported = tuple(
-        rule
-        for rule, rows in left.items()
-        if len(rows) >= LABELS_TO_TELL and not supports(matcher, utility, rows)
-    )
+    unsupported = tuple(rule for rule, rows in left.items() if veto.loses(rows))
     return tuple(map(marked, candidates)), unsupported

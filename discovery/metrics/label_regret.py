@@ -9,11 +9,9 @@ import numpy as np
 import pandas as pd
 
 from discovery.learning.match_table import Mask, Matcher
+from discovery.learning.sample_weights import sample_weights
 from rule_export.language.ast import Condition, Rule
 from rule_export.match.rule_match import abstains
-
-TUNING = frozenset({"bert", "llama", "swin", "mobilenet", "unet", "dlrm", "lstm"})
-"""The zoo's architectures whose scores may have a say in the learning's constants."""
 
 
 @dataclass(frozen=True)
@@ -48,3 +46,8 @@ def score(table: pd.DataFrame, fused: Mask) -> Score:
         harmful=frequency[fused & (saved_us < 0)].sum() / max(frequency[fused].sum(), 1),
         win_coverage=got_us / best_us if best_us else 1,
     )
+
+
+def agreement(table: pd.DataFrame, first: Mask, second: Mask) -> float:
+    """The share of the labels that two policies decide alike, by what a wrong decision would cost."""
+    return float(np.average(first == second, weights=sample_weights(table)))

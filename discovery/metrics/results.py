@@ -29,7 +29,7 @@ class Candidate:
     support: int
     """How many of those labels the rule matches."""
     precision: float | None
-    """The share of them that won."""
+    """The share of them that won. A discovery gives none of too few."""
     loss_share: float | None
     speedup: float | None
     """Their geometric mean."""
@@ -57,7 +57,7 @@ class Candidate:
 class Discovery:
     target: str
     device: DeviceInfo
-    """The one device that every label describes."""
+    """The one device that every label describes, the prior's apart."""
     shipped_labels: bool
     """Whether the labels came with fusemine, and not from the workspace."""
     seed: int
@@ -84,6 +84,14 @@ class Discovery:
     """Against other policies, on the held-out models."""
     reopened: Mapping[str, str] = field(default_factory=dict)
     """By id, the new evidence for each candidate that had been rejected or revoked."""
+    support: int = 0
+    """How many labels `precision` is a share of."""
+    fidelity: float | None = None
+    """How far the rules decide held-out labels as the classifier does, by what a wrong decision costs."""
+    prior_labels: int = 0
+    """The shipped labels that were learned from beside the device's own."""
+    prior_share: float = 0.0
+    """Their share of all the training weight."""
 
     @property
     def samples(self) -> int:

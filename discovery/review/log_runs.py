@@ -157,6 +157,7 @@ def _log_overview(client: MlflowClient, experiment: str, discovery: Discovery) -
         "candidates": len(discovery.candidates),
         "coverage": discovery.coverage,
         "precision": discovery.precision,
+        "fidelity": discovery.fidelity,
         "loss_share": discovery.loss_share,
         "speedup": discovery.speedup,
     }

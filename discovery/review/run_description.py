@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from discovery.review.page.markdown import paragraphs, span
 from discovery.review.page.model import Page
 from discovery.review.page.sentence import sentence
-from discovery.review.page.text import decimal, facts, headline, percent, times
+from discovery.review.page.text import decimal, facts, headline, percent, percent_of, times
 from discovery.review.queue import RULE_FILE
 from discovery.review.run_tags import APPROVED, MAX_NOTE_CHARS, REJECTED, REVIEW_TAG
 from rule_export.language.ast import Rule
@@ -44,6 +44,15 @@ def change_lines(discovery: Discovery) -> list[str]:
         *(f"changed: {c.rule.id} {summary(c.rule)}; {_was(c)}" for c in by_change["changed"]),
         *(f"new: {c.rule.id} {summary(c.rule)}" for c in by_change["new"]),
     ]
+
+
+def prior_sentence(discovery: Discovery) -> str:
+    if not discovery.prior_labels:
+        return ""
+    return (
+        f"It learned from {discovery.training.training_labels:,} of these labels, and from a prior of "
+        f"{discovery.prior_labels:,} shipped ones, which had {discovery.prior_share:.0%} of the weight."
+    )
 
 
 def _was(candidate: Candidate) -> str:
@@ -100,14 +109,17 @@ def discovery_note(discovery: Discovery, image_addresses: Iterable[str]) -> str:
         "losses": f"{discovery.losses:,}",
         "AUC": decimal(discovery.training.auc),
         "coverage": percent(discovery.coverage),
-        "precision": percent(discovery.precision),
+        "precision": percent_of(discovery.precision, discovery.support),
+        "fidelity": percent(discovery.fidelity),
         "region speedup": times(discovery.speedup),
     }
+    report = discovery.comparison
     source = "came with fusemine, and describe" if discovery.shipped_labels else "describe"
     return paragraphs(
         _figures(figures),
         f"The labels {source} {span(discovery.device)}. Region speedup is not a whole model's speedup.",
-        comparison_note(discovery.comparison) if discovery.comparison else "",
+        prior_sentence(discovery),
+        comparison_note(report) if report and report.plain and report.plain.is_telling else "",
         " ".join(f"![plot]({address})" for address in image_addresses),
         *map(span, [*discovery.notes[:_MAX_NOTES], *change_lines(discovery)[:_MAX_NOTES]]),
     )[:MAX_NOTE_CHARS]

@@ -90,6 +90,7 @@ def stored_source(store: LabelStore, target: str, shipped_files: Sequence[Path])
     notes += [
         f"The {devices[other]:,} labels of {other} were left out: devices are never mixed."
         for other in others
+        if not shipped
     ]
     return Source(store, info, shipped=shipped, notes=tuple(notes))
 

@@ -50,7 +50,7 @@ def around_thresholds(rules: Sequence[Rule], mining: Mining) -> Iterator[Mined]:
 
 
 def _is_threshold(condition: Condition) -> bool:
-    return condition.comparison in ("<=", ">=") and FEATURES[condition.feature].unit != "flag"
+    return condition.comparison not in ("==", "!=") and FEATURES[condition.feature].unit != "flag"
 
 
 def _around(

@@ -62,6 +62,12 @@ class Discovered:
     """What to know before trusting the figures."""
     noisy: int = 0
     """How many of the labels are marked, because other work disturbed their timing."""
+    fidelity: float | None = None
+    """How far the rules decide held-out labels as the classifier does, by what a wrong decision costs."""
+    prior_labels: int = 0
+    """The shipped labels that were learned from beside the device's own."""
+    prior_share: float = 0.0
+    """Their share of all the training weight."""
 
     @staticmethod
     def of(found: Discovery, tracking_uri: str, noisy: int = 0) -> Discovered:
@@ -88,6 +94,9 @@ class Discovered:
             tracking_uri=tracking_uri,
             notes=(*(bad.reason for bad in found.mining.skipped), *found.mining.notes, *found.notes),
             noisy=noisy,
+            fidelity=found.fidelity,
+            prior_labels=found.prior_labels,
+            prior_share=found.prior_share,
         )
 
 

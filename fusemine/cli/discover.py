@@ -134,28 +134,32 @@ def _print_noise(counts: Counts, noisy: int) -> None:
 
 def _print_figures(found: Discovery) -> None:
     from discovery.evaluation.report_text import policy_table
-    from discovery.review.page.text import decimal, percent, times
-    from discovery.review.run_description import change_lines
+    from discovery.review.page.text import decimal, percent, percent_of, times
+    from discovery.review.run_description import change_lines, prior_sentence
 
     training, speedup = found.training, times(found.speedup)
     if found.comparison and found.comparison.plain:
         reach = found.comparison.plain_reach
         speedup += f" over op by op, on {reach.judged:,} of {console.count(reach.regions, 'region')}"
     held_out = f"{training.held_out_labels:,} labels, held out by {training.split}"
-    lines = {
-        "device": found.device,
-        "labels": f"{found.samples:,}: {found.wins:,} win, {found.ties:,} tie, {found.losses:,} loss",
-        "AUC": f"{decimal(training.auc)} on {held_out}",
-        "coverage": f"{percent(found.coverage)} of the mined merges, at {percent(found.precision)} precision",
-        "region speedup": speedup,
+    precision = percent_of(found.precision, found.support)
+    figures = {
+        "device": (found.device, True),
+        "labels": (f"{found.samples:,}: {found.wins:,} win, {found.ties:,} tie, {found.losses:,} loss", True),
+        "AUC": (f"{decimal(training.auc)} on {held_out}", training.auc is not None),
+        "fidelity": (f"{percent(found.fidelity)} with the classifier, on {held_out}", found.fidelity),
+        "coverage": (f"{percent(found.coverage)} of the mined merges", True),
+        "precision": (f"{precision} on {found.support:,} held-out labels", found.precision is not None),
+        "region speedup": (speedup, found.speedup),
     }
+    lines = {name: text for name, (text, is_known) in figures.items() if is_known}
     console.say()
     for name, text in lines.items():
         console.say(f"{name:<16}{text}")
-    if found.comparison and found.comparison.plain:
+    if found.comparison and found.comparison.plain and found.comparison.plain.is_telling:
         console.say("\nAgainst other policies, on the regions without a matmul or conv:")
         console.table(*policy_table(found.comparison.plain))
-    for note in (*found.notes, *change_lines(found)):
+    for note in filter(None, (prior_sentence(found), *found.notes, *change_lines(found))):
         console.say(note)
     console.say()
 

@@ -126,7 +126,7 @@ def check(
 
 
 def print_table(listed: Sequence[Listed]) -> None:
-    from discovery.review.page.text import percent, times
+    from discovery.review.page.text import percent, percent_of, times
     from discovery.review.run_description import summary
 
     console.table(
@@ -138,7 +138,7 @@ def print_table(listed: Sequence[Listed]) -> None:
                 item.rule.target,
                 times(item.metrics.get("speedup")),
                 times(item.metrics.get("peak_memory")),
-                percent(item.metrics.get("precision")),
+                percent_of(item.metrics.get("precision"), item.metrics.get("support", 0)),
                 f"{item.metrics['support']:,.0f}" if "support" in item.metrics else "n/a",
                 percent(item.metrics.get("coverage")),
                 textwrap.shorten(summary(item.rule), _SUMMARY_CHARS, placeholder=" ..."),

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 
+from discovery.metrics.intervals import MIN_CASES, share_interval
 from discovery.review.page.markdown import shortened
 from discovery.review.page.model import Case, Page
 from discovery.review.page.sentence import listing
@@ -19,6 +20,14 @@ def percent(share: float | None) -> str:
     return "n/a" if share is None else f"{share:.1%}"
 
 
+def percent_of(share: float | None, cases: float) -> str:
+    """With its 95% interval."""
+    if share is None or cases < MIN_CASES:
+        return "n/a"
+    low, high = share_interval(share, cases)
+    return f"{share:.1%} ({100 * low:.0f} to {100 * high:.0f})"
+
+
 def decimal(number: float | None) -> str:
     return "n/a" if number is None else f"{number:.3f}"
 
@@ -32,7 +41,7 @@ def headline(metrics: Mapping[str, float], stress: Quote) -> list[str]:
     forms: dict[str, tuple[str, Callable[[float], str]]] = {
         "speedup": ("speedup {}", times),
         "op_by_op_speedup": ("{} over op by op", times),
-        "precision": ("precision {}", percent),
+        "precision": ("precision {}", lambda share: percent_of(share, metrics.get("support", 0))),
         "support": ("support {}", lambda n: f"{n:,.0f}"),
         "worst_case": ("worst case {}", times),
         "coverage_added": ("coverage added {}", percent),

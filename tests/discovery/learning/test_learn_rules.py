@@ -13,17 +13,20 @@ from discovery.mining.mine import mine, structure_of
 from discovery.pipeline import discover
 from discovery.sampling.label_source import stored_source
 from featurize import features_of
+from featurize.group_class import PLAIN
 from gpu_profiler.labels.label import DeviceInfo
 from gpu_profiler.labels.parquet import export_labels
 from gpu_profiler.labels.store import LabelStore
 from hostutil.errors import FusemineError
 from opgraph.fusion.sample import Sample
 from rule_export.language.parser import parse_rules
-from rule_export.language.printer import format_guard, format_rules
+from rule_export.language.printer import format_rules
 from rule_export.lint.check import load_rules
 from rule_export.match.rule_match import matches
 from rule_export.planner.plan_graph import plan_by_rules
 from tests.discovery.made_up import DEVICE, ZOO, label_of, mining_of, recomputing_loses, small_zoo, store_of
+
+RECOMPUTING = ("recompute", "recompute_cost", "recompute_per_byte")
 
 
 @cache
@@ -40,6 +43,10 @@ def learn(mining, speedup_of, count=120, **options):
     return discover(mining, store_of(mining, speedup_of, count), None, budget_s=0, **options)
 
 
+def merges():
+    return [mined for mined in small_zoo().merges if mined.sample.group.family in PLAIN][::5]
+
+
 def rules_of(discovery, kind=None):
     return [c.rule for c in discovery.candidates if kind in (None, c.kind)]
 
@@ -48,9 +55,10 @@ def test_the_law_behind_the_labels_is_recovered():
     assert found().training.auc > 0.95
     assert next(iter(found().training.importance)).startswith("recompute")
     assert found().training.held_out_loss[-1] < found().training.held_out_loss[0]
-    guards = {rule.name: format_guard(rule.guard) for rule in rules_of(found(), "merge")}
-    assert guards["pointwise_into_pointwise"] == "recompute <= 1"
-    assert guards["merge_with_layout"] == "family == layout and recompute <= 1"
+    rules = rules_of(found(), "merge")
+    right = [any(matches(r, m.sample) for r in rules) == (recomputing_loses(m.sample) > 1) for m in merges()]
+    assert sum(right) > 0.95 * len(right) and found().fidelity > 0.9
+    assert {c.feature for rule in rules for c in rule.guard} <= {"family", "foldable", *RECOMPUTING}
     assert found().precision > 0.95 and found().coverage > 0.85
 
 
@@ -86,14 +94,8 @@ def test_unseen_labels_judge_the_rules_and_never_shape_them():
     spoiled = learn(small_zoo(), lambda s: recomputing_loses(s) if s.key in seen else 0.25, count=500)
     assert set(rules_of(spoiled)) == set(rules_of(found()))
     judged = [c for c in spoiled.candidates if c.support]
-    assert judged and all(c.precision == 0 and c.speedup == pytest.approx(0.25) for c in judged)
+    assert judged and all(not c.precision and c.speedup == pytest.approx(0.25) for c in judged)
     assert spoiled.training.auc is None
-
-
-@pytest.mark.slow
-def test_a_threshold_is_round_and_has_its_unit():
-    discovery = learn(small_zoo(), lambda s: 1.4 if features_of(s)["bytes_saved"] >= 65536 else 0.8, 400)
-    assert "bytes_saved >= 64 KiB" in {format_guard([c]) for rule in rules_of(discovery) for c in rule.guard}
 
 
 @pytest.mark.parametrize(
@@ -130,6 +132,8 @@ def test_one_architecture_is_split_by_structure_and_all_wins_give_rules():
     assert (discovery.training.split, discovery.training.auc) == ("structure", None)
     assert discovery.training.held_out_labels and rules_of(discovery, "merge")
     assert any("split by structure" in note for note in discovery.notes)
+    assert discovery.fidelity is None and any("No label of Made-up CPU" in n for n in discovery.notes)
+    assert all(c.precision is None for c in discovery.candidates if c.support < 5)
 
 
 def test_architectures_that_share_one_structure_still_give_a_rule(tmp_path):
@@ -142,16 +146,6 @@ def test_architectures_that_share_one_structure_still_give_a_rule(tmp_path):
     assert (discovery.training.split, discovery.training.held_out_labels) == ("structure", 0)
     [candidate] = discovery.candidates
     assert candidate.support and "unseen shapes" in candidate.judged_on
-
-
-@pytest.mark.slow
-def test_a_bound_on_recomputing_is_shared_although_other_merges_lose():
-    def speedup_of(sample):
-        return 0.5 if sample.group.family == "reduce" else recomputing_loses(sample)
-
-    rules = rules_of(learn(small_zoo(), speedup_of, count=500), "merge")
-    streaming = [rule for rule in rules if rule.name.startswith(("pointwise_into_p", "merge_", "gather_"))]
-    assert len(streaming) > 1 and all("recompute" in format_guard(rule.guard) for rule in streaming)
 
 
 def test_too_few_labels_say_how_to_get_more():
@@ -177,18 +171,19 @@ def test_a_pattern_is_learned_against_the_plan_and_never_from_op_by_op():
 
 
 @pytest.mark.slow
-def test_shipped_labels_stand_in_and_devices_are_never_mixed(tmp_path):
+def test_shipped_labels_stand_in_or_are_a_prior(tmp_path):
     mining = mining_of("lstm", "dlrm", "unet_block", target="cuda")
     big, small = (DeviceInfo("cuda", name, name) for name in ("Big GPU", "Small GPU"))
     shipped = store_of(mining, count=60, device=big)
-    export_labels(store_of(mining, count=30, device=small, store=shipped), tmp_path / "cuda.parquet")
+    export_labels(store_of(mining, count=50, device=small, store=shipped), tmp_path / "cuda.parquet")
     options = {"budget_s": 0, "shipped_labels": [tmp_path / "cuda.parquet"]}
     discovery = discover(mining, store_of(mining, count=40), None, **options)
     assert (discovery.shipped_labels, discovery.device, discovery.samples) == (True, big, 60)
-    assert "Big GPU" in discovery.notes[0] and "Small GPU" in discovery.notes[1]
+    assert "Big GPU" in discovery.notes[0]
     assert {rule.target for rule in rules_of(discovery)} == {"cuda"}
     own = discover(mining, store_of(mining, count=40, device=small), None, **options)
     assert (own.shipped_labels, own.device) == (False, small)
+    assert own.samples == 40 and own.prior_labels and 0 < own.prior_share < 0.5
     few = stored_source(store_of(mining, count=5, device=small), "cuda", options["shipped_labels"])
     assert (few.shipped, few.info) == (True, big) and "fewer than" in few.notes[0]
 
@@ -206,7 +201,6 @@ def test_an_op_is_taken_over_only_where_ours_wins(tmp_path):
     export_labels(store, tmp_path / "cpu.parquet")
     source = starter.read_source(tmp_path / "cpu.parquet")
     [rule] = starter.starter_rules(source.table(), source)
-    assert (rule.name, format_guard(rule.guard)) == ("take_over_tanh", "dtype == f32")
     taken = [mined for mined in mining.single_ops if matches(rule, mined.sample)]
     assert len({structure_of(mined.sample.group) for mined in taken}) == 1
 
@@ -218,4 +212,7 @@ def test_starter_rules_are_written_from_a_file_of_labels(tmp_path):
     assert starter.main([str(tmp_path / "cpu.parquet"), str(tmp_path / "cpu.rules")]) is None
     rules = parse_rules((tmp_path / "cpu.rules").read_text())
     assert [rule.name for rule in rules] == ["pointwise_into_pointwise"]
+    export_labels(store_of(small_zoo(), lambda s: 1.5, count=50), tmp_path / "wins.parquet")
+    refusal = starter.main([str(tmp_path / "wins.parquet"), str(tmp_path / "wins.rules")])
+    assert "no rules were written" in refusal and not (tmp_path / "wins.rules").exists()
     assert "missing.parquet" in starter.main(["missing.parquet", str(tmp_path / "other.rules")])

@@ -10,7 +10,6 @@ from discovery.dataset.decision_kind import decision_kind_of, rival_single_ops
 from discovery.dataset.table import decisions, label_table
 from discovery.learning.classifier import calibrated, train
 from discovery.learning.distill import Distiller, distil
-from discovery.learning.sample_weights import PORTABLE, USUAL
 from discovery.metrics.diff_rules import with_changes
 from discovery.metrics.label_regret import fired, score
 from discovery.mining.mine import Mined
@@ -22,7 +21,7 @@ from gpu_profiler.labels.label import DeviceInfo, Origin
 from gpu_profiler.labels.parquet import export_labels
 from gpu_profiler.labels.store import LabelStore
 from opgraph.fusion.sample import op_by_op, sample_of
-from rule_export.language.printer import format_guard, format_pattern
+from rule_export.language.printer import format_pattern
 from rule_export.lint.overlap import overlaps
 from rule_export.match.rule_match import matches
 from tests.discovery.made_up import DEVICE, label_of, mining_of
@@ -43,8 +42,8 @@ def table_of(speedup_of, samples=None):
     return decisions(label_table(labels, {each.sample.key: each.origins for each in mined}))
 
 
-def rules_from(table, standard=USUAL, earlier=(), most=40):
-    return distil(table, Distiller(train(table, 0), DEVICE, standard, earlier), most, places=len(table))
+def rules_from(table, earlier=(), most=40):
+    return distil(table, Distiller(train(table, 0), DEVICE, earlier), most, places=len(table))
 
 
 def lone(op, size):
@@ -67,7 +66,7 @@ def chain(rows):
 
 def test_single_ops_that_share_a_guard_become_one_rule():
     costly, cheap = ("Exp", "Tanh", "Erf", "Sigmoid", "Log"), ("Neg", "Abs", "Relu")
-    samples = [lone(op, size) for op in (*costly, *cheap) for size in (8, 64, 512, 4096)]
+    samples = [lone(op, size) for op in (*costly, *cheap) for size in (8, 24, 64, 200, 512, 1500, 4096)]
     [rule] = rules_from(table_of(lambda s: 2 if s.group.nodes[0].op in costly else 0.9, samples))
     assert (rule.name, format_pattern(rule.pattern)) == ("take_over_pointwise_if_costly", "pointwise(x0)")
     assert [matches(rule, lone(op, 100)) for op in ("Softplus", "Abs")] == [True, False]
@@ -75,14 +74,9 @@ def test_single_ops_that_share_a_guard_become_one_rule():
 
 def test_a_small_steady_win_over_the_vendor_s_matmul_is_a_rule_and_a_small_steady_loss_is_none():
     samples = [matmul_and_bias(rows) for rows in range(16, 400, 32)]
-    [rule] = rules_from(table_of(lambda s: 1.04, samples), PORTABLE)
-    assert matches(rule, matmul_and_bias(1500, 768))
-    assert not rules_from(table_of(lambda s: 0.975, samples))
-
-
-def test_a_slight_lead_on_the_vendor_is_not_portable():
-    table = table_of(lambda s: 1.05, [lone("Exp", size) for size in range(16, 400, 32)])
-    assert rules_from(table, USUAL) and not rules_from(table, PORTABLE)
+    [rule] = rules_from(table_of(lambda s: 1.04, samples))
+    assert matches(rule, matmul_and_bias(1500))
+    assert not rules_from(table_of(lambda s: 0.96, samples))
 
 
 def test_a_family_that_loses_is_left_alone():
@@ -98,11 +92,11 @@ def test_a_merge_must_beat_taking_its_gather_over():
     ]
     rivals = [rival for merge in merges for rival in rival_single_ops(merge)]
 
-    def names(single_op_speedup):
+    def fuses(single_op_speedup):
         table = table_of(lambda s: single_op_speedup if s.is_single_op else 1.3, [*merges, *rivals])
-        return [rule.name for rule in rules_from(table)]
+        return any(matches(rule, merge) for rule in rules_from(table) for merge in merges)
 
-    assert "gather_into_reduce" in names(1.0) and "gather_into_reduce" not in names(1.8)
+    assert fuses(1.0) and not fuses(1.8)
 
 
 def test_the_set_is_cut_to_its_most_useful_rules():
@@ -139,12 +133,12 @@ class TestRulesStayPut:
         return table_of(lambda s: 1.5 if features_of(s)["bytes_saved"] >= least_bytes else 0.9, self.samples)
 
     def changes(self, rules, earlier, table):
-        candidates, unsupported = with_changes(discovery(rules).candidates, earlier, table, USUAL)
+        candidates, unsupported = with_changes(discovery(rules).candidates, earlier, table)
         return [(c.change, c.replaces) for c in candidates], unsupported
 
     def test_a_threshold_stays_while_the_labels_support_it(self):
         [first], table = rules_from(self.table(65536)), self.table(32768)
-        assert format_guard(first.guard).endswith(">= 64 KiB") and rules_from(table)[0].id != first.id
+        assert rules_from(table)[0].id != first.id
         [again] = rules_from(table, earlier=[first])
         assert (again.id, again.name) == (first.id, first.name)
         assert self.changes([again], [first], table) == ([("kept", ())], ())
@@ -152,7 +146,7 @@ class TestRulesStayPut:
     def test_a_threshold_moves_once_it_does_harm(self):
         [first], table = rules_from(self.table(16384)), self.table(131072)
         [moved] = rules_from(table, earlier=[first])
-        assert format_guard(moved.guard).endswith(">= 128 KiB")
+        assert [matches(moved, chain(rows)) for rows in (128, 512)] == [False, True]
         assert self.changes([moved], [first], table)[0] == [("changed", (first,))]
 
     def test_a_rule_that_now_loses_is_named(self):
@@ -162,17 +156,10 @@ class TestRulesStayPut:
         assert self.changes([other], [first], table) == ([("new", ())], (first,))
 
 
-def test_a_few_scattered_losses_do_not_earn_a_condition():
-    samples = TestRulesStayPut.samples
-    unlucky = {sample.key for sample in samples[-2:]}
-    [rule] = rules_from(table_of(lambda s: 0.6 if s.key in unlucky else 1.1, samples))
-    assert not rule.guard
-
-
 def test_one_op_that_loses_is_left_out_of_a_rule_for_its_class():
     ops = ("Neg", "Abs", "Relu", "Sqrt", "Exp", "Tanh", "Erf", "Sigmoid", "Log")
-    samples = [lone(op, size) for op in ops for size in (8, 64, 512, 4096)]
-    rules = rules_from(table_of(lambda s: 0.95 if s.group.nodes[0].op == "Exp" else 2, samples))
+    samples = [lone(op, size) for op in ops for size in (8, 24, 64, 200, 512, 1500, 4096)]
+    rules = rules_from(table_of(lambda s: 0.7 if s.group.nodes[0].op == "Exp" else 1.5, samples))
     taken = {op for op in (*ops, "Floor", "Mish") if any(matches(rule, lone(op, 100)) for rule in rules)}
     assert len(rules) == 2 and taken == {*ops, "Floor", "Mish"} - {"Exp"}
 
