@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import math
+import operator
 import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import astuple, dataclass, field
 from itertools import chain
 from typing import Any, Literal
 
@@ -39,6 +40,9 @@ class Counts:
     elapsed_s: float = 0.0
     remeasured: int = field(default=0, compare=False)
     """Of the measured and the reused, those that were timed once more because their label was noisy."""
+
+    def __add__(self, other: Counts) -> Counts:
+        return Counts(*map(operator.add, astuple(self), astuple(other)))
 
 
 def profile(
