@@ -77,8 +77,7 @@ def measure(options: argparse.Namespace, store: LabelStore, device: Device[Any])
 def ship(options: argparse.Namespace, store: LabelStore, device: Device[Any]) -> str:
     """The folder's labels take the place of all that the file had of this device."""
     shipped, origins = read_labels(options.labels)
-    own = [label for label in store.labels(device.info) if not label.is_noisy]
-    if not own:
+    if not (own := store.labels(device.info)):
         raise FusemineError(
             f"{options.folder}: it has no label of {device.info}. Run `choose` and `measure`."
         )

@@ -85,7 +85,7 @@ class Classifier:
     def risks(self, table: pd.DataFrame) -> Floats:
         """What a wrong answer about each row is expected to cost. Far from its labels it is too sure."""
         doubt = _LEAST_DOUBT + (1 - np.tanh(np.abs(self.margins(table)) / 2)) / 2
-        return doubt * np.asarray(self.costs.inplace_predict(_values(table)), float)
+        return np.asarray(doubt * self.costs.inplace_predict(_values(table)), float)
 
     @cached_property
     def importance(self) -> dict[str, float]:
