@@ -132,7 +132,7 @@ RECIPES = (
     Recipe("crnn", "crnn", "vision", "torchscript", 14, segmentation.crnn, ("batch", "", "", "width")),
     Recipe("mgp_str", "mgp_str", "vision", "torchscript", 17, segmentation.mgp_str, BATCH),
     Recipe("conformer", "conformer", "audio", "torchscript", 17, speech.conformer),
-    Recipe("moonshine", "moonshine", "audio", "dynamo", 18, speech.moonshine, ("batch", "samples")),
+    Recipe("moonshine", "moonshine", "audio", "dynamo", 18, speech.moonshine, BATCH),
     Recipe("quartznet", "quartznet", "audio", "torchscript", 13, speech.quartznet, FRAMES),
     Recipe("xvector", "xvector", "audio", "dynamo", 18, speech.xvector, ("batch", "frames")),
     Recipe("nsnet", "nsnet", "audio", "torchscript", 13, speech.nsnet, ("batch", "frames")),
