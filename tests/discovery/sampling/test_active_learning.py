@@ -78,4 +78,4 @@ def test_a_merge_with_a_gather_brings_its_single_op():
     merges = {decision_kind_of(mined.sample).name: mined.sample for mined in mining_of("dlrm").merges}
     [single_op] = rival_single_ops(merges["gather_into_reduce"])
     assert single_op.is_single_op and single_op.group.family == "gather"
-    assert not rival_single_ops(merges["matmul_into_pointwise"])
+    assert not rival_single_ops(merges["pointwise_into_pointwise"])
