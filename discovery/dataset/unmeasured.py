@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import random
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 import pandas as pd
@@ -12,7 +12,7 @@ from discovery.dataset.table import decisions, mined_table
 from discovery.mining.mine import Mined, Mining
 from discovery.sampling.family_sweeps import FAMILY_SWEEPS, sweeps_key
 from discovery.sampling.queue import at_other_shapes
-from discovery.sampling.shape_sweeps import SINGLE_OP_SWEEPS, SWEEPS, swept
+from discovery.sampling.shape_sweeps import SINGLE_OP_SWEEPS, SWEEPS, Sweep, swept
 from featurize.group_class import PLAIN
 from opgraph.targets import TARGETS
 
@@ -32,9 +32,8 @@ def _sweeps(mining: Mining, seed: int) -> Iterator[Mined]:
         m for m in (*mining.merges, *mining.single_ops) if len(m.sample.group.nodes) <= _MOST_SWEPT_NODES
     ]
     for mined in draw.sample(small, min(len(small), _MOST_SWEEPS)):
-        if mined.sample.group.family in PLAIN:
-            sweep = draw.choice(SINGLE_OP_SWEEPS if mined.sample.is_single_op else SWEEPS)
-        else:
-            sweep = draw.choice(FAMILY_SWEEPS[sweeps_key(mined.sample)])
-        if sample := swept(mined.sample, sweep, limits):
+        sweeps: Sequence[Sweep] = SINGLE_OP_SWEEPS if mined.sample.is_single_op else SWEEPS
+        if mined.sample.group.family not in PLAIN:
+            sweeps = FAMILY_SWEEPS[sweeps_key(mined.sample)]
+        if sample := swept(mined.sample, draw.choice(sweeps), limits):
             yield replace(at_other_shapes(mined), sample=sample)

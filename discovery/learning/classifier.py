@@ -77,9 +77,8 @@ class Classifier:
 
     def answers(self, table: pd.DataFrame) -> Floats:
         """What it expects fusing each sample to be worth, in the unit of the weights. Below 0 is a loss."""
-        return np.tanh(self.margins(table) / 2) * np.asarray(
-            self.costs.inplace_predict(_values(table)), float
-        )
+        costs: Floats = np.asarray(self.costs.inplace_predict(_values(table)), float)
+        return np.asarray(np.tanh(self.margins(table) / 2) * costs)
 
     @cached_property
     def importance(self) -> dict[str, float]:

@@ -17,7 +17,7 @@ _TIME_POWER = 0.25
 def pays(table: pd.DataFrame) -> Mask:
     """A tie goes to the side with fewer kernels: it saves a call, and may lead on to a merge that wins."""
     gain = table["gain"].to_numpy()
-    return np.where(table["launches_saved"] > 0, gain >= -TIE_MARGIN, gain > 0)
+    return np.asarray(np.where(table["launches_saved"] > 0, gain >= -TIE_MARGIN, gain > 0))
 
 
 def sample_weights(table: pd.DataFrame) -> Floats:

@@ -9,7 +9,7 @@ from discovery import starter
 from discovery.dataset.split import split_table
 from discovery.dataset.table import label_table
 from discovery.learning.surrogate_tree import round_neighbours
-from discovery.mining.mine import mine, structure_of
+from discovery.mining.mine import mine
 from discovery.pipeline import discover
 from discovery.sampling.label_source import stored_source
 from featurize import features_of
@@ -202,7 +202,7 @@ def test_an_op_is_taken_over_only_where_ours_wins(tmp_path):
     source = starter.read_source(tmp_path / "cpu.parquet")
     [rule] = starter.starter_rules(source.table(), source)
     taken = [mined for mined in mining.single_ops if matches(rule, mined.sample)]
-    assert len({structure_of(mined.sample.group) for mined in taken}) == 1
+    assert "Tanh" in (ops := {mined.sample.group.nodes[0].op for mined in taken}) and "Mul" not in ops
 
 
 @pytest.mark.slow

@@ -66,7 +66,7 @@ def chain(rows):
 
 def test_single_ops_that_share_a_guard_become_one_rule():
     costly, cheap = ("Exp", "Tanh", "Erf", "Sigmoid", "Log"), ("Neg", "Abs", "Relu")
-    samples = [lone(op, size) for op in (*costly, *cheap) for size in (8, 24, 64, 200, 512, 1500, 4096)]
+    samples = [lone(op, size) for op in (*costly, *cheap) for size in (2**power for power in range(1, 15))]
     [rule] = rules_from(table_of(lambda s: 2 if s.group.nodes[0].op in costly else 0.9, samples))
     assert (rule.name, format_pattern(rule.pattern)) == ("take_over_pointwise_if_costly", "pointwise(x0)")
     assert [matches(rule, lone(op, 100)) for op in ("Softplus", "Abs")] == [True, False]
@@ -158,7 +158,7 @@ class TestRulesStayPut:
 
 def test_one_op_that_loses_is_left_out_of_a_rule_for_its_class():
     ops = ("Neg", "Abs", "Relu", "Sqrt", "Exp", "Tanh", "Erf", "Sigmoid", "Log")
-    samples = [lone(op, size) for op in ops for size in (8, 24, 64, 200, 512, 1500, 4096)]
+    samples = [lone(op, size) for op in ops for size in (2**power for power in range(1, 15))]
     rules = rules_from(table_of(lambda s: 0.7 if s.group.nodes[0].op == "Exp" else 1.5, samples))
     taken = {op for op in (*ops, "Floor", "Mish") if any(matches(rule, lone(op, 100)) for rule in rules)}
     assert len(rules) == 2 and taken == {*ops, "Floor", "Mish"} - {"Exp"}
