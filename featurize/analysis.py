@@ -9,6 +9,7 @@ from functools import cached_property
 from itertools import accumulate, takewhile
 
 from featurize.loop_sizes import Loops, loops_of
+from featurize.net_strides import strided_elements
 from featurize.op_counts import Work, cost_of, work_of
 from featurize.strides import Access, accesses_of, looped_accesses
 from opgraph.fusion.sample import Sample
@@ -152,6 +153,15 @@ class Analysis:
         node = self.group.nodes[at]
         is_stored = any(value in self.group.outputs for value in node.outputs)
         return node.kind == "layout" and not is_stored and not any(a.is_strided for a in self.accesses[at])
+
+    @cached_property
+    def strided_elements(self) -> tuple[int, int]:
+        """Of the fused kernel, and of the parts together."""
+        if not self.nodes("layout"):
+            return 0, 0
+        parts = zip(self.sample.parts, self.parts, strict=True)
+        apart = sum(strided_elements(self.group, nodes, part.outputs) for nodes, part in parts)
+        return strided_elements(self.group, self.group.working_nodes, self.group.outputs), apart
 
     @cached_property
     def reduced_axes(self) -> list[tuple[int, bool]]:

@@ -79,7 +79,7 @@ def _gain(label: Label, rivals: Sequence[Label]) -> float:
         bound = _NOISY_TIE if label.unfused_us >= _LONG_US else TIE_MARGIN
         return min(max(1 - 1 / label.speedup, -bound), bound)
     # A difference of two labels can come out near nothing by noise alone.
-    return 1 - label.fused_us / max(apart_us, label.fused_us / 2)
+    return 1 - label.fused_us / (max(apart_us, label.fused_us / 2) if rivals else apart_us)
 
 
 def decisions(table: pd.DataFrame) -> pd.DataFrame:

@@ -178,3 +178,15 @@ def test_free_sizes_are_features_and_change_no_other():
     assert_features(fixed, free_sizes=0, free_inner=0)
     assert scaled("rows", 16) == fixed | {"free_sizes": 1}
     assert scaled("rows", "columns") == fixed | {"free_sizes": 2, "free_inner": 1}
+
+
+def test_transposes_that_cancel_leave_no_strided_read():
+    b = Builder()
+    b.op("Transpose", b.op("Exp", b.op("Transpose", b.input(8, 32), perm=(1, 0))), perm=(1, 0))
+    assert_features(features(b, [0, 1], [2]), transposes=2, strided_reads=0, strided_growth=0)
+
+
+def test_a_transpose_after_a_sum_strides_over_both_operands():
+    b = Builder()
+    b.op("Transpose", b.op("Add", b.input(8, 32), b.input(8, 32)), perm=(1, 0))
+    assert_features(features(b), transposes=1, strided_reads=2, strided_growth=2)
