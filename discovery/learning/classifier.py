@@ -78,9 +78,8 @@ class Classifier:
 
     def answers(self, table: pd.DataFrame) -> Floats:
         """What it expects fusing each sample to be worth, in the unit of the weights. Below 0 is a loss."""
-        return np.tanh(self.margins(table) / 2) * np.asarray(
-            self.costs.inplace_predict(_values(table)), float
-        )
+        costs: Floats = np.asarray(self.costs.inplace_predict(_values(table)), float)
+        return np.asarray(np.tanh(self.margins(table) / 2) * costs)
 
     def risks(self, table: pd.DataFrame) -> Floats:
         """What a wrong answer about each row is expected to cost. Far from its labels it is too sure."""
