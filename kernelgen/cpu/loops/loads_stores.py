@@ -39,7 +39,7 @@ class Accesses:
         if expr.op != "load":
             return leaf_text(expr, lanes)
         if expr.detail in self._tiles:
-            return strided_load(expr.detail.dtype, self._locate(expr.detail, lanes)[0], 1, lanes)
+            return strided_load(expr.detail.dtype, *self._in_tile(expr.detail, lanes), lanes)
         return load_text(with_named_lookups(self.out, expr.detail), lanes)
 
     def store(self, one: Pass, lanes: Lanes) -> None:
@@ -77,10 +77,16 @@ class Accesses:
         return start if stride == 1 and not value.detail.guards else None
 
     def _locate(self, access: Access, lanes: Lanes) -> tuple[str, Dim | None]:
-        if var := self.plan.tiles.get(access):
-            (name, row_pitch), taken = self._tiles[access], self.loops.steps_taken
-            return f"&{name}[{taken(self.plan.rows[-1])} * {row_pitch} + {taken(var)}]", 1
+        if access in self._tiles:
+            return self._in_tile(access, lanes)
         return address(access), access.index.stride(lanes.var) if lanes.var else 0
+
+    def _in_tile(self, access: Access, lanes: Lanes) -> tuple[str, int]:
+        """A later pass may read the tile with its lanes along another loop, as under a broadcast."""
+        (name, row_pitch), taken = self._tiles[access], self.loops.steps_taken
+        row, var = self.plan.rows[-1], self.plan.tiles[access]
+        stride = 1 if lanes.var == var else row_pitch if lanes.var == row else 0
+        return f"&{name}[{taken(row)} * {row_pitch} + {taken(var)}]", stride
 
     @contextmanager
     def tiles(self) -> Iterator[None]:

@@ -51,6 +51,11 @@ SHAPES = {
     "tiled store": lambda b: with_inner_output(b, b.op("Exp", b.input(133, 141)), swapped),
     "dynamic transpose": lambda b: b.op("Relu", swapped(b, b.input("N", "L"))),
     "tiled rows": lambda b: layer_norm(b, swapped(b, b.input(2, 97, 53))),
+    "tiled rows, then broadcast": lambda b: b.op(
+        "Mul",
+        b.op("Unsqueeze", b.op("Softmax", b.input(3, 10, 8), axes=(1,)), axes=(3,)),
+        b.input(3, 10, 8, 32),
+    ),
     "tiled pieces": lambda b: layer_norm(b, swapped(b, b.input(2, 1801, 19))),
     "tiled pieces, stored": lambda b: with_inner_output(
         b, b.op("Exp", swapped(b, b.input(2309, 16))), lambda b, x: b.op("ReduceMean", x, axes=(1,))
