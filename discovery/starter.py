@@ -1,12 +1,13 @@
 """Starter rules: what a file of labels teaches. None may lose on any of its devices.
 
-python -m discovery.starter LABELS.parquet OUT.rules [MODELS...]
+python -m discovery.starter LABELS.parquet OUT.rules [MODELS...] [--cache DIR]
 
 The classifier also answers for the samples of MODELS, and for sweeps of them.
 """
 
 from __future__ import annotations
 
+import argparse
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -74,9 +75,13 @@ def starter_rules(table: pd.DataFrame, source: Source, seed: int = 0) -> list[Ru
 
 def main(arguments: Sequence[str]) -> str | None:
     """Gives what went wrong, if anything did."""
-    if len(arguments) < 2:
-        return "usage: python -m discovery.starter LABELS.parquet OUT.rules [MODELS...]"
-    labels, out, *models = map(Path, arguments)
+    parser = argparse.ArgumentParser("python -m discovery.starter", description=__doc__)
+    parser.add_argument("labels", type=Path)
+    parser.add_argument("out", type=Path)
+    parser.add_argument("models", type=Path, nargs="*")
+    parser.add_argument("--cache", type=Path, help="keeps what was mined for the next run")
+    options = parser.parse_args(arguments)
+    labels, out, models = options.labels, options.out, options.models
     try:
         source = read_source(labels)
         table = decisions(source.table())
@@ -87,8 +92,9 @@ def main(arguments: Sequence[str]) -> str | None:
             print(note, file=sys.stderr)
         unmeasured = None
         if models:
-            with TemporaryDirectory() as cache:
-                unmeasured = unmeasured_table(mine(models, target=source.info.target, cache_dir=Path(cache)))
+            with TemporaryDirectory() as scratch:
+                cache = options.cache or Path(scratch)
+                unmeasured = unmeasured_table(mine(models, target=source.info.target, cache_dir=cache))
         export(learn_starter(table, source, 0, unmeasured)[0], "rules", out)
     except FusemineError as error:
         return str(error)

@@ -1,6 +1,6 @@
 """Covers what the classifier would fuse with few rules.
 
-Each scope's tree is fitted to the answers that no rule covers yet, and the best leaf of all becomes a rule.
+Each scope's tree is fitted to the answers that no rule covers yet, and the best node of all becomes a rule.
 A reviewer approves rules one by one, so each pays for all the harm that it matches.
 """
 
@@ -47,7 +47,7 @@ class Selection:
         self._scopes = {scope: matcher.rows_of(scope) for scope in scopes_of(matcher.decision_kinds)}
         self._rule_price = _RULE_PRICE * answers.clip(0).sum()
         self._toll = np.zeros(len(answers))
-        self._leaves: dict[tuple[str, bytes], list[Pick]] = {}
+        self._offered: dict[tuple[str, bytes], list[Pick]] = {}
 
     def pick(self, most: int, earlier: Iterable[Rule] = ()) -> list[Pick]:
         known = (Pick(rule, self._matcher.rows_of(rule), None) for rule in earlier if self._veto.allows(rule))
@@ -82,26 +82,26 @@ class Selection:
 
     def _offers(self, left: Floats) -> Iterator[Pick]:
         for scope, rows in self._scopes.items():
-            if (key := (scope.id, np.packbits(left[rows] != 0).tobytes())) not in self._leaves:
-                self._leaves[key] = list(self._leaves_in(scope, left))
-            yield from self._leaves[key]
+            if (key := (scope.id, np.packbits(left[rows] != 0).tobytes())) not in self._offered:
+                self._offered[key] = list(self._offers_in(scope, left))
+            yield from self._offered[key]
 
-    def _leaves_in(self, scope: Rule, left: Floats) -> Iterator[Pick]:
+    def _offers_in(self, scope: Rule, left: Floats) -> Iterator[Pick]:
         rows = self._scopes[scope]
         share = _SHARE_PER_TERM + _LABELS_PER_TERM / max(len(self._veto.matcher.rows_of(scope)), 1)
         price = share * np.abs(self._answers[rows]).sum()
         if left[rows].clip(0).sum() <= self._rule_price + price:
             return
-        leaves = self._trees.guards(rows, left, MAX_CONDITIONS - len(scope.guard))
-        for guard in dict.fromkeys(self._pruned(leaf, rows, price) for leaf in leaves):
+        paths = self._trees.guards(rows, left, MAX_CONDITIONS - len(scope.guard))
+        for guard in dict.fromkeys(self._pruned(path, rows, price) for path in paths):
             if self._veto.allows(rule := replace(scope, guard=tightest([*scope.guard, *guard]))):
                 yield Pick(
                     rule, self._matcher.where(guard, rows), scope, self._rule_price + price * (1 + len(guard))
                 )
 
-    def _pruned(self, leaf: Guard, rows: Rows, price: float) -> Guard:
-        """A path also holds conditions that only part it from other leaves that fuse."""
-        guard = tuple(condition for condition in leaf if not _is_backwards(condition))
+    def _pruned(self, path: Guard, rows: Rows, price: float) -> Guard:
+        """A path also holds conditions that only part it from other nodes that fuse."""
+        guard = tuple(condition for condition in path if not _is_backwards(condition))
         while guard:
             shorter = [tuple(c for c in guard if c != dropped) for dropped in guard]
             harms = [self._harm(self._matcher.where(each, rows)) for each in shorter]

@@ -1,4 +1,4 @@
-"""A small tree with round thresholds imitates the classifier, and its leaves that fuse are guards."""
+"""A small tree with round thresholds imitates the classifier, and its nodes that fuse are guards."""
 
 from __future__ import annotations
 
@@ -49,17 +49,17 @@ class SurrogateTrees:
             return [()]
         tree = DecisionTreeClassifier(max_depth=depth, min_samples_leaf=_LEAF_SAMPLES, random_state=0)
         tree.fit(self._codes[rows], fuses, np.abs(answers[rows]))
-        return list(map(tightest, self._leaves(tree, 0, ())))
+        return list(map(tightest, self._paths(tree, 0, ())))
 
-    def _leaves(self, tree: DecisionTreeClassifier, node: int, path: Guard) -> Iterator[Guard]:
+    def _paths(self, tree: DecisionTreeClassifier, node: int, path: Guard) -> Iterator[Guard]:
         nodes = tree.tree_
+        if tree.classes_[nodes.value[node].argmax()]:
+            yield path
         if nodes.children_left[node] < 0:
-            if tree.classes_[nodes.value[node].argmax()]:
-                yield path
             return
         below, above = self._sides(nodes.feature[node], math.floor(nodes.threshold[node]))
-        yield from self._leaves(tree, nodes.children_left[node], (*path, below))
-        yield from self._leaves(tree, nodes.children_right[node], (*path, above))
+        yield from self._paths(tree, nodes.children_left[node], (*path, below))
+        yield from self._paths(tree, nodes.children_right[node], (*path, above))
 
     def _sides(self, column: int, code: int) -> tuple[Condition, Condition]:
         """What holds up to that code, and beyond it."""
