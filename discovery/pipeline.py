@@ -15,6 +15,7 @@ from discovery.dataset.split import Split, split_table
 from discovery.dataset.table import decisions
 from discovery.dataset.unmeasured import unmeasured_table
 from discovery.evaluation.held_out import compare
+from discovery.evaluation.missed_decisions import missed_decisions
 from discovery.evaluation.report import Report
 from discovery.evaluation.timing_store import PlanStore
 from discovery.feedback.production_labels import with_production
@@ -30,9 +31,9 @@ from discovery.metrics.diff_rules import with_changes
 from discovery.metrics.label_regret import agreement, fired
 from discovery.metrics.results import Candidate, Discovery
 from discovery.mining.mine import Mining
+from discovery.sampling.active_learning import most_useful
 from discovery.sampling.label_budget import label, label_samples, to_measure
 from discovery.sampling.label_source import HOW_TO_GET_LABELS, MIN_LABELS, Source, stored_source
-from discovery.sampling.near_thresholds import around_thresholds
 from discovery.sampling.queue import round_robin
 from gpu_profiler.labels.store import LabelStore
 from gpu_profiler.measure.device import Device
@@ -40,7 +41,7 @@ from gpu_profiler.profile import Counts
 from hostutil.progress import Progress, silent
 from rule_export.language.ast import Rule
 
-_CHOSEN_SHARE, _THRESHOLD_SHARE = 0.84, 0.05
+_QUEUE_SHARE, _ACTIVE_SHARE = 0.3, 0.59
 """Of the budget. The rest goes to the patterns' baselines, and to the comparison on the held-out regions."""
 
 
@@ -65,8 +66,9 @@ def discover(
     """
     earlier = [rule for rule in earlier if rule.target == mining.target]
     turned_down = [each for each in turned_down if each.rule.target == mining.target]
+    plans = plans or PlanStore()
     if device:
-        counts = label(mining, device, store, _CHOSEN_SHARE * budget_s, progress, seed)
+        counts = label(mining, device, store, _QUEUE_SHARE * budget_s, progress, seed)
         source = Source(store, device.info, device, budget_s - counts.elapsed_s, progress)
     else:
         source = stored_source(store, mining.target, shipped_labels)
@@ -78,8 +80,9 @@ def discover(
     prior = shipped_prior(source, shipped_labels)
     if device:
         revoked = [each.rule for each in turned_down if each.revoked]
-        thresholds_s = _THRESHOLD_SHARE * budget_s
-        counts = _with_thresholds(counts, mining, source, prior, thresholds_s, earlier, revoked, seed)
+        counts += _label_actively(
+            mining, source, prior, plans, _ACTIVE_SHARE * budget_s, earlier, revoked, seed
+        )
 
     progress("sweeping", 0, 1, "")
     unmeasured = unmeasured_table(mining, seed)
@@ -99,7 +102,7 @@ def discover(
     filtered = filter_rejected(learned.rules, turned_down, table, latencies)
     learned = replace(learned, rules=filtered.allowed)
     trained_on = frozenset().union(*split.training["architectures"])
-    comparison = compare(mining, trained_on, learned.rules, classifier, source, plans or PlanStore(), seed)
+    comparison = compare(mining, trained_on, learned.rules, classifier, source, plans, seed)
 
     progress("judging", 0, 1, "")
     judgement = judge(learned, split, mining)
@@ -146,17 +149,17 @@ def _is_met(rule: Rule, *tables: pd.DataFrame) -> bool:
     return kind_of(rule) == "pattern" or any(fired([rule], table).any() for table in tables)
 
 
-def _with_thresholds(
-    counts: Counts,
+def _label_actively(
     mining: Mining,
     source: Source,
     prior: pd.DataFrame | None,
+    plans: PlanStore,
     budget_s: float,
     earlier: Sequence[Rule],
     revoked: Sequence[Rule],
     seed: int,
 ) -> Counts:
-    """Learns draft rules, and labels samples around their thresholds. Gives `counts` with those added.
+    """Learns a classifier and draft rules, and labels the samples that tell most about them.
 
     The samples of `revoked` rules come first, since a guard may be found that leaves their losses out.
     """
@@ -164,18 +167,16 @@ def _with_thresholds(
     source.progress("drafting rules", 0, 1, "")
     table = source.table()
     known = with_prior(decisions(table), prior)
-    drafts = learn_steps(known, Distiller(train(known, seed), source.info, earlier))
-    suspects = (
-        round_robin(costliest(revoked, (*mining.merges, *mining.single_ops)).values()) if revoked else []
-    )
-    offered = chain(suspects, around_thresholds([*revoked, *drafts], mining))
-    near = (mined for mined in offered if mined.sample.key not in table.index)
-    samples = to_measure(near, mining, source.store)
+    classifier = train(known, seed)
+    drafts = learn_steps(known, Distiller(classifier, source.info, earlier))
+    suspects = costliest(revoked, (*mining.merges, *mining.single_ops)) if revoked else {}
+    missed = missed_decisions(mining.models, drafts, plans, source.info)
+    useful = most_useful(mining, classifier.risks, drafts, set(table.index), missed, seed)
+    samples = to_measure(chain(round_robin(suspects.values()), useful), mining, source.store)
     with source.spending():
-        more = label_samples(
-            "sweeping thresholds", samples, source.device, source.store, budget_s, source.progress
+        return label_samples(
+            "labelling doubts", samples, source.device, source.store, budget_s, source.progress
         )
-    return replace(counts, measured=counts.measured + more.measured, failures=counts.failures + more.failures)
 
 
 def _caveats(

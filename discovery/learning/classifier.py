@@ -25,9 +25,9 @@ from sklearn.model_selection import GroupKFold
 
 from discovery.dataset.split import Split
 from discovery.dataset.table import decisions
+from discovery.learning.match_table import Floats
 from discovery.learning.sample_weights import pays, sample_weights
 from discovery.learning.training import Training
-from discovery.sampling.gaussian_process import Floats
 from featurize.features import FEATURES, features_of
 from opgraph.fusion.sample import Sample
 
@@ -45,6 +45,7 @@ PARAMETERS: Mapping[str, str | int | float] = {
     # One thread adds in one order, so a seed gives the same trees on any machine.
     "nthread": 1,
 }
+_LEAST_DOUBT = 0.03
 _COST_ROUNDS = 40
 _COST_PARAMETERS = {"objective": "reg:gamma", "max_depth": 5, "eta": 0.2, "min_child_weight": 5, "nthread": 1}
 _CALIBRATION_BINS, _CALIBRATION_FOLDS = 10, 3
@@ -79,6 +80,11 @@ class Classifier:
         """What it expects fusing each sample to be worth, in the unit of the weights. Below 0 is a loss."""
         costs: Floats = np.asarray(self.costs.inplace_predict(_values(table)), float)
         return np.asarray(np.tanh(self.margins(table) / 2) * costs)
+
+    def risks(self, table: pd.DataFrame) -> Floats:
+        """What a wrong answer about each row is expected to cost. Far from its labels it is too sure."""
+        doubt = _LEAST_DOUBT + (1 - np.tanh(np.abs(self.margins(table)) / 2)) / 2
+        return np.asarray(doubt * self.costs.inplace_predict(_values(table)), float)
 
     @cached_property
     def importance(self) -> dict[str, float]:

@@ -12,6 +12,7 @@ from discovery.dataset.decision_kind import DecisionKind
 from rule_export.language.ast import COMPARISONS, Condition, Rule
 
 Guard = tuple[Condition, ...]
+Floats = NDArray[np.float64]
 Mask = NDArray[np.bool_]
 Rows = NDArray[np.intp]
 

@@ -5,8 +5,7 @@ from __future__ import annotations
 import numpy as np
 import pandas as pd
 
-from discovery.learning.match_table import Mask
-from discovery.sampling.gaussian_process import Floats
+from discovery.learning.match_table import Floats, Mask
 from gpu_profiler.labels.label import TIE_MARGIN
 
 _WORST_GAIN = -2

@@ -11,11 +11,10 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from discovery.learning.match_table import Guard, Mask, Matcher, Rows
+from discovery.learning.match_table import Floats, Guard, Mask, Matcher, Rows
 from discovery.learning.scopes import scopes_of
 from discovery.learning.surrogate_tree import SurrogateTrees, tightest
 from discovery.learning.veto import Veto
-from discovery.sampling.gaussian_process import Floats
 from featurize.features import FEATURES
 from rule_export.language.ast import Condition, Rule
 

@@ -8,8 +8,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 from sklearn.tree import DecisionTreeClassifier
 
-from discovery.learning.match_table import Guard, Matcher, Rows
-from discovery.sampling.gaussian_process import Floats
+from discovery.learning.match_table import Floats, Guard, Matcher, Rows
 from featurize.features import FEATURES
 from rule_export.language.ast import Condition
 from rule_export.language.guard_logic import implies

@@ -8,6 +8,7 @@ import pytest
 from discovery.evaluation import time_plans
 from discovery.evaluation.evaluator import Evaluator
 from discovery.evaluation.log_mlflow import TABLE_FILE, comparison_note, log_comparison
+from discovery.evaluation.missed_decisions import missed_decisions
 from discovery.evaluation.policies.plan_space import CopyingTrial, PlanSpace, plan_of
 from discovery.evaluation.policies.registry import CompilerStyle
 from discovery.evaluation.timing_store import FORMAT_VERSION, PlanStore
@@ -19,6 +20,7 @@ from gpu_profiler.measure.device import KernelFault
 from gpu_profiler.measure.measure import Measurement
 from gpu_profiler.profile import run_trials
 from hostutil.errors import FusemineError
+from rule_export.planner.rule_policy import RulePolicy, fusing_all
 from tests.discovery.made_up import DEVICE, ZOO
 from tests.graphs import Builder
 
@@ -215,3 +217,17 @@ def test_the_comparison_reaches_mlflow(runner, tmp_path):
         assert {file.path for file in client.list_artifacts(run)} == {TABLE_FILE, *plots}
         assert client.get_run(run).data.metrics["regret_tvm"] == regrets(report)["tvm"]
     assert len(plots) == 2 and "| inductor | " in comparison_note(report)
+
+
+def test_where_a_timed_plan_beat_the_rules_their_decisions_are_samples(runner):
+    models, store = [chains("m", "Neg Exp Abs Relu")], PlanStore()
+    Evaluator(models, store, DEVICE, MadeUpDevice()).judge({"rules": RulePolicy([], "cpu")}, 100)
+
+    def missed(rules):
+        found = missed_decisions(models, rules, store, DEVICE)
+        return {" ".join(node.op for node in mined.sample.group.nodes) for mined in found}
+
+    assert missed([]) == {"Neg Exp", "Abs Relu"}
+    too_far = missed(fusing_all("cpu"))
+    assert too_far and all("Exp Abs" in ops for ops in too_far)
+    assert not list(missed_decisions(models, [], PlanStore(), DEVICE))

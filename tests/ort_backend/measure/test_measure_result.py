@@ -8,7 +8,9 @@ import pytest
 import fusemine
 from fusemine.workspace.workspace import Workspace
 from gpu_profiler.labels.store import LabelStore
+from ort_backend.emit.emit_model import emit_model
 from ort_backend.measure import measure_result
+from ort_backend.portable.make_portable import make_portable
 from rule_export.language.parser import parse_rules
 from tests.fusemine.running import run, run_json
 from tests.ort_backend.applied import assert_same_answers, convolutions, fuse_all, model_of, normal, saved
@@ -100,6 +102,22 @@ def test_fusing_all_reports_a_loss_and_keeps_it_and_no_measure_reports_nothing(t
 
 
 @pytest.mark.slow
+def test_a_portable_result_is_timed_as_it_is_written(tmp_path, monkeypatch):
+    assert fuse_all(saved(convolutions(), tmp_path / "blocked.onnx"), measure=True, portable=True).timings
+    assert timed(two_groups(tmp_path), portable=True).speedup > 1
+
+    def slowed(optimised, emitted, comparison, compiler, cache_dir, checker):
+        sabotage(monkeypatch, "Sin", DAWDLE)
+        emitted = emit_model(optimised, emitted.rewrites, compiler, cache_dir)
+        return make_portable(optimised, emitted, comparison, compiler, cache_dir, checker)
+
+    monkeypatch.setattr("fusemine.api.apply.make_portable", slowed)
+    monkeypatch.setattr(measure_result, "losers", lambda shares: {})
+    applied = timed(two_groups(tmp_path), portable=True)
+    assert (applied.groups, applied.library, len(applied.dropped)) == (0, None, 2)
+
+
+@pytest.mark.slow
 def test_the_next_discovery_learns_from_what_apply_timed(tmp_path, monkeypatch):
     monkeypatch.setattr("fusemine.api.label_groups._BUDGET_S", 600)
     body = "a = Neg(x) b = Abs(a) c = Exp(b) d = Add(c, x) e = Relu(d) y = Mul(e, x)"
@@ -129,18 +147,22 @@ def test_the_command_reports_its_timings_in_words_and_as_json(tmp_path):
 
 
 @pytest.mark.slow
-def test_no_measure_gives_the_same_bytes_from_any_folder_and_cache(tmp_path):
+@pytest.mark.parametrize("external", [False, True])
+def test_no_measure_gives_the_same_bytes_from_any_folder_and_cache(tmp_path, external):
     text = """g (float[n,16,h,8] x) => (float[n,32,h,8] y) {
         a = Conv<pads=[1,1,1,1]>(x, w) b = Sigmoid(a) c = Mul(a, b) m = MatMul(c, v) d = Sin(m) y = Softmax(d)
     }"""
     here, there = tmp_path / "here", tmp_path / "over there"
     here.mkdir()
-    saved(model_of(text, w=normal(32, 16, 3, 3) / 12, v=normal(8, 8)), here / "m.onnx")
+    model = model_of(text, w=normal(32, 16, 3, 3) / 12, v=normal(8, 8))
+    saved(model, here / "m.onnx", save_as_external_data=external, location="weights")
     shutil.copytree(here, there)
     Workspace.at(here / ".fusemine").create()
     written = set()
     for seed, (folder, name) in enumerate([(here, "m.onnx"), (here, "m.onnx"), (there, there / "m.onnx")]):
         variables = {"PYTHONHASHSEED": str(seed), "TMPDIR": str(folder)}
-        assert run_json(folder, "apply", name, "-o", f"{seed}.onnx", "--no-measure", **variables)["library"]
-        written.add(tuple((folder / f"{seed}{suffix}").read_bytes() for suffix in (".onnx", ".so")))
+        (output := folder / str(seed)).mkdir()
+        result = run_json(folder, "apply", name, "-o", output / "fast.onnx", "--no-measure", **variables)
+        assert result["library"] and (output / "fast.onnx.data").exists() == external
+        written.add(tuple(file.read_bytes() for file in sorted(output.iterdir())))
     assert len(written) == 1
