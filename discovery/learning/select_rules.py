@@ -22,7 +22,7 @@ MAX_CONDITIONS = 4
 
 _RULE_PRICE = 0.0005
 """What a rule must add, as a share of all that there is to win."""
-_LABELS_PER_TERM, _SHARE_PER_TERM = 2, 0.005
+_LABELS_PER_TERM, _SHARE_PER_TERM = 2, 0.002
 """What a rule and each of its conditions must be worth in their scope: so many labels, and a share of all."""
 _LOYALTY = 0.1
 """The share of an earlier rule's worth that it may do in harm, or miss, and still stay as it is."""

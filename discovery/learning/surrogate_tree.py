@@ -16,7 +16,7 @@ from rule_export.language.guard_logic import implies
 _LEAF_SAMPLES = 3
 _MOST_SAMPLES = 6000
 """Of more, a tree is fitted to an even sample."""
-_SMALL_COUNT = 4
+_SMALL_COUNT, _LEAST_RATIO = 4, 0.01
 
 
 class SurrogateTrees:
@@ -88,6 +88,8 @@ def round_neighbours(feature: str, value: float) -> list[float]:
         return [value]
     if unit == "share":
         marks = [0.01, 0.02, *(step / 20 for step in range(21))]
+    elif unit == "ratio" and value < _LEAST_RATIO:
+        marks = [0, _LEAST_RATIO]
     elif unit == "ratio":
         marks = [float(f"{digit}e{math.floor(math.log10(value))}") for digit in (0.5, 1, 2, 5, 10)]
     else:
