@@ -22,8 +22,8 @@ MAX_CONDITIONS = 4
 
 _RULE_PRICE = 0.0005
 """What a rule must add, as a share of all that there is to win."""
-_LABELS_PER_TERM, _SHARE_PER_TERM = 2, 0.002
-"""What a rule and each of its conditions must be worth in their scope: so many labels, and a share of all."""
+_LABELS_PER_TERM = 4
+"""A rule, and each of its conditions, must be worth so many typical labels of its scope."""
 _LOYALTY = 0.1
 """The share of an earlier rule's worth that it may do in harm, or miss, and still stay as it is."""
 
@@ -87,7 +87,7 @@ class Selection:
 
     def _offers_in(self, scope: Rule, left: Floats) -> Iterator[Pick]:
         rows = self._scopes[scope]
-        share = _SHARE_PER_TERM + _LABELS_PER_TERM / max(len(self._veto.matcher.rows_of(scope)), 1)
+        share = _LABELS_PER_TERM / max(len(self._veto.matcher.rows_of(scope)), 1)
         price = share * np.abs(self._answers[rows]).sum()
         if left[rows].clip(0).sum() <= self._rule_price + price:
             return
