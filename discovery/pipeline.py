@@ -33,7 +33,7 @@ from discovery.metrics.results import Candidate, Discovery
 from discovery.mining.mine import Mining
 from discovery.sampling.active_learning import most_useful
 from discovery.sampling.label_budget import label, label_samples, to_measure
-from discovery.sampling.label_source import HOW_TO_GET_LABELS, MIN_LABELS, Source, stored_source
+from discovery.sampling.label_source import HOW_TO_GET_LABELS, MIN_LABELS, Source, has_enough, stored_source
 from discovery.sampling.queue import round_robin
 from gpu_profiler.labels.store import LabelStore
 from gpu_profiler.measure.device import Device
@@ -164,6 +164,11 @@ def _label_actively(
     The samples of `revoked` rules come first, since a guard may be found that leaves their losses out.
     """
     assert source.device
+    if not has_enough(source.store, source.info):
+        with source.spending():
+            return replace(
+                label(mining, source.device, source.store, budget_s, source.progress, seed), reused=0
+            )
     source.progress("drafting rules", 0, 1, "")
     table = source.table()
     known = with_prior(decisions(table), prior)
@@ -171,12 +176,14 @@ def _label_actively(
     drafts = learn_steps(known, Distiller(classifier, source.info, earlier))
     suspects = costliest(revoked, (*mining.merges, *mining.single_ops)) if revoked else {}
     missed = missed_decisions(mining.models, drafts, plans, source.info)
-    useful = most_useful(mining, classifier.risks, drafts, set(table.index), missed, seed)
+    tried = {*table.index, *(failure.sample.key for failure in source.store.failures(source.info))}
+    useful = most_useful(mining, classifier.risks, drafts, tried, missed, seed)
     samples = to_measure(chain(round_robin(suspects.values()), useful), mining, source.store)
     with source.spending():
-        return label_samples(
+        more = label_samples(
             "labelling doubts", samples, source.device, source.store, budget_s, source.progress
         )
+    return replace(more, reused=0)
 
 
 def _caveats(

@@ -71,7 +71,7 @@ class Source:
 def stored_source(store: LabelStore, target: str, shipped_files: Sequence[Path]) -> Source:
     """The workspace's device with the most labels for `target`, or if too few, the best shipped one."""
     own, shipped = list(store.devices(target)), False
-    if not (own and _has_enough(store, own[0])):
+    if not (own and has_enough(store, own[0])):
         came_with = LabelStore()
         for path in shipped_files:
             import_labels(came_with, path)
@@ -95,7 +95,7 @@ def stored_source(store: LabelStore, target: str, shipped_files: Sequence[Path])
     return Source(store, info, shipped=shipped, notes=tuple(notes))
 
 
-def _has_enough(store: LabelStore, info: DeviceInfo) -> bool:
+def has_enough(store: LabelStore, info: DeviceInfo) -> bool:
     """Counts as `Source.table` does, without reading every label."""
     labels = (store.label(info, key) for key in store.origins())
     learnable = (label for label in labels if label and decision_kind_of(label.sample).rule_kind != "pattern")
