@@ -25,6 +25,7 @@ from gpu_profiler.measure.staleness import generator_hash, versions_of
 from gpu_profiler.profile import profile
 from hostutil.errors import FusemineError
 from opgraph.fusion.sample import Sample
+from opgraph.targets import DEFAULT_TARGET
 
 _DATA = Path(__file__).parents[1] / "data"
 
@@ -105,7 +106,8 @@ def main(arguments: Sequence[str]) -> str | None:
     options = parser.parse_args(arguments)
     try:
         with LabelStore(options.folder / "labels.sqlite") as store:
-            print(steps[options.step](options, store, open_device("cpu", 1, 0, options.folder / "cache")))
+            device = open_device(DEFAULT_TARGET, 1, 0, options.folder / "cache")
+            print(steps[options.step](options, store, device))
     except FusemineError as error:
         return str(error)
     return None
