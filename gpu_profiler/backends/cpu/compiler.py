@@ -131,7 +131,6 @@ def find_compiler(portable: bool = False) -> Compiler:
         raise FusemineError(f"CC is {named!r}: {str(error).lower()}. Set it as in CC='gcc -O3'.") from None
     for program, *flags in choices:
         if path := shutil.which(program):
-            native = "-march=native" if _IS_X86 else "-mcpu=native"
             return _probed((str(Path(path).absolute()), *flags, *_FLAGS, _NATIVE))
     missing = f"CC names '{named}', which is not a program" if named else "no C compiler was found"
     raise FusemineError(f"{missing}. {_INSTALL}, or set CC to GCC or Clang.")
