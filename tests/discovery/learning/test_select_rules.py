@@ -130,7 +130,7 @@ class TestRulesStayPut:
     samples = tuple(chain(round(1.25**power)) for power in range(7, 44))
 
     def table(self, least_bytes):
-        return table_of(lambda s: 1.5 if features_of(s)["bytes_saved"] >= least_bytes else 0.9, self.samples)
+        return table_of(lambda s: 1.5 if features_of(s)["bytes_saved"] >= least_bytes else 0.7, self.samples)
 
     def changes(self, rules, earlier, table):
         candidates, unsupported = with_changes(discovery(rules).candidates, earlier, table)
@@ -159,7 +159,7 @@ class TestRulesStayPut:
 def test_one_op_that_loses_is_left_out_of_a_rule_for_its_class():
     ops = ("Neg", "Abs", "Relu", "Sqrt", "Exp", "Tanh", "Erf", "Sigmoid", "Log")
     samples = [lone(op, size) for op in ops for size in (2**power for power in range(1, 15))]
-    rules = rules_from(table_of(lambda s: 0.7 if s.group.nodes[0].op == "Exp" else 1.5, samples))
+    rules = rules_from(table_of(lambda s: 0.35 if s.group.nodes[0].op == "Exp" else 1.5, samples))
     taken = {op for op in (*ops, "Floor", "Mish") if any(matches(rule, lone(op, 100)) for rule in rules)}
     assert len(rules) == 2 and taken == {*ops, "Floor", "Mish"} - {"Exp"}
 
