@@ -6,6 +6,7 @@ A reviewer approves rules one by one, so each pays for all the harm that it matc
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
@@ -25,7 +26,7 @@ _RULE_PRICE = 0.0005
 _LABELS_PER_TERM = 4
 """A rule, and each of its conditions, must be worth so many typical labels of its scope."""
 _LOYALTY = 0.1
-"""The share of an earlier rule's worth that it may do in harm, or miss, and still stay as it is."""
+"""The share of a chosen rule's worth that it may do in harm, or miss, and still stay as it is."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -60,17 +61,30 @@ class Selection:
             others = [other for other in picks if other is not pick]
             if pick.scope:
                 picks = self._filled(others, most, also=pick)
+                # Several narrower rules may together beat a wide one, although none of them does alone.
+                purer = self._filled(others, most, most_harm=self._harm(pick.rows) / 2)
+                if (
+                    self._total(purer)
+                    > self._total(picks) + _LOYALTY * self._answers[pick.rows].clip(0).sum()
+                ):
+                    picks = purer
             elif self._left(others)[pick.rows].clip(0).sum() == 0:
                 picks = others
         return picks
 
     def _filled(
-        self, picks: list[Pick], most: int, among: Sequence[Pick] | None = None, also: Pick | None = None
+        self,
+        picks: list[Pick],
+        most: int,
+        among: Sequence[Pick] | None = None,
+        also: Pick | None = None,
+        most_harm: float = math.inf,
     ) -> list[Pick]:
         picks = list(picks)
         while len(picks) < most:
             left = self._left(picks)
             offers = [*filter(None, [also]), *self._offers(left)] if among is None else among
+            offers = [pick for pick in offers if self._harm(pick.rows) <= most_harm]
             gains = [
                 (left - self._toll)[p.rows].sum() - p.price if p.scope else left[p.rows].sum() for p in offers
             ]
@@ -108,6 +122,10 @@ class Selection:
                 break
             guard = shorter[int(np.argmin(harms))]
         return guard
+
+    def _total(self, picks: Sequence[Pick]) -> float:
+        paid = sum(pick.price + self._harm(pick.rows) for pick in picks)
+        return float(self._answers[self._covered(picks)].clip(0).sum() - paid)
 
     def _harm(self, rows: Rows) -> float:
         return -float(self._answers[rows].clip(None, 0).sum())
