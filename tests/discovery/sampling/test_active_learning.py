@@ -1,59 +1,57 @@
-"""Which samples get the budget, on made-up times whose law is known."""
+"""Which samples get the budget."""
 
-from collections import defaultdict
 from itertools import islice
 
 from discovery.dataset.decision_kind import decision_kind_of, rival_single_ops
-from discovery.sampling.active_learning import Chooser
-from discovery.sampling.gaussian_process import Posterior, point_of
-from discovery.sampling.near_thresholds import around_thresholds
+from discovery.mining.mine import mine
+from discovery.sampling.active_learning import most_useful
 from discovery.sampling.queue import in_order
 from discovery.sampling.synthetic_cases import hard_cases
 from featurize import features_of
 from kernelgen.lower.group import lowers_to_strides
 from rule_export.language.parser import parse_rules
-from tests.discovery.made_up import label_of, mining_of, small_zoo
+from tests.discovery.made_up import mining_of, small_zoo
 
 
 def keys_of(samples, count=None):
     return [mined.sample.key for mined in islice(samples, count)]
 
 
-def chosen_under(speedup_of, offers, count):
-    labels = {}
-    for mined in islice(Chooser(labels.get).choose(offers), count):
-        labels[mined.sample.key] = label_of(mined.sample, speedup_of(mined.sample))
-    return list(labels.values())
+def alike(samples):
+    return [1.0] * len(samples)
 
 
-def test_labels_go_where_the_decision_is_in_doubt():
-    offers = list(islice(in_order(mining_of("lstm", "unet_block")), 600))
+def test_labels_go_where_the_classifier_is_in_doubt_but_not_all_of_them():
+    def layout_samples(in_doubt):
+        def risk(samples):
+            return [100.0 if (family == "layout") == in_doubt else 1.0 for family in samples["family"]]
 
-    def layout_labels(doubtful):
-        def speedup_of(sample):
-            in_doubt = (sample.group.family == "layout") == doubtful
-            return (0.8, 1.25)[int(sample.key, 16) % 2] if in_doubt else 2.0
+        chosen = islice(most_useful(mining_of("lstm", "unet_block"), risk, [], ()), 80)
+        return sum(mined.sample.group.family == "layout" for mined in chosen)
 
-        return sum(each.sample.group.family == "layout" for each in chosen_under(speedup_of, offers, 200))
-
-    assert layout_labels(doubtful=True) > 1.5 * layout_labels(doubtful=False)
+    assert 0 < 2 * layout_samples(in_doubt=False) < layout_samples(in_doubt=True) < 80
 
 
-def test_a_sample_like_many_others_is_worth_more_than_an_outlier_until_one_of_them_is_chosen():
-    crowd, outlier = (point_of(defaultdict(int, bytes_moved=size)) for size in (0, 2**40))
-    posterior = Posterior([(crowd + 5, 2.0)] * 20, [], [crowd] * 4 + [outlier], [1.0] * 5, 0.2)
-    assert posterior.utility()[0] > posterior.utility()[4]
-    for at in range(3):
-        posterior.await_label(at)
-    assert posterior.utility()[3] < posterior.utility()[4]
+def test_a_decision_that_only_the_draft_rules_meet_is_chosen(tmp_path):
+    (path := tmp_path / "m.onnxtxt").write_text("""<ir_version: 8, opset_import: ["" : 17]>
+        g (float[8,8] x) => (float[8,8] y) {
+            a = Neg(x) b = Abs(a) c = Exp(b) d = Sin(c) e = Floor(d) f = Ceil(e) g = Tanh(f) y = Relu(g)
+        }""")
+    mining = mine([path])
+    rules = parse_rules("rule r for cpu { pattern any -> any guard ops <= 2 rewrite fuse }")
+
+    def met(rules):
+        chosen = most_useful(mining, alike, rules, {mined.sample.key for mined in mining.merges})
+        return {mined.sample for mined in islice(chosen, 20) if mined.origins[0].own_shapes}
+
+    assert [2, 2] in [list(map(len, sample.parts)) for sample in met(rules) - met([])]
 
 
-def test_every_offer_is_given_once_and_a_rerun_passes_its_labels_through():
-    offers = list(islice(in_order(mining_of("preprocessing")), 90))
-    first = chosen_under(lambda sample: 1.5, offers, 40)
-    again = keys_of(Chooser(lambda key: None, first).choose(offers))
-    assert sorted(again) == sorted(keys_of(offers))
-    assert set(again[:40]) == {each.sample.key for each in first}
+def test_a_sample_comes_once_and_not_at_all_if_it_has_a_label():
+    mining = mining_of("preprocessing")
+    first = keys_of(most_useful(mining, alike, [], ()), 40)
+    again = keys_of(most_useful(mining, alike, [], set(first)), 40)
+    assert len({*first, *again}) == 80
 
 
 def test_a_seed_gives_another_order():
@@ -80,14 +78,4 @@ def test_a_merge_with_a_gather_brings_its_single_op():
     merges = {decision_kind_of(mined.sample).name: mined.sample for mined in mining_of("dlrm").merges}
     [single_op] = rival_single_ops(merges["gather_into_reduce"])
     assert single_op.is_single_op and single_op.group.family == "gather"
-    assert not rival_single_ops(merges["matmul_into_pointwise"])
-
-
-def test_samples_lie_close_on_both_sides_of_a_threshold():
-    guard = "bytes_moved >= 8 KiB and ops <= 2"
-    rules = parse_rules(f"rule r for cpu {{ pattern pointwise -> pointwise guard {guard} rewrite fuse }}")
-    near = [features_of(mined.sample) for mined in around_thresholds(rules, mining_of("lstm"))]
-    sizes = [features["bytes_moved"] for features in near if features["ops"] == 2]
-    assert any(4096 <= size < 8192 for size in sizes) and any(8192 <= size <= 16384 for size in sizes)
-    assert any(features["ops"] == 3 for features in near)
-    assert all(features["ops"] <= 2 or features["bytes_moved"] >= 8192 for features in near)
+    assert not rival_single_ops(merges["pointwise_into_pointwise"])
