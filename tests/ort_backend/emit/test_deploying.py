@@ -175,9 +175,11 @@ def test_another_block_size_fails_at_load_with_or_without_the_library(blocked, o
 def test_on_haswell_a_native_result_is_never_wrong(blocked, tmp_path):
     for_avx512 = for_block(blocked, 16)
     loads = [(for_avx512, None), (for_avx512, blocked.library), (blocked.model, blocked.library)]
-    *other_block, native = emulate("Haswell", tmp_path, convolutions(), IMAGE, *loads)
-    assert all("block size is 16" in outcome for outcome in other_block)
+    bare, with_library, native = emulate("Haswell", tmp_path, convolutions(), IMAGE, *loads)
+    assert "block size is 16" in bare
     if find_compiler().macros & {"AVX512F", "SSE4A", "AVXVNNI", "GFNI"}:
+        assert "which this CPU lacks" in with_library
         assert "which this CPU lacks" in native
     else:
+        assert "block size is 16" in with_library
         assert native == "right"
