@@ -17,12 +17,12 @@ from benchmarks.common import command_line
 from discovery.dataset.decision_kind import decision_kind_of
 from discovery.dataset.split import folds_of
 from discovery.dataset.table import decisions, without
-from discovery.dataset.unmeasured import unmeasured_table
 from discovery.learning.sample_weights import is_dense
 from discovery.metrics import label_regret
 from discovery.metrics.label_regret import fired, score
 from discovery.mining.mine import Mining, mine
 from discovery.review.run_description import summary
+from discovery.sampling.unmeasured import unmeasured_table
 from discovery.starter import learn_starter, read_source, starter_rules
 from featurize.table import feature_table
 from fusemine.workspace import shipped

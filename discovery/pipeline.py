@@ -13,7 +13,6 @@ import pandas as pd
 
 from discovery.dataset.split import Split, split_table
 from discovery.dataset.table import decisions
-from discovery.dataset.unmeasured import unmeasured_table
 from discovery.evaluation.held_out import compare
 from discovery.evaluation.missed_decisions import missed_decisions
 from discovery.evaluation.report import Report
@@ -35,6 +34,7 @@ from discovery.sampling.active_learning import most_useful
 from discovery.sampling.label_budget import label, label_samples, to_measure
 from discovery.sampling.label_source import HOW_TO_GET_LABELS, MIN_LABELS, Source, has_enough, stored_source
 from discovery.sampling.queue import round_robin
+from discovery.sampling.unmeasured import unmeasured_table
 from gpu_profiler.labels.store import LabelStore
 from gpu_profiler.measure.device import Device
 from gpu_profiler.profile import Counts

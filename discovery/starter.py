@@ -16,13 +16,13 @@ from tempfile import TemporaryDirectory
 import pandas as pd
 
 from discovery.dataset.table import decisions
-from discovery.dataset.unmeasured import unmeasured_table
 from discovery.learning.classifier import Classifier, train
 from discovery.learning.distill import Distiller
 from discovery.learning.learn_rules import learn_steps
 from discovery.learning.prior import doubts
 from discovery.mining.mine import mine
 from discovery.sampling.label_source import MIN_LABELS, Source
+from discovery.sampling.unmeasured import unmeasured_table
 from gpu_profiler.labels.label import DeviceInfo
 from gpu_profiler.labels.parquet import import_labels
 from gpu_profiler.labels.store import LabelStore

@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from discovery.evaluation.policies.plan_space import Plan
 from discovery.evaluation.regions import Region
 from discovery.evaluation.report import Comparison, Interval, Miss, Score, Scores
-from discovery.metrics.intervals import share_interval
+from discovery.intervals import share_interval
 from gpu_profiler.labels.label import TIE_MARGIN, Verdict
 from opgraph.fusion.group import Group
 

@@ -9,12 +9,12 @@ from functools import cache
 
 from discovery.dataset.split import folds_of
 from discovery.dataset.table import decisions, without
-from discovery.dataset.unmeasured import unmeasured_table
 from discovery.evaluation.policies.registry import gain_policy
 from discovery.evaluation.schedule_timings import EvaluatedPolicy
 from discovery.learning.classifier import train
 from discovery.mining.mine import Mining
 from discovery.sampling.label_source import HOW_TO_GET_LABELS, MIN_LABELS, Source
+from discovery.sampling.unmeasured import unmeasured_table
 from discovery.starter import learn_starter
 from featurize import features_of
 from gpu_profiler.labels.store import LabelStore

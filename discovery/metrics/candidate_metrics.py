@@ -12,10 +12,10 @@ import pandas as pd
 from discovery.dataset.decision_kind import DecisionKind, decision_kind_of
 from discovery.dataset.split import Split
 from discovery.dataset.table import decisions
+from discovery.intervals import MIN_CASES
 from discovery.learning.learn_rules import Learned
 from discovery.learning.pattern_labels import against_plans
 from discovery.metrics.basis import Basis
-from discovery.metrics.intervals import MIN_CASES
 from discovery.metrics.label_regret import fired
 from discovery.metrics.results import Candidate
 from discovery.mining.mine import Mined, Mining

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 
-from discovery.metrics.intervals import MIN_CASES, share_interval
+from discovery.intervals import MIN_CASES, share_interval
 from discovery.review.page.markdown import shortened
 from discovery.review.page.model import Case, Page
 from discovery.review.page.sentence import listing

@@ -8,11 +8,11 @@ import pandas as pd
 import pytest
 
 from discovery.dataset.table import label_table
+from discovery.intervals import share_interval
 from discovery.learning.classifier import Classifier, train
 from discovery.learning.distill import Distiller, distil
 from discovery.learning.prior import doubts, prior_share, with_prior
 from discovery.learning.surrogate_tree import round_neighbours
-from discovery.metrics.intervals import share_interval
 from discovery.metrics.label_regret import fired
 from featurize.features import FEATURES
 from rule_export.language.printer import format_guard
