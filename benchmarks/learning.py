@@ -46,15 +46,15 @@ def mined_zoo(folder: Path | None) -> Mining:
 
 
 @app.command()
-def held_out_rules(labels: Path, folder: Path):
+def held_out_rules(labels: Path, folder: Path, workspace: _Cache = None):
     """Writes `<architecture>.rules` for each architecture, learned without any label mined from it."""
     started = time.monotonic()
     source = read_source(labels)
-    table = source.table()
+    table, unmeasured = source.table(), unmeasured_table(mined_zoo(workspace))
     folder.mkdir(parents=True, exist_ok=True)
     print(f"{len(table):,} labels of {source.info}")
     for fold in folds_of(frozenset().union(*table["architectures"])):
-        rules = starter_rules(others := without(table, fold), source)
+        rules, _ = learn_starter(others := without(table, fold), source, 0, without(unmeasured, fold))
         for architecture in fold:
             export(rules, "rules", folder / f"{architecture}.rules")
         print(f"{', '.join(fold)}: {len(rules)} rules from {len(others):,} labels")

@@ -117,7 +117,7 @@ def summarise(title: str, results: list[Result]) -> None:
 
 
 @app.command()
-def zoo(
+def main(
     rules: Annotated[str, typer.Argument(help="A folder of <architecture>.rules, or `fuse-all`.")],
     models: Annotated[
         list[str] | None, typer.Argument(help="Names or patterns in the zoo; by default its core.")
