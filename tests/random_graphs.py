@@ -432,7 +432,10 @@ class Grower(Builder):
         self.axis(x)
         pads = tuple(self.rng.choice((0, 0, 1, 3)) for _ in self.shape(x) * 2)
         if self.rng.random() < 0.4:
-            self.add("MirrorPad", x, pads=pads, mode=self.rng.choice(("reflect", "edge")))
+            mode = self.rng.choice(("reflect", "edge"))
+            # ONNX Runtime refuses to reflect an axis that proves shorter than its padding.
+            is_fixed = all(isinstance(dim, int) for dim in self.shape(x))
+            self.add("MirrorPad", x, pads=pads, mode=mode if is_fixed else "edge")
             return
         self.add(
             "Pad", x, pads=pads, value=self.rng.choice((0.0, -1.5) if self.dtype(x) in FLOATS else (0, 1))
