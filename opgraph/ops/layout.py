@@ -193,9 +193,11 @@ def pad_from_itself(source: Shape, pads: Ints, mode: str) -> Shape:
 
 
 def padding_margins(source: Shape, pads: Ints, mode: str) -> list[Dim]:
-    """By how much each padded axis is longer than it has to be."""
+    """By how much each padded axis is longer than it has to be, and shorter than lanes of 32 bits count."""
     widest = (max(pads[axis :: len(source)]) for axis in range(len(source)))
-    return [dim - 1 - width * (mode == "reflect") for dim, width in zip(source, widest, strict=True) if width]
+    padded = [(dim, width) for dim, width in zip(source, widest, strict=True) if width]
+    shortest = (dim - 1 - width * (mode == "reflect") for dim, width in padded)
+    return [*shortest, *((1 << 29) - dim for dim, _ in padded)]
 
 
 def reshape(source: Shape, shape: Shape) -> Shape:

@@ -15,6 +15,7 @@ from ort_backend.check.differences import (
     Outputs,
     distance,
     half_precision_values,
+    is_noise,
     largest_error,
 )
 from ort_backend.check.kernel_checks import unfit_groups
@@ -25,8 +26,6 @@ from ort_backend.load.optimize_model import Optimised
 from ort_backend.load.sample_inputs import Sizes, Unchecked
 from ort_backend.sessions import Level, RuntimeRefusal, checking_session, run, run_limit_s
 
-_AS_MUCH = 1.5
-"""Two draws of the same rounding noise differ in size by up to about this."""
 _MOST_TRIES = 32
 """In the search for the groups that change an output. Those that are not cleared by then stay unfused."""
 _MOST_FOLDED_BYTES = 64 << 20
@@ -107,7 +106,7 @@ class OutputComparer:
             except RuntimeRefusal as error:
                 raise _Differs(f"the model fails{side}: {error}", bool(side)) from error
             for name in self._names:
-                if (ours := self._distance(results[-1], name)) and not self._is_noise(ours, name):
+                if self._distance(results[-1], name) and not self._is_noise(results[-1], name):
                     error_found = self._error(results[-1], [name])
                     raise _Differs(
                         f"the output {name!r} differs from the original's{side}, by {error_found:.3g}",
@@ -115,8 +114,10 @@ class OutputComparer:
                     )
         return results[0]
 
-    def _is_noise(self, ours: float, name: str) -> bool:
-        return ours <= _AS_MUCH * self._distance(self._control, name) < math.inf
+    def _is_noise(self, results: Sequence[Outputs], name: str) -> bool:
+        sides = (results, self._control, [trial.wanted for trial in self._trials])
+        got, control, wanted = ([outputs[name] for outputs in side] for side in sides)
+        return is_noise(got, control, wanted, name in self._halves)
 
     @cached_property
     def _control(self) -> list[Outputs]:

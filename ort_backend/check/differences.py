@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -18,6 +18,11 @@ from ort_backend.load.node_order import names_read
 
 _TOLERANCE = {"float16": (4e-3, 1e-4), "float32": (1e-4, 1e-6), "float64": (1e-4, 1e-6)}
 """Relative to an element plus its tensor's usual size, and absolute. Other types must be equal."""
+_AS_MUCH = 1.5
+"""Two draws of the same rounding noise differ in size by up to about this."""
+_SCRAMBLED = 100
+"""A median gap, in tolerances."""
+_WILDEST_DRAW = 10
 
 Outputs = Mapping[str, Any]
 
@@ -48,6 +53,34 @@ def distance(got: Any, wanted: Any, is_half: bool = False) -> float:
         else:
             total += int(mask.sum())
     return math.inf if math.isnan(total) else math.sqrt(total)
+
+
+def is_noise(
+    got: Sequence[Any], control: Sequence[Any], wanted: Sequence[Any], is_half: bool = False
+) -> bool:
+    """Whether runs of one output are as near to `wanted` as those of `control`, which only rounds otherwise.
+
+    Where rounding moves most of an output far, as it does a waveform's phase, a few elements decide the
+    distance. The median gap then stands in for it.
+    """
+    ours, its_own = (distance(list(side), list(wanted), is_half) for side in (got, control))
+    if its_own == math.inf or ours > _WILDEST_DRAW * its_own:
+        return False
+    if ours <= _AS_MUCH * its_own:
+        return True
+    usual = _median_gap(control, wanted)
+    return usual >= _SCRAMBLED and _median_gap(got, wanted) <= _AS_MUCH * usual
+
+
+def _median_gap(got: Sequence[Any], wanted: Sequence[Any]) -> float:
+    """In tolerances, over the floats of several values of one output, whose shapes agree."""
+    gaps = [np.zeros(1)]
+    for a, b in zip(_arrays(list(got)), _arrays(list(wanted)), strict=True):
+        if b.dtype.name in _TOLERANCE:
+            relative, absolute = _tolerances(b, is_half=False)
+            with np.errstate(all="ignore"):
+                gaps.append(np.ravel(np.abs(a - b) / (absolute + relative * np.abs(b))))
+    return float(np.nanmedian(np.concatenate(gaps)))
 
 
 def _tolerances(wanted: Array, is_half: bool) -> tuple[float, float]:
