@@ -26,3 +26,8 @@ def substituted(root: Expr, values: Mapping[Var, Index], done: dict[Expr, Expr] 
             detail = detail.substitute(values)
         done[expr] = make(expr.op, expr.kind, *map(done.__getitem__, expr.args), detail=detail)
     return done[root]
+
+
+def substituted_total(total: Expr, values: Mapping[Var, Index]) -> Expr:
+    """Of a total whose body holds no other."""
+    return make(total.op, total.kind, substituted(total.args[0], values), detail=total.detail)

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial
+from itertools import takewhile
 
 from kernelgen.cpu.loops.emit_loops import Lanes, Loops, Share, Span
 from kernelgen.cpu.loops.gather_indices import name_lookups, with_named_lookups
@@ -21,18 +22,21 @@ from kernelgen.cpu.loops.schedule import (
     kept_rows,
     per_row_values,
     piece_length,
+    shares_a_vector,
     stored_rows,
     work_cost,
 )
 from kernelgen.cpu.loops.vector_values import address
-from kernelgen.ir.indices import Var
+from kernelgen.ir.indices import Index, Var
 from kernelgen.ir.loop_nest import TOTALS, Expr, Pass, constant, operands_first
 from kernelgen.ir.render import Writer
+from kernelgen.ir.substitute import substituted_total
 
 _RUN_LENGTH = 16384
 """A long sum is folded after this many elements, so that its rounding error stays small."""
 _SHORT_ROW = 16
 """In vectors. Below it, the next row hides the wait for one accumulator."""
+_ROWS_TOGETHER = 4
 _STACK_ROWS = 8448
 """Elements of kept rows of run-time length that need no allocation: a batch of rows of 512."""
 _ALONE = Share()
@@ -183,6 +187,10 @@ class StageWriter:
                     turn = partial(self._across, one, totals)
                     self.loops.vector(self.abreast, turn, self._unroll(one, self.abreast))
             self.per_row |= totals
+        elif shares_a_vector(self.plan):
+            totals = self._prepare_rows(one, self.abreast)
+            self._rows_together(one, *totals.values(), self.abreast)
+            self.per_row |= totals
         else:
             totals = self._prepare_rows(one, self.abreast)
             with self._pieces(one) as in_pieces, self._scalar_loops([self.abreast], one.roots):
@@ -256,9 +264,24 @@ class StageWriter:
                 self.loops.vector(columns, partial(self._across, wide, places))
                 self.bound.remove(var)
 
+    def _rows_together(self, one: Pass, place: str, row: Var) -> None:
+        """Several rows' dots at a time, which share the loads of their vector."""
+        (start, stop), done = self.loops.span(row), self.out.fresh("done")
+        self.out.line(f"int64_t {done} = {start};")
+        for count in (_ROWS_TOGETHER, 1):
+            totals = [substituted_total(one.totals[0], {row: Index.of(row) + at}) for at in range(count)]
+            with self.out.block(f"for (; {done} + {count} <= {stop}; {done} += {count})"):
+                self.out.line(f"const int64_t {row.name} = {done};")
+                names = self._along(replace(one, totals=tuple(dict.fromkeys(totals))))
+                for at, total in enumerate(totals):
+                    self.out.line(f"fm_store_first_f32({place} + {at}, 1, {names[total]});")
+
     def _along(self, one: Pass) -> dict[Expr, str]:
         """A pass over one row, whose elements fill the lanes. Gives the names of its totals."""
-        var, earlier = self.plan.vectors[one.loops], self.plan.passes[: self.plan.passes.index(one)]
+        var, earlier = (
+            self.plan.vectors[one.loops],
+            list(takewhile(lambda other: other is not one, self.plan.passes)),
+        )
         addresses = {
             e: address(self.stored[e]) if e in self.stored else f"{self.row_scratch[e]} + {var.name}"
             for e in self.kept

@@ -18,7 +18,13 @@ _STRIDED_ROWS_AHEAD = 8
 
 
 def prefetches(plan: Schedule, one: Pass) -> list[Access]:
-    if plan.columns or not plan.rows or len(one.loops) != 1 or guess(one.extent) > TASK_SIZE:
+    if (
+        plan.columns
+        or one not in plan.passes
+        or not plan.rows
+        or len(one.loops) != 1
+        or guess(one.extent) > TASK_SIZE
+    ):
         return []
     row, [var] = plan.rows[-1], one.loops
     return [*_looked_up(plan, one, row, var), *_streamed(plan, one, row, var)]

@@ -102,6 +102,19 @@ def gains_from_jamming(one: Pass, columns: Var) -> bool:
     return work_cost(one.roots, (columns,), per_row_values(one)) <= _HEAVIEST_JAMMED_TURN
 
 
+def shares_a_vector(plan: Schedule) -> bool:
+    """Whether a batch's rows are each multiplied with one vector, and so gain from going together."""
+    looping = [one for one in plan.passes if one.loops]
+    if not plan.batched or plan.tiles or plan.in_pieces or len(looping) != 1:
+        return False
+    [one], row = looping, plan.rows[-1]
+    if one.stores or len(one.loops) != 1 or [total.op for total in one.totals] != ["dot"]:
+        return False
+    factors = one.totals[0].factors
+    is_plain = all(factor.op == "load" and factor.detail.index.is_affine for factor in factors)
+    return is_plain and any(row not in factor.vars for factor in factors)
+
+
 def jammed(one: Pass, turns: int) -> Pass:
     """A pass with one loop and no stores, each of whose totals takes in so many `turns` at once."""
     [var] = one.loops
@@ -383,7 +396,7 @@ def _with_blocks(option: Schedule, divisible: Loops) -> Schedule:
         wishes[option.rows[-1]] = max(_TILE_SIZE // widest // _TILE_ROWS, 1) * _TILE_ROWS
         if is_bare_transpose(option) and not all(isinstance(var.extent, int) for var in wishes):
             wishes = dict.fromkeys(wishes, _BARE_SIDE)
-    shrinks = option.rows[-1:] if option.batched and not option.tiles else ()
+    shrinks = option.rows[-1:] if option.batched and not option.tiles and not shares_a_vector(option) else ()
     blocks, weights = {}, {}
     for var in dict.fromkeys([*wishes, *reversed(option.rows)]):
         steps = wishes.get(var) or steps_to_fill(inside)

@@ -42,6 +42,7 @@ CASES = {
     "dilated signal": lambda b: conv(b, silu(b, b.input("N", 8, "W")), 24, 8, 3, pads=(9, 9), dilations=(9,)),
     "keys": lambda b: heads(b, linear(b, b.input(3, "W", 8), 32), 8, (0, 2, 3, 1)),
     "product": lambda b: b.op("MatMul", b.input("N", "H"), b.input("H", "W")),
+    "one column": lambda b: b.op("Relu", b.op("MatMul", b.input("N", "H", "W"), b.input("W", 1))),
     "tall product": lambda b: b.op("MatMul", b.input("H", "W"), b.input("W", "N")),
     "blocked depthwise": lambda b: to_planes(b, depthwise(b, image(b, 8), 5, 5, block=8)),
     "blocked depthwise, stride 2": lambda b: depthwise(b, image(b, 8), 3, 3, block=8, strides=(2, 2)),
