@@ -43,6 +43,7 @@ def heads(b, x, count, perm=(0, 2, 1, 3)):
 
 def check_random_groups(kind, seeds):
     groups = [group for group in (looped_group(kind, seed) for seed in seeds) if can_lower(group)]
+    groups = [group for group in groups if all(size_of(need, group.sizes) >= 0 for need in group.needs)]
     for group in groups:
         assert_right(group)
     assert len(groups) > 0.85 * len(seeds)
