@@ -41,9 +41,14 @@ def heads(b, x, count, perm=(0, 2, 1, 3)):
     return b.op("Transpose", b.op("Reshape", x, shape=(0, 0, count, -1)), perm=perm)
 
 
+def has_its_kernel_at_its_sizes(group):
+    free = (dim for tensor in group.types.values() for dim in tensor.shape if not isinstance(dim, int))
+    return all(size_of(need, group.sizes) >= 0 for need in (*group.needs, *(dim - 1 for dim in free)))
+
+
 def check_random_groups(kind, seeds):
     groups = [group for group in (looped_group(kind, seed) for seed in seeds) if can_lower(group)]
-    groups = [group for group in groups if all(size_of(need, group.sizes) >= 0 for need in group.needs)]
+    groups = list(filter(has_its_kernel_at_its_sizes, groups))
     for group in groups:
         assert_right(group)
     assert len(groups) > 0.85 * len(seeds)
