@@ -189,7 +189,7 @@ class StageWriter:
             self.per_row |= totals
         elif shares_a_vector(self.plan):
             totals = self._prepare_rows(one, self.abreast)
-            self._rows_together(one, *totals.values(), self.abreast)
+            self._rows_together(one, totals[one.totals[0]], self.abreast)
             self.per_row |= totals
         else:
             totals = self._prepare_rows(one, self.abreast)
