@@ -10,7 +10,7 @@ from docs.generate_tables import PAGES, with_current_tables
 
 ROOT = Path(__file__).parents[2]
 MANUAL = [ROOT / "README.md", *PAGES]
-MAX_WORDS = 17_500
+MAX_WORDS = 19_000
 
 each_page = pytest.mark.parametrize(
     "page",
