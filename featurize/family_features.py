@@ -10,6 +10,7 @@ from opgraph.fusion.conv_fold import fold_of
 from opgraph.fusion.families import connected_parts
 from opgraph.fusion.group import Group, cut
 from opgraph.ops.kinds import CONTRACTIONS, VENDORED
+from opgraph.ops.tensors import DTYPES, FLOATS
 
 
 def siblings(a: Analysis) -> int:
@@ -45,6 +46,17 @@ def scores(a: Analysis) -> Loops:
 def has_constant_weights(a: Analysis) -> bool:
     nodes = [a.group.nodes[at] for at in _of_kind(a, *CONTRACTIONS)]
     return bool(nodes) and all(not a.group.constants.isdisjoint(node.inputs[:2]) for node in nodes)
+
+
+def fits_tensor_cores(a: Analysis) -> bool:
+    """They load 16 bytes of a line at a time. A conv's lines run along its channels."""
+
+    def fits(at: int) -> bool:
+        loops, dtype = a.loops[at], a.group.types[a.group.nodes[at].inputs[0]].dtype
+        line = math.gcd(loops.n, loops.k // max(loops.taps, 1))
+        return dtype in FLOATS and line * DTYPES[dtype].itemsize % 16 == 0
+
+    return {fits(at) for at in _of_kind(a, *CONTRACTIONS)} == {True}
 
 
 def tail_share(a: Analysis) -> float:

@@ -178,6 +178,8 @@ _TABLE = [
             lambda a: family_features.largest(a, "matmul", "conv").batch),
     Feature("constant_weights", "flag", "1 if each matmul and conv has a constant operand to pack beforehand",
             lambda a: int(family_features.has_constant_weights(a))),
+    Feature("tensor_core_fit", "flag", "1 if each matmul's or conv's depth and columns are 16-byte multiples",
+            lambda a: int(family_features.fits_tensor_cores(a))),
     Feature("tail_share", "share", "Instructions that are spent beside matmuls and convs, not in them",
             family_features.tail_share),
     Feature("prologue_ops", "count", "Ops that compute an operand of a matmul, conv, window or gather",

@@ -21,6 +21,7 @@ from rule_export.language.ast import Evidence, Range, Rule
 from rule_export.language.diagnostics import RuleError
 from rule_export.language.printer import format_rule
 from rule_export.lint.check import require_valid
+from rule_export.match.rule_match import types_among
 
 NO_GUARD = "none"
 
@@ -153,4 +154,5 @@ def _evidence(rule: Rule, labels: Sequence[Label]) -> Evidence:
         ),
         unfused_peak_bytes=typical.unfused_peak_bytes or 0,
         fused_peak_bytes=typical.fused_peak_bytes or 0,
+        types=types_among(each["dtype"] for each in features),
     )

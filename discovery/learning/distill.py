@@ -20,6 +20,7 @@ from featurize.features import FEATURES
 from gpu_profiler.labels.label import DeviceInfo
 from rule_export.language.ast import Evidence, Range, Rule
 from rule_export.language.priority import WEIGHTS, Weights, priority
+from rule_export.match.rule_match import types_among
 
 _SIZE = "bytes_moved"
 _LEAST_WEIGHT = 0.05
@@ -99,6 +100,7 @@ def _with_evidence(
         note=" ".join(_notes(rows, is_one_sided)),
         unfused_peak_bytes=int(typical["unfused_peak_bytes"]),
         fused_peak_bytes=int(typical["fused_peak_bytes"]),
+        types=types_among(rows["dtype"]),
     )
     return ranked(replace(rule, target=distiller.device.target, evidence=evidence), rows, places)
 

@@ -21,6 +21,7 @@ _WORDS = {
     "inner_extent": ("", "long_loops"), "contiguous_run": ("", "contiguous"), "alignment": ("", "aligned"),
     "matmul_m": ("few_rows", "many_rows"), "matmul_n": ("narrow", "wide"), "matmul_k": ("shallow", "deep"),
     "constant_weights": ("no_weights", "weights"), "tail_share": ("", "long_tail"),
+    "tensor_core_fit": ("unaligned", "on_tensor_cores"),
     "prologue_ops": ("short_prologue", ""), "sequence_length": ("few_keys", "many_keys"),
     "query_length": ("few_queries", "many_queries"), "head_size": ("small_heads", "large_heads"),
     "window_size": ("small_window", "large_window"), "window_overlap": ("little_overlap", ""),

@@ -11,7 +11,7 @@ import pandas as pd
 from discovery.learning.match_table import Mask, Matcher
 from discovery.learning.sample_weights import sample_weights
 from rule_export.language.ast import Condition, Rule
-from rule_export.match.rule_match import abstains
+from rule_export.match.rule_match import abstains, measured_types
 
 
 @dataclass(frozen=True)
@@ -29,11 +29,14 @@ def fired(rules: Iterable[Rule], table: pd.DataFrame) -> Mask:
     matcher, fused = Matcher(table), np.zeros(len(table), bool)
     for rule in rules:
         rows = matcher.rows_of(rule)
+        if types := measured_types(rule):
+            rows = rows[np.isin(matcher.column("dtype")[rows], types)]
         ranges = rule.evidence.ranges if rule.evidence else ()
         bounds = [Condition(r.feature, *end) for r in ranges for end in ((">=", r.low), ("<=", r.high))]
         fused[matcher.where(bounds, rows)] = True
+        names = ("dtype", *(r.feature for r in ranges))
         for at in rows[~fused[rows]]:
-            fused[at] = not abstains(rule, {r.feature: matcher.column(r.feature)[at] for r in ranges})
+            fused[at] = not abstains(rule, {name: matcher.column(name)[at] for name in names})
     return fused
 
 

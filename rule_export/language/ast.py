@@ -191,6 +191,8 @@ class Evidence:
     """The most memory that each side of a typical match held. Both are 0 if that is not known."""
     note: str = ""
     """What a reader must know about how it was measured."""
+    types: tuple[str, ...] = ()
+    """The values of `dtype` that it has labels of. It abstains on any other, unless none is given."""
 
 
 @dataclass(frozen=True)

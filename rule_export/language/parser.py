@@ -128,7 +128,12 @@ def _evidence(source: Source, tree: Syntax) -> Evidence:
         unfused_peak,
         fused_peak,
         json.loads(clauses["note"].children[1]) if "note" in clauses else "",
+        _types(source, clauses["types"]) if "types" in clauses else (),
     )
+
+
+def _types(source: Source, tree: Syntax) -> tuple[str, ...]:
+    return tuple(str(source.spelled(name, "dtype", FEATURES["dtype"].choices)) for name in tree.children[1:])
 
 
 def _peaks(source: Source, tree: Syntax) -> list[int]:

@@ -87,7 +87,8 @@ def _evidence_lines(evidence: Evidence) -> list[str]:
         f" weight {format_number(r.weight)}"
         for r in evidence.ranges
     ]
-    lines = [f"device {json.dumps(evidence.device)}", f"labels {evidence.labels}", gain]
+    lines = [f"device {json.dumps(evidence.device)}", f"labels {evidence.labels}"]
+    lines += [f"types  {', '.join(evidence.types)}", gain] if evidence.types else [gain]
     if any(peaks := (evidence.unfused_peak_bytes, evidence.fused_peak_bytes)):
         lines.append(f"peak   {' to '.join(format_quantity(size, 'bytes') for size in peaks)}")
     return [*lines, *ranges, *([f"note   {json.dumps(evidence.note)}"] if evidence.note else [])]

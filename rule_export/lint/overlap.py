@@ -62,7 +62,9 @@ def _meet(a: Rule, b: Rule) -> bool:
 
 
 def _shadows(strong: Rule, weak: Rule) -> bool:
-    may_abstain = strong.rewrite != "keep" and strong.evidence and strong.evidence.ranges
+    may_abstain = (
+        strong.rewrite != "keep" and strong.evidence and (strong.evidence.ranges or strong.evidence.types)
+    )
     tied = strong.priority == weak.priority
     if strong.rewrite == weak.rewrite:
         gain_decides = strong.rewrite != "keep" and tied and bool(weak.evidence)

@@ -1,10 +1,10 @@
-"""Whether a rule speaks for a sample: its pattern, then its guard, then its measured range."""
+"""Whether a rule speaks for a sample: its pattern, then its guard, then its measured types and range."""
 
 from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from featurize import features_of
 from featurize.family_features import is_foldable
@@ -14,6 +14,7 @@ from opgraph.fusion.families import family_of
 from opgraph.fusion.group import Group
 from opgraph.fusion.sample import Sample
 from opgraph.graph import Graph
+from opgraph.ops.tensors import DTYPES
 from rule_export.language.ast import (
     ANYTHING,
     CONSTANT,
@@ -181,9 +182,22 @@ def match_cost(rule: Rule, features: Features) -> float:
     return sum(r.weight * distance(r, features) for r in ranges) / (sum(r.weight for r in ranges) or 1)
 
 
+def measured_types(rule: Rule) -> tuple[str, ...]:
+    """The only types that it speaks for. Empty if it speaks for any."""
+    return rule.evidence.types if rule.evidence and rule.rewrite != "keep" else ()
+
+
 def abstains(rule: Rule, features: Features) -> bool:
     """A veto never does: in doubt, ops stay as they are."""
+    if (types := measured_types(rule)) and features["dtype"] not in types:
+        return True
     return rule.rewrite != "keep" and match_cost(rule, features) > MAX_MATCH_COST
+
+
+def types_among(dtypes: Iterable[Value]) -> tuple[str, ...]:
+    """Each once, for a rule's evidence."""
+    found = set(dtypes)
+    return tuple(dtype for dtype in DTYPES if dtype in found)
 
 
 def expected_gain_us(rule: Rule, features: Features) -> float:

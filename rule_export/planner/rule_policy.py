@@ -29,6 +29,7 @@ from rule_export.match.rule_match import (
     fires,
     has_edge,
     match_cost,
+    measured_types,
     speaks_for,
     tensors_read,
 )
@@ -180,6 +181,8 @@ def _refusal(rule: Rule, parts: Parts, features: Features) -> Refusal:
     if failed := failed_conditions(rule, features):
         reason = "; ".join(f"the guard needs {format_guard([c])}, and {actual(c.feature)}" for c in failed)
         return Refusal(parts, "guard", reason, rule)
+    if (types := measured_types(rule)) and features["dtype"] not in types:
+        return Refusal(parts, "range", f"{actual('dtype')}, and it was measured on {', '.join(types)}", rule)
     ranges = rule.evidence.ranges if rule.evidence else ()
     worst = max(ranges, key=lambda measured: measured.weight * distance(measured, features))
     low, high = (format_value(worst.feature, end) for end in (worst.low, worst.high))

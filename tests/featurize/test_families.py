@@ -118,3 +118,16 @@ def test_horizontal_siblings():
         features(b), family="horizontal", siblings=5, sibling_bytes=2048, buffers=10, launches_saved=4,
         bytes_saved=0, producer_class="pointwise", vendor_parts=0,
     )  # fmt: skip
+
+
+@pytest.mark.parametrize(
+    ("dtype", "depth", "columns", "fits"),
+    [("f16", 16, 24, 1), ("f16", 12, 24, 0), ("bf16", 16, 20, 0), ("f32", 12, 20, 1), ("f32", 12, 2, 0)],
+)
+def test_tensor_cores_want_lines_of_16_bytes(dtype, depth, columns, fits):
+    b = Builder()
+    b.op("MatMul", b.input(5, depth, dtype=dtype), b.input(depth, columns, dtype=dtype))
+    assert features(b)["tensor_core_fit"] == fits
+    b = Builder()
+    b.op("Conv", b.input(1, depth, 9, 9, dtype=dtype), b.input(columns, depth, 2, 2, dtype=dtype))
+    assert features(b)["tensor_core_fit"] == fits

@@ -27,7 +27,7 @@ from rule_export.language.ast import (
 )
 from rule_export.language.printer import format_rule
 from rule_export.language.units import format_number
-from rule_export.match.rule_match import MAX_MATCH_COST
+from rule_export.match.rule_match import MAX_MATCH_COST, measured_types
 
 JSON_VERSION = 1
 SCHEMA = Path(__file__).parents[2] / "rules.schema.json"
@@ -58,6 +58,7 @@ def format_json(rules: Sequence[Rule]) -> str:
 def features_used(rule: Rule) -> list[str]:
     evidence = rule.evidence
     measured = [evidence.scales_with, *(r.feature for r in evidence.ranges)] if evidence else []
+    measured += ["dtype"] * bool(measured_types(rule))
     return [*(condition.feature for condition in (*rule.guard, *_needs(rule))), *filter(None, measured)]
 
 

@@ -9,6 +9,7 @@ from opgraph.ops.table import OPS
 from rule_export.exporters.standalone.features import FEATURES
 from rule_export.exporters.standalone.tables import RUNTIME_OPS
 from rule_export.language.ast import ANYTHING, OMITTED, Attribute, Call, OpPattern, Rule
+from rule_export.match.rule_match import measured_types
 
 
 @dataclass(frozen=True)
@@ -124,6 +125,8 @@ def expressed(rule: Rule, compiler: Compiler) -> tuple[Rule | None, str]:
 
 def features_of(rule: Rule) -> Iterator[str]:
     yield from (condition.feature for condition in rule.guard)
+    if measured_types(rule):
+        yield "dtype"
     if rule.evidence:
         yield from (measured.feature for measured in rule.evidence.ranges)
         yield from filter(None, [rule.evidence.scales_with])

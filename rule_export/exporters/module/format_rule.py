@@ -13,6 +13,7 @@ from rule_export.exporters.module.layout import comment, enclosed, filled, liter
 from rule_export.language.ast import Call, Condition, Evidence, OpPattern, Pattern, Rule
 from rule_export.language.printer import format_pattern
 from rule_export.language.units import format_number, format_quantity
+from rule_export.match.rule_match import measured_types
 
 _INDENT, _HANGING = 4, 9
 
@@ -29,13 +30,20 @@ def format_entry(rule: Rule, rule_id: str, default_target: str, note: str) -> li
     # The guard starts a line, so that the eye finds it. The tags that fit go before it.
     while tags and len(filled([*head, tags[0]], _INDENT, _HANGING)) == len(filled(head, _INDENT, _HANGING)):
         head.append(tags.pop(0))
-    rest = [*_guard(rule.guard), *tags, *(_evidence(rule.evidence) if rule.evidence else ())]
+    rest = [
+        *_guard(rule.guard, measured_types(rule)),
+        *tags,
+        *(_evidence(rule.evidence) if rule.evidence else ()),
+    ]
     first, second = (head, enclosed(rest, "", "),")) if rest else (enclosed(head, "", "),"), [])
     return [*comment(note, _INDENT), *filled(first, _INDENT, _HANGING), *filled(second, _HANGING, _HANGING)]
 
 
-def _guard(guard: Sequence[Condition]) -> list[str]:
+def _guard(guard: Sequence[Condition], types: Sequence[str]) -> list[str]:
     words = [f"and m.{c.feature} {c.comparison} {_value(c.feature, c.value)}" for c in guard]
+    if types and not any(Condition("dtype", "==", dtype) in guard for dtype in types):
+        listed = ", ".join(map(json.dumps, types))
+        words.append(f"and m.dtype in ({listed})" if types[1:] else f"and m.dtype == {listed}")
     return words and enclosed([words[0].removeprefix("and "), *words[1:]], "guard=lambda m: ", ",")
 
 

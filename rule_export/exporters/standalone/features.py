@@ -109,6 +109,9 @@ FEATURES: dict[str, Callable[[Merge], Any]] = {
     "matmul_batch": lambda m: largest(m, "matmul", "conv").batch,
     "constant_weights": lambda m: int({any(t.is_constant for t in op.inputs[:2])
                                        for op in of_kind(m.members, "matmul", "conv")} == {True}),
+    "tensor_core_fit": lambda m: int({
+        math.gcd((x := loops_of(op)).n, x.k // max(x.taps, 1)) * ITEM_BYTES[op.inputs[0].dtype] % 16 == 0
+        and "f" in op.inputs[0].dtype for op in of_kind(m.members, "matmul", "conv")} == {True}),
     "tail_share": lambda m: (1 - instructions({x: m.runs[x] for x in of_kind(m.members, "matmul", "conv")})
                              / max(instructions(m.runs), 1)) % 1,
     "prologue_ops": lambda m: len(prologue_of(m.members)),

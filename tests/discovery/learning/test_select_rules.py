@@ -21,7 +21,8 @@ from gpu_profiler.labels.label import DeviceInfo, Origin
 from gpu_profiler.labels.parquet import export_labels
 from gpu_profiler.labels.store import LabelStore
 from opgraph.fusion.sample import library_parts, op_by_op, sample_of
-from rule_export.language.printer import format_pattern
+from rule_export.language.parser import parse_rules
+from rule_export.language.printer import format_pattern, format_rules
 from rule_export.lint.overlap import overlaps
 from rule_export.match.rule_match import matches
 from tests.discovery.made_up import DEVICE, label_of, mining_of
@@ -52,9 +53,10 @@ def lone(op, size):
     return op_by_op(b.group())
 
 
-def matmul_and_bias(rows, width=64):
+def matmul_and_bias(rows, width=64, dtype="f32"):
     b = Builder()
-    b.op("Add", b.op("MatMul", b.input(rows, 64), b.weight(64, width)), b.input(width))
+    product = b.op("MatMul", b.input(rows, 64, dtype=dtype), b.weight(64, width, dtype=dtype))
+    b.op("Add", product, b.input(width, dtype=dtype))
     return sample_of(b.graph(), [[0], [1]])
 
 
@@ -77,6 +79,16 @@ def test_a_small_steady_win_over_the_vendor_s_matmul_is_a_rule_and_a_small_stead
     [rule] = rules_from(table_of(lambda s: 1.04, samples))
     assert matches(rule, matmul_and_bias(1500))
     assert not rules_from(table_of(lambda s: 0.96, samples))
+
+
+def test_a_rule_speaks_only_for_the_types_that_it_has_labels_of():
+    dtypes = ("f32", "bf16", "f16")
+    samples = [matmul_and_bias(rows, dtype=dtype) for rows in range(16, 400, 32) for dtype in dtypes[:2]]
+    [rule] = parse_rules(format_rules(rules_from(table_of(lambda s: 1.3, samples))))
+    unseen = [matmul_and_bias(100, dtype=dtype) for dtype in dtypes]
+    assert [matches(rule, sample) for sample in unseen] == [True, True, False]
+    table = table_of(lambda s: 1.3, unseen)
+    assert set(table["dtype"][fired([rule], table)]) == {"f32", "bf16"}
 
 
 def test_a_family_that_loses_is_left_alone():

@@ -95,6 +95,16 @@ def test_forty_rules_fit_in_1200_lines(format_name):
     assert len(EXPORTERS[format_name](rules, ()).text.splitlines()) <= 1200
 
 
+@pytest.mark.parametrize(
+    ("types", "rewrite", "held"),
+    [("f32, f16", "fuse", [1, 1, 0]), ("f16", "fuse", [0, 1, 0]), ("f16", "keep", [1, 1, 1])],
+)
+def test_a_module_s_rule_speaks_for_its_measured_types(types, rewrite, held):
+    own = rule("any -> reduce", rewrite=rewrite, evidence=f"types {types}")
+    [exported] = rules_of(EXPORTERS["tvm"]([own], ()).text).LIBRARY
+    assert [exported.guard(SimpleNamespace(dtype=dtype)) for dtype in ("f32", "f16", "bf16")] == held
+
+
 def test_a_rule_goes_out_with_its_guard_and_evidence():
     evidence = 'device "a CPU" labels 3 gain 2 us at bytes_saved = 1.5 KiB range flops 1 .. 9 weight 0.5'
     own = rule("any -> reduce", "dtype != u8 and bytes_saved >= 4 KiB", priority=7, evidence=evidence)

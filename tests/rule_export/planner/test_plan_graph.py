@@ -40,6 +40,12 @@ def test_a_rule_abstains_far_outside_its_range():
     assert "elements is 4096, far outside the measured 64 .. 128" in why.reason
 
 
+def test_a_rule_abstains_on_a_type_that_it_has_no_label_of():
+    assert planned(chain("Exp", "Neg"), rule("any -> any", evidence="types f32, f16")) == [(0, 1)]
+    why = refusal(chain("Exp", "Neg"), rule("any -> any", evidence="gain 1 us types F16, bf16 labels 3"))
+    assert (why.kind, why.reason) == ("range", "dtype is f32, and it was measured on f16, bf16")
+
+
 def test_uncovered_edges_come_costliest_first():
     b = Builder()
     for size in (8, 512, 64):
