@@ -49,6 +49,8 @@ class Candidate:
     """Against earlier discoveries: `new`, `changed` or `kept`."""
     replaces: tuple[Rule, ...] = ()
     """The earlier rules that a changed one takes the place of."""
+    against_default: str = ""
+    """For another compiler's rule, in words: what that compiler does by default, and where this differs."""
     basis: Basis | None = field(default=None, compare=False, repr=False)
     """The labels and matches behind the figures."""
 
