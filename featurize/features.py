@@ -36,6 +36,11 @@ class Feature:
         return 1 if self.unit in ("share", "flag") else math.inf
 
     @property
+    def has_thresholds(self) -> bool:
+        """False if it says what kind of group this is, which no other sizes would change."""
+        return self.unit not in ("category", "flag") and self.name != "vendor_parts"
+
+    @property
     def is_whole(self) -> bool:
         return self.unit not in ("category", "share", "ratio")
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from itertools import combinations, pairwise
 from weakref import WeakKeyDictionary
 
+from featurize.features import FEATURES
 from featurize.group_class import class_of
 from opgraph.graph import Graph
 from rule_export.language.ast import (
@@ -106,8 +107,10 @@ class RulePolicy(Policy):
         ]
         if offers:
             return _without_conflict(offers)
-        nearest = min(possible, key=lambda rule: (len(failed_conditions(rule, features)), -rule.priority))
-        return _refusal(nearest, parts, features)
+        misses = [(miss, at) for at, rule in enumerate(possible) if (miss := _miss(rule, features))]
+        if not misses:
+            return Refusal(parts, "uncovered", "no rule matches")
+        return _refusal(possible[min(misses)[1]], parts, features)
 
     def _rules_for(self, pattern: ClassPattern | None, vetoes: bool) -> list[Rule]:
         if (rules := self._class_rules.get((pattern, vetoes))) is None:
@@ -171,6 +174,15 @@ def _without_conflict(offers: Sequence[Offer]) -> Offer | Refusal:
             return offer
     wishes = " and ".join(f"{offer.name!r} would {rewrite} them" for rewrite, offer in rivals.items())
     return Refusal(first.parts, "conflict", f"{wishes}, and neither gains clearly more", first.rule)
+
+
+def _miss(rule: Rule, features: Features) -> tuple[int, float, int] | None:
+    """How many thresholds fail, and by how much. None if the rule is about another kind of group."""
+    failed = failed_conditions(rule, features)
+    if not all(FEATURES[c.feature].has_thresholds for c in failed):
+        return None
+    ends = ((float(features[c.feature]), float(c.value)) for c in failed)
+    return len(failed), sum(abs(x - end) / (abs(x) + abs(end) or 1) for x, end in ends), -rule.priority
 
 
 def _refusal(rule: Rule, parts: Parts, features: Features) -> Refusal:
