@@ -82,6 +82,11 @@ class Classifier:
         costs: Floats = np.asarray(self.costs.inplace_predict(_values(table)), float)
         return np.asarray(np.tanh(self.margins(table) / 2) * costs)
 
+    def answered(self, table: pd.DataFrame) -> pd.DataFrame:
+        """Each sample once, with its features and the column `answer`."""
+        samples = table.loc[~table.index.duplicated(), [*FEATURES, "decision_kind"]]
+        return samples.assign(answer=self.answers(samples))
+
     def risks(self, table: pd.DataFrame) -> Floats:
         """What a wrong answer about each row is expected to cost. Far from its labels it is too sure."""
         doubt = _LEAST_DOUBT + (1 - np.tanh(np.abs(self.margins(table)) / 2)) / 2

@@ -33,6 +33,8 @@ class Learned:
     """The patterns that were tried, by structure."""
     planned: Mapping[Group, Label]
     """Their groups against the plans of the merge rules."""
+    answers: pd.DataFrame | None = None
+    """What the classifiers said of the samples that the rules were fitted to."""
 
 
 def learn_steps(training: pd.DataFrame, distiller: Distiller, most: int = MAX_RULES) -> list[Rule]:
@@ -45,6 +47,7 @@ def learn_rules(
 ) -> Learned:
     """Learns from `training` alone. The rest of `table` only gets its baselines measured, for judging."""
     rules = learn_steps(training, distiller, MAX_RULES - _ROOM_FOR_PATTERNS)
+    answers = [distiller.classifier.answered(pd.concat([decisions(training), distiller.unmeasured]))]
     training = training[~training["is_prior"]]
     decision_kinds = pattern_decision_kinds(training)
     wanted = baselines(table, list(decision_kinds), rules, source.info.target)
@@ -54,7 +57,8 @@ def learn_rules(
         # A whole group against a plan is another question than one merge, so it has a classifier of its own.
         of_wholes = replace(distiller, classifier=train(wholes, seed), unmeasured=None)
         rules += distil(wholes, of_wholes, MAX_RULES - len(rules), _places(training))
-    return Learned(tuple(rules), decision_kinds, planned)
+        answers.append(of_wholes.classifier.answered(wholes))
+    return Learned(tuple(rules), decision_kinds, planned, pd.concat(answers))
 
 
 def _places(training: pd.DataFrame) -> int:

@@ -22,3 +22,5 @@ class Basis:
     """By key, the mined samples that it matches."""
     places: int
     """How often all the mined samples of its kind occur. Coverage is a share of this."""
+    answers: pd.DataFrame | None = None
+    """As `Learned.answers`. None for a rule that a person wrote."""

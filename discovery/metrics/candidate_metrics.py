@@ -79,6 +79,7 @@ def judge(learned: Learned, split: Split, mining: Mining) -> Judgement:
                     frozenset(rows.index),
                     hits[rule.id],
                     sum(each.frequency for each in mined),
+                    learned.answers,
                 ),
                 models=tuple(sorted({o.model for hit in hits[rule.id].values() for o in hit.origins})),
             )
