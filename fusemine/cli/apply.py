@@ -16,6 +16,7 @@ from fusemine.cli import options
 from fusemine.terminal import console
 from fusemine.workspace.workspace import Workspace
 from hostutil.errors import FusemineError
+from opgraph.targets import DEFAULT_TARGET
 
 if TYPE_CHECKING:
     from fusemine.api.apply import Applied, Dropped
@@ -69,18 +70,17 @@ def apply(
 
 
 def choose_rules(
-    workspace: Workspace, file: Path | None, no_starter: bool, fuse_all: bool
+    workspace: Workspace, file: Path | None, no_starter: bool, fuse_all: bool, target: str = DEFAULT_TARGET
 ) -> tuple[RulesInUse | None, str]:
     """Says which rules are used, and gives them with those words. None stands for fusing all."""
-    from fusemine.api.plan import TARGET
     from fusemine.approval.rules_in_use import rules_in_use
 
     if fuse_all and file:
         raise FusemineError("--fuse-all takes no rules; give either it or --rules")
     chosen = None if fuse_all else rules_in_use(workspace, file, not no_starter, console.note)
     description = chosen.description if chosen else "none, as --fuse-all fuses whatever is legal"
-    if chosen and (others := sum(rule.target != TARGET for rule in (*chosen.rules, *chosen.starter))):
-        description += f"; {others} not for the {TARGET}, and so unused"
+    if chosen and (others := sum(rule.target != target for rule in (*chosen.rules, *chosen.starter))):
+        description += f"; {others} not for the {target}, and so unused"
     console.say(f"Rules: {description}.")
     return chosen, description
 
