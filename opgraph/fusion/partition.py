@@ -1,10 +1,10 @@
-"""A plan under construction: groups that start as single ops and grow by merging."""
+"""A plan under construction: groups that start as single ops, and merge or split."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
-from itertools import count, islice
+from itertools import chain, count, islice, product
 
 from opgraph.graph import Graph
 
@@ -75,14 +75,14 @@ class Planner:
             if step < _SHORT_SEARCH:
                 continue
             for at in () if later is None else self._members[later]:
-                chain = self._chains[at]
-                earliest[chain] = min(at, earliest.get(chain, at))
-                if at <= latest.get(chain, -1):
+                head = self._chains[at]
+                earliest[head] = min(at, earliest.get(head, at))
+                if at <= latest.get(head, -1):
                     return True
             for at in () if earlier is None else self._members[earlier]:
-                chain = self._chains[at]
-                latest[chain] = max(at, latest.get(chain, at))
-                if at >= earliest.get(chain, at + 1):
+                head = self._chains[at]
+                latest[head] = max(at, latest.get(head, at))
+                if at >= earliest.get(head, at + 1):
                     return True
         if step >= _LONG_SEARCH:
             # Two towers that the file holds one after the other. The next rung need not search them again.
@@ -105,6 +105,29 @@ class Planner:
             self._leader.update(dict.fromkeys(self._members.pop(gone), kept))
         self._members[kept] = members
         return members
+
+    def split(self, pieces: Sequence[tuple[int, ...]]) -> None:
+        """One group becomes `pieces`, which come in an order that they can run in."""
+        whole = self._leader[pieces[0][0]]
+        beside = (*self._rank[whole][:-1], 1 / next(self._moves))
+        for other in self._after.pop(whole):
+            self._before[other].remove(whole)
+        for other in self._before.pop(whole):
+            self._after[other].remove(whole)
+        del self._members[whole]
+        for position, piece in enumerate(pieces):
+            leader = piece[0]
+            self._members[leader], self._rank[leader] = piece, (*beside, position, 0)
+            self._after[leader], self._before[leader] = set(), set()
+            self._leader.update(dict.fromkeys(piece, leader))
+        for at in chain(*pieces):
+            edges = chain(
+                product(self.graph.predecessors[at], [at]), product([at], self.graph.successors[at])
+            )
+            for producer, consumer in (map(self._leader.__getitem__, edge) for edge in edges):
+                if producer != consumer:
+                    self._after[producer].add(consumer)
+                    self._before[consumer].add(producer)
 
     def _leaders(self, nodes: Iterable[int]) -> set[int]:
         leader = self._leader

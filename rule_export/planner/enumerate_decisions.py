@@ -23,10 +23,12 @@ from rule_export.language.ast import (
 from rule_export.match.rule_match import Features
 from rule_export.planner.facts import Facts
 from rule_export.planner.merge_loop import Draft
-from rule_export.planner.merge_order import run_phases
+from rule_export.planner.merge_order import PHASES, run_phases
 from rule_export.planner.plan import Parts, nodes_of
 from rule_export.planner.rule_policy import RulePolicy
 
+_PHASES = [phase for phase in PHASES if phase.name != "cuts"]
+"""Which cuts come up depends on the real rules, so active learning finds them."""
 _FOLD = MergePattern("conv", "pointwise")
 _CHEAP = (Condition("recompute_per_byte", "<=", 0.2),)
 """About what measured rules allow."""
@@ -40,7 +42,7 @@ def decisions_in(graph: Graph, limits: Limits) -> list[Parts]:
     met: dict[Parts, None] = {}
     for rules in _stand_ins():
         draft = _SharedDraft(facts, RulePolicy(rules, DEFAULT_TARGET))
-        run_phases(draft)
+        run_phases(draft, _PHASES)
         met |= {parts: None for parts in draft.verdicts if not _is_plain_edge(facts.pattern(parts))}
     return [parts for parts in met if not facts.why_illegal(nodes_of(parts))]
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import heapq
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 
 from opgraph.fusion.group import Group, cut
 from opgraph.fusion.legality import why_illegal, why_too_wide
@@ -17,7 +17,7 @@ _MAX_EAGER_PAIRS = 16
 
 
 class Draft:
-    """Groups that only grow, each with the offers that formed it."""
+    """Groups, each with the offers that formed it."""
 
     def __init__(
         self, facts: Facts, policy: Policy, buildable: Callable[[Group], bool] = lambda group: True
@@ -50,11 +50,17 @@ class Draft:
         """Why the groups that hold `nodes` cannot become one, or "" if they can."""
         if reason := why_illegal(self.planner, nodes, self._limits):
             return reason
-        whole = self.planner.nodes_with(nodes)
-        in_doubt = rewrite != "fold" and any(at in self.suspects for at in whole)
-        if in_doubt and not self._buildable(cut(self.facts.graph, whole).group):
+        if rewrite != "fold" and not self._builds(self.planner.nodes_with(nodes)):
             return "no kernel can be generated for it"
         return ""
+
+    def can_stand_alone(self, nodes: Nodes) -> bool:
+        """Whether they could be one kernel, without the rest of their groups."""
+        return not self.facts.why_illegal(nodes) and self._builds(nodes)
+
+    def could_fit(self, nodes: Nodes) -> bool:
+        """Legality would refuse the others too, but only after their features had been worked out."""
+        return len(nodes) <= self._limits.max_ops and not why_too_wide(self.facts.graph, nodes, self._limits)
 
     def take(self, offer: Offer) -> Nodes:
         """Merge the groups that hold the offer's nodes. The caller has asked `why_not`."""
@@ -63,6 +69,16 @@ class Draft:
         merged = self.planner.merge(nodes)
         self._taken[merged] = [*earlier, offer]
         return merged
+
+    def regroup(self, pieces: Mapping[Nodes, list[Offer]]) -> None:
+        """Whole groups become `pieces`, given in run order. The caller has asked `why_not` of their union."""
+        nodes = nodes_of(tuple(pieces))
+        for group in self.planner.groups(nodes):
+            self._taken.pop(group, None)
+        self.planner.merge(nodes)
+        self.planner.split(list(pieces))
+        self._taken |= pieces
+        self._judged.clear()
 
     def propose(self, parts: Parts) -> Refusal | None:
         """Merge whole groups if they may be and the policy wants it, or else say why not."""
@@ -141,15 +157,14 @@ class Draft:
     def _offers(self, pairs: Iterable[Parts], is_due: Callable[[Parts], bool]) -> list[Offer]:
         offers = []
         for parts in pairs:
-            if parts not in self._judged and self._could_fit(parts) and is_due(parts):
+            if parts not in self._judged and self.could_fit(parts[0] + parts[1]) and is_due(parts):
                 self._judged.add(parts)
                 offers.append(self.on_merge(parts))
         return [offer for offer in offers if isinstance(offer, Offer)]
 
-    def _could_fit(self, parts: Parts) -> bool:
-        """Legality would refuse the others too, but only after their features had been worked out."""
-        nodes = parts[0] + parts[1]
-        return len(nodes) <= self._limits.max_ops and not why_too_wide(self.facts.graph, nodes, self._limits)
+    def _builds(self, nodes: Nodes) -> bool:
+        in_doubt = any(at in self.suspects for at in nodes)
+        return not in_doubt or self._buildable(cut(self.facts.graph, nodes).group)
 
 
 def _rewrite_after(offers: Sequence[Offer]) -> str:

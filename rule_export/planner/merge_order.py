@@ -16,6 +16,7 @@ from rule_export.planner.edges import Edge, Edges
 from rule_export.planner.folds import fold_convs, merge_attention
 from rule_export.planner.merge_loop import Draft
 from rule_export.planner.pattern_rules import join_matches, replace_single_ops
+from rule_export.planner.recut import recut_groups
 from rule_export.planner.siblings import batch_matmuls, merge_horizontally
 
 
@@ -60,6 +61,8 @@ PHASES = (
     *MERGES,
     # Their baseline is the plan so far. One that wins a conflict starts the merges again.
     Phase("patterns", step=lambda draft: join_matches(draft, partial(run_phases, phases=MERGES))),
+    # It goes over all that the merges have made, and must know the matches so as to leave them whole.
+    Phase("cuts", step=recut_groups),
     # They must not block a merge along an edge.
     Phase("horizontal", step=merge_horizontally),
     Phase("single-op replacements", step=replace_single_ops),

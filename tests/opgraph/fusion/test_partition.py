@@ -43,7 +43,11 @@ def test_cycles_and_run_order_agree_with_brute_force(monkeypatch, long_search):
             verdicts.add(cyclic)
             if not cyclic:
                 planner.merge(chosen)
+                if (at := rng.randrange(2 * len(merged))) in range(1, len(merged)):
+                    planner.split([merged[:at], merged[at:]])
+                    merged, groups = merged[:at], [merged[:at], merged[at:], *groups[1:]]
                 order, edges = planner.groups(), edges_between(graph, groups)
+                assert planner.producers(merged[0]) == sorted({a for a, b in edges if b == merged})
                 assert all(order.index(a) < order.index(b) for a, b in edges)
                 assert planner.consumers(merged[0]) == sorted({b for a, b in edges if a == merged})
     assert verdicts == {True, False}
