@@ -26,6 +26,7 @@ from gpu_profiler.labels.parquet import read_labels
 from gpu_profiler.labels.store import LabelStore
 from gpu_profiler.profile import profile
 from hostutil.scratch import scratch_folder
+from opgraph.fusion.sample import library_parts
 
 app = command_line(__doc__)
 
@@ -36,10 +37,11 @@ WAYS = ("active", "random")
 
 
 def labelled(samples, device, title):
+    """Each against the same baseline as in a discovery: the quicker kernel of each lone library op."""
     with LabelStore() as store:
-        counts = profile(samples, device, store)
+        counts = profile((x for s in samples for x in (*library_parts(s).values(), s)), device, store)
         print(f"{title}: {counts.measured / counts.elapsed_s:.1f} labels a second; {counts}")
-        return {label.sample.key: label for label in store.labels(device.info)}
+        return {s.key: label for s in samples if (label := store.label(device.info, s.key))}
 
 
 def first_labels(path, count, seed, device):
@@ -85,11 +87,13 @@ def repeatability(
     threads: int = 1,
     cache: Annotated[Path | None, typer.Option(help="Keep the compiled kernels here.")] = None,
 ):
-    """Measures labels again, and counts how many keep their verdict."""
+    """Measures labels again, and counts how many keep their verdict. Stored ones are measured twice."""
     with scratch_device(threads, target, cache) as device:
         first = first_labels(labels, count, seed, device)
-        again = labelled([label.sample for label in first.values()], device, "measured again")
-    print_changes([(first[key], label) for key, label in again.items()])
+        for _ in range(2 if labels else 1):
+            again = labelled([label.sample for label in first.values()], device, "measured again")
+            print_changes([(first[key], label) for key, label in again.items()])
+            first = again
 
 
 def regret(classifier, table) -> float:

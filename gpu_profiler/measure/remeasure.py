@@ -13,7 +13,7 @@ from opgraph.fusion.sample import Sample
 _SPARE_TURNS, _MOST_TURNS = 8.0, 64.0
 _EARNED_BY_NEW, _EARNED_BY_SECOND = 0.5, 2.0
 """Turns, by a label that came out calm. A re-measurement costs one."""
-_MOST_TIMINGS = 4
+_MOST_TIMINGS = 8
 _DRIFT = 0.03
 """How far one timing's speedup may lie from the next one's, however little noise each shows."""
 

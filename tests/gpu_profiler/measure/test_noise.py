@@ -79,7 +79,13 @@ def test_a_gpu_is_disturbed_if_most_rounds_of_both_sides_are_slow():
 
 @pytest.mark.parametrize(
     ("speedups", "verdict"),
-    [((1.5,), "win"), ((0.8,), "loss"), ((1.001, 1.001), "tie"), ((1.04, 1.02, 1.02, 1.02), "tie")],
+    [
+        ((1.5,), "win"),
+        ((0.8,), "loss"),
+        ((1.001, 1.001), "tie"),
+        ((1.04, 1.016, 1.016, 1.016, 1.016), "tie"),
+        ((1.031,) * 8, "win"),
+    ],
 )
 def test_a_close_label_pools_timings_until_it_is_clear(speedups, verdict):
     repeats = Repeats()
