@@ -1,0 +1,78 @@
+"""Rebuild the PyTorch programs in ../programs from the zoo's recipes: all of them, or those named."""
+
+import argparse
+import io
+import logging
+import os
+import warnings
+import zipfile
+from pathlib import Path
+
+os.environ.update(HF_HUB_DISABLE_TELEMETRY="1")  # Read by the imports below.
+
+import torch
+from exporting import SEED, Positional
+from recipes import RECIPES, Recipe
+
+FOLDERS = {
+    "mined": """
+        adamw arcface bert bloom conformer convnext dac deberta deepseek din dit flux gat gemma3 gpt2 levit
+        llama_decode llama_prefill lstm mamba2 mobilenet_v3 nnunet patchtst preprocessing swin t5 unet_block
+        vocos whisper_encoder xvector
+    """,
+    "held_out": """
+        convbert densenet fastspeech2 focalnet gpt_neox lfm2 mobilevit modernbert moonshine mpnet ssdlite
+        timesformer
+    """,
+}
+"""No architecture is in both."""
+
+
+def program_bytes(recipe: Recipe, batch: int, dtype: torch.dtype) -> bytes:
+    """Each parameter is one number with strides of 0, which stands for weights that are left out."""
+    torch.manual_seed(SEED)
+    model = recipe.model()
+    inputs = (torch.cat([x.to(dtype) if x.is_floating_point() else x] * batch) for x in model.inputs.values())
+    with torch.no_grad():
+        module = Positional(model.module, list(model.inputs)).eval().to(dtype)
+        program = torch.export.export(module, tuple(inputs))
+    for name, weight in program.named_parameters():
+        program.state_dict[name] = torch.nn.Parameter(weight.new_zeros(()).expand(weight.shape))
+    for graph_module in program.graph_module.modules():
+        for node in graph_module.graph.nodes:
+            node.meta = {key: node.meta[key] for key in ("val", "nn_module_stack") if key in node.meta}
+    program.example_inputs = None
+    torch.export.save(program, saved := io.BytesIO())
+    return _deflated(saved)
+
+
+def _deflated(saved: io.BytesIO) -> bytes:
+    with zipfile.ZipFile(saved) as source, zipfile.ZipFile(packed := io.BytesIO(), "w") as target:
+        for name in (name for name in source.namelist() if not name.endswith("serialization_id")):
+            target.writestr(zipfile.ZipInfo(name), source.read(name), zipfile.ZIP_DEFLATED)
+    return packed.getvalue()
+
+
+def main() -> None:
+    folders = {name: folder for folder, names in FOLDERS.items() for name in names.split()}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("names", nargs="*", metavar="NAME", help=", ".join(folders))
+    parser.add_argument("--output", type=Path, metavar="DIR", help="in place of the shipped folders")
+    parser.add_argument("--batch", type=int, default=1, help="how many times over to take the inputs")
+    parser.add_argument("--dtype", choices=("float32", "bfloat16"), default="float32")
+    options = parser.parse_args()
+    names = options.names or list(folders)
+    if unknown := [name for name in names if name not in folders]:
+        parser.error(f"no program {', '.join(unknown)}; choose from {', '.join(folders)}")
+    torch.set_num_threads(1)
+    warnings.simplefilter("ignore")
+    logging.disable(logging.WARNING)
+    for recipe in (recipe for recipe in RECIPES if recipe.name in names):
+        folder = options.output or Path(__file__).parents[1] / "programs" / folders[recipe.name]
+        folder.mkdir(parents=True, exist_ok=True)
+        content = program_bytes(recipe, options.batch, getattr(torch, options.dtype))
+        print(recipe.name, f"{(folder / f'{recipe.name}.pt2').write_bytes(content):,} bytes", flush=True)
+
+
+if __name__ == "__main__":
+    main()
