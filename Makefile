@@ -39,6 +39,7 @@ lint: $(FOR_TESTS)
 
 starter-rules: $(FOR_USE)
 	$(BIN)/python -m discovery.starter data/labels/cpu.parquet data/rules/cpu.rules data/zoo
+	$(BIN)/python -m discovery.starter data/labels/inductor_cpu.parquet data/rules/inductor_cpu.rules
 
 cuda-compile: $(FOR_TESTS)
 	$(BIN)/python -m benchmarks.kernels cuda-compile

@@ -48,7 +48,7 @@ def lines(rules: Path = STARTER, count: int = 40):
     patterns = dict.fromkeys(pattern_of(group) for group in groups if 2 <= len(group.working_nodes) <= 8)
     guarded = cycle(rule for rule in own if rule.guard and rule.rewrite == "fuse")
     more = [replace(next(guarded), name=f"pattern_{at}", pattern=each) for at, each in enumerate(patterns)]
-    for name in COMPILERS:
+    for name in (name for name, compiler in COMPILERS.items() if not compiler.measured_in):
         writable = [rule for rule in more if not EXPORTERS[name]([rule], ()).left_out]
         for chosen in ([*own, *writable][:count], own, own[:1]):
             text = EXPORTERS[name](chosen, ()).text

@@ -39,6 +39,7 @@ from gpu_profiler.labels.store import LabelStore
 from gpu_profiler.measure.device import Device
 from gpu_profiler.profile import Counts
 from hostutil.progress import Progress, silent
+from opgraph.targets import TARGETS
 from rule_export.language.ast import Rule
 
 _QUEUE_SHARE, _ACTIVE_SHARE = 0.3, 0.59
@@ -67,6 +68,7 @@ def discover(
     earlier = [rule for rule in earlier if rule.target == mining.target]
     turned_down = [each for each in turned_down if each.rule.target == mining.target]
     plans = plans or PlanStore()
+    is_planned = not TARGETS[mining.target].compiler
     if device:
         counts = label(mining, device, store, _QUEUE_SHARE * budget_s, progress, seed)
         source = Source(store, device.info, device, budget_s - counts.elapsed_s, progress)
@@ -96,19 +98,21 @@ def discover(
     classifier = train(training, seed, training=training, held_out=held_out)
     distiller = Distiller(classifier, source.info, earlier, unseen_by(split, unmeasured))
     learned = learn_rules(table, every, distiller, source, seed)
-    fidelity = _fidelity(learned.rules, classifier, held_out)
+    fidelity = _fidelity(learned.rules, classifier, held_out, is_planned)
     # The prior also teaches rules for what these models lack, and nobody could review those.
     learned = replace(learned, rules=tuple(r for r in learned.rules if _is_met(r, table, unmeasured)))
     filtered = filter_rejected(learned.rules, turned_down, table, latencies)
     learned = replace(learned, rules=filtered.allowed)
     trained_on = frozenset().union(*split.training["architectures"])
-    comparison = compare(mining, trained_on, learned.rules, classifier, source, plans, seed)
+    comparison = (
+        compare(mining, trained_on, learned.rules, classifier, source, plans, seed) if is_planned else None
+    )
 
     progress("judging", 0, 1, "")
     judgement = judge(learned, split, mining)
     candidates, unsupported = with_changes(judgement.candidates, earlier, table)
     any_held_out = any(model.architecture not in trained_on for model in mining.models)
-    caveats = _caveats(split, candidates, comparison, any_held_out)
+    caveats = _caveats(split, candidates, comparison, any_held_out, is_planned)
     doubted = doubts(decisions(table) if prior is None else pd.concat([decisions(table), prior]))
     verdicts = Counter(table["verdict"])
     return Discovery(
@@ -138,11 +142,16 @@ def discover(
     )
 
 
-def _fidelity(rules: Sequence[Rule], classifier: Classifier, held_out: pd.DataFrame) -> float | None:
-    """Agreeing with a classifier that tells nothing apart says nothing."""
+def _fidelity(
+    rules: Sequence[Rule], classifier: Classifier, held_out: pd.DataFrame, is_planned: bool
+) -> float | None:
+    """Agreeing with a classifier that tells nothing apart says nothing.
+
+    Unless fusemine plans, the rules are vetoes, and what they do not match is fused.
+    """
     if len(held_out) < MIN_LABELS or not classifier.importance:
         return None
-    return agreement(held_out, fired(rules, held_out), classifier.would_fuse(held_out))
+    return agreement(held_out, fired(rules, held_out) == is_planned, classifier.would_fuse(held_out))
 
 
 def _is_met(rule: Rule, *tables: pd.DataFrame) -> bool:
@@ -175,9 +184,10 @@ def _label_actively(
     classifier = train(known, seed)
     drafts = learn_steps(known, Distiller(classifier, source.info, earlier))
     suspects = costliest(revoked, (*mining.merges, *mining.single_ops)) if revoked else {}
-    missed = missed_decisions(mining.models, drafts, plans, source.info)
+    planned = replace(mining, models=()) if TARGETS[mining.target].compiler else mining
+    missed = missed_decisions(planned.models, drafts, plans, source.info)
     tried = {*table.index, *(failure.sample.key for failure in source.store.failures(source.info))}
-    useful = most_useful(mining, classifier.risks, drafts, tried, missed, seed)
+    useful = most_useful(planned, classifier.risks, drafts, tried, missed, seed)
     samples = to_measure(chain(round_robin(suspects.values()), useful), mining, source.store)
     with source.spending():
         more = label_samples(
@@ -187,7 +197,11 @@ def _label_actively(
 
 
 def _caveats(
-    split: Split, candidates: Sequence[Candidate], comparison: Report | None, any_held_out: bool
+    split: Split,
+    candidates: Sequence[Candidate],
+    comparison: Report | None,
+    any_held_out: bool,
+    is_planned: bool,
 ) -> list[str]:
     paying = pays(decisions(split.held_out))
     losers = [candidate.rule.name for candidate in candidates if (candidate.speedup or 1) < 1]
@@ -202,7 +216,8 @@ def _caveats(
             min(paying.sum(), (~paying).sum()) < MIN_FOR_AUC
         ),
         "The rules were not compared with other policies, so there is no region speedup: both take timed "
-        "plans. A larger --budget, or `fusemine evaluate`, measures them.": not comparison,
+        "plans. A larger --budget, or `fusemine evaluate`, measures them.": is_planned and not comparison,
+        "These figures are of single sites. `fusemine evaluate` times whole models.": not is_planned,
         "There is no region speedup: only regions with a matmul or conv were timed.": (
             comparison and not comparison.plain
         ),

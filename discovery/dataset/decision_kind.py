@@ -61,7 +61,7 @@ class DecisionKind:
     def falls_under(self, rule: Rule) -> bool:
         """Whether the rule's pattern and rewrite speak for the samples of this decision kind."""
         if not isinstance(self.pattern, OpPattern):
-            return self.rewrite == rule.rewrite and covers(rule.pattern, self.pattern)
+            return (self.rewrite == rule.rewrite or rule.overrules) and covers(rule.pattern, self.pattern)
         wider = [class_pattern(self.op_class)] if self.rule_kind == "takeover" else []
         return any(rule.pattern.key == pattern.key for pattern in (self.pattern, *wider))
 

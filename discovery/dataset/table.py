@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import pandas as pd
@@ -12,6 +13,7 @@ from discovery.mining.mine import Mined, structure_of
 from featurize.table import feature_table
 from gpu_profiler.labels.label import TIE_MARGIN, VENDOR_KERNEL, Label, Origin
 from opgraph.fusion.sample import Sample, library_parts
+from rule_export.language.ast import Rule
 
 _LONG_US, _NOISY_TIE = 50, 0.1
 """A long sample gets few rounds, so a real gain often ties. Many such ratios together still show it."""
@@ -88,6 +90,26 @@ def _gain(label: Label, rivals: Sequence[Label]) -> float:
 def decisions(table: pd.DataFrame) -> pd.DataFrame:
     """The merges and single-op replacements. The other rows, whole patterns, are never trained on."""
     return table.loc[[decision_kind.rule_kind != "pattern" for decision_kind in table["decision_kind"]]]
+
+
+def as_seen_by(rule: Rule, table: pd.DataFrame) -> pd.DataFrame:
+    """With the sides swapped if the rule overrules a compiler, so that a win is always the rule's."""
+    if not rule.overrules:
+        return table
+    labels = [
+        replace(x, fused_rounds_us=x.unfused_rounds_us, unfused_rounds_us=x.fused_rounds_us)
+        for x in table["label"]
+    ]
+    return table.assign(
+        label=labels,
+        verdict=[label.verdict for label in labels],
+        speedup=1 / table["speedup"],
+        saved_us=-table["saved_us"],
+        unfused_us=[label.unfused_us for label in labels],
+        gain=1 - 1 / (1 - table["gain"]),
+        fused_peak_bytes=table["unfused_peak_bytes"],
+        unfused_peak_bytes=table["fused_peak_bytes"],
+    )
 
 
 def without(table: pd.DataFrame, architectures: Collection[str]) -> pd.DataFrame:

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 import pandas as pd
 
+from discovery.dataset.table import as_seen_by
 from discovery.feedback.rule_record import RuleRecord, in_production
 from discovery.metrics.label_regret import fired
 from gpu_profiler.labels.production_latency import Latency
@@ -56,7 +57,7 @@ def filter_rejected(
     latencies: Sequence[Latency],
 ) -> FilteredRules:
     rules = {rule.id: rule for rule in (*(each.rule for each in turned_down), *learned) if turned_down}
-    matched = {rule_id: table[fired([rule], table)] for rule_id, rule in rules.items()}
+    matched = {rule_id: as_seen_by(rule, table[fired([rule], table)]) for rule_id, rule in rules.items()}
     evidence = {each.rule.id: _new_evidence(each, matched[each.rule.id], latencies) for each in turned_down}
 
     def repeats(rule: Rule, old: RejectedRule) -> bool:

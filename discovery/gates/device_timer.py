@@ -10,6 +10,7 @@ from typing import Any
 from discovery.evaluation.timing_store import PlanStore, Timed
 from discovery.gates.plan_diff import Change, Model, Side
 from discovery.gates.timer import Effect
+from gpu_profiler.backends.registry import compiler_backend
 from gpu_profiler.labels.label import TIE_MARGIN, Timing
 from gpu_profiler.measure.batches import LABELLING, BatchRunner, Budget, Caps
 from gpu_profiler.measure.device import Device, KernelFault
@@ -54,18 +55,21 @@ class DeviceTimer:
         return {change: self._effect(change) for change in changes}
 
     def model_us(self, model: Model) -> float:
-        from ort_backend.bench.bench import node_times_us  # Loads ONNX Runtime.
-
         if model not in self._model_us:
             try:
-                with timer_lock(self._device.lock_name):
-                    times_us = node_times_us(
-                        model.path, model.dims, self._cache_dir, self._device.info.threads
-                    )
+                self._model_us[model] = self._timed_us(model)
             except FusemineError:
-                times_us = {}
-            self._model_us[model] = sum(times_us.values())
+                self._model_us[model] = 0
         return self._model_us[model]
+
+    def _timed_us(self, model: Model) -> float:
+        from ort_backend.bench.bench import node_times_us  # Loads ONNX Runtime.
+
+        info = self._device.info
+        with timer_lock(self._device.lock_name):
+            if compiler := compiler_backend(info.target):
+                return compiler.model_us(model.path, model.dims, info.threads)
+            return sum(node_times_us(model.path, model.dims, self._cache_dir, info.threads).values())
 
     def _is_in_doubt(self, change: Change, confirmed: bool) -> bool:
         *earlier, last = self._attempts[change]

@@ -48,6 +48,8 @@ class LabelTimer:
         if len(after) == 1 and (label := self._by_sample.get(Sample(group, before).key)):
             sign = -1 if label.sample.is_single_op and change.before.single_ops else 1
             return Effect(label.unfused_us, sign * _saved_us(label))
+        if len(before) == 1 < len(after) and (label := self._by_sample.get(Sample(group, after).key)):
+            return Effect(label.fused_us, -_saved_us(label))
         old, new = self._summed(group, before), self._summed(group, after)
         if not (old and new) or len(group.working_nodes) == 1:
             return Effect(unchecked="it has no label")

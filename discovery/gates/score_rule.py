@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 
 from discovery.dataset.table import label_table
 from discovery.gates.matched_labels import Labelled
+from discovery.metrics.against_default import against_default
 from discovery.metrics.basis import Basis
 from discovery.metrics.candidate_metrics import hits_of, kind_of
 from discovery.metrics.results import Candidate
@@ -92,6 +93,7 @@ def scored(
         coverage=sum(hit.frequency for hit in hits.values()) / places if places else None,
         op_by_op_speedup=None,
         models=tuple(sorted({origin.model for hit in hits.values() for origin in hit.origins})),
+        against_default=against_default(rule, hits.values()),
         basis=None if table is None else Basis(table, frozenset(matched), hits, places),
     )
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 import pandas as pd
 
-from discovery.dataset.table import decisions, typical_row
+from discovery.dataset.table import as_seen_by, decisions, typical_row
 from discovery.learning.classifier import Classifier
 from discovery.learning.match_table import Guard, Matcher
 from discovery.learning.rule_names import name_for
@@ -18,6 +18,7 @@ from discovery.learning.select_rules import Selection
 from discovery.learning.veto import Veto
 from featurize.features import FEATURES
 from gpu_profiler.labels.label import DeviceInfo
+from opgraph.targets import TARGETS
 from rule_export.language.ast import Evidence, Range, Rule
 from rule_export.language.priority import WEIGHTS, Weights, priority
 from rule_export.match.rule_match import types_among
@@ -50,16 +51,20 @@ def distil(table: pd.DataFrame, distiller: Distiller, most: int, places: int) ->
     if distiller.unmeasured is not None:
         more = distiller.unmeasured[~distiller.unmeasured.index.isin(table.index)]
         samples = pd.concat([samples[more.columns], more]) if len(more) else samples
-    samples = _with_repeating_twins(samples)
-    used = [name for name in FEATURES if name in classifier.importance]
-    selection = Selection(Matcher(samples), classifier.answers(samples), used, veto)
+    vetoes_for = distiller.device.target * bool(TARGETS[distiller.device.target].compiler)
+    samples = samples if vetoes_for else _with_repeating_twins(samples)
+    unknown = TARGETS[distiller.device.target].unknown_features
+    used = [name for name in FEATURES if name in classifier.importance and name not in unknown]
+    selection = Selection(Matcher(samples), classifier.answers(samples), used, veto, vetoes_for)
     rules: list[Rule] = []
-    is_one_sided = "loss" not in set(table["verdict"]) and len(decisions(table)) > 0
+    is_one_sided = ("win" if vetoes_for else "loss") not in set(table["verdict"]) and len(
+        decisions(table)
+    ) > 0
     for pick in sorted(selection.pick(most, distiller.earlier), key=lambda pick: pick.scope is not None):
         learned = tuple(c for c in pick.rule.guard if pick.scope and c not in pick.scope.guard)
         taken = {rule.name for rule in (*rules, *(distiller.earlier if pick.scope else ()))}
         named = replace(pick.rule, name=name_for(pick.rule.name, learned, taken))
-        rows = table.iloc[veto.matcher.rows_of(named)]
+        rows = as_seen_by(named, table.iloc[veto.matcher.rows_of(named)])
         rules.append(_with_evidence(named, rows, places, distiller, is_one_sided))
     return rules
 
@@ -87,7 +92,7 @@ def _with_repeating_twins(samples: pd.DataFrame) -> pd.DataFrame:
 def _with_evidence(
     rule: Rule, rows: pd.DataFrame, places: int, distiller: Distiller, is_one_sided: bool
 ) -> Rule:
-    scale = _scale_of(rows)
+    scale = _SIZE if rule.overrules else _scale_of(rows)
     typical = typical_row(rows, scale)
     rate_us = max((rows["gain"] * rows["unfused_us"] / rows[scale].clip(1)).median(), 0)
     evidence = Evidence(
@@ -96,7 +101,7 @@ def _with_evidence(
         gain_us=float(f"{rate_us * typical[scale]:.2g}"),
         scales_with=scale,
         measured_at=float(typical[scale]),
-        ranges=_ranges(rule.guard, rows, distiller.classifier.importance),
+        ranges=() if rule.overrules else _ranges(rule.guard, rows, distiller.classifier.importance),
         note=" ".join(_notes(rows, is_one_sided)),
         unfused_peak_bytes=int(typical["unfused_peak_bytes"]),
         fused_peak_bytes=int(typical["fused_peak_bytes"]),

@@ -12,14 +12,27 @@ from rule_export.language.ast import Condition, MergePattern, Rule
 _NOT_FOLDABLE = Condition("foldable", "==", 0)
 
 
-def scopes_of(decision_kinds: Collection[DecisionKind]) -> list[Rule]:
-    """Each as a rule with no learned condition yet. The first wins a draw: open patterns, and known types."""
+def scopes_of(decision_kinds: Collection[DecisionKind], vetoes_for: str = "") -> list[Rule]:
+    """Each as a rule with no learned condition yet. The first wins a draw: open patterns, and known types.
+
+    `vetoes_for` is a target whose compiler fuses by default, where a rule to fuse would only repeat that.
+    """
+    if vetoes_for:
+        return _veto_scopes(decision_kinds, vetoes_for)
     folds = any(decision_kind.rewrite == "fold" for decision_kind in decision_kinds)
     scopes = {scope.id: scope for decision_kind in decision_kinds for scope in _scopes(decision_kind)}
     return sorted(
         (_beside_folds(scope) if folds else scope for scope in scopes.values()),
         key=lambda scope: (-scope.pattern.key.count("any"), -len(scope.guard), scope.name),
     )
+
+
+def _veto_scopes(decision_kinds: Collection[DecisionKind], target: str) -> list[Rule]:
+    merges = [kind.pattern for kind in decision_kinds if isinstance(kind.pattern, MergePattern)]
+    named = {f"store_{merge.first}": MergePattern(merge.first, "any") for merge in merges}
+    named |= {f"store_for_{merge.second}": MergePattern("any", merge.second) for merge in merges}
+    scopes = [("store", MergePattern("any", "any")), *sorted(named.items())]
+    return [Rule(name, target, pattern, (), "keep") for name, pattern in scopes]
 
 
 def _scopes(decision_kind: DecisionKind) -> Iterator[Rule]:

@@ -40,16 +40,26 @@ class Pick:
 
 
 class Selection:
-    def __init__(self, matcher: Matcher, answers: Floats, features: Sequence[str], veto: Veto) -> None:
-        """`answers` are the classifier's for the matcher's table, and `features` those that it used."""
+    def __init__(
+        self, matcher: Matcher, answers: Floats, features: Sequence[str], veto: Veto, vetoes_for: str = ""
+    ) -> None:
+        """`answers` are the classifier's for the matcher's table, and `features` those that it used.
+
+        With `vetoes_for`, as `scopes_of` takes it, the rules cover what it would not fuse.
+        """
+        self._sign = -1 if vetoes_for else 1
+        answers = self._sign * answers
         self._matcher, self._answers, self._veto = matcher, answers, veto
         self._trees = SurrogateTrees(matcher, features)
-        self._scopes = {scope: matcher.rows_of(scope) for scope in scopes_of(matcher.decision_kinds)}
+        self._scopes = {
+            scope: matcher.rows_of(scope) for scope in scopes_of(matcher.decision_kinds, vetoes_for)
+        }
         self._rule_price = _RULE_PRICE * answers.clip(0).sum()
         self._toll = np.zeros(len(answers))
         self._offered: dict[tuple[str, bytes], list[Pick]] = {}
 
     def pick(self, most: int, earlier: Iterable[Rule] = ()) -> list[Pick]:
+        earlier = (rule for rule in earlier if rule.overrules == (self._sign < 0))
         known = (Pick(rule, self._matcher.rows_of(rule), None) for rule in earlier if self._veto.allows(rule))
         kept = [p for p in known if self._harm(p.rows) <= _LOYALTY * self._answers[p.rows].clip(0).sum()]
         picks = self._filled([], most, kept)
@@ -110,7 +120,7 @@ class Selection:
 
     def _pruned(self, path: Guard, rows: Rows, price: float) -> Guard:
         """A path also holds conditions that only part it from other nodes that fuse."""
-        guard = tuple(condition for condition in path if not _is_backwards(condition))
+        guard = tuple(condition for condition in path if not _is_backwards(condition, self._sign))
         while guard:
             shorter = [tuple(c for c in guard if c != dropped) for dropped in guard]
             harms = [self._harm(self._matcher.where(each, rows)) for each in shorter]
@@ -136,7 +146,7 @@ class Selection:
         return np.where(self._covered(picks), self._answers.clip(None, 0), self._answers)
 
 
-def _is_backwards(condition: Condition) -> bool:
-    """Whether it asks for what can only make fusing pay less."""
+def _is_backwards(condition: Condition, sign: int) -> bool:
+    """Whether it asks for what can only make fusing pay less, or with a sign of -1, more."""
     side = {">": 1, "<": -1}.get(condition.comparison[0], 0)
-    return side * FEATURES[condition.feature].direction < 0
+    return sign * side * FEATURES[condition.feature].direction < 0

@@ -11,15 +11,17 @@ import pandas as pd
 
 from discovery.dataset.decision_kind import DecisionKind, decision_kind_of
 from discovery.dataset.split import Split
-from discovery.dataset.table import decisions
+from discovery.dataset.table import as_seen_by, decisions
 from discovery.intervals import MIN_CASES
 from discovery.learning.learn_rules import Learned
 from discovery.learning.pattern_labels import against_plans
+from discovery.metrics.against_default import against_default
 from discovery.metrics.basis import Basis
 from discovery.metrics.label_regret import fired
 from discovery.metrics.results import Candidate
 from discovery.mining.mine import Mined, Mining
 from featurize import features_of
+from opgraph.targets import TARGETS
 from rule_export.language.ast import OpPattern, Rule
 from rule_export.match.rule_match import Features, fires, matches
 
@@ -65,7 +67,9 @@ def judge(learned: Learned, split: Split, mining: Mining) -> Judgement:
                 rule=rule,
                 kind=kind,
                 judged_on=judged_on,
-                baseline=_BASELINES[kind],
+                baseline=f"what {TARGETS[rule.target].compiler} does by default"
+                if rule.overrules
+                else _BASELINES[kind],
                 support=len(rows),
                 precision=_share(rows, "win"),
                 loss_share=_share(rows, "loss"),
@@ -74,6 +78,7 @@ def judge(learned: Learned, split: Split, mining: Mining) -> Judgement:
                 peak_memory=_peak_memory(rows),
                 coverage=_coverage(hits[rule.id].values(), mined),
                 op_by_op_speedup=_speedup(op_by_op),
+                against_default=against_default(rule, hits[rule.id].values()),
                 basis=Basis(
                     every_whole if kind == "pattern" else every_step,
                     frozenset(rows.index),
@@ -86,8 +91,10 @@ def judge(learned: Learned, split: Split, mining: Mining) -> Judgement:
         )
     candidates.sort(key=lambda c: (-(c.coverage or 0) * min((c.speedup or 1) - 1, 1), -c.rule.priority))
     covered = {key: hit for hits in merges.values() for key, hit in hits.items()}
-    matched = {key for rule in learned.rules for key in _matching(rule, steps["held_out"]).index}
-    taken = steps["held_out"].loc[sorted(matched)]
+    taken = pd.concat(
+        [steps["held_out"][:0], *(_matching(rule, steps["held_out"]) for rule in learned.rules)]
+    )
+    taken = taken[~taken.index.duplicated()]
     coverage = _coverage(covered.values(), mining.merges)
     return Judgement(tuple(candidates), coverage, _share(taken, "win"), _share(taken, "loss"), len(taken))
 
@@ -112,7 +119,7 @@ def _judging_rows(
 
 
 def _matching(rule: Rule, table: pd.DataFrame) -> pd.DataFrame:
-    return table[fired([rule], table)]
+    return as_seen_by(rule, table[fired([rule], table)])
 
 
 def _op_by_op(table: pd.DataFrame) -> pd.DataFrame:

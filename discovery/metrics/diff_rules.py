@@ -41,5 +41,5 @@ def with_changes(
         )
         return replace(candidate, change="changed" if replaces else "new", replaces=replaces)
 
-    unsupported = tuple(rule for rule, rows in left.items() if veto.loses(rows))
+    unsupported = tuple(rule for rule, rows in left.items() if veto.loses(rule, rows))
     return tuple(map(marked, candidates)), unsupported

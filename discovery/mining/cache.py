@@ -120,4 +120,5 @@ def _content_key(path: Path, setting: Setting) -> object:
 
 
 def _extract_key(content: Content, setting: Setting) -> object:
-    return [miner_version(setting.optimised), content.digest, setting.target, dict(setting.dims)]
+    versions = miner_version(setting.optimised) + setting.compiler_version
+    return [versions, content.digest, setting.target, dict(setting.dims)]

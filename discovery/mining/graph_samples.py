@@ -97,6 +97,15 @@ def optimised_extract(graph: Graph, limits: Limits) -> GraphSamples:
     return GraphSamples("", (), (), {}, {}, 0, *_mined(graph, limits, single_ops=True))
 
 
+def decided_extract(
+    samples: Sequence[Sample], sizes: Mapping[str, int], dims: Mapping[str, int]
+) -> GraphSamples:
+    """Of the fusions that another compiler makes. `sizes` are those of the model's free dimensions."""
+    wiring = sorted({pair for sample in samples for pair in wiring_of(sample.group)})
+    defaulted = {name: size for name, size in sizes.items() if name not in dims}
+    return GraphSamples("", wiring, list(sizes), defaulted, {}, 0, *_packed({"merges": samples}))
+
+
 def _mined(graph: Graph, limits: Limits, single_ops: bool) -> tuple[dict[str, str], bytes]:
     sampler = Sampler(graph)
     merges, largest = walk(graph, limits)
@@ -109,13 +118,17 @@ def _mined(graph: Graph, limits: Limits, single_ops: bool) -> tuple[dict[str, st
         "patterns": (tuple((at,) for at in group) for group in largest),
         "single_ops": (((at,),) for at in alone),
     }
+    return _packed({kind: map(sampler.sample, own) for kind, own in places.items()})
+
+
+def _packed(samples: Mapping[str, Iterable[Sample]]) -> tuple[dict[str, str], bytes]:
     groups: dict[str, str] = {}
     families: dict[str, str] = {}
     body: dict[str, object] = {"groups": groups}
     for kind in KINDS:
         first: dict[object, tuple[str, Place]] = {}
         counts: Counter[object] = Counter()
-        for sample in map(sampler.sample, places[kind]):
+        for sample in samples.get(kind, ()):
             group = sample.group
             key = key_of(group, sample.free)
             if key not in groups:

@@ -9,7 +9,8 @@ from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
 
-from discovery.mining.graph_samples import extract_of, optimised_extract
+from discovery.mining.graph_samples import decided_extract, extract_of, optimised_extract
+from gpu_profiler.backends.registry import compiler_backend
 from hostutil.errors import FusemineError
 from hostutil.scratch import scratch_folder
 from opgraph.onnx_io.importer import load
@@ -29,8 +30,12 @@ class Setting:
     """Whether the graph to mine is the one that ONNX Runtime makes of the model."""
     limits: Limits = field(init=False)
     """The target's. The process that mines may not know a target that was registered at run time."""
+    compiler_version: str = field(init=False)
+    """`CompilerBackend.version`, or "" if the target's kernels are ours."""
 
     def __post_init__(self) -> None:
+        compiler = compiler_backend(self.target)
+        object.__setattr__(self, "compiler_version", compiler.version if compiler else "")
         object.__setattr__(self, "limits", TARGETS[self.target].limits)
 
 
@@ -49,6 +54,8 @@ Remote = Callable[[MiningJob], bytes]
 
 def mine_file(path: Path, setting: Setting, cache_dir: Path | None) -> bytes:
     """The model's extract. Raises `FusemineError`. Optimising needs a `cache_dir`."""
+    if setting.compiler_version and (compiler := compiler_backend(setting.target)):
+        return decided_extract(*compiler.decisions(path, setting.dims), setting.dims).to_bytes()
     if not setting.optimised:
         return extract_of(load(path, setting.dims), setting.limits).to_bytes()
     from ort_backend.load.optimize_cache import optimised_graph

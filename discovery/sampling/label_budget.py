@@ -10,6 +10,7 @@ from typing import Any
 from discovery.mining.mine import Mined, Mining
 from discovery.sampling.queue import at_other_shapes, in_order
 from discovery.sampling.synthetic_cases import ORIGIN
+from gpu_profiler.backends.registry import compiler_backend
 from gpu_profiler.labels.store import LabelStore
 from gpu_profiler.measure.device import Device
 from gpu_profiler.profile import Counts, profile
@@ -49,8 +50,10 @@ def to_measure(chosen: Iterable[Mined], mining: Mining, store: LabelStore) -> It
 def with_rivals(chosen: Iterable[Mined], mining: Mining) -> Iterator[Mined]:
     """Those that a rule may form, each after the single-op replacements that it has to beat."""
     mined_single_ops = {mined.sample.key: mined for mined in mining.single_ops}
+    compiler = compiler_backend(mining.target)
+    may_form = compiler.can_build if compiler else lowers_to_strides
     for mined in chosen:
-        if lowers_to_strides(mined.sample.shipped):
+        if may_form(mined.sample.shipped):
             for sample in library_parts(mined.sample).values() if mined_single_ops else ():
                 yield mined_single_ops.get(sample.key) or replace(at_other_shapes(mined), sample=sample)
             yield mined

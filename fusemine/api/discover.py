@@ -219,8 +219,7 @@ def prepare(
 ) -> Iterator[Prepared]:
     """What can fail quickly comes first: a missing model, compiler, GPU or cluster."""
     budget_s = checked_budget_s(budget_s, DEFAULT_BUDGET_S)
-    models = models or [shipped.ZOO]
-    find_models(models)
+    find_models(models or ())
     workspace.create()
     wanted = Wanted(targets_for(target) if budget_s else (), threads, gpu)
     with (
@@ -241,7 +240,14 @@ def prepare(
             tell(f"Measuring on {device.info}, for up to {budget_s:g} s.")
         try:
             with spread(worker_pool) as workers:
-                mining = mine(models, dims, target=target, cache_dir=cache, progress=progress, **workers)
+                mining = mine(
+                    models or [shipped.models_for(target)],
+                    dims,
+                    target=target,
+                    cache_dir=cache,
+                    progress=progress,
+                    **workers,
+                )
             yield Prepared(workspace, mining, labels, device, budget_s)
         except KeyboardInterrupt as interrupt:
             kept = count(sum(labels.devices().values()), "label")

@@ -20,6 +20,7 @@ from fusemine.workspace.git import user
 from fusemine.workspace.starter_rules import starter_rules
 from fusemine.workspace.workspace import Workspace
 from hostutil.errors import FusemineError
+from opgraph.targets import TARGETS
 from rule_export.language.ast import Rule
 from rule_export.library.library import Library
 from rule_export.library.versions import REVOKE, ROLLBACK
@@ -76,15 +77,23 @@ def approved_rules(workspace: Workspace, warn: Warn = warnings.warn) -> list[Rul
 
 
 def rules_in_use(
-    workspace: Workspace, rules_file: Path | None = None, starter: bool = True, warn: Warn = warnings.warn
+    workspace: Workspace,
+    rules_file: Path | None = None,
+    starter: bool = True,
+    warn: Warn = warnings.warn,
+    compiler: str = "",
 ) -> RulesInUse:
-    """A file's rules alone, or else the library's over the starter rules. They may be for any target."""
+    """A file's rules alone, or else the library's over the starter rules. They may be for any target.
+
+    The starter rules are those for the kernels of `compiler`, or without one for ours.
+    """
     if rules_file:
         rules = check.load_rules(rules_file)
         return RulesInUse(tuple(rules), (), f"{count(len(rules), 'rule')} from {rules_file}")
     rules = approved_rules(workspace, warn)
     revoked = Library(workspace.library).revoked_starters()
-    beneath = tuple(rule for rule in (starter_rules() if starter else ()) if rule.id not in revoked)
+    own = (rule for rule in (starter_rules() if starter else ()) if TARGETS[rule.target].compiler == compiler)
+    beneath = tuple(rule for rule in own if rule.id not in revoked)
     layers = (
         f"{count(len(rules), 'approved rule')} from the library, and {count(len(beneath), 'starter rule')}"
     )

@@ -7,13 +7,14 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from discovery.evaluation.timing_store import PlanStore
+from discovery.gates.compiler_plans import CompilerPlans
 from discovery.gates.coverage import Coverage
 from discovery.gates.device_timer import DeviceTimer
 from discovery.gates.label_timer import LabelTimer
 from discovery.gates.matched_labels import Labelled
 from discovery.gates.plan_diff import Model, Plans
 from discovery.gates.regression import Proposal, Regression
-from discovery.gates.result import REGRESSION, GateResult, Results
+from discovery.gates.result import COVERAGE, REGRESSION, GateResult, Results
 from discovery.gates.timer import Timer
 from discovery.sampling.label_source import stored_source
 from fusemine.terminal.progress import ProgressLine
@@ -26,6 +27,8 @@ from gpu_profiler.labels.store import LabelStore
 from hostutil.cores import usable_cores
 from hostutil.errors import FusemineError
 from opgraph.files.find_models import find_models
+from opgraph.pytorch.pt2_files import is_pt2
+from opgraph.targets import TARGETS
 from rule_export.language.ast import Rule
 from rule_export.library.library import Library
 
@@ -69,13 +72,15 @@ def labels_for(workspace: Workspace, target: str) -> Labelled:
 
 def _gate(workspace: Workspace, target: str, proposal: Proposal, warn: Callable[[str], None]) -> Results:
     backend_of(target).require_tools()  # Every command tries again, so this must fail before anything slow.
-    models = _models(workspace, warn)
+    models = _models(workspace, target, warn)
     revoked = Library(workspace.library).revoked_starters()
     starter = [rule for rule in starter_rules() if rule.id not in revoked]
     with workspace.cache() as cache, ProgressLine() as progress:
         progress("gates, reading labels", 0, 1, "")
         labelled = labels_for(workspace, target)
-        plans = Plans(models, target, starter, cache, progress)
+        plans = (CompilerPlans if TARGETS[target].compiler else Plans)(
+            models, target, starter, cache, progress
+        )
         with _timer(plans, labelled, cache, progress) as timer:
             regression = Regression(proposal, plans, timer, labelled)
             regression.run()
@@ -83,6 +88,11 @@ def _gate(workspace: Workspace, target: str, proposal: Proposal, warn: Callable[
             coverage = Coverage(proposal, plans, timer, labelled, regression.places).run(sound)
     for why in plans.unread.values():
         warn(f"The gates left a model out: {why}")
+    if compiler := TARGETS[target].compiler:
+        repeats = GateResult(
+            COVERAGE, False, f"it adds nothing: {compiler} fuses by default, and takes only `keep`"
+        )
+        coverage |= {rule: repeats for rule in proposal.rules if not rule.overrules}
     return {rule.id: (regression.results[rule], coverage[rule]) for rule in proposal.rules}
 
 
@@ -101,11 +111,15 @@ def _timer(plans: Plans, labelled: Labelled, cache: Path, progress: ProgressLine
         )
 
 
-def _models(workspace: Workspace, warn: Callable[[str], None]) -> list[Model]:
+def _models(workspace: Workspace, target: str, warn: Callable[[str], None]) -> list[Model]:
     """The zoo's core or what stands in for it, and the models outside the zoo that the workspace mined."""
     named = workspace.regression_models
-    found = {(path.resolve(), ()): None for path in find_models(shipped.ZOO_CORE if named is None else named)}
+    paths = find_models(shipped.ZOO_CORE if named is None else named)
     mined = mined_models(workspace, warn) if (workspace.root / FILE_NAME).exists() else []
+    if TARGETS[target].compiler:
+        paths = list(filter(is_pt2, paths)) or find_models([shipped.PROGRAMS])
+        mined = [model for model in mined if is_pt2(model.path)]
+    found = {(path.resolve(), ()): None for path in paths}
     mined = [m for m in mined if m.path.parent != shipped.ZOO.resolve() or (named is None and m.dims)]
     mined = [model for model in mined if model.dims or (model.path.resolve(), ()) not in found]
     if (count := len(mined)) > _MOST_MINED:

@@ -16,7 +16,7 @@ from fusemine.cli import options
 from fusemine.terminal import console
 from fusemine.workspace.workspace import Workspace
 from hostutil.errors import FusemineError
-from opgraph.targets import DEFAULT_TARGET
+from opgraph.targets import DEFAULT_TARGET, TARGETS
 
 if TYPE_CHECKING:
     from fusemine.api.apply import Applied, Dropped
@@ -77,7 +77,11 @@ def choose_rules(
 
     if fuse_all and file:
         raise FusemineError("--fuse-all takes no rules; give either it or --rules")
-    chosen = None if fuse_all else rules_in_use(workspace, file, not no_starter, console.note)
+    chosen = (
+        None
+        if fuse_all
+        else rules_in_use(workspace, file, not no_starter, console.note, TARGETS[target].compiler)
+    )
     description = chosen.description if chosen else "none, as --fuse-all fuses whatever is legal"
     if chosen and (others := sum(rule.target != target for rule in (*chosen.rules, *chosen.starter))):
         description += f"; {others} not for the {target}, and so unused"

@@ -25,7 +25,7 @@ _Seconds = Annotated[
 ]
 _Compiler = Annotated[
     str | None,
-    typer.Option("--compiler", metavar="tvm", help="Time this compiler with the exported rules instead."),
+    typer.Option("--compiler", metavar="tvm|inductor", help="Time this compiler with the exported rules."),
 ]
 
 
@@ -45,6 +45,13 @@ def bench(
     compiler: _Compiler = None,
 ) -> dict[str, Any]:
     """Time stock ONNX Runtime, with all its optimisations, against the applied model."""
+    if compiler == "inductor":
+        given = {"--fuse-all": fuse_all, "--raw": raw, "--portable": portable}
+        if unfit := [name for name, is_given in given.items() if is_given]:
+            raise FusemineError(f"--compiler inductor: {unfit[0]} does not apply to it; leave that out")
+        return _bench_in_inductor(
+            workspace, model, rules, no_starter, parse_dims(dim), inputs, threads, seconds, seed
+        )
     from fusemine.api.apply import apply_rules
     from gpu_profiler.backends.registry import open_device
     from ort_backend.bench.bench import Side, max_error, seeded_feeds, with_weights
@@ -52,7 +59,7 @@ def bench(
 
     dims = parse_dims(dim)
     if compiler not in (None, "tvm"):
-        raise FusemineError(f"--compiler {compiler}: unknown; use tvm")
+        raise FusemineError(f"--compiler {compiler}: unknown; use tvm or inductor")
     if compiler and (portable or threads > 1):
         why = "--portable is for ONNX Runtime" if portable else "TVM's untuned kernels use one thread"
         raise FusemineError(f"--compiler tvm: {why}; leave out {'--portable' if portable else '--threads'}")
@@ -90,6 +97,30 @@ def bench(
         result |= _measured(baseline, fused, seconds) | {"max_error": error_found}
     _report(result)
     return result
+
+
+def _bench_in_inductor(
+    workspace: Workspace,
+    model: Path,
+    rules: Path | None,
+    no_starter: bool,
+    dims: dict[str, int],
+    inputs: Path | None,
+    threads: int,
+    seconds: float,
+    seed: int,
+) -> dict[str, Any]:
+    from fusemine.api.inductor import bench_in_inductor
+    from fusemine.cli.inductor import report_bench
+    from inductor_backend.workload import Workload
+
+    chosen, description = choose_rules(workspace, rules, no_starter, False, "inductor_cpu")
+    assert chosen
+    workload = Workload(model, dims, threads=threads, seed=seed)
+    device, found = bench_in_inductor(workload, chosen, inputs, seconds, console.note)
+    for note in console.size_notes(dims, found.built["default"].sizes, {}):
+        console.note(note)
+    return report_bench(device, threads, found) | {"rules": description}
 
 
 def _bench_in_tvm(

@@ -9,11 +9,11 @@ import typer
 
 from fusemine.api.dims import parse_dims
 from fusemine.cli import options
-from fusemine.cli.apply import NoStarter, RulesFile
+from fusemine.cli.apply import NoStarter, RulesFile, choose_rules
 from fusemine.terminal import console
 from fusemine.terminal.progress import ProgressLine
 from fusemine.workspace.workspace import Workspace
-from opgraph.targets import AUTO
+from opgraph.targets import AUTO, TARGETS
 
 if TYPE_CHECKING:
     from discovery.evaluation.report import Comparison, Reach
@@ -43,10 +43,32 @@ def evaluate(
 
     On the zoo, each architecture is judged by rules that were learned without it. On your models, or with
     --rules or --no-starter, the rules in use are judged. A rerun times only what is missing or stale.
+    For Inductor it times whole programs under the rules in use, by default some that gave no label.
     """
+    dims = parse_dims(dim)
+    if target != AUTO and TARGETS[target].compiler:
+        from fusemine.api.inductor import evaluate_in_inductor
+        from fusemine.cli.inductor import report_evaluation
+
+        chosen, description = choose_rules(workspace, rules, no_starter, False, target)
+        assert chosen
+        with ProgressLine() as progress:
+            evaluated = evaluate_in_inductor(
+                workspace,
+                models,
+                dims,
+                chosen,
+                target=target,
+                budget_s=budget,
+                threads=threads,
+                gpu=device,
+                seed=seed,
+                progress=progress,
+                warn=console.note,
+            )
+        return report_evaluation(evaluated) | {"rules_used": description}
     from fusemine.api.evaluate import evaluate as run_evaluation
 
-    dims = parse_dims(dim)
     with ProgressLine() as progress:
         found = run_evaluation(
             workspace,

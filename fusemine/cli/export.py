@@ -8,12 +8,13 @@ import typer
 from fusemine.terminal import console
 from fusemine.workspace.workspace import Workspace
 from hostutil.errors import FusemineError
+from opgraph.targets import TARGETS
 
 
 def export(
     workspace: Workspace,
     format_name: Annotated[
-        str, typer.Option("--format", metavar="rules|json|onnxscript|tvm", help="The format.")
+        str, typer.Option("--format", metavar="rules|json|onnxscript|tvm|inductor", help="The format.")
     ] = "rules",
     output: Annotated[
         Path | None, typer.Option("-o", "--output", metavar="FILE", help="Without it, standard output.")
@@ -22,7 +23,7 @@ def export(
         bool, typer.Option("--starter", help="Add the shipped starter rules, marked as unreviewed.")
     ] = False,
 ) -> dict[str, Any]:
-    """Write the approved rules, as text, as JSON, or as a module for onnxscript or TVM."""
+    """Write the approved rules, as text, as JSON, or as a module for onnxscript, TVM or Inductor."""
     from fusemine.approval.rules_in_use import rules_in_use
     from rule_export.exporters import registry
     from rule_export.exporters.module.compilers import COMPILERS
@@ -30,10 +31,12 @@ def export(
     registry.require_format(format_name)
     if output:
         workspace.refuse_as_output(output)
-    in_use = rules_in_use(workspace, None, starter, console.note)
-    rules, added = in_use.rules, registry.unapproved(in_use.rules, in_use.starter)
+    compiler = COMPILERS[format_name].measured_in if format_name in COMPILERS else ""
+    in_use = rules_in_use(workspace, None, starter, console.note, compiler)
+    rules = [rule for rule in in_use.rules if not compiler or TARGETS[rule.target].compiler == compiler]
+    added = registry.unapproved(rules, in_use.starter)
     if not rules and not added:
-        _allow_empty(workspace, output, is_module=format_name in COMPILERS)
+        _allow_empty(workspace, output, format_name in COMPILERS, compiler)
     if output:
         exported = registry.export(rules, format_name, output, added, [workspace.library] if rules else [])
         more = f" and {console.count(len(added), 'unreviewed starter rule')}" if starter else ""
@@ -50,11 +53,12 @@ def export(
     return result
 
 
-def _allow_empty(workspace: Workspace, output: Path | None, is_module: bool) -> None:
+def _allow_empty(workspace: Workspace, output: Path | None, is_module: bool, compiler: str) -> None:
     """No rule may mean the wrong workspace. Only a library that was emptied on purpose empties a file."""
     if not workspace.is_default or (output and not is_module):
         workspace.require()
-    none = f"no rule is approved; `{console.command_line(workspace, 'rules', 'list')}` shows the queue"
+    whose = f" for {compiler}" if compiler else ""
+    none = f"no rule{whose} is approved; `{console.command_line(workspace, 'rules', 'list')}` shows the queue"
     none += ", and --starter adds the starter rules"
     if is_module or (
         output and output.is_file() and output.stat().st_size and not workspace.library.exists()

@@ -51,8 +51,13 @@ def record_models(workspace: Workspace, files: Iterable[Path], dims: Mapping[str
 
 
 def mined_models(workspace: Workspace, warn: Callable[[str], None] = warnings.warn) -> list[MinedModel]:
-    """Those on record whose files are still there, in a fixed order. The zoo's core if there are none."""
-    recorded = _recorded(workspace.root / FILE_NAME)
+    """Those on record whose files are still there, in a fixed order. The zoo's core if there are none.
+
+    The shipped PyTorch programs are left out: the zoo has them too.
+    """
+    recorded = [
+        m for m in _recorded(workspace.root / FILE_NAME) if m.path.parent != shipped.PROGRAMS.resolve()
+    ]
     present = [model for model in recorded if model.path.is_file()]
     if gone := sorted({str(model.path) for model in recorded if model not in present}):
         instead = "" if present else "; the zoo stands in"

@@ -2,12 +2,16 @@
 
 from pathlib import Path
 
+from opgraph.targets import TARGETS
+
 _PACKAGE = Path(__file__).resolve().parents[1]
 _DATA = _PACKAGE / "data" if (_PACKAGE / "data").is_dir() else _PACKAGE.parent / "data"
 
 ZOO = _DATA / "zoo"
 LABELS = _DATA / "labels"
 RULES = _DATA / "rules"
+PROGRAMS, HELD_OUT_PROGRAMS = _DATA / "programs" / "mined", _DATA / "programs" / "held_out"
+"""In PyTorch, for the targets with a compiler of their own. No shipped label is of the second."""
 
 _CORE_NAMES = """
     adamw bert bert_dynamic bert_torchscript convnext dlrm efficientnet gpt2 gpt2_torchscript llama_decode
@@ -16,6 +20,10 @@ _CORE_NAMES = """
 """
 ZOO_CORE = tuple(ZOO / f"{name}.onnx" for name in _CORE_NAMES.split())
 """A fixed part of the zoo, for work that is too slow to do on all of it."""
+
+
+def models_for(target: str) -> Path:
+    return PROGRAMS if target in TARGETS and TARGETS[target].compiler else ZOO
 
 
 def label_files() -> list[Path]:

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
 from gpu_profiler.measure.device import Device
 from kernelgen.lower.group import lowers_to_strides
 from opgraph.fusion.group import Group
+from opgraph.fusion.sample import Sample
 
 
 class Backend(ABC):
@@ -51,3 +52,25 @@ class Backend(ABC):
     def listing(self, group: Group, cache_dir: Path, note: Callable[[str], None]) -> dict[str, Any]:
         """The `source` for this machine, and what else can be told of the kernel without a device."""
         return {"source": self.source(group)}
+
+
+class CompilerBackend(Backend):
+    """Of a target with a `compiler`. Its samples come from that compiler's own graph, and not the planner."""
+
+    by_default: str
+    """In sentences, when it fuses without any rule."""
+
+    @property
+    @abstractmethod
+    def version(self) -> str:
+        """Changes whenever `decisions` could."""
+
+    @abstractmethod
+    def decisions(self, path: Path, dims: Mapping[str, int]) -> tuple[list[Sample], Mapping[str, int]]:
+        """A sample for each fusion that it makes in a model and that a rule could veto, and the size of each
+        free dimension. No decision depends on another. Raises `ModelError`.
+        """
+
+    @abstractmethod
+    def model_us(self, path: Path, dims: Mapping[str, int], threads: int) -> float:
+        """The time of the whole model, without any rule. Raises `FusemineError`."""

@@ -7,7 +7,7 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any
 
-from gpu_profiler.backends.backend import Backend
+from gpu_profiler.backends.backend import Backend, CompilerBackend
 from gpu_profiler.measure.device import Device
 from hostutil.errors import FusemineError
 from opgraph.targets import AUTO, DEFAULT_TARGET, TARGETS
@@ -23,6 +23,12 @@ def targets_for(target: str) -> tuple[str, ...]:
 def backend_of(target: str) -> Backend:
     backend: Backend = import_module(TARGETS[target].module).BACKEND
     return backend
+
+
+def compiler_backend(target: str) -> CompilerBackend | None:
+    """None if the target's kernels are ours."""
+    backend = backend_of(target) if TARGETS[target].compiler else None
+    return backend if isinstance(backend, CompilerBackend) else None
 
 
 def pick_target(target: str, tell: Callable[[str], None] = lambda _: None) -> str:

@@ -18,7 +18,7 @@ from gpu_profiler.measure.flop_estimate import work_of
 from gpu_profiler.measure.measure import Job, Outcome, Refusal
 from gpu_profiler.measure.timer_lock import HOST, timer_lock
 from gpu_profiler.measure.timing_process import TimingProcess
-from gpu_profiler.measure.trial import Trial
+from gpu_profiler.measure.trial import Trial, as_run_by
 from kernelgen.ir.loop_nest import Unsupported
 from opgraph.limits import MAX_SAMPLE_BYTES
 from opgraph.ops.dims import size_of
@@ -134,7 +134,7 @@ class BatchRunner(Generic[Tag]):
             if self._budget.left_s <= 0:
                 return [], False
             taken += 1
-            if isinstance(job := self._job(trial), Job):
+            if isinstance(job := self._job(as_run_by(self._device, trial)), Job):
                 batch.append((tag, job))
             else:
                 self._finish(tag, job)

@@ -15,7 +15,7 @@ from gpu_profiler.labels.label import VENDOR_KERNEL
 from gpu_profiler.labels.store import LabelStore
 from gpu_profiler.measure.device import Device
 from gpu_profiler.measure.paired_timing import ROUNDS_VERSION
-from gpu_profiler.measure.trial import trial_of
+from gpu_profiler.measure.trial import as_run_by, trial_of
 from kernelgen.ir.loop_nest import Unsupported
 from opgraph.fusion.sample import Sample
 
@@ -59,7 +59,7 @@ class KnownResults:
         label = self._store.label(self._device.info, sample.key)
         if label is None or label.versions != self._versions:
             return False
-        trial = trial_of(label.sample, replaced=label.replaced)
+        trial = as_run_by(self._device, trial_of(label.sample, replaced=label.replaced))
         try:
             hashes = [
                 VENDOR_KERNEL.hash

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, Literal
+from typing import Any, Literal, Protocol, runtime_checkable
 
 from gpu_profiler.measure.device import Device
 from opgraph.fusion.conv_fold import Fold, fold_of
@@ -220,6 +220,17 @@ def trial_of(sample: Sample, brief: bool = False, replaced: frozenset[int] = fro
     """The unfused side runs the lone ops that are `replaced` as our kernels, and not the library's."""
     fused, unfused = (sample.group.working_nodes,), () if sample.is_single_op else sample.parts
     return Trial(sample.group, fused, unfused, unfused_single_ops=replaced, free=sample.free, brief=brief)
+
+
+@runtime_checkable
+class _Restating(Protocol):
+    """A `Device` whose compiler takes a whole side at once, and not a kernel at a time."""
+
+    def restated(self, trial: Trial) -> Trial: ...
+
+
+def as_run_by(device: Device[Any], trial: Trial) -> Trial:
+    return device.restated(trial) if isinstance(device, _Restating) else trial
 
 
 def staggered_slots(sizes: Sequence[int]) -> tuple[Slot, ...]:

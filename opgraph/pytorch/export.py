@@ -23,12 +23,16 @@ _COLOUR = re.compile(r"\x1b\[[0-9;]*m")
 
 def export_file(source: Path, target: Path) -> None:
     """Raises `ModelError`, which names no file."""
-    with scratch_folder(target.parent) as scratch:
+    export_onnx(load_program(source, target.parent), target)
+
+
+def load_program(source: Path, scratch_in: Path | None = None) -> Any:
+    """The `ExportedProgram` of a .pt2 file, unless loading it could run code. Raises as `export_file`."""
+    with scratch_folder(scratch_in) as scratch:
         copy_safely(source, copy := scratch / "model.pt2", set(torch._C._dispatch_get_all_op_names()))
         with failing_as("PyTorch cannot load it"):
             # `torch.export.load` would log the cause of a fault, and raise another.
-            program = load_pt2(copy).exported_programs["model"]
-    export_onnx(program, target)
+            return load_pt2(copy).exported_programs["model"]
 
 
 def export_onnx(model: Any, target: Path, *example: Any, **options: Any) -> Any:

@@ -41,6 +41,15 @@ def onnx_file(path: str | os.PathLike[str]) -> Path:
 
 
 @contextmanager
+def naming(file: Path) -> Iterator[None]:
+    """For the errors that name no file."""
+    try:
+        yield
+    except ModelError as error:
+        raise ModelError(f"{file}: {error}") from None
+
+
+@contextmanager
 def called(name: object, export: Path) -> Iterator[None]:
     """Errors speak of the user's model by its `name`, and not of the file that it was exported to."""
     try:

@@ -216,15 +216,19 @@ def _decided_extents(graph: Graph, name: str, rank: int) -> tuple[int, ...]:
     return tuple(size_of(dim, graph.sizes) for dim in graph.types[name].shape)
 
 
-def _read_arrays(path: Path, model: GraphProto) -> dict[str, Array]:
+def read_arrays(path: Path) -> dict[str, Array]:
     advice = "write it with numpy.savez(file, name=array, ...), with one plain array for each input"
     try:
         with path.open("rb") as file, np.lib.npyio.NpzFile(file, allow_pickle=False) as archive:
-            arrays = {name: np.asarray(array) for name, array in archive.items()}
+            return {name: np.asarray(array) for name, array in archive.items()}
     except OSError:
         raise
     except Exception as error:  # A damaged archive fails in zipfile, zlib or NumPy, under many types.
         raise FusemineError(f"{path}: not a usable .npz file ({error}); {advice}") from error
+
+
+def _read_arrays(path: Path, model: GraphProto) -> dict[str, Array]:
+    arrays = read_arrays(path)
     names = [value.name for value in model.input]
     if strangers := sorted(arrays.keys() - names):
         raise FusemineError(f"{path}: the model has no input {strangers[0]!r}; its inputs are {names}")

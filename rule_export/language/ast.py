@@ -12,6 +12,7 @@ from typing import Any
 from featurize.features import Value
 from featurize.group_class import GROUP_CLASSES, KINDS
 from opgraph.fusion.group import digest
+from opgraph.targets import TARGETS
 
 FORMAT_VERSION = 1
 CLASSES = (*GROUP_CLASSES, "any")
@@ -212,6 +213,11 @@ class Rule:
         """Hashes what the rule does, and not how it is spelled. Approval binds to it."""
         guard = sorted({repr(_as_floats((c.feature, c.comparison, c.value))) for c in self.guard})
         return digest([self.target, self.pattern.key, guard, self.rewrite])[:12]
+
+    @property
+    def overrules(self) -> bool:
+        """Whether it is a veto for another compiler. It is then the change, and wins where fusing loses."""
+        return self.rewrite == "keep" and self.target in TARGETS and bool(TARGETS[self.target].compiler)
 
 
 def _names_read(call: Call) -> list[str]:

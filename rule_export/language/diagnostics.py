@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from hostutil.errors import FusemineError
+from opgraph.targets import TARGETS
 from rule_export.language.ast import Position
 
 if TYPE_CHECKING:
@@ -101,8 +102,8 @@ def closest(word: str, known: Collection[str]) -> str | None:
 
 
 def advice(word: str, known: Collection[str]) -> str:
-    # Of two choices the closer may be the wrong one: 'gpu' is nearer to 'cpu' than to 'cuda'.
-    if len(known) != 2 and (suggestion := closest(word, known)):
+    # Among targets the closest may be the wrong one: 'gpu' is nearer to 'cpu' than to 'cuda'.
+    if len(known) != 2 and set(known) != set(TARGETS) and (suggestion := closest(word, known)):
         return f"did you mean {suggestion!r}?"
     if not known:
         return "leave it out"

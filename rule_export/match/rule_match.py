@@ -184,11 +184,11 @@ def match_cost(rule: Rule, features: Features) -> float:
 
 def measured_types(rule: Rule) -> tuple[str, ...]:
     """The only types that it speaks for. Empty if it speaks for any."""
-    return rule.evidence.types if rule.evidence and rule.rewrite != "keep" else ()
+    return rule.evidence.types if rule.evidence and (rule.rewrite != "keep" or rule.overrules) else ()
 
 
 def abstains(rule: Rule, features: Features) -> bool:
-    """A veto never does: in doubt, ops stay as they are."""
+    """In doubt ops stay as they are, so a veto never does, unless it overrules a compiler on another type."""
     if (types := measured_types(rule)) and features["dtype"] not in types:
         return True
     return rule.rewrite != "keep" and match_cost(rule, features) > MAX_MATCH_COST

@@ -6,9 +6,10 @@ from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, replace
 
 from opgraph.ops.table import OPS
+from opgraph.targets import TARGETS
 from rule_export.exporters.standalone.features import FEATURES
 from rule_export.exporters.standalone.tables import RUNTIME_OPS
-from rule_export.language.ast import ANYTHING, OMITTED, Attribute, Call, OpPattern, Rule
+from rule_export.language.ast import ANYTHING, OMITTED, Attribute, Call, MergePattern, OpPattern, Rule
 from rule_export.match.rule_match import measured_types
 
 
@@ -27,6 +28,8 @@ class Compiler:
     """Gives an op of a pattern as the compiler's importer writes it."""
     replaces_ops: bool = True
     """False if it generates every kernel, and so has no library kernel to replace."""
+    measured_in: str = ""
+    """The `Target.compiler` whose rules it takes."""
 
 
 MISSING_FEATURES: Mapping[str, str] = {}
@@ -87,6 +90,19 @@ functions: ONNX Runtime inlines them.
         respell=_in_relax,
         replaces_ops=False,
     ),
+    "inductor": Compiler(
+        "Inductor",
+        """Rules for PyTorch's Inductor, written by `fusemine export`. Needs only PyTorch.
+
+    torch.compile(model, options=options())
+
+Inductor inlines a value into its readers, and so may compute it many times. Where a rule matches, the value
+is stored instead. A pattern names the class of the ops that compute it, and then that of its readers.
+""",
+        ("fx_sites", "fx_reader", "inductor_hooks", "inductor_options"),
+        ("options",),
+        measured_in="Inductor",
+    ),
 }
 
 
@@ -95,6 +111,8 @@ def expressed(rule: Rule, compiler: Compiler) -> tuple[Rule | None, str]:
 
     A veto loses only what cannot be tested, so that it still holds wherever it did.
     """
+    if reason := _why_foreign(rule, compiler):
+        return None, f"Rule {rule.name!r} is left out: {reason}."
     steps = rule.pattern.steps if isinstance(rule.pattern, OpPattern) else ()
     for op in (step.op for step in steps):
         if op in RUNTIME_OPS:
@@ -121,6 +139,19 @@ def expressed(rule: Rule, compiler: Compiler) -> tuple[Rule | None, str]:
     if steps:
         wider = replace(wider, pattern=OpPattern(tuple(_readable(step, compiler) for step in steps)))
     return wider, f"The veto {rule.name!r} holds more widely: {reasons[0]}."
+
+
+def _why_foreign(rule: Rule, compiler: Compiler) -> str:
+    """A rule for another compiler's kernels goes only to that one, and only as a veto of an edge."""
+    target = TARGETS[rule.target]
+    if target.compiler != compiler.measured_in:
+        return f"it is for {rule.target}"
+    if target.compiler and not rule.overrules:
+        return f"{target.compiler} fuses by default, and takes only `keep`"
+    if target.compiler and (not isinstance(rule.pattern, MergePattern) or rule.pattern.siblings):
+        return f"{target.compiler} takes only patterns such as `pointwise -> any`"
+    unknown = [name for name in features_of(rule) if name in target.unknown_features]
+    return f"the module cannot compute {unknown[0]} as the labels have it" if unknown else ""
 
 
 def features_of(rule: Rule) -> Iterator[str]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
-from opgraph.targets import DEFAULT_TARGET
+from opgraph.targets import DEFAULT_TARGET, TARGETS
 from rule_export.exporters.module.compilers import Compiler, expressed, features_of
 from rule_export.exporters.module.format_rule import format_entry
 from rule_export.exporters.module.layout import comment
@@ -30,7 +30,11 @@ def write_module(
     held = {rule_id: rule for rule_id, (rule, _) in outcomes.items() if rule}
     kept = list(held.values())
     # Approved rules settle the default, or the starter rules would outvote a library for CUDA.
-    targets = Counter(sorted(rule.target for rule in rules or starter) or [DEFAULT_TARGET])
+    own = [
+        [r.target for r in some if TARGETS[r.target].compiler == compiler.measured_in]
+        for some in (rules, starter)
+    ]
+    targets = Counter(sorted(own[0] or own[1]) or [DEFAULT_TARGET])
     [(target, _)] = targets.most_common(1)
     notes = [note for _, note in outcomes.values() if note]
 
@@ -42,7 +46,8 @@ def write_module(
         return [f"{name} = [", *lines, "]"] if lines else [f"{name} = []"]
 
     unless = ", unless noted" * (len(devices) > 1)
-    where = [f"Measured with fusemine's kernels, on {device}{unless}." for device in devices[:1]]
+    whose = compiler.measured_in or "fusemine"
+    where = [f"Measured with {whose}'s kernels, on {device}{unless}." for device in devices[:1]]
     lines = [
         *(line for text in (*where, *notes) for line in comment(text)),
         *listed("LIBRARY", rules),
@@ -99,6 +104,6 @@ def _notes(compiler: Compiler, rules: Sequence[Rule], target: str) -> Iterator[s
         )
     if folds := [repr(rule.name) for rule in rules if rule.rewrite == "fold"]:
         yield f"A module changes no weights, so a fold only groups its ops: {', '.join(folds)}."
-    if others := sorted({rule.target for rule in rules} - {target}):
+    if not compiler.measured_in and (others := sorted({rule.target for rule in rules} - {target})):
         choices = " or ".join(map(repr, others))
         yield f"The module applies the {target} rules, unless it is given target={choices}."

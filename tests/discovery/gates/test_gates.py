@@ -284,9 +284,9 @@ def test_the_gates_take_a_share_of_many_mined_models_and_the_zoo_only_if_nothing
     for path in own:
         path.touch()
     record_models(workspace, [*own, shipped.ZOO / "lstm.onnx", shipped.ZOO / "deepfm.onnx"], {})
-    names = [model.name for model in run_gates._models(workspace, warnings.append)]
+    names = [model.name for model in run_gates._models(workspace, "cpu", warnings.append)]
     assert names.count("lstm") == 1 and "bert" in names and names[-50:] == [path.stem for path in own[::4]]
     assert "50 of the 200 mined models" in warnings[0] and "deepfm" not in names
     (workspace.root / "workspace.json").write_text('{"format": 1, "regression_models": ["../m001.onnx"]}')
-    names = [model.name for model in run_gates._models(workspace, warnings.append)]
+    names = [model.name for model in run_gates._models(workspace, "cpu", warnings.append)]
     assert names[0] == "m001" and "lstm" not in names and len(names) == 51

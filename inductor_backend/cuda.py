@@ -1,0 +1,5 @@
+"""The target `inductor_cuda`."""
+
+from inductor_backend.backend import InductorBackend
+
+BACKEND = InductorBackend("cuda")
