@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, fields
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -69,11 +69,18 @@ def _fields_of(instance: Any) -> dict[str, Any]:
 
 @dataclass(frozen=True)
 class InductorDevice:
-    info: DeviceInfo
+    name: str
     versions: Mapping[str, str]
     lock_name: str
     memory_bytes: int
     cache: KernelCache
+    hardware: str
+
+    @cached_property
+    def info(self) -> DeviceInfo:
+        """Labels are stored by fingerprint, so it differs from that of our kernels on the same hardware."""
+        target = f"inductor_{torch.device(self.cache.device).type}"
+        return DeviceInfo(target, self.name, digest([target, self.hardware])[:12], self.cache.threads)
 
     def restated(self, trial: Trial) -> Trial:
         return _WholeTrial(**_fields_of(trial))
@@ -84,7 +91,7 @@ class InductorDevice:
     def kernel(self, group: Group) -> InductorKernel:
         if reason := why_unwritten(group):
             raise Unsupported(reason)
-        key = digest([group.key, self.info.fingerprint, self.info.threads, dict(self.versions)])
+        key = digest([group.key, self.hardware, self.info.threads, dict(self.versions)])
         return InductorKernel(key, group, group.stores if isinstance(group, _Storing) else ())
 
     def compile(self, kernels: Sequence[InductorKernel], timeout_s: float) -> Mapping[str, str]:
@@ -186,23 +193,24 @@ def require_gpu(index: int) -> None:
 
 
 def open_inductor(device_type: str, threads: int, index: int, cache_dir: Path) -> InductorDevice:
-    files, target = FileCache(cache_dir.absolute()), f"inductor_{device_type}"
+    files = FileCache(cache_dir.absolute())
     versions = {"runtime": f"torch {torch.__version__}", "timer": _VERSION}
     if device_type == "cpu":
         try:
             versions["compiler"] = get_compiler_version_info(get_cpp_compiler()).partition("_")[0][:80]
         except InvalidCxxCompiler:
             raise FusemineError("Inductor needs a C++ compiler: install g++, or name one in CXX") from None
-        info = replace(open_cpu(threads, cache_dir).info, target=target)
-        return InductorDevice(info, versions, HOST, memory_bytes() // 4, KernelCache(files, "cpu", threads))
+        cpu, cache = open_cpu(threads, cache_dir).info, KernelCache(files, "cpu", threads)
+        return InductorDevice(cpu.name, versions, HOST, memory_bytes() // 4, cache, cpu.fingerprint)
     require_gpu(index)
     gpu = torch.cuda.get_device_properties(index)
     identity = [gpu.name, gpu.major, gpu.minor, gpu.multi_processor_count, round(gpu.total_memory / 2**32)]
     bus_id = f"{gpu.pci_domain_id:04X}:{gpu.pci_bus_id:02X}:{gpu.pci_device_id:02X}.0"
     return InductorDevice(
-        DeviceInfo(target, f"{gpu.name}, sm_{gpu.major}{gpu.minor}", digest(identity)[:12]),
+        f"{gpu.name}, sm_{gpu.major}{gpu.minor}",
         {**versions, "compiler": f"Triton, CUDA {torch.version.cuda}"},
         f"cuda-{digest(bus_id)[:12]}",
         gpu.total_memory // 4,
         KernelCache(files, f"cuda:{index}", threads=1),
+        digest(identity),
     )

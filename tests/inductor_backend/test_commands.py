@@ -35,6 +35,7 @@ def test_labels_are_verified_and_only_of_sides_that_differ(torch, tmp_path, monk
     from inductor_backend import lowering
 
     device, store = open_device(TARGET, 1, 0, tmp_path), LabelStore()
+    assert device.info.fingerprint != open_device("cpu", 1, 0, tmp_path).info.fingerprint
     monkeypatch.setitem(lowering._ON_TENSORS, "Sin", "cos")
     samples = list(map(broadcast, ("Cos", "Exp", "Softsign", "Sin")))
     counts = profile(samples, device, store)

@@ -4,6 +4,7 @@ import ast
 import sys
 from dataclasses import replace
 
+import pyarrow.parquet as pq
 import pytest
 
 from discovery.dataset.table import label_table
@@ -57,6 +58,11 @@ def test_no_shipped_label_is_of_a_held_out_program(shipped_labels):
     models = {origin.model for origins in shipped_labels[1].values() for origin in origins}
     held_out = {path.stem for path in shipped.HELD_OUT_PROGRAMS.iterdir()}
     assert len(held_out) >= 10 and len(models) >= 20 and models.isdisjoint(held_out)
+
+
+def test_the_shipped_labels_of_each_target_stay_apart_in_one_store(shipped_labels):
+    ours = pq.read_table(shipped.LABELS / "cpu.parquet", columns=["fingerprint"])["fingerprint"].unique()
+    assert {label.device.fingerprint for label in shipped_labels[0]}.isdisjoint(ours.to_pylist())
 
 
 def test_the_module_needs_only_pytorch(tmp_path):
