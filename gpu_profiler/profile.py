@@ -16,6 +16,7 @@ from gpu_profiler.labels.store import LabelStore
 from gpu_profiler.measure.baselines import Baselines
 from gpu_profiler.measure.batches import LABELLING, BatchRunner, Budget, Caps
 from gpu_profiler.measure.device import Device, KernelFault
+from gpu_profiler.measure.failures import FailureStreak
 from gpu_profiler.measure.measure import Measurement, Outcome, Refusal
 from gpu_profiler.measure.remeasure import Remeasurements, Repeats
 from gpu_profiler.measure.staleness import KnownResults, generator_hash, versions_of
@@ -61,10 +62,13 @@ def profile(
 
     A lone matmul, conv, window or gather of the unfused side runs as our kernel if its own label shows that
     to be quicker than the library's. So give such samples before the merges that hold them.
+
+    Raises `FusemineError`, with the first failure whole, if several samples fail in a row.
     """
     budget = Budget(budget_s)
     known, noisy = KnownResults(store, device), store.noisy_keys(device.info)
     remeasurements, repeats, baselines = Remeasurements(), Repeats(), Baselines(store, device.info)
+    streak = FailureStreak(device, known.has_worked, known.failed_before)
     totals: Counter[str] = Counter()
 
     def count(what: str) -> None:
@@ -112,11 +116,13 @@ def profile(
         elif isinstance(outcome, Measurement):
             store.add(label := repeats.pooled(_label(sample, outcome, device)))
             remeasurements.note(label)
+            streak.end()
             count("measured")
         elif isinstance(outcome, KernelFault):
             tools = (versions_of(device), generator_hash())
-            store.add_failure(Failure(sample, device.info, outcome.kind, outcome.message, *tools))
+            store.add_failure(failure := Failure(sample, device.info, outcome.kind, outcome.message, *tools))
             count("failures")
+            streak.add(failure)
         else:
             count("too_large" if outcome.too_large else "unsupported")
 

@@ -11,7 +11,15 @@ import pandas as pd
 
 from discovery.dataset.decision_kind import decision_kind_of
 from discovery.mining.mine import Mined, Mining, Model, structure_of
-from discovery.sampling.queue import Stream, cost_s, distinct, in_order, weighted_merge, with_other_sizes
+from discovery.sampling.queue import (
+    Cost,
+    Stream,
+    distinct,
+    in_order,
+    label_cost,
+    weighted_merge,
+    with_other_sizes,
+)
 from featurize.table import feature_table
 from gpu_profiler.labels.label import Origin
 from opgraph.targets import TARGETS
@@ -53,13 +61,14 @@ def most_useful(
     def new(samples: Iterable[Mined]) -> Stream:
         return (mined for mined in samples if mined.sample.key not in labelled)
 
+    cost = label_cost(mining.target)
     streams = {
         "in_order": new(in_order(mining, seed, other_sizes=False)),
-        "unsure": _unsure(new(in_order(mining, seed + 1, other_sizes=False)), risk),
-        "met": _met(mining, rules, lambda samples: _riskiest(list(new(samples)), risk), seed),
+        "unsure": _unsure(new(in_order(mining, seed + 1, other_sizes=False)), risk, cost),
+        "met": _met(mining, rules, lambda samples: _riskiest(list(new(samples)), risk, cost), seed),
         "missed": new(missed),
     }
-    chosen = weighted_merge((_SHARES[name], stream) for name, stream in streams.items())
+    chosen = weighted_merge(((_SHARES[name], stream) for name, stream in streams.items()), cost)
     return new(with_other_sizes(distinct(chosen)))
 
 
@@ -83,9 +92,9 @@ def mined_at(places: Iterable[Parts], facts: Facts, model: Model, count: int = 1
     ]
 
 
-def _unsure(offers: Stream, risk: Risk) -> Stream:
+def _unsure(offers: Stream, risk: Risk, cost: Cost) -> Stream:
     while drawn := list(islice(offers, _OFFERS)):
-        yield from _riskiest(drawn, risk)[:_TAKEN]
+        yield from _riskiest(drawn, risk, cost)[:_TAKEN]
 
 
 def _met(
@@ -108,7 +117,7 @@ def _met(
             yield from taken
 
 
-def _riskiest(samples: Sequence[Mined], risk: Risk) -> list[Mined]:
+def _riskiest(samples: Sequence[Mined], risk: Risk, cost: Cost) -> list[Mined]:
     """For the time that its label takes. Each further sample of one structure counts for less.
 
     No rule is learned from a whole pattern's label, so doubt about one is worth nothing.
@@ -116,7 +125,7 @@ def _riskiest(samples: Sequence[Mined], risk: Risk) -> list[Mined]:
     samples = [mined for mined in samples if decision_kind_of(mined.sample).rule_kind != "pattern"]
     risks = risk(feature_table(mined.sample for mined in samples)) if samples else ()
     worth = {
-        mined.sample.key: own * _weight(mined) / cost_s(mined)
+        mined.sample.key: own * _weight(mined) / cost(mined)
         for mined, own in zip(samples, risks, strict=True)
     }
     seen: Counter[str] = Counter()

@@ -7,8 +7,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 from discovery.sampling.shape_sweeps import KIB, MIB, Resize, Sweep
-from discovery.sampling.tied_axes import common_extent, tied_axes, with_extent
 from featurize import features_of
+from gpu_profiler.measure.tied_axes import common_extent, tied_axes, with_extent
 from opgraph.fusion.group import cut
 from opgraph.fusion.sample import Sample, sample_of
 from opgraph.graph import Graph, Node

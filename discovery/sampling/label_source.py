@@ -19,6 +19,7 @@ from gpu_profiler.labels.label import DeviceInfo, Label
 from gpu_profiler.labels.parquet import import_labels
 from gpu_profiler.labels.store import LabelStore
 from gpu_profiler.measure.device import Device
+from gpu_profiler.measure.failures import whole_failure
 from hostutil.errors import FusemineError
 from hostutil.progress import Progress, silent
 from opgraph.fusion.sample import Sample
@@ -61,9 +62,13 @@ class Source:
     def table(self) -> pd.DataFrame:
         table = label_table(self.store.labels(self.info), self.store.origins())
         if (found := len(decisions(table))) < MIN_LABELS:
+            advice = HOW_TO_GET_LABELS
+            if len(failures := self.store.failures(self.info)) > found:
+                advice = (
+                    f"{len(failures):,} failed, such as this:\n\n{whole_failure(failures[0], self.device)}"
+                )
             raise FusemineError(
-                f"too few labels to learn from: {self.info} has {found}, and it takes {MIN_LABELS}. "
-                + HOW_TO_GET_LABELS
+                f"too few labels to learn from: {self.info} has {found}, and it takes {MIN_LABELS}. {advice}"
             )
         return table
 

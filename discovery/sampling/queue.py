@@ -18,6 +18,7 @@ from itertools import islice, zip_longest
 from discovery.dataset.decision_kind import decision_kind_of
 from discovery.mining.enumerate_merges import MAX_OPS
 from discovery.mining.mine import Mined, Mining, structure_of
+from discovery.sampling.device_sweeps import device_sweeps
 from discovery.sampling.epilogues import with_epilogues
 from discovery.sampling.family_sweeps import FAMILY_SWEEPS, sweeps_key
 from discovery.sampling.free_sizes import at_other_sizes
@@ -27,9 +28,11 @@ from discovery.sampling.shape_sweeps import (
     SWEEPS,
     Resize,
     Sweep,
+    largest_bytes,
     swept,
 )
 from discovery.sampling.synthetic_cases import hard_cases
+from featurize import features_of
 from featurize.features import Value
 from featurize.group_class import PLAIN
 from gpu_profiler.backends.registry import backend_of
@@ -37,6 +40,7 @@ from opgraph.fusion.sample import Sample
 from opgraph.ops.dims import product, size_of
 from opgraph.ops.kinds import CONTRACTIONS
 from opgraph.ops.table import OPS
+from opgraph.ops.tensors import FLOATS
 from opgraph.targets import TARGETS, Limits
 from opgraph.type_inference import geometry_of
 
@@ -57,9 +61,11 @@ _QUICK_ELEMENTS, _QUICK_PRODUCTS = 2**23, 4e8
 # What a label costs, roughly. These only order the samples.
 _LABEL_S, _SINGLE_OP_S, _OP_S, _ELEMENT_S = 0.07, 0.08, 0.003, 22e-9
 _DENSE_LABEL_S, _PRODUCT_S = 0.22, 0.8e-9
+_COPIED_BYTE_S = 2e-9
 _BYTES_A_US, _FLOPS_A_US = 3e4, 4e4
 
 Stream = Iterator[Mined]
+Cost = Callable[[Mined], float]
 
 
 def in_order(mining: Mining, seed: int = 0, other_sizes: bool = True) -> Stream:
@@ -90,9 +96,29 @@ def in_order(mining: Mining, seed: int = 0, other_sizes: bool = True) -> Stream:
         (2, _shared_out(_sweeps(members, huge, limits) for members in merges + single_ops)),
         (16, weighted_merge((weight, _family_sweeps(members, limits)) for weight, members in others)),
     ]
+    if backend_of(mining.target).swept_dtypes:
+        # A rule speaks only for the types that it has labels of, and no shipped labels cover the rare ones.
+        own.append((5, _shared_out(map(iter, _classes_without_floats(mining.merges, seed)))))
     mined_by_key = {m.sample.key: m for m in (*mining.patterns, *mining.merges, *mining.single_ops)}
-    samples = (mined_by_key.get(mined.sample.key, mined) for mined in weighted_merge(own + made))
-    yield from with_other_sizes(distinct(samples)) if other_sizes else distinct(samples)
+
+    def as_mined(samples: Stream) -> Stream:
+        return distinct(mined_by_key.get(mined.sample.key, mined) for mined in samples)
+
+    samples = as_mined(for_device(as_mined(weighted_merge(own + made)), mining.target))
+    yield from with_other_sizes(samples) if other_sizes else samples
+
+
+def for_device(samples: Iterable[Mined], target: str) -> Stream:
+    """If the backend has sweeps of its own, a sweep becomes one of those, and a model's sample gains two."""
+    backend, limits = backend_of(target), TARGETS[target].limits
+    sweeps = device_sweeps(backend)
+    for mined in samples:
+        is_own = any(origin.own_shapes for origin in mined.origins)
+        if is_own or not backend.swept_bytes:
+            yield mined
+        for sweep in islice(sweeps, 2 if is_own else 1):
+            if (sample := swept(mined.sample, sweep, limits)) and not (is_own and sample == mined.sample):
+                yield replace(at_other_shapes(mined), sample=sample)
 
 
 def distinct(samples: Iterable[Mined]) -> Stream:
@@ -204,6 +230,13 @@ def _classes_by_family(samples: Sequence[Mined], seed: int) -> tuple[list[list[M
     return plain, [members for members in classes if members[0].sample.group.family not in PLAIN]
 
 
+def _classes_without_floats(samples: Sequence[Mined], seed: int) -> list[list[Mined]]:
+    whole = (m for m in samples if FLOATS.isdisjoint(t.dtype for t in m.sample.group.types.values()))
+    return _classes(
+        _by_utility(whole, seed), lambda m: (decision_kind_of(m.sample), features_of(m.sample)["dtype"])
+    )
+
+
 def _has_costly_producer(sample: Sample) -> bool:
     """Models seldom broadcast such a producer, and that is where fusing loses most."""
     return any(OPS[sample.group.nodes[at].op].cost >= OPS["Div"].cost for at in sample.parts[0])
@@ -261,14 +294,25 @@ def _shared_out(streams: Iterable[Stream]) -> Stream:
     return weighted_merge((1, stream) for stream in streams)
 
 
-def weighted_merge(shares: Iterable[tuple[float, Stream]]) -> Stream:
+def _host_cost_s(mined: Mined) -> float:
+    return cost_s(mined) if elements_in(mined.sample) <= MAX_ELEMENTS else math.inf
+
+
+def label_cost(target: str) -> Cost:
+    """About how many seconds a label takes. It is infinite for a sample that is too large to measure."""
+    if backend_of(target).swept_bytes:
+        return lambda mined: _LABEL_S + _COPIED_BYTE_S * largest_bytes(mined.sample.group)
+    return _host_cost_s
+
+
+def weighted_merge(shares: Iterable[tuple[float, Stream]], cost: Cost = _host_cost_s) -> Stream:
     """Interleaves streams so that, at any point, each has had about its share of the time."""
 
     def stamped(share: float, stream: Stream) -> Iterator[tuple[float, Mined]]:
         spent_s = 0.0
         for mined in stream:
-            if elements_in(mined.sample) <= MAX_ELEMENTS:
-                spent_s += cost_s(mined)
+            if (own_s := cost(mined)) < math.inf:
+                spent_s += own_s
                 yield spent_s / share, mined
 
     merged = heapq.merge(*(stamped(*pair) for pair in shares), key=lambda stamp: stamp[0])

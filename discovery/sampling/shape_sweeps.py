@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from discovery.sampling.free_sizes import with_free_sizes_of
-from discovery.sampling.tied_axes import Axis, Extents, common_extent, tied_axes, with_extent
+from gpu_profiler.measure.tied_axes import Axis, Extents, common_extent, tied_axes, with_extent
 from opgraph.fusion.group import Group
 from opgraph.fusion.legality import why_illegal
 from opgraph.fusion.partition import Planner

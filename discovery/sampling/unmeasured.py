@@ -13,7 +13,7 @@ from discovery.dataset.table import decisions, mined_table
 from discovery.mining.mine import Mined, Mining
 from discovery.sampling.epilogues import with_epilogues
 from discovery.sampling.family_sweeps import FAMILY_SWEEPS, sweeps_key
-from discovery.sampling.queue import at_other_shapes
+from discovery.sampling.queue import at_other_shapes, for_device
 from discovery.sampling.shape_sweeps import SINGLE_OP_SWEEPS, SWEEPS, Sweep, swept
 from featurize.group_class import PLAIN
 from opgraph.targets import TARGETS
@@ -24,7 +24,8 @@ _MOST_EPILOGUES = 600
 
 
 def unmeasured_table(mining: Mining, seed: int = 0) -> pd.DataFrame:
-    made = (*_sweeps(mining, seed), *islice(with_epilogues(mining.single_ops), _MOST_EPILOGUES))
+    sweeps = for_device(_sweeps(mining, seed), mining.target)
+    made = (*sweeps, *islice(with_epilogues(mining.single_ops), _MOST_EPILOGUES))
     every = {mined.sample.key: mined for mined in (*made, *mining.merges, *mining.single_ops)}
     return decisions(mined_table([every[key] for key in sorted(every)]))
 

@@ -24,8 +24,12 @@ class Backend(ABC):
     """Sizes of a tensor that stays in the nearest cache, and of one too large for a core's own caches."""
     huge_bytes: tuple[int, ...] = (8 << 20, 24 << 20)
     """Sizes to sweep to, at which a group's tensors outgrow a core's share of the last cache."""
+    swept_bytes: tuple[int, ...] = ()
+    """For a device unlike a CPU, the sizes that the sweeps are brought to in turn. 0 keeps one's own."""
+    swept_dtypes: tuple[str, ...] = ()
+    """With those, the float types that the sweeps take in turn."""
     sign = ""
-    """What shows that `auto` may pick it, as in "CUDA driver". Without one it is never picked."""
+    """What shows that `auto` may pick it, as in "CUDA GPU". Without one it is never picked."""
 
     def is_detected(self) -> bool:
         """Whether its `sign` is here."""

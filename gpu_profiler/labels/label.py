@@ -97,6 +97,11 @@ class KernelInfo:
     launch: str = ""
     """The launch shape that was chosen. Empty on the CPU."""
 
+    @property
+    def is_inexact(self) -> bool:
+        """Whether its products may be as coarse as TF32's."""
+        return bool(self.resources.get("inexact"))
+
 
 VENDOR_KERNEL = KernelInfo("vendor")
 """Stands for the runtime's own op, which a label's `versions` identify."""
@@ -110,7 +115,7 @@ class Label(Timing):
     unfused_kernels: tuple[KernelInfo, ...]
     """One for each part."""
     versions: Mapping[str, str]
-    """Of the `compiler`, the `runtime` and the `timer`."""
+    """Of the `compiler`, the `runtime` and the `timer`, and on a GPU the libraries of the `baseline`."""
     generator: str = ""
     """A hash of the code that wrote the kernels. While it holds, nobody need write them again to compare."""
     measured_at: float = 0.0

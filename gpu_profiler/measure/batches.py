@@ -7,7 +7,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from itertools import islice
 from typing import Any, Generic, Protocol, TypeVar, runtime_checkable
@@ -16,11 +16,12 @@ from gpu_profiler.labels.label import FailureKind
 from gpu_profiler.measure.device import Device, KernelFault
 from gpu_profiler.measure.flop_estimate import work_of
 from gpu_profiler.measure.measure import Job, Outcome, Refusal
+from gpu_profiler.measure.periodic import period_of
 from gpu_profiler.measure.timer_lock import HOST, timer_lock
 from gpu_profiler.measure.timing_process import TimingProcess
 from gpu_profiler.measure.trial import Trial, as_run_by
 from kernelgen.ir.loop_nest import Unsupported
-from opgraph.limits import MAX_SAMPLE_BYTES
+from opgraph.limits import MAX_SAMPLE_BYTES, memory_bytes
 from opgraph.ops.dims import size_of
 
 HANG_S = 60.0
@@ -44,7 +45,7 @@ class Caps:
 
 
 LABELLING = Caps(host_bytes=MAX_SAMPLE_BYTES, work=3e9)
-"""So that a whole run stays under 4 GB, and no label takes over a few seconds on a CPU."""
+"""So that on a CPU a whole run stays under 4 GB, and no label takes over a few seconds."""
 
 
 class Budget:
@@ -164,18 +165,26 @@ class BatchRunner(Generic[Tag]):
         return int(max(_FIRST_BATCH, min(_LARGEST_BATCH, wanted)))
 
     def _job(self, trial: Trial) -> Job | Outcome:
-        arena_bytes = trial.layout.nbytes
-        host_bytes = trial.reference_bytes + arena_bytes
-        for needed, limit in ((arena_bytes, self._device.memory_bytes), (host_bytes, self._caps.host_bytes)):
+        # A GPU takes milliseconds for what would take the reference minutes.
+        period = period_of(trial.group) if self._device.lock_name != HOST else None
+        verified, arena_bytes = (
+            replace(trial, group=period.group, free=None) if period else trial,
+            trial.layout.nbytes,
+        )
+        for needed, limit in (
+            (arena_bytes, self._device.memory_bytes),
+            (verified.reference_bytes + verified.layout.nbytes, self._caps.host_bytes),
+            (arena_bytes, max(self._caps.host_bytes, memory_bytes() // 8)),
+        ):
             if needed > limit:
                 return Refusal(f"it needs {needed >> 20} MiB, and a sample may take {limit >> 20}", True)
-        if (work := size_of(work_of(trial.group), {})) > self._caps.work:
+        if (work := size_of(work_of(verified.group), {})) > self._caps.work:
             return Refusal(
                 f"it takes {work:.2g} operations, and a sample may take {self._caps.work:.2g}", True
             )
         steps = [s for s in (*trial.fused_steps, *trial.unfused_steps) if not s.is_vendors(self._device)]
         try:
-            return Job(trial, {step.shipped.key: self._kernel(step.shipped) for step in steps})
+            return Job(trial, {step.shipped.key: self._kernel(step.shipped) for step in steps}, period)
         except Unsupported as error:
             return Refusal(str(error))
         # A fault in the generator costs one sample, as one in a kernel does.

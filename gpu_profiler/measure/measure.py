@@ -11,6 +11,7 @@ from gpu_profiler.measure.device import Call, Device, Kernel, KernelFault, Side,
 from gpu_profiler.measure.guarded_buffers import GuardedBuffers
 from gpu_profiler.measure.noise import CoreWatch, unsteadiness
 from gpu_profiler.measure.paired_timing import time_sides
+from gpu_profiler.measure.periodic import Period, PeriodicVerifier, verifier_of
 from gpu_profiler.measure.timer_lock import HOST
 from gpu_profiler.measure.trial import Step, Trial
 from gpu_profiler.measure.verify import Verifier
@@ -23,6 +24,8 @@ class Job:
     trial: Trial
     kernels: Mapping[str, Kernel]
     """By the key of each step's shipped group, for the steps that are not the vendor's."""
+    period: Period | None = None
+    """What to compute the reference for, in place of the whole group."""
 
 
 @dataclass(frozen=True)
@@ -46,7 +49,7 @@ class Refusal:
 
 Outcome = Measurement | KernelFault | Refusal
 
-_LAST_VERIFIER: dict[Group, Verifier] = {}
+_LAST_VERIFIER: dict[tuple[Group, bool], Verifier | PeriodicVerifier] = {}
 
 
 def run_job(job: Job, device: Device[Any]) -> Outcome:
@@ -62,7 +65,7 @@ def run_job(job: Job, device: Device[Any]) -> Outcome:
 
 def _measured(job: Job, device: Device[Any]) -> Measurement:
     trial, layout = job.trial, job.trial.layout
-    verifier = _verifier_of(trial.group)
+    verifier = _last_verifier(trial.group, job.period)
     arena = device.arena(layout.nbytes)
     buffers = GuardedBuffers(arena, trial.group, layout.slots, trial.input_arrays(verifier.feeds))
 
@@ -88,24 +91,26 @@ def _measured(job: Job, device: Device[Any]) -> Measurement:
     )
 
 
-def _verifier_of(group: Group) -> Verifier:
+def _last_verifier(group: Group, period: Period | None) -> Verifier | PeriodicVerifier:
     """Plans of one group often come in a row. The last reference goes before the next is made."""
-    if group not in _LAST_VERIFIER:
+    if (key := (group, bool(period))) not in _LAST_VERIFIER:
         _LAST_VERIFIER.clear()
-        _LAST_VERIFIER[group] = Verifier(group)
-    return _LAST_VERIFIER[group]
+        _LAST_VERIFIER[key] = verifier_of(group, period)
+    return _LAST_VERIFIER[key]
 
 
 def _scratch_bytes(side: Side) -> list[int]:
     return [int(kernel.resources.get("scratch_bytes", 0)) for kernel in side.kernels]
 
 
-def _verify(sides: Mapping[str, Side], buffers: GuardedBuffers, verifier: Verifier) -> None:
+def _verify(
+    sides: Mapping[str, Side], buffers: GuardedBuffers, verifier: Verifier | PeriodicVerifier
+) -> None:
     for name, side in sides.items():
         buffers.poison()
         side.time_us(1)
         try:
-            message = verifier.mismatch(buffers.outputs())
+            message = verifier.mismatch(buffers.outputs(), any(kernel.is_inexact for kernel in side.kernels))
         except KernelFault as fault:
             raise KernelFault(fault.kind, f"the {name} side: {fault.message}") from None
         if message and all(kernel == VENDOR_KERNEL for kernel in side.kernels):

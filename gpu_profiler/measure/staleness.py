@@ -42,10 +42,15 @@ class KnownResults:
     def __init__(self, store: LabelStore, device: Device[Any]) -> None:
         self._store, self._device, self._versions = store, device, versions_of(device)
         self._labelled = store.keys_made_with(device.info, self._versions, generator_hash())
+        self.has_worked = bool(self._labelled)
+        """Until these tools have given a label, the machine may be to blame for any failure."""
+        failures = store.failures(device.info)
+        self.failed_before = {failure.sample.key for failure in failures}
         self._failed = {
             failure.sample.key
-            for failure in store.failures(device.info)
+            for failure in failures
             if failure.kind in _LASTING_FAILURES
+            and self.has_worked
             and (failure.versions, failure.generator) == (self._versions, generator_hash())
         }
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import traceback
 from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any
@@ -80,7 +81,7 @@ def _fault_of(crash: Crash) -> KernelFault:
 
 
 def _outcomes(device: Device[Any], jobs: Sequence[Job]) -> Iterator[Outcome]:
-    """In the worker. A full disk stops the run, and any other error of the system costs one trial."""
+    """In the worker. A full disk stops the run, and an unforeseen error costs one trial."""
     for job in jobs:
         try:
             yield run_job(job, device)
@@ -89,3 +90,7 @@ def _outcomes(device: Device[Any], jobs: Sequence[Job]) -> Iterator[Outcome]:
                 where = error.filename or "the timing process cannot write"
                 raise FusemineError(f"{where}: {error.strerror}. Make room, and run it again.") from None
             yield KernelFault("crash", f"{type(error).__name__}: {error}")
+        except FusemineError:
+            raise
+        except Exception:
+            yield KernelFault("crash", traceback.format_exc().strip())

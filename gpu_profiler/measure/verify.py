@@ -9,6 +9,9 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping, Sequence
+from copy import copy
+from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
@@ -24,6 +27,9 @@ from opgraph.ops.tensors import DTYPES, FLOATS, Array
 
 _TOLERANCE = {"f32": 1e-5, "f16": 1e-3, "bf16": 8e-3}
 """Relative to an element plus the output's small elements. For the half types it is one ulp."""
+_INEXACT_TOLERANCE = {"f32": 4e-3, "f16": 4e-3, "bf16": 16e-3}
+"""For what follows a product whose operands were rounded to TF32, or that a library may have rounded."""
+_INEXACT_DISTURBANCE = {"f32": 2.0**-10, "f16": 2.0**-10, "bf16": 2.0**-8}
 _FLOAT32_DISTURBANCE = 4 * 2.0**-23
 _CANCEL_AGAINST_ONE = {
     *("Gelu", "BiasGelu", "FastGelu", "QuickGelu", "Swish", "Sigmoid"),
@@ -48,17 +54,28 @@ class Verifier:
         self.graph = graph
         self.feeds, expected = draw_inputs(graph, seed) if feeds is None else (feeds, evaluate(graph, feeds))
         self._expected = [array.reshape(-1) for array in expected]
-        self._floors = _floors(graph, self._expected)
         self._seed = seed
-        self._runs = 0
-        self._slack: list[Array | None] = [None] * len(expected)
+        self._start(is_inexact=False)
+
+    def _start(self, is_inexact: bool) -> None:
+        self._is_inexact, self._runs = is_inexact, 0
+        self._tolerances = _tolerances(self.graph, self._expected, is_inexact)
+        self._slack: list[Array | None] = [None] * len(self._expected)
+
+    @cached_property
+    def _lenient(self) -> Verifier:
+        other = copy(self)
+        other._start(is_inexact=True)
+        return other
 
     @property
     def inputs(self) -> list[Array]:
         return [self.feeds[name] for name in self.graph.inputs]
 
-    def mismatch(self, outputs: Sequence[Array]) -> str:
-        """What is wrong with `outputs`, or "" if nothing is."""
+    def mismatch(self, outputs: Sequence[Array], inexact: bool = False) -> str:
+        """What is wrong with `outputs`, or "" if nothing is. `inexact` allows for products in TF32."""
+        if inexact:
+            return self._lenient.mismatch(outputs)
         for at, (name, output) in enumerate(zip(self.graph.outputs, outputs, strict=True)):
             tensor, got, expected = self.graph.types[name], output.reshape(-1), self._expected[at]
             if got.size != tensor.elements or got.dtype != DTYPES[tensor.dtype]:
@@ -66,9 +83,7 @@ class Verifier:
             # As bytes, a poisoned bool is neither false nor true.
             got = got.view(np.uint8) if tensor.dtype == "bool" else got
             with np.errstate(all="ignore"):
-                wrong = self._unexcused(
-                    at, got, _beyond_tolerance(got, expected, tensor.dtype, self._floors[at])
-                )
+                wrong = self._unexcused(at, got, _beyond_tolerance(got, expected, self._tolerances[at]))
             if wrong.size:
                 index = [int(i) for i in np.unravel_index(wrong[0], tensor.extents)]
                 return (
@@ -78,11 +93,11 @@ class Verifier:
         return ""
 
     def _unexcused(self, at: int, got: Array, wrong: Array) -> Array:
-        expected, dtype = self._expected[at], self.graph.types[self.graph.outputs[at]].dtype
+        expected = self._expected[at]
         while wrong.size:
             if (slack := self._slack[at]) is not None:
                 error = np.abs(got[wrong].astype(np.float64) - expected[wrong])
-                plain = _tolerance(expected[wrong], dtype, self._floors[at])
+                plain = self._tolerances[at].around(expected[wrong])
                 moved = slack[wrong]
                 # Beside a pole, an element that rounding moves by half its size may be anything at all.
                 unbounded = np.isinf(moved) | (moved > np.maximum(np.abs(expected[wrong]) / 2, 1))
@@ -93,7 +108,7 @@ class Verifier:
         return wrong
 
     def _widen(self) -> None:
-        disturbance = _Disturbance(self.graph, self._seed, self._runs)
+        disturbance = _Disturbance(self.graph, self._seed, self._runs, self._is_inexact)
         feeds = {name: disturbance.feed(name, array) for name, array in self.feeds.items()}
         outputs = evaluate(self.graph, feeds, disturbance.result)
         for at, (output, expected) in enumerate(zip(outputs, self._expected, strict=True)):
@@ -106,8 +121,21 @@ class Verifier:
         self._runs += 1
 
 
-def _floors(graph: Graph, outputs: Sequence[Array]) -> list[float]:
-    """For each output, the size that an element near zero is held to: as a rule, that of its small ones.
+@dataclass(frozen=True)
+class _Tolerance:
+    dtype: str
+    relative: float
+    floor: float
+    """The size that an element near zero is held to."""
+
+    def around(self, expected: Array) -> Array:
+        if self.dtype not in FLOATS:
+            return np.zeros(expected.shape)
+        return np.abs(expected) * self.relative + (self.floor * self.relative + _underflow(self.dtype))
+
+
+def _tolerances(graph: Graph, outputs: Sequence[Array], is_inexact: bool) -> list[_Tolerance]:
+    """For each output. Its floor is, as a rule, the size of its small elements.
 
     A dot's rounding error follows its partial sums, however small it comes out, and grows with the root
     of its terms. A dropped term moves it by its usual size over that root, which is far more.
@@ -116,33 +144,29 @@ def _floors(graph: Graph, outputs: Sequence[Array]) -> list[float]:
     for node in graph.nodes:
         own = size_of(terms_of(graph, node), {}) if node.kind in CONTRACTIONS else 0
         terms |= dict.fromkeys(node.outputs, max(own, 0, *(terms.get(name, 0) for name in node.inputs)))
-    floors = []
+    tolerances = []
     for name, output in zip(graph.outputs, outputs, strict=True):
-        count = terms.get(name, 0)
-        growth = math.sqrt(count / _PLAIN_TERMS) if graph.types[name].dtype == "f32" else 0
-        floors.append(_small(output, 0.9) * max(growth, 0.5) if count else _small(output))
-    return floors
+        count, dtype = terms.get(name, 0), graph.types[name].dtype
+        growth = math.sqrt(count / _PLAIN_TERMS) if dtype == "f32" and not is_inexact else 0
+        floor = _small(output, 0.9) * max(growth, 0.5) if count else _small(output)
+        relative = (_INEXACT_TOLERANCE if is_inexact and count else _TOLERANCE).get(dtype, 0)
+        tolerances.append(_Tolerance(dtype, relative, floor))
+    return tolerances
 
 
-def _beyond_tolerance(got: Array, expected: Array, dtype: str, small: float) -> Array:
+def _beyond_tolerance(got: Array, expected: Array, tolerance: _Tolerance) -> Array:
     """The positions at which the plain tolerance fails."""
-    if dtype not in FLOATS:
+    if tolerance.dtype not in FLOATS:
         return np.flatnonzero(got != expected)
     found = []
     for start in range(0, got.size, _CHUNK):
         have, want = got[start : start + _CHUNK].astype(np.float64), expected[start : start + _CHUNK]
         # Strictly less, so that an infinite tolerance does not cover an infinite error.
-        close = np.abs(have - want) < _tolerance(want, dtype, small)
+        close = np.abs(have - want) < tolerance.around(want)
         if not close.all():
             rounded = want.astype(np.float32).astype(got.dtype).astype(np.float64)
             found.append(start + np.flatnonzero(~close & ~_same(have, rounded)))
     return np.concatenate(found) if found else np.empty(0, np.intp)
-
-
-def _tolerance(expected: Array, dtype: str, small: float) -> Array:
-    if dtype not in FLOATS:
-        return np.zeros(expected.shape)
-    return np.abs(expected) * _TOLERANCE[dtype] + (small * _TOLERANCE[dtype] + _underflow(dtype))
 
 
 def _underflow(dtype: str) -> float:
@@ -164,7 +188,8 @@ def _small(array: Array, quantile: float = 0.25) -> float:
 class _Disturbance:
     """One disturbed run. Runs come in pairs of opposite sign, so that one of them crosses a step nearby."""
 
-    def __init__(self, graph: Graph, seed: int, run: int) -> None:
+    def __init__(self, graph: Graph, seed: int, run: int, is_inexact: bool) -> None:
+        self._is_inexact = is_inexact
         self._graph, self._pair, self._tables = graph, run // 2, tables_of(graph)
         self._rng = np.random.default_rng([seed, self._pair])
         self._scale = (-1) ** run * min(3, 1 + self._pair / 2)
@@ -184,6 +209,7 @@ class _Disturbance:
             relative *= 1 + math.sqrt(math.prod(extents[axis] for axis in node.attrs["axes"])) / 32
         elif node.kind in CONTRACTIONS:
             relative *= 1 + math.sqrt(size_of(terms_of(self._graph, node), {})) / 8
+            relative += _INEXACT_DISTURBANCE[dtype] * self._is_inexact
         # An op of several steps may cancel inside, so its error follows its usual result, and not each one.
         usual = _small(result, 0.5) if node.kind in _SUMMING_KINDS or OPS[node.op].cost > 1 else 0
         absolute = relative * max(usual, 0.5 * (node.op in _CANCEL_AGAINST_ONE))
