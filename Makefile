@@ -8,15 +8,16 @@ INSTALLER ?= pip
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check -c constraints.txt
 UV := $(BIN)/uv pip install --quiet --python $(BIN)/python -c constraints.txt
 
-HAS_DRIVER := $(shell $(PYTHON) -c 'import ctypes; ctypes.CDLL("libcuda.so.1"); print("yes")' 2>/dev/null)
+# The extra that suits the driver and the GPU: cuda, cuda12, or nothing.
+CUDA_EXTRA := $(shell $(PYTHON) -B -m gpu_profiler.backends.cuda.driver 2>/dev/null)
 # The stamps' names change with the pins, the driver and this folder's path, which .venv has built in.
-PINS := $(firstword $(shell { cat constraints.txt pyproject.toml; pwd -P; echo $(HAS_DRIVER); } | cksum))
+PINS := $(firstword $(shell { cat constraints.txt pyproject.toml; pwd -P; echo $(CUDA_EXTRA); } | cksum))
 FOR_USE := .venv/installed-$(PINS)
 FOR_TESTS := $(FOR_USE)-dev
 FOR_SLOW_TESTS := $(FOR_TESTS)-slow
 
 # A discovery compiles no C if it measures nothing, or measures on a GPU.
-SKIPS_C := $(or $(filter 0,$(BUDGET)),$(filter cuda,$(TARGET)),$(if $(filter cpu,$(TARGET)),,$(HAS_DRIVER)))
+SKIPS_C := $(or $(filter 0,$(BUDGET)),$(filter cuda,$(TARGET)),$(if $(filter cpu,$(TARGET)),,$(CUDA_EXTRA)))
 
 .PHONY: discover test test-slow lint starter-rules cuda-compile gpu-check c-compiler
 .NOTPARALLEL:
@@ -56,17 +57,17 @@ c-compiler:
 	echo "  Fedora, RHEL:    sudo dnf install gcc gcc-c++"; \
 	exit 1
 
-$(FOR_USE): EXTRAS := $(if $(HAS_DRIVER),[cuda])
+$(FOR_USE): EXTRAS := $(if $(CUDA_EXTRA),[$(CUDA_EXTRA)])
 $(FOR_USE):
 	$(install)
 	@touch $@
 
-$(FOR_TESTS): EXTRAS := [dev,$(if $(HAS_DRIVER),cuda,cupy)]
+$(FOR_TESTS): EXTRAS := [dev,$(or $(CUDA_EXTRA),cupy)]
 $(FOR_TESTS):
 	$(install)
 	@touch $(FOR_USE) $@
 
-$(FOR_SLOW_TESTS): EXTRAS := [dev,torch,tvm,$(if $(HAS_DRIVER),cuda,cupy)]
+$(FOR_SLOW_TESTS): EXTRAS := [dev,torch,tvm,$(or $(CUDA_EXTRA),cupy)]
 # Only pip's settings can offer PyTorch's CPU build. Any other comes with 3 GB of CUDA libraries.
 $(FOR_SLOW_TESTS): WITH_PIP := torch
 $(FOR_SLOW_TESTS):

@@ -16,16 +16,14 @@ from pathlib import Path
 from fusemine.terminal.console import count
 from fusemine.workspace import shipped
 from fusemine.workspace.workspace import Workspace
+from gpu_profiler.backends.cuda.driver import NO_DEVICE, Driver, find_driver, has_gpu
 from hostutil.errors import FusemineError
 from hostutil.scratch import scratch_folder
 
 OK, ABSENT, FAULT = "ok", "absent", "fault"
 
-_DRIVER = "libcuda.so.1"
-_NO_DEVICE = 100
 _LEAST_FREE_BYTES = 2**28
 _PROBE = "#include <math.h>\n#include <pthread.h>\nint probe(int x) { return (int)sqrt(x); }\n"
-_INSTALL_CUDA = "pip install '.[cuda]' in a clone, and keep only one cupy package"
 
 
 @dataclass(frozen=True)
@@ -44,8 +42,8 @@ def checkup(folder: Path) -> Iterator[Check]:
         _compiler,
         "`sudo apt install build-essential` or `sudo dnf install gcc`, or set CC to a GCC or Clang",
     )
-    yield (driver := _driver())
-    yield _cupy(has_gpu=driver.status == OK)
+    yield _driver(driver := find_driver())
+    yield _cupy(driver)
     yield (
         found := _tried("workspace", lambda: _folder(folder), "mend that, or name another with --workspace")
     )
@@ -105,48 +103,35 @@ def _compiler() -> str:
     return f"{compiler.version} ({compiler.command[0]}), {32 * compiler.lanes}-bit vectors"
 
 
-def _driver() -> Check:
-    try:
-        driver = ctypes.CDLL(_DRIVER)
-    except OSError:
-        remedy = "only --target cuda needs it: install NVIDIA's driver, or give the container --gpus all"
-        return Check("driver", ABSENT, f"no CUDA driver ({_DRIVER})", remedy)
-    version, gpus = ctypes.c_int(), ctypes.c_int()
-    error = (
-        driver.cuInit(0)
-        or driver.cuDriverGetVersion(ctypes.byref(version))
-        or driver.cuDeviceGetCount(ctypes.byref(gpus))
-    )
-    if error == _NO_DEVICE or not (error or gpus.value):
-        remedy = (
-            "only --target cuda needs one: see that `nvidia-smi` lists it, and check CUDA_VISIBLE_DEVICES"
-        )
-        return Check("driver", ABSENT, "the CUDA driver sees no GPU", remedy)
-    if error:
-        remedy = "run `nvidia-smi`; after an update of the driver, reboot"
-        return Check("driver", FAULT, f"the CUDA driver does not start (error {error})", remedy)
-    cuda = f"{version.value // 1000}.{version.value % 1000 // 10}"
-    return Check("driver", OK, f"CUDA {cuda}, {count(gpus.value, 'GPU')}")
+def _driver(driver: Driver) -> Check:
+    if not driver.problem:
+        return Check("driver", OK, f"CUDA {driver.cuda}, {count(len(driver.sms), 'GPU')}")
+    found, remedy = driver.problem
+    if has_gpu() or driver.error not in (0, NO_DEVICE):
+        return Check("driver", FAULT, found, remedy)
+    return Check("driver", ABSENT, found, f"only --target cuda needs a GPU: {remedy}")
 
 
-def _cupy(has_gpu: bool) -> Check:
+def _cupy(driver: Driver) -> Check:
     try:
-        from gpu_profiler.backends.cuda.cupy_driver import cupy_version, gpu_properties
+        from gpu_profiler.backends.cuda.cupy_driver import cupy_version
         from gpu_profiler.backends.cuda.nvrtc import nvrtc_version
+        from gpu_profiler.backends.cuda.open_device import open_cuda
 
         found = f"CuPy {cupy_version()}, NVRTC {'.'.join(map(str, nvrtc_version()))}"
     except (ImportError, FusemineError) as error:
         cause = next(filter(str.strip, str(error).splitlines()), "it cannot be imported")
-        if has_gpu:
-            return Check("cupy", FAULT, cause, _INSTALL_CUDA)
-        return Check("cupy", ABSENT, cause, f"only --target cuda needs it: {_INSTALL_CUDA}")
-    if not has_gpu:
+        if driver.problem:
+            return Check("cupy", ABSENT, cause, f"only --target cuda needs it: {driver.remedy}")
+        return Check("cupy", FAULT, cause, driver.remedy)
+    if driver.problem:
         return Check("cupy", OK, f"{found}, with no GPU to try them on")
-    return _tried(
-        "cupy",
-        lambda: f"{found}, on {gpu_properties(0).name}",
-        "update the driver, or install the CuPy for its version of CUDA, such as cupy-cuda12x",
-    )
+
+    def opened() -> str:
+        device = open_cuda(0, Path())
+        return f"{found}, {device.versions['baseline']}, on {device.info.name}"
+
+    return _tried("cupy", opened, "do as that message says")
 
 
 def _folder(folder: Path) -> str:

@@ -29,7 +29,7 @@ Target = Annotated[
         "--target",
         metavar="|".join((AUTO, *TARGETS)),
         callback=_target,
-        help="auto picks a GPU if its driver answers.",
+        help="auto picks a GPU if the machine has one.",
     ),
 ]
 Threads = Annotated[int, typer.Option("--threads", metavar="N", min=1, max=1024, help="CPU threads.")]

@@ -1,8 +1,9 @@
-"""Tests and measures the CUDA path on a GPU, and labels models for the time left."""
+"""Tests the CUDA path on a GPU, and measures all that `discover` and `evaluate` need on another machine."""
 
 from __future__ import annotations
 
 import argparse
+import shlex
 import sys
 import time
 from collections.abc import Sequence
@@ -13,30 +14,34 @@ from fusemine.gpu_check.findings import Finding, failure, refuse_foreign_report,
 from fusemine.gpu_check.isolation import Setting, Step, findings_of
 from fusemine.gpu_check.steps import STEPS
 from fusemine.workspace import shipped
-from gpu_profiler.backends.cuda.device import CudaDevice, open_cuda
+from fusemine.workspace.workspace import Workspace
+from gpu_profiler.backends.cuda.device import CudaDevice
+from gpu_profiler.backends.cuda.open_device import open_cuda
 from gpu_profiler.labels.parquet import export_labels
 from gpu_profiler.labels.store import LabelStore
 from hostutil.errors import FusemineError
 from hostutil.scratch import scratch_folder
 
-_STORE_NAME = "labels.sqlite"
-
 
 def main(arguments: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="python -m fusemine.gpu_check", description=__doc__)
     parser.add_argument("models", nargs="*", type=Path, default=[shipped.ZOO], help="to label (the zoo)")
-    parser.add_argument("--out", type=Path, default=Path("gpu-check"), help="for the report and the labels")
+    parser.add_argument("--out", type=Path, default=Path("gpu-check"), help="a workspace, and the report")
+    parser.add_argument(
+        "--rules", type=Path, metavar="FILE", help="rules whose plans to time too; needs lark"
+    )
     parser.add_argument("--device", type=int, default=0, metavar="N", help="which GPU")
-    parser.add_argument("--budget", type=float, default=480, metavar="SECONDS", help="for all the steps")
+    parser.add_argument("--budget", type=float, default=570, metavar="SECONDS", help="for all the steps")
     options = parser.parse_args(arguments)
+    options.out = options.out.expanduser()
     if not 0 < options.budget < 1e6:
         parser.error("--budget takes a positive number of seconds")
-    if missing := [path for path in options.models if not path.exists()]:
+    if missing := [path for path in (*options.models, options.rules) if path and not path.exists()]:
         parser.error(f"{missing[0]}: no such file or folder")
     try:
         with scratch_folder() as cache:
             device = open_cuda(options.device, cache)
-            failures = check(device, options.models, options.out, options.budget)
+            failures = check(device, options.models, options.out, options.budget, rules_file=options.rules)
     except (FusemineError, OSError) as error:
         print(f"gpu-check: {error}", file=sys.stderr)
         return 1
@@ -45,7 +50,12 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 
 def check(
-    device: CudaDevice, models: Sequence[Path], folder: Path, budget_s: float, steps: Sequence[Step] = STEPS
+    device: CudaDevice,
+    models: Sequence[Path],
+    folder: Path,
+    budget_s: float,
+    steps: Sequence[Step] = STEPS,
+    rules_file: Path | None = None,
 ) -> int:
     """Gives the number of failures. The report is written again after each finding."""
     ends_at = time.monotonic() + budget_s
@@ -66,8 +76,8 @@ def check(
     print(f"Checking {device.info} for up to {budget_s:.0f} s", flush=True)
     try:
         for step in steps:
-            step_ends_at = min(ends_at, time.monotonic() + step.budget_share * budget_s)
-            for finding in findings_of(step, Setting(device, models, folder / _STORE_NAME, step_ends_at)):
+            step_ends_at = ends_at - (1 - step.budget_share) * (ends_at - time.monotonic())
+            for finding in findings_of(step, Setting(device, models, folder, step_ends_at, rules_file)):
                 keep(step.title, finding)
     except KeyboardInterrupt:
         keep("Interrupted", failure("Ctrl-C", "the later steps were not run"))
@@ -77,7 +87,7 @@ def check(
 
 def _export(folder: Path) -> Finding:
     """`labels import` reads the store as well as Parquet, so a host without pyarrow loses nothing."""
-    path = folder / _STORE_NAME
+    path = Workspace.at(folder).labels
     try:
         with LabelStore(path) as store:
             count = sum(store.devices().values())
@@ -86,7 +96,8 @@ def _export(folder: Path) -> Finding:
                 path = folder / "labels.parquet"
     except (FusemineError, ImportError) as error:
         return failure(str(path), error)
-    remark = f"on any machine: `fusemine labels import {path}`, `fusemine discover --target cuda --budget 0`"
+    options = f"--workspace {shlex.quote(str(folder))} --target cuda --budget 0"
+    remark = f"on any machine: `fusemine discover {options}`, and `fusemine evaluate {options}`"
     return Finding(path.name, {"labels": count}, remark)
 
 

@@ -18,8 +18,16 @@ def gemm(dtype: str, m: int, n: int, k: int) -> Group:
     return chain(dtype, shapes, node("Gemm", "x0 x1 x2", transB=1, alpha=0.5), weights="x1 x2")
 
 
-def matmul_gelu(dtype: str, m: int, n: int, k: int) -> Group:
-    nodes = node("MatMul", "x0 x1"), node("Add", "v0 x2"), node("Gelu", "v1")
+def matmul_gelu(dtype: str, m: int, n: int, k: int, approximate: str = "none") -> Group:
+    return _matmul_bias(dtype, m, n, k, node("Gelu", "v1", approximate=approximate))
+
+
+def matmul_relu(dtype: str, m: int, n: int, k: int) -> Group:
+    return _matmul_bias(dtype, m, n, k, node("Relu", "v1"))
+
+
+def _matmul_bias(dtype: str, m: int, n: int, k: int, activation: NodeRow) -> Group:
+    nodes = node("MatMul", "x0 x1"), node("Add", "v0 x2"), activation
     return chain(dtype, [(m, k), (k, n), (n,)], *nodes, weights="x1")
 
 
@@ -115,16 +123,47 @@ def family_cases() -> dict[str, Group]:
     }
 
 
+def tensor_core_cases() -> dict[str, Group]:
+    """Each type, with operands that are copied and operands that pass through registers."""
+    return {
+        "Tensor Cores: matmul and GELU, float16": matmul_gelu("f16", 40, 40, 72),
+        "Tensor Cores: unaligned gate and up, bfloat16": gate_and_up("bf16", 19, 21, 35),
+        "Tensor Cores: convolution and ReLU, TF32": conv_relu("f32", (1, 4, 5, 6), (18, 4, 3, 3)),
+        "Tensor Cores: attention, float16": attention("f16", 1, 35, 136, 24),
+        "Tensor Cores: unaligned attention, bfloat16": attention("bf16", 1, 17, 9, 5),
+        "Tensor Cores: attention, TF32": attention("f32", 1, 18, 40, 12),
+    }
+
+
+def library_cases() -> dict[str, Group]:
+    """Each of cuBLAS's epilogues, and each form of a call of cuDNN."""
+    uneven = node("Conv", "x0 x1 ", strides=(2, 2), dilations=(1, 1), pads=(0, 0, 1, 1))
+    along_one_axis = node("Conv", "x0 x1 x2", group=2, strides=(1,), dilations=(2,), pads=(2, 2))
+    upward = node("ConvTranspose", "x0 x1 x2", strides=(2, 2), pads=(1,) * 4, output_padding=(0, 0))
+    return {
+        "cuBLAS: bias and ReLU": matmul_relu("f32", 17, 24, 16),
+        "cuBLAS: bias and the tanh GELU, float16": matmul_gelu("f16", 17, 24, 16, "tanh"),
+        "cuDNN: float16": conv("f16", (2, 8, 5, 5), (8, 8, 3, 3)),
+        "cuDNN: depthwise, bfloat16": conv("bf16", (1, 8, 5, 6), (8, 1, 3, 3)),
+        "cuDNN: uneven padding": chain("f32", [(1, 3, 6, 6), (4, 3, 3, 3)], uneven, weights="x1"),
+        "cuDNN: one axis, in groups": chain("f32", [(2, 4, 9), (6, 2, 3), (6,)], along_one_axis),
+        "cuDNN: transposed": chain("f32", [(1, 4, 3, 3), (4, 2, 4, 4), (2,)], upward, weights="x1 x2"),
+    }
+
+
 def family_samples() -> dict[str, Sample]:
     """A decision of each family at a model's sizes: one kernel, against the ops that it replaces."""
     groups = {
         "matmul, bias and GELU": matmul_gelu("f32", 512, 3072, 768),
         "matmul, bias and GELU, float16": matmul_gelu("f16", 512, 3072, 768),
+        "matmul, bias and ReLU, bfloat16": matmul_relu("bf16", 512, 3072, 768),
         "matmul, bias and GELU, 4 rows": matmul_gelu("f32", 4, 3072, 768),
         "Q, K and V, float16": projections("f16", 128, 768, 768, 768, 768),
         "3 x 3 convolution and ReLU": conv_relu("f32", (4, 64, 56, 56), (64, 64, 3, 3)),
+        "3 x 3 convolution and ReLU, float16": conv_relu("f16", (4, 64, 56, 56), (64, 64, 3, 3)),
         "depthwise convolution and ReLU": conv_relu("f32", (4, 144, 56, 56), (144, 1, 3, 3)),
         "attention, 12 heads, 512 tokens": attention("f32", 12, 512, 512, 64),
+        "attention, 12 heads, 512 tokens, float16": attention("f16", 12, 512, 512, 64),
         "attention, one query, 2,048 keys": attention("f16", 32, 1, 2048, 128),
         "embedding sum, 64 x 512 ids": embedding_sum("f32", 100_000, 64, 64, 512),
         "ReLU and max pool": relu_pool("f32", "MaxPool", 4, 64, 112, 112),

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import json
+import textwrap
+import traceback
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from itertools import groupby
@@ -22,10 +24,13 @@ class Finding:
     """Each name ends in its unit."""
     remark: str = ""
     failed: bool = False
+    details: str = ""
+    """Of a failure, all that is known."""
 
 
 def failure(subject: str, error: BaseException | str) -> Finding:
-    return Finding(subject, remark=described(error), failed=True)
+    details = error if isinstance(error, str) else "".join(traceback.format_exception(error))
+    return Finding(subject, remark=described(error), failed=True, details=details)
 
 
 def described(error: BaseException | str) -> str:
@@ -38,6 +43,9 @@ def write_report(folder: Path, heading: Mapping[str, str], findings: Sequence[tu
     lines = [_TITLE, "", *(f"- {name}: {value}" for name, value in heading.items())]
     for step, own in groupby(findings, key=lambda pair: pair[0]):
         lines += ["", f"## {step}", "", *_table([finding for _, finding in own])]
+    for step, finding in {step: x for step, x in reversed(findings) if x.details}.items():
+        title = f"## The first failure of {step}: {finding.subject}"
+        lines += ["", title, "", textwrap.indent(finding.details.rstrip(), "    ")]
     rows = [{"step": step, **asdict(finding)} for step, finding in findings]
     data = json.dumps({"version": REPORT_VERSION, **heading, "findings": rows}, indent=1)
     for name, text in (("report.md", "\n".join(lines)), ("report.json", data)):

@@ -39,7 +39,7 @@ def pick_target(target: str, tell: Callable[[str], None] = lambda _: None) -> st
     signs = {name: backend_of(name).sign for name in choices if name != DEFAULT_TARGET}
     picked = next((name for name in signs if backend_of(name).is_detected()), DEFAULT_TARGET)
     why = f"a {signs[picked]}" if picked in signs else f"no {' or '.join(signs.values())}"
-    tell(f"Target auto picked {picked}: {why} answers.")
+    tell(f"Target auto picked {picked}: {why} was found.")
     return picked
 
 

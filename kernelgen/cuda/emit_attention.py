@@ -11,6 +11,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import reduce
+from typing import ClassVar
 
 from kernelgen.cuda.accumulators import TeamPass
 from kernelgen.cuda.emit_element import CudaWriter
@@ -37,7 +38,7 @@ from opgraph.ops.dims import Dim, product, size_of
 _LANES = 16
 """Threads along each side of a tile. Those of one row lie in one warp, whatever its width."""
 _KEYS = 64
-_WIDEST = 128
+WIDEST = 128
 """Wider values are shared out among blocks, which each make the scores again."""
 _PANEL_ELEMENTS = 1024
 _BUSY_BLOCKS = 256
@@ -56,6 +57,8 @@ class AttentionWork:
     partials: str
     """The scratch buffer for those."""
     threads: int = TILE_THREADS
+    row_lanes: ClassVar[int] = _LANES
+    """The neighbouring threads that share a row of scores."""
 
     @property
     def blocks(self) -> Count:
@@ -77,9 +80,13 @@ class AttentionWork:
         return {self.partials: rows * self._partial_floats * 4} if self._is_split else {}
 
     @property
+    def is_thin(self) -> bool:
+        return isinstance(queries := self.scores.rows.extent, int) and queries <= _LANES
+
+    @property
     def description(self) -> str:
         return (
-            f"attention in tiles of {self.scores.rows.size} queries x {_KEYS} keys"
+            f"attention in tiles of {self.scores.rows.size} queries x {self.scores.columns.size} keys"
             + ", in two sweeps" * (self.attention.weighting == "general")
             + f", keys shared among {self.chunk.extent} blocks" * self._is_split
         )
@@ -111,22 +118,18 @@ class AttentionWork:
         """Within a scope that has declared `block`."""
         one, scores, result = self.attention, self.scores, self.result
         enter_block(out, self._batch, (result.rows, result.columns))
-        if self._queries_stay:
-            with out.block():
-                out.index(self._depth.first, 0)
-                self._all_queries.fetch(out, "queries")
-                out.line(f"queries.commit(pool + {self._queries_at});")
+        self._stage_queries(out)
         guarded = str(one.weighting == "guarded").lower()
-        out.line(f"RunningSoftmax<{scores.own_rows}, {_LANES}, {guarded}> softmax;")
+        out.line(f"RunningSoftmax<{scores.own_rows}, {self.row_lanes}, {guarded}> softmax;")
         result.declare(out, "result")
-        with self._each_tile_of_scores(out):
+        with self._each_tile_of_scores(out, with_values=one.weighting != "general"):
             out.line("softmax.take(scores.at);")
             if one.weighting != "general":
                 out.line("softmax.rescale(result.at);")
                 self._add_values(out)
         out.line("softmax.finish();")
         if one.weighting == "general":
-            with self._each_tile_of_scores(out):
+            with self._each_tile_of_scores(out, with_values=True):
                 out.line("softmax.to_probabilities(scores.at);")
                 self._map_scores(out, one.probability, one.weight, "0.0f")
                 self._add_values(out)
@@ -134,16 +137,29 @@ class AttentionWork:
             out.line("softmax.normalise(result.at);")
         self._store(out)
 
+    def _stage_queries(self, out: CudaWriter) -> None:
+        if self._queries_stay:
+            with out.block():
+                out.index(self._depth.first, 0)
+                self._all_queries.fetch(out, "queries", address := f"pool + {self._queries_at}")
+                self._all_queries.commit(out, "queries", address)
+
+    def _score(self, out: CudaWriter, with_values: bool) -> None:
+        """Adds the dots of the current keys to `scores`. If `with_values`, `_add_values` will follow."""
+        accumulate(out, "scores", self._staying_from if self._queries_stay else self._queries, self._keys)
+
+    def _staying_from(self, depth: str) -> str:
+        return f"pool + {self._queries_at} + {depth} * {pitch(self.scores.rows)}"
+
     @contextmanager
-    def _each_tile_of_scores(self, out: CudaWriter) -> Iterator[None]:
+    def _each_tile_of_scores(self, out: CudaWriter, with_values: bool) -> Iterator[None]:
         one, keys = self.attention, self.scores.columns
-        start = f"{self.chunk.name} * {_KEYS}" if self._is_split else "0"
+        start = f"{self.chunk.name} * {keys.size}" if self._is_split else "0"
         head = f"{out.index_type} {keys.first} = {start}; {keys.first} < {count_of(keys.extent)}"
         out.line("#pragma unroll 1")
-        with out.block(f"for ({head}; {keys.first} += {_KEYS * self._chunks})"):
+        with out.block(f"for ({head}; {keys.first} += {keys.size * self._chunks})"):
             self.scores.declare(out, "scores")
-            staying = f"pool + {self._queries_at} + {{}} * {pitch(self.scores.rows)}"
-            accumulate(out, "scores", staying if self._queries_stay else self._queries, self._keys)
+            self._score(out, with_values)
             self._map_scores(out, one.dot, one.score, "-FM_INFINITY")
             yield
 
@@ -155,7 +171,10 @@ class AttentionWork:
     def _add_values(self, out: CudaWriter) -> None:
         first = self.scores.columns.first
         out.line(f"scores.commit(pool + {self._weights_at});")
-        weights = f"pool + {self._weights_at} + ({{}} - {first}) * {pitch(self.scores.rows)}"
+
+        def weights(key: str) -> str:
+            return f"pool + {self._weights_at} + ({key} - {first}) * {pitch(self.scores.rows)}"
+
         out.index("keys_stop", f"fm_min<int64>({first} + {_KEYS}, {count_of(self.attention.key.extent)})")
         accumulate(out, "result", weights, self._values, (first, "keys_stop"))
 
@@ -200,7 +219,7 @@ class AttentionWork:
 
     @property
     def _queries(self) -> Panel:
-        return Panel(_pieces(self.attention.q), self.scores.rows, self._depth)
+        return Panel(pieces_of(self.attention.q), self.scores.rows, self._depth)
 
     @property
     def _all_queries(self) -> Panel:
@@ -210,12 +229,12 @@ class AttentionWork:
 
     @property
     def _keys(self) -> Panel:
-        return Panel(_pieces(self.attention.k), self.scores.columns, self._depth)
+        return Panel(pieces_of(self.attention.k), self.scores.columns, self._depth)
 
     @property
     def _values(self) -> Panel:
         keys = Side("mixed", (self.attention.key,), _PANEL_ELEMENTS // self.result.columns.size)
-        return Panel(_pieces(self.attention.v), self.result.columns, keys)
+        return Panel(pieces_of(self.attention.v), self.result.columns, keys)
 
     @property
     def _queries_stay(self) -> bool:
@@ -239,18 +258,23 @@ def attending(one: Attention, shape: LaunchShape, sizes: Sizes, partials: str) -
     query_count = size_of(product(var.extent for var in one.queries), sizes)
     width = size_of(one.width.extent, sizes)
     queries = Side("query", one.queries, max(_LANES, min(shape.queries, power_of_two(query_count))))
-    widths = Side("width", (one.width,), max(_LANES, min(_WIDEST, power_of_two(width))))
+    widths = Side("width", (one.width,), max(_LANES, min(WIDEST, power_of_two(width))))
     scores = Tile(queries, Side("key", (one.key,), _KEYS), queries.size // _LANES, _KEYS // _LANES)
     result = Tile(queries, widths, scores.own_rows, widths.size // _LANES)
-    work = AttentionWork(one, scores, result, Var("chunk", 1), partials)
-    if one.weighting == "general" or widths.tiles != 1 or not shape.splits_keys:
+    return sharing_keys(AttentionWork(one, scores, result, Var("chunk", 1), partials), shape, sizes)
+
+
+def sharing_keys(work: AttentionWork, shape: LaunchShape, sizes: Sizes) -> AttentionWork:
+    """Among several blocks, if the launch shape asks for that and it would have too few."""
+    one = work.attention
+    if one.weighting == "general" or work.result.columns.tiles != 1 or not shape.splits_keys:
         return work
     most = ceil_div(size_of(one.key.extent, sizes), _FEWEST_CHUNK_KEYS)
     chunks = min(_MOST_CHUNKS, most, _BUSY_BLOCKS // work.blocks_at(sizes))
     return replace(work, chunk=Var("chunk", max(1, chunks)))
 
 
-def _pieces(patches: Sequence[Patch]) -> tuple[Piece, ...]:
+def pieces_of(patches: Sequence[Patch]) -> tuple[Piece, ...]:
     return tuple(Piece(patch.value, patch.spans) for patch in patches)
 
 

@@ -114,7 +114,7 @@ class CudaWriter(Writer):
                 and expr not in self.names
                 and sweep.moves_whole(expr.detail)
             ):
-                vector, read = self.fresh("in"), f"fm_load<{sweep.width}>({_address(expr.detail)}{tail})"
+                vector, read = self.fresh("in"), f"fm_load<{sweep.width}>({address_of(expr.detail)}{tail})"
                 if guards := expr.detail.guards:
                     zeros = f"Vector<{ELEMENT_TYPES[expr.detail.dtype]}, {sweep.width}>()"
                     read = f"{render_guards(guards)} ? {read} : {zeros}"
@@ -137,7 +137,7 @@ class CudaWriter(Writer):
                     assignment = f"{_element(store.access, lanes)} = {self.names[store.value]};"
                     self.guarded([*stores_if, *inside], assignment)
         for access, vector in results.items():
-            self.guarded(stores_if, f"fm_store({_address(access)}, {vector}{tail});")
+            self.guarded(stores_if, f"fm_store({address_of(access)}, {vector}{tail});")
 
 
 def _read(expr: Expr, lanes: Mapping[Var, str]) -> str | None:
@@ -156,5 +156,5 @@ def _element(access: Access, lanes: Mapping[Var, str]) -> str:
     return f"{access.buffer}[{render_index(access.index, lanes)}]"
 
 
-def _address(access: Access) -> str:
+def address_of(access: Access) -> str:
     return f"&{_element(access, {})}"

@@ -36,8 +36,8 @@ _PANEL_ROOM_FLOATS = 9 << 10
 class ContractionWork:
     contraction: Contraction
     tile: Tile
-    depths: tuple[Side, ...]
-    """One for each product."""
+    panels: tuple[tuple[Panel, Panel], ...]
+    """The left and the right of each product."""
     threads: int = TILE_THREADS
 
     @property
@@ -53,13 +53,17 @@ class ContractionWork:
     def pool_floats(self) -> int:
         tile = self.tile
         merged = TILE_THREADS // 2 * tile.own_rows * tile.own_columns * (tile.slices > 1)
-        return max(merged, _panel_floats(tile, max(depth.size for depth in self.depths)))
+        return max(merged, *(2 * (left.floats + right.floats) for left, right in self.panels))
+
+    @property
+    def is_thin(self) -> bool:
+        return min(self.tile.rows.size, self.tile.columns.size) <= _THIN_SIDE
 
     @property
     def description(self) -> str:
         tile = self.tile
         return (
-            f"products in tiles of {tile.rows.size} x {tile.columns.size} x {self.depths[0].size}, "
+            f"products in tiles of {tile.rows.size} x {tile.columns.size} x {self.panels[0][0].depth.size}, "
             f"{tile.own_rows} x {tile.own_columns} to a thread"
             + f", depth in {tile.slices} slices"
             * (tile.slices > 1)
@@ -69,11 +73,10 @@ class ContractionWork:
         """Within a scope that has declared `block`."""
         tile, places = self.tile, {}
         enter_block(out, self.contraction.batch, (tile.rows, tile.columns))
-        for one, depth in zip(self.contraction.products, self.depths, strict=True):
+        for one, (left, right) in zip(self.contraction.products, self.panels, strict=True):
             name = out.fresh("totals")
             tile.declare(out, name)
-            left = Panel((Piece(one.left),), tile.rows, depth)
-            accumulate(out, name, left, Panel((Piece(one.right),), tile.columns, depth))
+            accumulate(out, name, left, right)
             if tile.slices > 1:
                 out.line(f"{name}.merge_slices(pool);")
             places[one.total] = f"{name}.at{{}}"
@@ -84,9 +87,7 @@ def tiled(contraction: Contraction, shape: LaunchShape, sizes: Sizes) -> Contrac
     """None where a side is a single row, which a reduction streams better, or the totals are too many."""
     if not (contraction.m and contraction.n) or len(contraction.products) * _SHORTEST_SIDE**2 > _MOST_TOTALS:
         return None
-    stores = [store.access for store in contraction.stores]
-    if len(contiguous(contraction.m[-1], stores)) > len(contiguous(contraction.n[-1], stores)):
-        contraction = contraction.swapped()
+    contraction = facing_stores(contraction)
     extents = [size_of(product(v.extent for v in loops), sizes) for loops in (contraction.m, contraction.n)]
     longest = shape.product_side
     if longest == _LONG_SIDE and min(extents) <= _THIN_SIDE:
@@ -98,20 +99,30 @@ def tiled(contraction: Contraction, shape: LaunchShape, sizes: Sizes) -> Contrac
             sides[at] = min(sides[at], _LONG_SIDE // 2)
     rows, columns = Side("m", contraction.m, sides[0]), Side("n", contraction.n, sides[1])
     tile = Tile(rows, columns, _own(rows.size), _own(columns.size))
-    return ContractionWork(contraction, tile, tuple(_depth(tile, one, sizes) for one in contraction.products))
+    return ContractionWork(
+        contraction, tile, tuple(_panels(tile, one, sizes) for one in contraction.products)
+    )
+
+
+def facing_stores(contraction: Contraction) -> Contraction:
+    """With n as the side along which most results are contiguous."""
+    stores = [store.access for store in contraction.stores]
+    along_m, along_n = (len(contiguous(loops[-1], stores)) for loops in (contraction.m, contraction.n))
+    return contraction.swapped() if along_m > along_n else contraction
 
 
 def _own(side: int) -> int:
     return 8 if side == _LONG_SIDE else 4
 
 
-def _depth(tile: Tile, one: Product, sizes: Sizes) -> Side:
+def _panels(tile: Tile, one: Product, sizes: Sizes) -> tuple[Panel, Panel]:
     """The deepest panels that fit. A thread with many totals has fewer registers left to fetch them into."""
     size = _PANEL_ELEMENTS // max(tile.rows.size, tile.columns.size)
     if tile.own_rows * tile.own_columns > _SHORTEST_SIDE**2 or _panel_floats(tile, size) > _PANEL_ROOM_FLOATS:
         size //= 2
     extent = size_of(product(loop.extent for loop in one.k), sizes)
-    return Side("k", one.k, max(tile.slices, min(size, power_of_two(extent))))
+    depth = Side("k", one.k, max(tile.slices, min(size, power_of_two(extent))))
+    return Panel((Piece(one.left),), tile.rows, depth), Panel((Piece(one.right),), tile.columns, depth)
 
 
 def _panel_floats(tile: Tile, depth: int) -> int:

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from typing import ClassVar
 
 from kernelgen.cuda.accumulators import TeamPass
 from kernelgen.cuda.emit_element import CudaWriter
@@ -75,33 +76,54 @@ class Panel:
     pieces: tuple[Piece, ...]
     side: Side
     depth: Side
+    barrier: ClassVar[str] = "__syncthreads();"
+    """After it, the whole block may read what was committed."""
 
     @property
     def floats(self) -> int:
         return pitch(self.side) * self.depth.size
 
-    def fetch(self, out: CudaWriter, name: str, only_if: str = "") -> None:
-        """Declares `name`, and fills it with this thread's share of the current tile."""
-        loads = loads_under([piece.value for piece in self.pieces])
-        main = max((x.index for x in loads), key=lambda index: len(index.vars), default=Index())
-        along_depth = _line(self.side.loops, main) == 1 and _line(self.depth.loops, main) >= min(
-            _SHORTEST_LINE, _line_at_most(self.depth.loops)
-        )
-        fast = self.depth if along_depth else self.side
+    @property
+    def loads(self) -> list[Access]:
+        return loads_under([piece.value for piece in self.pieces])
+
+    @property
+    def along_depth(self) -> bool:
+        """Whether neighbours in global memory are neighbours in depth."""
+        main = max((x.index for x in self.loads), key=lambda index: len(index.vars), default=Index())
+        shortest = min(_SHORTEST_LINE, _line_at_most(self.depth.loops))
+        return _line(self.side.loops, main) == 1 and _line(self.depth.loops, main) >= shortest
+
+    def at(self, address: str) -> str:
+        """The panel in shared memory, as a tile's `multiply` takes it."""
+        return address
+
+    def fetch(self, out: CudaWriter, name: str, address: str, masks: Sequence[str] = ()) -> None:
+        """Declares `name`, and fills it with this thread's share of the current tile, bound for `address`."""
+        fast = self.depth if self.along_depth else self.side
         cuts = [at for piece in self.pieces for var in fast.loops[-1:] for at in piece.spans.get(var, ())]
-        sweep = fast.sweep(loads, _WIDEST, cuts)
-        shape = f"{self.side.size}, {self.depth.size}, {sweep.width}, {str(along_depth).lower()}"
-        out.line(f"Panel<{shape}> {name};")
-        steps = ceil_div(self.side.size * self.depth.size // sweep.width, TILE_THREADS)
-        offsets = {self.side: f"{name}.side(step)", self.depth: f"{name}.depth(step)"}
+        sweep = fast.sweep(self.loads, _WIDEST, cuts)
         with (
-            _each(out, "step", steps),
-            _inside(out, offsets, sweep, [*filter(None, [only_if]), f"{name}.has(step)"]),
+            self._each_vector(out, name, sweep.width) as offsets,
+            inside(out, offsets, sweep, [*masks, f"{name}.has(step)"]),
         ):
             for piece in self.pieces:
                 place = f"{name}.at[step][{'e' if sweep.var else 0}]"
-                with out.only_if(_within(piece.spans)):
+                with out.only_if(within(piece.spans)):
                     out.elements(TeamPass((), (), (), saves=(piece.value,)), sweep, {piece.value: place})
+
+    def commit(self, out: CudaWriter, name: str, address: str, masks: Sequence[str] = ()) -> None:
+        out.guarded(masks, f"{name}.commit({address});")
+
+    @contextmanager
+    def _each_vector(self, out: CudaWriter, name: str, width: int) -> Iterator[Mapping[Side, str]]:
+        """Declares `name`. Gives the offsets in their tiles of the thread's vector number `step`."""
+        out.line(f"Panel<{self._template_arguments(width)}> {name};")
+        with _each(out, "step", f"{name}.STEPS"):
+            yield {self.side: f"{name}.side(step)", self.depth: f"{name}.depth(step)"}
+
+    def _template_arguments(self, width: int) -> str:
+        return f"{self.side.size}, {self.depth.size}, {width}, {str(self.along_depth).lower()}"
 
 
 @dataclass(frozen=True)
@@ -117,6 +139,11 @@ class Tile:
     def slices(self) -> int:
         return TILE_THREADS * self.own_rows * self.own_columns // (self.rows.size * self.columns.size)
 
+    @property
+    def neighbours(self) -> int:
+        """The most of a thread's columns that may lie side by side."""
+        return self.own_columns
+
     def declare(self, out: CudaWriter, name: str) -> None:
         out.line(f"Tile<{self.rows.size}, {self.columns.size}, {self.own_rows}, {self.own_columns}> {name};")
 
@@ -128,12 +155,12 @@ class Tile:
         In `otherwise` and `places`, `{}` stands for the element's subscripts, and `i` is its row.
         """
         loads = [expr.detail for expr in work.computed if expr.op == "load" and expr not in work.restores]
-        sweep = self.columns.sweep([*loads, *(store.access for store in work.stores)], self.own_columns)
+        sweep = self.columns.sweep([*loads, *(store.access for store in work.stores)], self.neighbours)
         subscripts = f"[i][j * {sweep.width} + e]" if sweep.var else "[i][j]"
         offsets = {self.rows: f"{name}.row(i)", self.columns: f"{name}.column(j * {sweep.width})"}
         masks = [f"{name}.slice() == 0"] * (self.slices > 1)
         with _each(out, "i", self.own_rows), _each(out, "j", self.own_columns // sweep.width):
-            with _inside(out, offsets, sweep, masks) as is_masked:
+            with inside(out, offsets, sweep, masks) as is_masked:
                 out.elements(work, sweep, {expr: text.format(subscripts) for expr, text in places.items()})
             if otherwise and is_masked:
                 with out.block("else"), out.unrolled("e", sweep.width):
@@ -159,17 +186,22 @@ def enter_block(out: CudaWriter, batch: Sequence[Var], sides: Sequence[Side]) ->
 
 
 def accumulate(
-    out: CudaWriter, tile: str, left: Panel | str, right: Panel, span: tuple[str, str] | None = None
+    out: CudaWriter,
+    tile: str,
+    left: Panel | Callable[[str], str],
+    right: Panel,
+    span: tuple[str, str] | None = None,
 ) -> None:
     """Adds a product to `tile`, over the whole depth or from a start to a stop.
 
-    A left side that is in shared memory already is given as its address at the depth `{}`.
+    A left side that is in shared memory already is a function, which gives it from a depth on.
     Each panel has two places at the start of the pool: one is multiplied while the other is fetched.
     A barrier comes before the first read of shared memory, and after the last.
     """
     depth = right.depth
     start, stop = span or ("0", str(count_of(depth.extent)))
     panels = {"right": right} | ({"left": left} if isinstance(left, Panel) else {})
+    offsets = {"right": "", "left": f" + {right.floats}"}
     floats = sum(panel.floats for panel in panels.values())
     head = f"{out.index_type} {depth.first} = {start}, turn = 0; {depth.first} < {stop} + {depth.size}"
     out.line("#pragma unroll 1")
@@ -177,23 +209,24 @@ def accumulate(
         out.line(f"const bool more = {depth.first} < {stop};")
         out.line(f"float *const next = pool + turn * {floats}, *const ready = pool + (turn ^ 1) * {floats};")
         for name, panel in panels.items():
-            panel.fetch(out, name, "more")
+            panel.fetch(out, name, f"next{offsets[name]}", ["more"])
         done = f"({depth.first} - {depth.size})"
-        source = left.format(done) if isinstance(left, str) else f"ready + {right.floats}"
-        out.line(f"if ({depth.first} > {start}) {tile}.multiply<{depth.size}>({source}, ready);")
-        for name, offset in zip(panels, ("", f" + {right.floats}"), strict=False):
-            out.line(f"if (more) {name}.commit(next{offset});")
-        out.line("__syncthreads();")
+        source = left.at(f"ready{offsets['left']}") if isinstance(left, Panel) else left(done)
+        product = f"{tile}.multiply<{depth.size}>({source}, {right.at('ready')});"
+        out.guarded([f"{depth.first} > {start}"], product)
+        for name, panel in panels.items():
+            panel.commit(out, name, f"next{offsets[name]}", ["more"])
+        out.line(right.barrier)
 
 
 @contextmanager
-def _each(out: CudaWriter, name: str, count: int) -> Iterator[None]:
+def _each(out: CudaWriter, name: str, count: Count) -> Iterator[None]:
     with out.block(f"FM_UNROLLED({name}, {count})"):
         yield
 
 
 @contextmanager
-def _inside(
+def inside(
     out: CudaWriter, offsets: Mapping[Side, str], vectors: Sweep, masks: Sequence[str]
 ) -> Iterator[bool]:
     """A scope with the sides' loops at these offsets in their tiles. Tells whether a thread can miss it."""
@@ -209,7 +242,7 @@ def _inside(
         yield bool(masks)
 
 
-def _within(spans: Mapping[Var, tuple[Dim, Dim]]) -> list[str]:
+def within(spans: Mapping[Var, tuple[Dim, Dim]]) -> list[str]:
     masks = [f"{var.name} >= {count_of(start)}" for var, (start, _) in spans.items() if start != 0]
     return masks + [
         f"{var.name} < {count_of(stop)}" for var, (_, stop) in spans.items() if stop != var.extent

@@ -11,7 +11,7 @@ from typing import Protocol
 from kernelgen.cuda.accumulators import ACCUMULATOR_FLOATS, in_launches
 from kernelgen.cuda.emit_element import ELEMENT_TYPES, CudaWriter
 from kernelgen.cuda.emit_index_check import CheckWork, refuse_empty_table
-from kernelgen.cuda.emit_matmul_tile import POOL_FLOATS, TILE_THREADS
+from kernelgen.cuda.emit_matmul_tile import POOL_FLOATS
 from kernelgen.cuda.emit_rows import TeamWork
 from kernelgen.cuda.emit_transpose import TileWork
 from kernelgen.cuda.flatten_loops import Count
@@ -80,7 +80,7 @@ class Launcher:
     def launches(self, stages: Sequence[Stage], products: Sequence[Work] = ()) -> list[Launch]:
         """One launch for them all, unless blocks share a row, or a row needs larger blocks than products."""
         pool_bytes = 4 * max((work.pool_floats for work in products), default=0)
-        shape = replace(self.shape, threads=TILE_THREADS) if products else self.shape
+        shape = replace(self.shape, threads=max(x.threads for x in products)) if products else self.shape
         has_windows = any(node.kind in ("window", "conv") for node in self.group.nodes)
         room_bytes = min(TILE_ROOM_BYTES, 4 * POOL_FLOATS - pool_bytes)
         schedules = schedule(stages, shape, self.sizes, room_bytes, has_windows)

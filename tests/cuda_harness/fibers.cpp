@@ -21,6 +21,11 @@ struct Region {
     bool holds(uintptr_t at, uintptr_t size) const { return at >= start && at + size <= start + bytes; }
 };
 
+struct Operand {
+    void *at;
+    unsigned long bytes;
+};
+
 enum Order { FORWARD, BACKWARD, SHUFFLED };
 
 struct Launch {
@@ -42,6 +47,11 @@ constexpr int MAX_THREADS = 1024, STACK_BYTES = 128 << 10;
 
 enum State { READY, AT_SHUFFLE, AT_BARRIER, DONE };
 
+struct Copy {
+    char *to;
+    const char *from;
+};
+
 struct Fiber {
     jmp_buf start, paused;
     bool started;
@@ -49,6 +59,8 @@ struct Fiber {
     void *waits_at;
     int partner;
     float offered, received;
+    const Operand *operands;
+    std::vector<Copy> copies;
 };
 
 Fiber fibers[MAX_THREADS];
@@ -133,7 +145,10 @@ bool run_warp(int first) {
 
 bool run_block() {
     memset((void *)launch->shared.start, 0xff, launch->shared.bytes);
-    for (int thread = 0; thread < launch->threads; thread++) fibers[thread].started = false;
+    for (int thread = 0; thread < launch->threads; thread++) {
+        fibers[thread].started = false;
+        fibers[thread].copies.clear();
+    }
     do {
         for (int warp : in_order(launch->threads / launch->warp_width))
             if (!run_warp(warp * launch->warp_width)) return false;
@@ -150,6 +165,8 @@ void check_access(uintptr_t at, uintptr_t size) {
     if (std::none_of(launch->buffers, launch->buffers + launch->buffer_count, holds))
         abandon("access outside every buffer");
 }
+
+#include "ptx.h"
 
 }  // namespace
 
@@ -174,12 +191,6 @@ const char *run_grid(const Launch *wanted) {
 
 void __syncthreads() { wait_for(AT_BARRIER, __builtin_return_address(0)); }
 
-// Time flies, so that a kernel that waits for it ends at once.
-long long clock64() {
-    static long long cycles;
-    return cycles += 1ll << 32;
-}
-
 float __shfl_xor_sync(unsigned long long mask, float value, int lane_mask) {
     if (mask != ~0ull >> (64 - launch->warp_width)) abandon("shuffle mask is not the whole warp");
     if (lane_mask >= launch->warp_width) abandon("shuffle leaves the warp");
@@ -190,13 +201,13 @@ float __shfl_xor_sync(unsigned long long mask, float value, int lane_mask) {
     return self.received;
 }
 
-void run_ptx(const char *text, void *to, const void *from) {
-    if (strstr(text, "cvt.f32.f16 "))
-        *(float *)to = *(const _Float16 *)from;
-    else if (strstr(text, "cvt.rn.f16.f32 "))
-        *(_Float16 *)to = (_Float16) * (const float *)from;
-    else
-        abandon("unknown PTX");
+unsigned long __cvta_generic_to_shared(const void *pointer) {
+    if (!launch->shared.holds((uintptr_t)pointer, 1)) abandon("not an address in shared memory");
+    return (uintptr_t)pointer - launch->shared.start;
+}
+
+void run_ptx(const char *instruction, const Operand *operands, int count) {
+    run_instruction(instruction, operands, count);
 }
 
 #define CHECK_ACCESSES_OF(size)                                                \

@@ -1,4 +1,4 @@
-"""Builds unchanged CUDA source with g++, and runs its grids on fibers."""
+"""Builds CUDA source with g++, unchanged but for its inline PTX, and runs its grids on fibers."""
 
 import ctypes
 import re
@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from opgraph.fusion.group import digest
+from tests.cuda_harness.ptx import with_ptx_as_calls
 
 ORDERS = ("forward", "backward", "shuffled")
 
@@ -74,10 +75,12 @@ class Grid:
             f'extern "C" void enter_{name}(const long long *arguments) {{ call({name}, arguments); }}'
             for name in self.parameters
         ]
-        fibers = _built(folder, (_HERE / "fibers.cpp").read_text(), ["-O1", "-U_FORTIFY_SOURCE"])
+        fibers = _built(
+            folder, (_HERE / "fibers.cpp").read_text(), ["-O2", "-U_FORTIFY_SOURCE", f"-I{_HERE}"]
+        )
         self._run_grid = ctypes.CDLL(fibers).run_grid
         self._run_grid.restype = ctypes.c_char_p
-        whole = "\n".join([source, *entries, _SHARED_REGION])
+        whole = "\n".join([with_ptx_as_calls(source), *entries, _SHARED_REGION])
         self._kernels = ctypes.CDLL(_built(folder, whole, [*_CHECKED, fibers]))
 
     def launch(self, function, blocks, threads, arguments, order="shuffled", seed=0):

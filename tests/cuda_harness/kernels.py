@@ -3,14 +3,12 @@
 import numpy as np
 
 from gpu_profiler.measure.verify import Verifier
-from kernelgen.cuda.kernel import cuda_kernel
-from kernelgen.cuda.launch_types import FAULT, Gemm
+from kernelgen.cuda.kernel import PLAIN, cuda_kernel
+from kernelgen.cuda.launch_types import FAULT, Abilities, Convolution, Gemm
 from opgraph.ops.dims import size_of
 from opgraph.ops.tensors import DTYPES
-from tests.cuda_harness.blas import blas_matrices, blas_multiply
+from tests.cuda_harness.blas import blas_matrices, blas_multiply, convolve
 from tests.cuda_harness.grid import ORDERS, Grid, KernelFault, device_buffer
-
-_BARRIER = "__syncthreads();"
 
 
 def _multiply(gemm, buffers):
@@ -21,7 +19,20 @@ def _multiply(gemm, buffers):
 
     a, b = matrices(gemm.a, gemm.m, gemm.k), matrices(gemm.b, gemm.k, gemm.n)
     assert not gemm.c.transposed
-    blas_multiply(gemm.alpha, a, b, gemm.beta, matrices(gemm.c, gemm.m, gemm.n))
+    bias = buffers[gemm.bias].view(DTYPES[gemm.c.dtype]) if gemm.bias else None
+    c = matrices(gemm.c, gemm.m, gemm.n)
+    blas_multiply(gemm.alpha, a, b, gemm.beta, c, bias, gemm.activation, gemm.tf32)
+
+
+def _convolve(conv, buffers):
+    operands = (conv.image, conv.weights, conv.result)
+    arrays = (buffers[x.buffer].view(DTYPES[conv.dtype]).reshape(x.extents) for x in operands)
+    convolve(*arrays, conv.pads, conv.strides, conv.dilations, conv.groups, conv.transposed, conv.tf32)
+
+
+def is_inexact(variant):
+    calls = (isinstance(x, Convolution) or (isinstance(x, Gemm) and x.tf32) for x in variant.steps)
+    return variant.mma_dtype == "f32" or any(calls)
 
 
 def run_variant(grid, variant, group, inputs, order="shuffled", sizes=None):
@@ -39,6 +50,8 @@ def run_variant(grid, variant, group, inputs, order="shuffled", sizes=None):
     for step in (*variant.setup, *variant.steps):
         if isinstance(step, Gemm):
             _multiply(step, named)
+        elif isinstance(step, Convolution):
+            _convolve(step, named)
         else:
             grid.launch(step.function, step.blocks, step.threads, [named[x] for x in step.arguments], order)
     assert all(map(np.array_equal, buffers, data)), "an input was written to"
@@ -51,9 +64,9 @@ def run_variant(grid, variant, group, inputs, order="shuffled", sizes=None):
     ]
 
 
-def problems_in(groups, folder, warp_width=32, orders=ORDERS, sizes=None, feeds=None, cublas=False):
+def problems_in(groups, folder, warp_width=32, orders=ORDERS, sizes=None, feeds=None, **abilities):
     """What is wrong with each of the named groups, at any launch shape and in any order."""
-    kernels = {name: cuda_kernel(group, warp_width, cublas=cublas) for name, group in groups.items()}
+    kernels = {name: cuda_kernel(group, Abilities(warp_width, **abilities)) for name, group in groups.items()}
     grid = Grid([kernel.source for kernel in kernels.values()], folder, warp_width)
     problems = {}
     for name, group in groups.items():
@@ -62,9 +75,8 @@ def problems_in(groups, folder, warp_width=32, orders=ORDERS, sizes=None, feeds=
         for variant in kernels[name].variants:
             for order in orders:
                 try:
-                    problem = verifier.mismatch(
-                        run_variant(grid, variant, group, verifier.inputs, order, own_sizes)
-                    )
+                    outputs = run_variant(grid, variant, group, verifier.inputs, order, own_sizes)
+                    problem = verifier.mismatch(outputs, is_inexact(variant))
                 except KernelFault as fault:
                     problem = str(fault)
                 if problem:
@@ -72,10 +84,10 @@ def problems_in(groups, folder, warp_width=32, orders=ORDERS, sizes=None, feeds=
     return problems
 
 
-def needless_barriers(group, folder, barriers):
+def needless_barriers(group, folder, barriers, gpu=PLAIN, text="__syncthreads();"):
     """Those of `barriers`, numbered through the source, without which the harness finds nothing wrong."""
-    kernel, verifier = cuda_kernel(group, tuned=False), Verifier(group)
-    pieces = kernel.source.split(_BARRIER)
+    kernel, verifier = cuda_kernel(group, gpu, tuned=False), Verifier(group)
+    pieces = kernel.source.split(text)
 
     def is_right(source):
         grid = Grid([source], folder)
@@ -83,4 +95,4 @@ def needless_barriers(group, folder, barriers):
         return not any(map(verifier.mismatch, runs))
 
     assert is_right(kernel.source) and max(barriers) < len(pieces) - 1
-    return [x for x in barriers if is_right(_BARRIER.join(pieces[: x + 1]) + _BARRIER.join(pieces[x + 1 :]))]
+    return [x for x in barriers if is_right(text.join(pieces[: x + 1]) + text.join(pieces[x + 1 :]))]

@@ -6,6 +6,7 @@ import subprocess
 
 import pytest
 
+from tests.cuda_harness.standing_in import fake_driver
 from tests.fusemine.running import ROOT
 
 
@@ -13,7 +14,7 @@ from tests.fusemine.running import ROOT
 def make(tmp_path):
     for name in ("Makefile", "constraints.txt", "pyproject.toml"):
         shutil.copy(ROOT / name, tmp_path)
-    environment = {"PATH": os.environ["PATH"]}
+    environment = {"PATH": os.environ["PATH"], "PYTHONPATH": str(ROOT), "LD_LIBRARY_PATH": str(tmp_path)}
     return lambda *words: subprocess.run(
         ["make", *words], cwd=tmp_path, env=environment, capture_output=True, text=True
     )
@@ -37,6 +38,12 @@ def test_changed_pins_install_again(make, tmp_path):
     assert "pip install" not in make("-n", "test").stdout
     (tmp_path / "constraints.txt").write_text("numpy==2.0.0\n")
     assert "pip install" in make("-n", "test").stdout
+
+
+@pytest.mark.parametrize(("version", "extras"), [(13000, "[cuda]"), (12040, "[cuda12]"), (11080, "")])
+def test_the_driver_chooses_the_extra(make, tmp_path, version, extras):
+    fake_driver(tmp_path, version)
+    assert f"-e '.{extras}'" in make("-n", "discover").stdout
 
 
 def test_gpu_check_installs_nothing(make):

@@ -14,7 +14,7 @@ import numpy as np
 import pytest
 
 from gpu_profiler.backends.cpu.run_numpy import run_c_kernel
-from gpu_profiler.backends.cuda.device import driver_answers
+from gpu_profiler.backends.cuda.driver import has_gpu
 from gpu_profiler.backends.registry import open_device
 from gpu_profiler.labels.label import VENDOR_KERNEL, KernelInfo
 from gpu_profiler.labels.store import LabelStore
@@ -183,7 +183,7 @@ def test_an_impossible_device_is_an_error(cache_dir, target, threads, complaint)
         open_device(target, threads, 0, cache_dir)
 
 
-@pytest.mark.skipif(driver_answers(), reason="needs a machine without a GPU")
+@pytest.mark.skipif(has_gpu(), reason="needs a machine without a GPU")
 def test_without_a_gpu_only_auto_takes_the_cpu(cache_dir):
     assert open_device("auto", 1, 0, cache_dir).info.target == "cpu"
     with pytest.raises(FusemineError):

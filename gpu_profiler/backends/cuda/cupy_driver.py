@@ -1,21 +1,20 @@
-"""Every call into CuPy: memory, launches, cuBLAS, graphs and events on one GPU."""
+"""Every call into CuPy: memory, launches, graphs and events on one GPU."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from gpu_profiler.backends.cuda.driver import find_driver
 from gpu_profiler.measure.device import KernelFault
 from hostutil.errors import FusemineError
-from kernelgen.cuda.launch_types import Gemm, Matrix
-from kernelgen.ir.loop_nest import Unsupported
-from opgraph.ops.tensors import DTYPES, Array
+from opgraph.ops.tensors import Array
 
 Buffer = Any
 """A flat CuPy array of bytes. A slice of one is a buffer too."""
@@ -23,13 +22,15 @@ Work = Callable[[], Any]
 """Queues something on the GPU's stream, and does not wait for it."""
 
 _LEAD_REPLAYS = (1, 4, 16)
-_BLAS_TYPES = {"f32": "CUDA_R_32F", "f16": "CUDA_R_16F", "bf16": "CUDA_R_16BF"}
-_NO_REDUCED_PRECISION_REDUCTION = 16
-"""A math mode that CuPy has no name for. Without it, cuBLAS may add partial sums in a half type."""
 
 
 class NoGpu(FusemineError):
-    pass
+    @staticmethod
+    def because(cause: str) -> NoGpu:
+        """With what to install for this machine's driver, unless the driver or the GPU is at fault."""
+        driver = find_driver()
+        cause, remedy = driver.problem or (f"{cause}, and the driver runs CUDA {driver.cuda}", driver.remedy)
+        return NoGpu(f"no CUDA device answers: {cause}: {remedy}. To measure the CPU, give --target cpu")
 
 
 @dataclass(frozen=True)
@@ -42,6 +43,7 @@ class GpuProperties:
     memory_bytes: int
     l2_bytes: int
     bus_id: str
+    driver_version: int
     software: str
 
 
@@ -68,12 +70,12 @@ def gpu_count() -> int:
     try:
         import cupy
     except ImportError as error:
-        cause = str(error).strip().splitlines()[0]
-        raise NoGpu(f"CuPy cannot be imported ({cause}): pip install '.[cuda]' in a clone") from error
+        cause = next(filter(str.strip, str(error).replace("=", "").splitlines()), "")
+        raise NoGpu.because(f"CuPy cannot be imported ({cause})") from error
     try:
         return int(cupy.cuda.runtime.getDeviceCount())
     except cupy.cuda.runtime.CUDARuntimeError as error:
-        raise NoGpu(f"no CUDA device answers ({error}): check that `nvidia-smi` lists one") from error
+        raise NoGpu.because(f"CuPy fails ({error})") from error
 
 
 def gpu_properties(index: int) -> GpuProperties:
@@ -92,6 +94,7 @@ def gpu_properties(index: int) -> GpuProperties:
         memory_bytes=found["totalGlobalMem"],
         l2_bytes=found["l2CacheSize"],
         bus_id=runtime.deviceGetPCIBusId(index),
+        driver_version=runtime.driverGetVersion(),
         software=f"CuPy {cupy.__version__}, CUDA driver {runtime.driverGetVersion()}",
     )
 
@@ -106,17 +109,7 @@ def _faults() -> Iterator[None]:
     except cupy.cuda.memory.OutOfMemoryError as error:
         raise KernelFault("out_of_memory", str(error)) from error
     except (cupy.cuda.runtime.CUDARuntimeError, cupy.cuda.driver.CUDADriverError) as error:
-        raise KernelFault("crash", str(error)) from error
-
-
-@contextmanager
-def _blas_faults(cublas: Any) -> Iterator[None]:
-    try:
-        yield
-    except cublas.CUBLASError as error:
-        if "NOT_SUPPORTED" in str(error):
-            raise Unsupported(f"cuBLAS cannot run this product here: {error}") from error
-        raise KernelFault("out_of_memory" if "ALLOC" in str(error) else "crash", str(error)) from error
+        raise KernelFault("crash", f"{type(error).__name__}: {error}") from error
 
 
 class Gpu:
@@ -140,6 +133,9 @@ class Gpu:
     @_faults()
     def allocate(self, nbytes: int) -> Buffer:
         return self._cupy.empty(nbytes, np.uint8)
+
+    def address(self, buffer: Buffer) -> int:
+        return int(buffer.data.ptr)
 
     @_faults()
     def write(self, buffer: Buffer, data: Array) -> None:
@@ -168,53 +164,6 @@ class Gpu:
         kernel = self._cupy.RawModule(path=str(cubin)).get_function(function)
         typed = tuple(np.int64(x) if isinstance(x, int) else x for x in arguments)
         return lambda: kernel((blocks,), (threads,), typed)
-
-    @_faults()
-    def multiplier(self, gemm: Gemm, buffers: Mapping[str, Buffer]) -> Work:
-        """A call of cuBLAS. CuPy refuses one during a capture, so it is timed by `time_queued_us`."""
-        cublas, handle = self._blas
-        scalars = np.array([gemm.alpha, gemm.beta], np.float32)
-
-        def placed(matrix: Matrix) -> tuple[int, int, int, int]:
-            address = buffers[matrix.buffer].data.ptr + matrix.offset * DTYPES[matrix.dtype].itemsize
-            code = getattr(self._cupy.cuda.runtime, _BLAS_TYPES[matrix.dtype])
-            return address, code, matrix.leading, matrix.batch_stride
-
-        a, b, c = map(placed, (gemm.a, gemm.b, gemm.c))
-        turns = [cublas.CUBLAS_OP_T if x.transposed else cublas.CUBLAS_OP_N for x in (gemm.a, gemm.b)]
-        head = (handle, *turns, gemm.m, gemm.n, gemm.k)
-        tail = (cublas.CUBLAS_COMPUTE_32F, cublas.CUBLAS_GEMM_DEFAULT)
-
-        def multiply() -> Mapping[str, Buffer]:
-            alpha, beta = scalars.ctypes.data, scalars.ctypes.data + scalars.itemsize
-            with _blas_faults(cublas):
-                if gemm.batch > 1:
-                    cublas.gemmStridedBatchedEx(*head, alpha, *a, *b, beta, *c, gemm.batch, *tail)
-                else:
-                    cublas.gemmEx(*head, alpha, *a[:3], *b[:3], beta, *c[:3], *tail)
-            # The call holds bare addresses. Naming their buffers here keeps them alive.
-            return buffers
-
-        return multiply
-
-    @cached_property
-    def cublas_version(self) -> int:
-        cublas, handle = self._blas
-        return int(cublas.getVersion(handle))
-
-    @cached_property
-    def _blas(self) -> tuple[Any, int]:
-        """The module, and a handle of our own, so that its math mode does not reach CuPy's ops."""
-        try:
-            cublas = self._cupy.cuda.cublas
-        except ImportError as error:
-            raise Unsupported(
-                "cuBLAS, which products are timed against, was not found: pip install '.[cuda]' in a clone"
-            ) from error
-        with _blas_faults(cublas):
-            handle = cublas.create()
-            cublas.setMathMode(handle, _NO_REDUCED_PRECISION_REDUCTION)
-        return cublas, handle
 
     @_faults()
     def array_program(self, formula: Callable[..., Any], inputs: Sequence[Array], fused: bool) -> Work:
@@ -252,23 +201,11 @@ class Gpu:
         for lead in _LEAD_REPLAYS:
             for _ in range(lead):
                 replay()
-            elapsed_us, held = self._between_events(replay)
-            if held:
+            self._start.record(self._stream)
+            replay()
+            self._end.record(self._stream)
+            was_held = not self._start.done
+            self._end.synchronize()
+            if was_held:
                 break
-        return elapsed_us
-
-    @_faults()
-    def time_queued_us(self, blocker: Work, work: Work) -> float | None:
-        """The time of `work`, queued while `blocker` holds the GPU. None if it did not hold long enough."""
-        blocker()
-        elapsed_us, held = self._between_events(work)
-        return elapsed_us if held else None
-
-    def _between_events(self, work: Work) -> tuple[float, bool]:
-        """Also tells whether all was queued before the GPU got to it."""
-        self._start.record(self._stream)
-        work()
-        self._end.record(self._stream)
-        held = not self._start.done
-        self._end.synchronize()
-        return float(self._cupy.cuda.get_elapsed_time(self._start, self._end)) * 1000, held
+        return float(self._cupy.cuda.get_elapsed_time(self._start, self._end)) * 1000

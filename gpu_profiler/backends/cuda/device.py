@@ -1,36 +1,35 @@
-"""A GPU as a device: kernels from NVRTC and calls of cuBLAS, each group at the best of its variants."""
+"""A GPU as a device: kernels from NVRTC and calls of libraries, each group at the best of its variants."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, dataclass
 from functools import cached_property, partial
 from pathlib import Path
 
+from gpu_profiler.backends.cuda.cublas_lt import CublasLt
+from gpu_profiler.backends.cuda.cudnn import Cudnn
 from gpu_profiler.backends.cuda.cupy_driver import (
     Buffer,
     Gpu,
     GpuProperties,
-    NoGpu,
     Work,
-    gpu_count,
-    gpu_properties,
 )
-from gpu_profiler.backends.cuda.event_timing import GraphSide, QueuedSide, in_turn
-from gpu_profiler.backends.cuda.nvrtc import Cubin, CudaCompileError, compile_cuda, nvrtc_version
+from gpu_profiler.backends.cuda.event_timing import GraphSide, in_turn
+from gpu_profiler.backends.cuda.libraries import LibraryCall, find_library
+from gpu_profiler.backends.cuda.nvrtc import Cubin, CudaCompileError, compile_cuda
 from gpu_profiler.backends.cuda.occupancy import Resources, read_resources, worst_of
 from gpu_profiler.labels.label import DeviceInfo, KernelInfo
 from gpu_profiler.measure.device import Call, KernelFault, Side, VendorCall
 from hostutil.cores import usable_cores
 from kernelgen.cuda.kernel import CudaKernel, cuda_kernel
-from kernelgen.cuda.launch_types import FAULT, Gemm, Launch, Variant
+from kernelgen.cuda.launch_types import FAULT, Abilities, Convolution, Gemm, Launch, Step, Variant
 from kernelgen.ir.loop_nest import Unsupported
 from opgraph.fusion.group import Group, digest
 from opgraph.ops.dims import size_of, total
 from opgraph.ops.tensors import Array
 
-_TIMER_VERSION = "2"
 _TUNING_ROUNDS = 3
 _POISON = 0xFF
 
@@ -45,6 +44,7 @@ class CudaDevice:
     versions: Mapping[str, str]
     index: int
     properties: GpuProperties
+    abilities: Abilities
     cache_dir: Path
 
     @property
@@ -59,10 +59,10 @@ class CudaDevice:
     def kernel(self, group: Group) -> CudaKernel:
         if group.symbols:
             raise Unsupported("on CUDA, kernels are timed at fixed sizes only")
-        return cuda_kernel(group, self.properties.warp_width, cublas=True)
+        return cuda_kernel(group, self.abilities)
 
     def has_vendor_op(self, group: Group) -> bool:
-        """Calls of cuBLAS are among a kernel's own variants."""
+        """Calls of cuBLAS and cuDNN are among a kernel's own variants."""
         return False
 
     def cubin(self, kernel: CudaKernel) -> Cubin:
@@ -87,13 +87,31 @@ class CudaDevice:
     def arena(self, nbytes: int) -> CudaArena:
         return CudaArena(self, self.gpu.allocate(nbytes))
 
-    def hold(self, cycles: int) -> Work:
-        return self.gpu.launcher(self._hold_cubin, "hold", 1, self.properties.warp_width, [cycles])
+    def listing(self, kernel: CudaKernel) -> str:
+        """All that NVRTC was given, and all that it said."""
+        try:
+            log = self.cubin(kernel).log
+        except CudaCompileError as error:
+            log = str(error)
+        calls = [repr(step) for x in kernel.variants for step in x.steps if not isinstance(step, Launch)]
+        return "\n".join(
+            ["NVRTC's log:", log, *dict.fromkeys(calls), "", "The kernel's source:", kernel.source]
+        )
+
+    def prepared(self, step: Gemm | Convolution, buffers: Mapping[str, Buffer]) -> LibraryCall:
+        if isinstance(step, Gemm):
+            return self._cublas.prepared(step, buffers)
+        return self._cudnn.prepared(step, buffers)
 
     @cached_property
-    def _hold_cubin(self) -> Path:
-        source = Path(__file__).with_name("hold.cu").read_text()
-        return compile_cuda(source, self.properties.sm, self.cache_dir).path
+    def _cublas(self) -> CublasLt:
+        return CublasLt(self.gpu)
+
+    @cached_property
+    def _cudnn(self) -> Cudnn:
+        # It opens cuBLASLt by its bare name, which finds a wheel's only if that is loaded.
+        find_library("cublasLt")
+        return Cudnn(self.gpu, self.memory_bytes // 4)
 
     @cached_property
     def gpu(self) -> Gpu:
@@ -132,29 +150,22 @@ class CudaArena:
         return self.device.gpu.read(self.buffer(offset, nbytes))
 
     def bind(self, calls: Sequence[Call[CudaKernel]]) -> Side:
-        programs = [self.loaded(call, self._best_variant(call)) for call in calls]
-        return self.side(programs, queued=_any_calls_cublas(programs))
+        return self.side([self.loaded(call, self._best_variant(call)) for call in calls])
 
     def bind_sides(
         self, fused: Sequence[Call[CudaKernel] | VendorCall], unfused: Sequence[Call[CudaKernel] | VendorCall]
     ) -> tuple[Side, Side, None]:
-        """A launch costs less in a graph than in a queue, so both sides are timed in the same way."""
         calls = [call for call in (*fused, *unfused) if isinstance(call, Call)]
         if len(calls) < len(fused) + len(unfused):
             raise Unsupported("a single op has no runtime's kernel to be timed against on CUDA")
-        programs = [self.loaded(call, self._best_variant(call)) for call in calls]
-        queued = _any_calls_cublas(programs)
-        return self.side(programs[: len(fused)], queued), self.side(programs[len(fused) :], queued), None
+        return self.bind(calls[: len(fused)]), self.bind(calls[len(fused) :]), None
 
-    def side(self, programs: Sequence[Program], queued: bool) -> Side:
-        gpu, kernels = self.device.gpu, [program.info for program in programs]
-        steps = [step for program in programs for step in program.steps]
-        if queued:
-            return QueuedSide(steps, self.device.hold, gpu, kernels)
-        return GraphSide(partial(gpu.capture, in_turn(steps)), gpu, kernels)
+    def side(self, programs: Sequence[Program]) -> Side:
+        gpu, steps = self.device.gpu, [step for program in programs for step in program.steps]
+        return GraphSide(partial(gpu.capture, in_turn(steps)), gpu, [program.info for program in programs])
 
     def loaded(self, call: Call[CudaKernel], variant: Variant) -> Program:
-        """One variant, which has run once. Raises `IndexFault`."""
+        """One variant, which has run once. Raises `IndexFault`, or `Unsupported` if a library refuses it."""
         gpu, group = self.device.gpu, call.group
         buffers = {
             name: self.buffer(offset, group.types[name].nbytes)
@@ -163,19 +174,19 @@ class CudaArena:
         for name, nbytes in variant.scratch_bytes.items():
             buffers[name] = gpu.allocate(size_of(nbytes, {}))
             gpu.fill(buffers[name], 0 if name == FAULT else _POISON)
-        cubin = self.device.cubin(call.kernel).path
+        calls = {x: self.device.prepared(x, buffers) for x in variant.steps if not isinstance(x, Launch)}
 
-        def work(step: Launch | Gemm) -> Work:
-            if isinstance(step, Gemm):
-                return gpu.multiplier(step, buffers)
-            arguments = [buffers[name] for name in step.arguments]
+        def work(step: Step) -> Work:
+            if not isinstance(step, Launch):
+                return calls[step].run
+            cubin, arguments = self.device.cubin(call.kernel).path, [buffers[name] for name in step.arguments]
             return gpu.launcher(cubin, step.function, step.blocks, step.threads, arguments)
 
         steps = list(map(work, variant.steps))
         gpu.run(in_turn([*map(work, variant.setup), *steps]))
         if FAULT in buffers and gpu.read(buffers[FAULT]).any():
             raise IndexFault("mismatch", "an index is out of range")
-        return Program(steps, variant, self._info(call.kernel, variant))
+        return Program(steps, variant, self._info(call.kernel, variant, calls.values()))
 
     def launchable(self, kernel: CudaKernel) -> list[Variant]:
         """The variants that are within the GPU's limits. Raises `KernelFault` if none is."""
@@ -184,14 +195,17 @@ class CudaArena:
             raise KernelFault("over_limits", f"one block takes {self._resources(kernel, kernel.variants[0])}")
         return variants
 
-    def _info(self, kernel: CudaKernel, variant: Variant) -> KernelInfo:
+    def _info(self, kernel: CudaKernel, variant: Variant, calls: Collection[LibraryCall]) -> KernelInfo:
         resources = asdict(self._resources(kernel, variant)) if variant.launches else {}
+        if variant.multiplies and not calls:
+            resources |= {
+                "tensor_cores": int(bool(variant.mma_dtype)),
+                "inexact": int(variant.mma_dtype == "f32"),
+            }
+        for name, value in (pair for call in calls for pair in call.resources.items()):
+            resources[name] = max(value, resources.get(name, 0))
         scratch = (n for name, n in variant.scratch_bytes.items() if name not in variant.weight_buffers)
-        resources["scratch_bytes"] = size_of(total(scratch), {})
-        if variant.multiplies:
-            resources["tensor_cores"] = int(variant.calls_cublas)
-        if variant.calls_cublas:
-            resources["cublas_version"] = self.device.gpu.cublas_version
+        resources["scratch_bytes"] = resources.get("scratch_bytes", 0) + size_of(total(scratch), {})
         return KernelInfo(kernel.hash, resources, variant.description)
 
     def _resources(self, kernel: CudaKernel, variant: Variant) -> Resources:
@@ -205,37 +219,23 @@ class CudaArena:
         return known[call.kernel.hash]
 
     def _fastest(self, call: Call[CudaKernel], variants: Sequence[Variant]) -> Variant:
-        programs = [self.loaded(call, variant) for variant in variants]
-        sides = [self.side([program], _any_calls_cublas(programs)) for program in programs]
+        """Of those that a library does not refuse, and whose scratch there is room for."""
+        programs, refusals = [], []
+        for variant in variants:
+            try:
+                programs.append(self.loaded(call, variant))
+            except (Unsupported, KernelFault) as error:
+                if isinstance(error, KernelFault) and error.kind != "out_of_memory":
+                    raise
+                refusals.append(error.with_traceback(None))
+        if not programs:
+            raise refusals[0]
+        sides = [self.side([program]) for program in programs]
         rounds_us = [[side.time_us(1) for side in sides] for _ in range(_TUNING_ROUNDS)]
         best_us = [min(times_us) for times_us in zip(*rounds_us, strict=True)]
-        return variants[best_us.index(min(best_us))]
+        return programs[best_us.index(min(best_us))].variant
 
 
 def resources_of(variant: Variant, cubin: Cubin, sm: int) -> Resources:
     log = cubin.log
     return worst_of([read_resources(log, x.function, x.threads, sm) for x in variant.launches])
-
-
-def driver_answers() -> bool:
-    try:
-        return gpu_count() > 0
-    except NoGpu:
-        return False
-
-
-def open_cuda(index: int, cache_dir: Path) -> CudaDevice:
-    """Raises `FusemineError` if there is no such GPU, or no NVRTC."""
-    gpu = gpu_properties(index)
-    # A MIG slice may bear its GPU's name, and has a part of its multiprocessors and cache.
-    fingerprint = digest(
-        [gpu.name, gpu.sm, gpu.multiprocessors, gpu.l2_bytes, round(gpu.memory_bytes / 2**32)]
-    )
-    info = DeviceInfo("cuda", f"{gpu.name}, sm_{gpu.sm}, {gpu.multiprocessors} SMs", fingerprint[:12])
-    major, minor = nvrtc_version()
-    versions = {"compiler": f"NVRTC {major}.{minor}", "runtime": gpu.software, "timer": _TIMER_VERSION}
-    return CudaDevice(info, versions, index, gpu, cache_dir.absolute())
-
-
-def _any_calls_cublas(programs: Sequence[Program]) -> bool:
-    return any(program.variant.calls_cublas for program in programs)

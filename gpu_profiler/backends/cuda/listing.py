@@ -9,7 +9,7 @@ from pathlib import Path
 from gpu_profiler.backends.cuda.device import resources_of
 from gpu_profiler.backends.cuda.nvrtc import NvrtcMissing, compile_cuda
 from gpu_profiler.backends.cuda.occupancy import Resources
-from kernelgen.cuda.kernel import cuda_kernel
+from kernelgen.cuda.kernel import TENSOR_CORES, cuda_kernel
 from opgraph.fusion.group import Group
 
 LISTED_SMS = (80, 90)
@@ -25,7 +25,7 @@ class Listing:
 
 def cuda_listing(group: Group, cache_dir: Path) -> Listing:
     """Raises `kernelgen.ir.loop_nest.Unsupported`."""
-    kernel = cuda_kernel(group, tuned=False)
+    kernel = cuda_kernel(group, TENSOR_CORES, tuned=False)
     [variant] = kernel.variants
     try:
         cubins = {sm: compile_cuda(kernel.source, sm, cache_dir) for sm in LISTED_SMS}

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import ctypes
-import threading
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
+from gpu_profiler.backends.cuda.libraries import find_library
 from hostutil.errors import FusemineError
 from hostutil.file_cache import FileCache, Kind
 
@@ -15,7 +15,6 @@ _SOURCE, _LOG, _PTX, _CUBIN = (Kind("kernel", suffix) for suffix in (".cu", ".lo
 # No contraction into FMAs: a fused kernel then rounds as its parts do.
 _OPTIONS = ("--std=c++17", "--fmad=false", "--ptxas-options=-v")
 _FIRST_CACHING_NVRTC = (12, 9)
-_LOADING = threading.Lock()
 
 
 class NvrtcMissing(FusemineError):
@@ -57,22 +56,16 @@ def nvrtc_version() -> tuple[int, int]:
     return major.value, minor.value
 
 
-@cache
-def _nvrtc() -> ctypes.CDLL:
-    """The library that CuPy would use: version 14 asks cuda-pathfinder, and 13 the system's loader."""
-    try:
-        from cuda.pathfinder import load_nvidia_dynamic_lib
+def supported_sms() -> list[int]:
+    count = ctypes.c_int()
+    _nvrtc().nvrtcGetNumSupportedArchs(ctypes.byref(count))
+    _nvrtc().nvrtcGetSupportedArchs(sms := (ctypes.c_int * count.value)())
+    return list(sms)
 
-        # A second thread could find NVRTC loaded, and use it before the first has loaded its builtins.
-        with _LOADING:
-            places = [load_nvidia_dynamic_lib("nvrtc").abs_path]
-    except (ImportError, RuntimeError):
-        places = ["libnvrtc.so.13", "libnvrtc.so.12"]
-    for place in places:
-        try:
-            return ctypes.CDLL(place)
-        except OSError:
-            continue
+
+def _nvrtc() -> ctypes.CDLL:
+    if library := find_library("nvrtc"):
+        return library
     raise NvrtcMissing("NVRTC, CUDA's run-time compiler, was not found: pip install '.[nvrtc]' in a clone")
 
 

@@ -1,5 +1,5 @@
 // Matrix products through shared memory, for contractions and attention. It follows the prelude.
-// All of it is float32 on the ordinary cores: there are no Tensor Core instructions.
+// Its tiles are float32 on the ordinary cores, and mma.h has those for Tensor Cores.
 #ifndef FUSEMINE_PRODUCTS
 #define FUSEMINE_PRODUCTS
 
@@ -17,13 +17,14 @@ template <int SIDE> constexpr int PITCH = SIDE + 4;
 
 // A thread's share of SIDE x DEPTH elements of an operand, on their way to shared memory. It holds STEPS
 // vectors, which lie along the depth or the side, as global memory has them.
-template <int SIDE, int DEPTH, int WIDTH, bool ALONG_DEPTH> struct Panel {
+template <int SIDE, int DEPTH, int WIDTH, bool ALONG_DEPTH, class T = float, int THREADS = TILE_THREADS>
+struct Panel {
     static constexpr int VECTORS = SIDE * DEPTH / WIDTH, LINE = (ALONG_DEPTH ? DEPTH : SIDE) / WIDTH;
-    static constexpr int STEPS = (VECTORS + TILE_THREADS - 1) / TILE_THREADS;
-    float at[STEPS][WIDTH] = {};
+    static constexpr int STEPS = (VECTORS + THREADS - 1) / THREADS;
+    T at[STEPS][WIDTH] = {};
 
-    static FM_INLINE unsigned vector(int step) { return step * TILE_THREADS + threadIdx.x % TILE_THREADS; }
-    static FM_INLINE bool has(int step) { return VECTORS % TILE_THREADS == 0 || vector(step) < VECTORS; }
+    static FM_INLINE unsigned vector(int step) { return step * THREADS + threadIdx.x % THREADS; }
+    static FM_INLINE bool has(int step) { return VECTORS % THREADS == 0 || vector(step) < VECTORS; }
     static FM_INLINE int side(int step) { return ALONG_DEPTH ? vector(step) / LINE : vector(step) % LINE * WIDTH; }
     static FM_INLINE int depth(int step) { return ALONG_DEPTH ? vector(step) % LINE * WIDTH : vector(step) / LINE; }
 

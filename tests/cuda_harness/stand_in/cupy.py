@@ -1,4 +1,4 @@
-"""Stands in for CuPy in tests: kernels run on the fiber harness, and a made-up clock times them.
+"""Stands in for CuPy, cuBLASLt and cuDNN: kernels run on the fiber harness, and a made-up clock times them.
 
 It offers only what the product calls, with CuPy's signatures, and is strict where a GPU is. Its GPUs are
 named so that nobody could take a time from here for a measurement.
@@ -11,22 +11,22 @@ from functools import cache
 from pathlib import Path
 from types import SimpleNamespace
 
-import ml_dtypes
 import numpy as np
 
-from tests.cuda_harness.blas import blas_matrices, blas_multiply
+from gpu_profiler.backends.cuda import libraries
 from tests.cuda_harness.grid import Grid, KernelFault, device_buffer
+from tests.cuda_harness.libraries import CublasLt, Cudnn
 
 __version__ = "0 (stand-in)"
 
 LAUNCH_US = 40.0
 GRAPH_US = 3.0
 THREAD_US = 1e-3
-GEMM_US = 30.0
-CYCLE_US = 1e-3
+LIBRARY_US = 30.0
+DRIVER_VERSION = 13000
 PYTHON_GAP_US = 48.0
 """What each call takes the host. It is longer than a launch, so a GPU that is not held stands idle."""
-MEMORY_BYTES = 20 << 20
+MEMORY_BYTES = int(os.environ.get("STAND_IN_MEMORY_BYTES", 20 << 20))
 PROPERTIES = {
     "name": b"STAND-IN, NOT A GPU",
     "major": 9,
@@ -162,8 +162,7 @@ class RawKernel:
     def __call__(self, grid, block, args):
         assert type(grid) is type(block) is type(args) is tuple
         assert all(isinstance(argument, ndarray | np.int64) for argument in args)
-        cost_us = args[0] * CYCLE_US if self.name == "hold" else THREAD_US * grid[0] * block[0]
-        _queue(_Launch(self, *grid, *block, args), LAUNCH_US + cost_us)
+        _queue(_Launch(self, *grid, *block, args), LAUNCH_US + THREAD_US * grid[0] * block[0])
 
 
 def _is_news(key, kept):
@@ -200,7 +199,7 @@ class Graph:
 
 
 class Stream:
-    ptr = 1
+    ptr = 1 << 33
 
     def __init__(self, *, non_blocking=False):
         self.captured = None
@@ -251,64 +250,29 @@ def getDeviceCount():
     raise CUDARuntimeError(100)
 
 
-class CUBLASError(RuntimeError):
-    pass
-
-
-_BLAS_TYPES = {0: np.float32, 2: np.float16, 14: ml_dtypes.bfloat16}
-
-
-def _matrices(address, code, *layout):
-    """They must lie in one buffer whose address was asked for, and which is still alive."""
+def memory_at(address):
+    """The rest of a buffer whose address was asked for, and which is still alive."""
     nbytes = max(start + size - address for start, size in _allocations if start <= address)
-    memory = np.frombuffer((ctypes.c_char * nbytes).from_address(address), np.uint8)
-    return blas_matrices(memory, np.dtype(_BLAS_TYPES[code]), *layout)
+    return np.frombuffer((ctypes.c_char * nbytes).from_address(address), np.uint8)
 
 
-def gemmStridedBatchedEx(
-    handle, transa, transb, m, n, k, alpha, A, Atype, lda, strideA, B, Btype, ldb, strideB,
-    beta, C, Ctype, ldc, strideC, batchCount, computeType, algo,
-):  # fmt: skip
-    key = tuple(locals().values())
-    assert all(type(argument) is int for argument in key) and (handle, computeType, algo) == (7, 68, -1)
-    if state.stream.captured is not None:
-        raise NotImplementedError("calling cuBLAS API during stream capture is currently unsupported")
-    if Atype != Btype or Ctype not in (Atype, 0):
-        raise CUBLASError("CUBLAS_STATUS_NOT_SUPPORTED")
-    a = _matrices(A, Atype, lda, strideA, batchCount, m, k, transa)
-    b = _matrices(B, Btype, ldb, strideB, batchCount, k, n, transb)
-    c = _matrices(C, Ctype, ldc, strideC, batchCount, m, n)
-    scale, kept = (ctypes.c_float.from_address(scalar).value for scalar in (alpha, beta))
+def queue_call(key, action):
+    """Of a library. Like a launch, it may be captured."""
 
-    def multiply():
-        if _is_news(key, None):
-            state.launches.append(("cuBLAS", batchCount, m, n, k))
-            blas_multiply(scale, a, b, kept, c)
+    def call():
+        if _is_news(key, action):
+            action()
 
-    _queue(multiply, GEMM_US)
+    call.key = key
+    _queue(call, LIBRARY_US)
 
 
-def gemmEx(
-    handle, transa, transb, m, n, k, alpha, A, Atype, lda, B, Btype, ldb,
-    beta, C, Ctype, ldc, computeType, algo,
-):  # fmt: skip
-    operands = (alpha, A, Atype, lda, 0, B, Btype, ldb, 0, beta, C, Ctype, ldc, 0)
-    gemmStridedBatchedEx(handle, transa, transb, m, n, k, *operands, 1, computeType, algo)
-
+_itself = SimpleNamespace(state=state, memory_at=memory_at, queue_call=queue_call)
+cublas_lt, cudnn = CublasLt(_itself), Cudnn(_itself)
+if __name__ == "cupy":
+    libraries.LOADED.update(cublasLt=cublas_lt, cudnn=cudnn)
 
 cuda = SimpleNamespace(
-    cublas=SimpleNamespace(
-        CUBLASError=CUBLASError,
-        CUBLAS_COMPUTE_32F=68,
-        CUBLAS_GEMM_DEFAULT=-1,
-        CUBLAS_OP_N=0,
-        CUBLAS_OP_T=1,
-        create=lambda: 7,
-        gemmEx=gemmEx,
-        gemmStridedBatchedEx=gemmStridedBatchedEx,
-        getVersion=lambda handle: 0,
-        setMathMode=lambda handle, mode: None,
-    ),
     Device=Device,
     Event=Event,
     Graph=Graph,
@@ -319,11 +283,8 @@ cuda = SimpleNamespace(
     memory=SimpleNamespace(OutOfMemoryError=OutOfMemoryError),
     runtime=SimpleNamespace(
         CUDARuntimeError=CUDARuntimeError,
-        CUDA_R_16BF=14,
-        CUDA_R_16F=2,
-        CUDA_R_32F=0,
         deviceGetPCIBusId=lambda device: f"stand-in {os.getpid()}:{device}",
-        driverGetVersion=lambda: 0,
+        driverGetVersion=lambda: DRIVER_VERSION,
         getDeviceCount=getDeviceCount,
         getDeviceProperties=lambda device: PROPERTIES,
     ),

@@ -1,30 +1,20 @@
 import json
-import subprocess
 
 import pytest
 
 from fusemine.api import doctor
+from tests.cuda_harness.standing_in import machine, stand_in
 from tests.fusemine.running import run
+
+__all__ = ["machine", "stand_in"]
 
 
 def by_name(folder):
     return {check.name: check for check in doctor.checkup(folder)}
 
 
-def driver_that(tmp_path, monkeypatch, error, gpus):
-    source = f"""
-        int cuInit(int flags) {{ return {error}; }}
-        int cuDriverGetVersion(int *version) {{ *version = 12080; return 0; }}
-        int cuDeviceGetCount(int *count) {{ *count = {gpus}; return 0; }}"""
-    library = tmp_path / "driver.so"
-    subprocess.run(
-        ["cc", "-shared", "-fPIC", "-x", "c", "-", "-o", library], input=source.encode(), check=True
-    )
-    monkeypatch.setattr(doctor, "_DRIVER", str(library))
-
-
-def test_a_machine_without_a_gpu_is_healthy_and_nothing_is_made(tmp_path, monkeypatch):
-    monkeypatch.setattr(doctor, "_DRIVER", str(tmp_path / "absent.so"))
+def test_a_machine_without_a_gpu_is_healthy_and_nothing_is_made(tmp_path, machine):
+    machine()
     checks = by_name(tmp_path / "workspace")
     assert "fault" not in {check.status for check in checks.values()}
     assert (checks["compiler"].status, checks["driver"].status) == ("ok", "absent")
@@ -59,11 +49,22 @@ def test_a_compiler_without_headers_and_damaged_files_are_faults(tmp_path, monke
 
 
 @pytest.mark.parametrize(
-    ("error", "gpus", "status", "found"),
-    [(0, 2, "ok", "CUDA 12.8, 2 GPUs"), (100, 0, "absent", "no GPU"), (803, 0, "fault", "error 803")],
+    ("answers", "status", "found"),
+    [
+        ({"sms": (80, 90)}, "ok", "CUDA 12.8, 2 GPUs"),
+        ({"error": 100}, "absent", "no GPU"),
+        ({"error": 803}, "fault", "error 803"),
+        ({"version": 11080}, "fault", "only CUDA 11.8"),
+        ({"has_card": True}, "fault", "no CUDA driver"),
+    ],
 )
-def test_the_drivers_answers_are_told_apart(tmp_path, monkeypatch, error, gpus, status, found):
-    driver_that(tmp_path, monkeypatch, error, gpus)
+def test_the_drivers_answers_are_told_apart(tmp_path, machine, answers, status, found):
+    machine(**answers)
     driver = by_name(tmp_path)["driver"]
     assert driver.status == status
     assert found in driver.found
+
+
+def test_it_names_the_baseline_that_labels_would_have(tmp_path, machine, stand_in):
+    machine(version=13000)
+    assert "cuBLAS 13.0.0, cuDNN 9.0.0, TF32, on STAND-IN" in by_name(tmp_path)["cupy"].found

@@ -6,13 +6,13 @@ import pytest
 from fusemine import FusemineError
 from fusemine.cli import kernel
 from fusemine.workspace.workspace import Workspace
-from gpu_profiler.backends.cuda.device import driver_answers
+from gpu_profiler.backends.cuda.driver import has_gpu
 from opgraph.onnx_io.exporter import to_onnx
 from tests.fusemine.running import ABSENT_ON_GPU_HOSTS, run, run_json, write_graph
 from tests.random_families import FAMILIES, random_family_group
 from tests.random_graphs import random_feeds
 
-without_gpu = pytest.mark.skipif(driver_answers(), reason="this host has a GPU")
+without_gpu = pytest.mark.skipif(has_gpu(), reason="this host has a GPU")
 
 
 @pytest.fixture

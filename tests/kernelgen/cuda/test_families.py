@@ -6,7 +6,7 @@ from fusemine.gpu_check import family_cases as cases
 from fusemine.gpu_check.cases import node
 from gpu_profiler.measure.verify import Verifier
 from kernelgen.cuda.kernel import cuda_kernel
-from kernelgen.cuda.launch_types import Gemm
+from kernelgen.cuda.launch_types import Abilities, Gemm
 from kernelgen.cuda.launches import MOST_PARAMETERS
 from kernelgen.cuda.schedule import LAUNCH_SHAPES, schedule
 from kernelgen.ir.loop_nest import Unsupported
@@ -17,6 +17,7 @@ from tests.graphs import Builder
 from tests.random_families import FAMILIES, random_family_group
 
 ONE_ORDER = ["shuffled"]
+CUBLAS = Abilities(cublas=True)
 
 
 @pytest.fixture
@@ -26,7 +27,7 @@ def folder(tmp_path_factory):
 
 def steps_of(group):
     """Of the first variant that calls cuBLAS: how many launches come ahead of time, and what is timed."""
-    variant = cuda_kernel(group, cublas=True).variants[0]
+    variant = cuda_kernel(group, CUBLAS).variants[0]
     timed = [(x.batch, x.m, x.n, x.k) if isinstance(x, Gemm) else "launch" for x in variant.steps]
     return len(variant.setup), timed
 
@@ -36,7 +37,7 @@ def test_every_schedule_and_use_of_cublas_is_right(folder):
 
 
 def test_the_cases_take_every_schedule():
-    kernels = [cuda_kernel(group, cublas=True) for group in cases.family_cases().values()]
+    kernels = [cuda_kernel(group, CUBLAS) for group in cases.family_cases().values()]
     described = " ".join(variant.description for kernel in kernels for variant in kernel.variants)
     for words in (
         "8 x 8 to a",
@@ -78,7 +79,7 @@ def test_a_lone_matmul_is_one_call_on_its_own_buffers():
     assert steps_of(cases.matmul("f16", (2, 5, 7), (7, 3))) == (0, [(1, 3, 10, 7)])
     assert steps_of(cases.matmul("f32", (5, 7), (2, 7, 3))) == (0, [(2, 3, 5, 7)])
     assert steps_of(cases.matmul("f32", (5, 7), (7,))) == (0, [(1, 5, 1, 7)])
-    assert steps_of(cases.gemm("f32", 5, 3, 7)) == (0, ["launch", (1, 3, 5, 7)])
+    assert steps_of(cases.gemm("f32", 5, 3, 7)) == (0, [(1, 3, 5, 7)])
 
 
 def test_a_product_of_depth_one_is_pointwise():
@@ -97,7 +98,7 @@ def test_only_constant_weights_are_joined_ahead_of_time():
 def test_only_a_convolution_with_windows_takes_im2col():
     def scratch_bytes(window):
         group = cases.conv("f32", (2, 3, 6, 6), (5, 3, window, window))
-        return sum(cuda_kernel(group, cublas=True).variants[0].scratch_bytes.values())
+        return sum(cuda_kernel(group, CUBLAS).variants[0].scratch_bytes.values())
 
     assert (scratch_bytes(1), scratch_bytes(3)) == (0, 2 * 36 * 27 * 4)
 

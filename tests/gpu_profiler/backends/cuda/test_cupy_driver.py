@@ -4,7 +4,7 @@ import ctypes.util
 import importlib.util
 import inspect
 import re
-from functools import cache, reduce
+from functools import reduce
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -47,29 +47,13 @@ def parameters_in_cupy(function):
     ]
 
 
-@cache
-def cublas_wrapper():
-    """The bytes of CuPy's compiled module. It can be imported only where cuBLAS is installed."""
-    return Path(importlib.util.find_spec("cupy_backends.cuda.libs.cublas").origin).read_bytes()
-
-
-def in_cupy(path):
-    try:
-        return reduce(getattr, path.split("."), cupy)
-    except ImportError:
-        name = path.split(".")[-1]
-        if documented := re.search(rb"\0(%b\([^\0]*)" % name.encode(), cublas_wrapper()):
-            return SimpleNamespace(__doc__=documented[1].decode())
-        pytest.skip("cuBLAS is not installed")
-
-
 @pytest.mark.parametrize("path", PATHS)
 def test_cupy_has_what_the_stand_in_offers(path):
     ours = reduce(getattr, path.split("."), stand_in)
     if path == "cuda.Stream.ptr":
         assert "Stream.ptr" in cupy.cuda.Stream.__doc__
         return
-    theirs = in_cupy(path)
+    theirs = reduce(getattr, path.split("."), cupy)
     if isinstance(ours, int):
         assert theirs == ours
     elif inspect.isclass(ours) and issubclass(ours, Exception):
@@ -87,11 +71,6 @@ def test_cupy_reports_the_properties_that_are_read():
     assert [key for key in stand_in.PROPERTIES if key.encode() not in compiled] == []
 
 
-def test_cupy_still_asks_whether_cublas_is_being_captured():
-    """It refuses if so, which is why such samples are timed in a queue."""
-    assert b"streamIsCapturing" in cublas_wrapper()
-
-
 def test_only_the_driver_imports_cupy():
     root = Path(cupy_driver.__file__).parents[3]
     files = [
@@ -106,5 +85,5 @@ def test_only_the_driver_imports_cupy():
 def test_without_a_driver_the_real_cupy_gives_a_clear_error():
     if ctypes.util.find_library("cuda"):
         pytest.skip("there is a driver")
-    with pytest.raises(cupy_driver.NoGpu, match=r"no CUDA device answers.*nvidia-smi"):
+    with pytest.raises(cupy_driver.NoGpu, match=r"no CUDA device answers: there is no CUDA driver"):
         cupy_driver.gpu_properties(0)

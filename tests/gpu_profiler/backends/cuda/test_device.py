@@ -1,22 +1,24 @@
 """The real host code, on the stand-in. Its times are made up, and go only to stores in memory."""
 
 from dataclasses import replace
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 from fusemine.gpu_check import cases, family_cases
+from gpu_profiler.backends.cuda import libraries
 from gpu_profiler.backends.cuda.cupy_driver import NoGpu
-from gpu_profiler.backends.cuda.device import CudaDevice, IndexFault, driver_answers, open_cuda
-from gpu_profiler.backends.cuda.event_timing import GraphSide, QueuedSide
+from gpu_profiler.backends.cuda.device import CudaDevice, IndexFault
+from gpu_profiler.backends.cuda.open_device import open_cuda
 from gpu_profiler.backends.registry import open_device
 from gpu_profiler.labels.store import LabelStore
 from gpu_profiler.measure.device import Call, KernelFault
 from gpu_profiler.measure.measure import Job, Refusal, run_job
 from gpu_profiler.measure.trial import trial_of
 from gpu_profiler.profile import profile
+from hostutil.errors import FusemineError
 from opgraph.fusion.sample import op_by_op
+from tests.cuda_harness.libraries import WORKSPACE_BYTES
 from tests.cuda_harness.standing_in import stand_in
 
 __all__ = ["stand_in"]
@@ -48,17 +50,10 @@ def outcome_of(sample, device):
 def test_the_device_is_chosen_by_index_and_named(stand_in, device):
     assert device.gpu.index == stand_in.state.device == 1
     assert "NOT A GPU" in device.info.name and "stand-in" in device.versions["runtime"]
-    assert open_device("auto", 1, 0, device.cache_dir).info == device.info
+    assert open_device("cuda", 1, 0, device.cache_dir).info == device.info
     assert open_cuda(0, device.cache_dir).lock_name != device.lock_name
     with pytest.raises(NoGpu, match="no CUDA device 2: --device takes 0 to 1"):
         open_cuda(2, device.cache_dir)
-
-
-def test_with_no_gpu_cuda_is_an_error_and_auto_is_the_cpu(stand_in, monkeypatch, tmp_path):
-    monkeypatch.setenv("STAND_IN_GPUS", "0")
-    assert not driver_answers() and open_device("auto", 1, 0, tmp_path).info.target == "cpu"
-    with pytest.raises(NoGpu):
-        open_device("cuda", 1, 0, tmp_path)
 
 
 def test_pythons_gap_is_on_neither_side(stand_in, device):
@@ -105,22 +100,14 @@ def test_a_single_op_has_nothing_to_be_timed_against(device):
 
 
 def test_a_matmul_is_timed_against_cublas_with_pythons_gap_on_neither_side(stand_in, device):
-    measurement = outcome_of(op_by_op(family_cases.matmul_gelu("f16", 3, 8, 6)), device)
-    assert ("cuBLAS", 1, 8, 3, 6) in stand_in.state.launches
-    assert measurement.timing.fused_us == pytest.approx(stand_in.LAUNCH_US, rel=0.01)
-    assert measurement.timing.unfused_us == pytest.approx(stand_in.GEMM_US + 2 * stand_in.LAUNCH_US, rel=0.01)
+    measurement = outcome_of(op_by_op(family_cases.matmul_gelu("f16", 20, 24, 6)), device)
+    assert ("cuBLAS", 1, 24, 20, 6) in stand_in.state.launches
+    assert measurement.timing.fused_us == pytest.approx(stand_in.LAUNCH_US, rel=0.03)
+    assert measurement.timing.unfused_us == pytest.approx(
+        stand_in.LIBRARY_US + 2 * stand_in.LAUNCH_US, rel=0.01
+    )
     kernels = (*measurement.fused_kernels, *measurement.unfused_kernels)
-    assert [kernel.resources.get("tensor_cores") for kernel in kernels] == [0, 1, None, None]
-
-
-def test_both_sides_are_queued_if_one_calls_cublas(device):
-    def call(group):
-        return Call(group, device.kernel(group), (0, 256, 512))
-
-    arena = device.arena(1024)
-    plain, product = call(cases.bias_relu("f32", 2, 4)), call(family_cases.matmul("f32", (2, 4), (4, 3)))
-    assert {type(side) for side in arena.bind_sides([plain], [plain])[:2]} == {GraphSide}
-    assert {type(side) for side in arena.bind_sides([plain], [product])[:2]} == {QueuedSide}
+    assert [kernel.resources.get("tensor_cores") for kernel in kernels] == [1, 1, None, None]
 
 
 def test_siblings_concatenate_their_weights_ahead_of_time_and_pay_for_their_split(stand_in, device):
@@ -129,33 +116,68 @@ def test_siblings_concatenate_their_weights_ahead_of_time_and_pay_for_their_spli
     arena, call = device.arena(trial.layout.nbytes), Call(group, device.kernel(group), trial.layout.fused[0])
     program = arena.loaded(call, call.kernel.variants[0])
     assert len(stand_in.state.launches) == 3 and ("cuBLAS", 1, 12, 3, 4) in stand_in.state.launches
-    pass_us = arena.side([program], queued=True).time_us(1)
-    assert pass_us == pytest.approx(stand_in.GEMM_US + stand_in.LAUNCH_US, rel=0.02)
-    assert program.info.resources["scratch_bytes"] == 3 * 12 * 4
+    pass_us = arena.side([program]).time_us(1)
+    assert pass_us == pytest.approx(stand_in.LIBRARY_US + stand_in.LAUNCH_US, rel=0.02)
+    assert program.info.resources["scratch_bytes"] == 3 * 12 * 4 + WORKSPACE_BYTES
 
 
-def test_a_convolution_takes_the_faster_of_cublas_and_our_kernel(stand_in, device):
-    stand_in.GEMM_US = 1
-    for window, uses_cublas in ((1, 1), (3, 0)):
-        sliding = {"strides": (1, 1), "dilations": (1, 1), "pads": (0,) * 4}
-        nodes = cases.node("Conv", "x0 x1 ", **sliding), cases.node("Relu", "v0")
-        group = cases.chain("f32", [(2, 3, 4, 4), (4, 3, window, window)], *nodes, weights="x1")
-        assert outcome_of(op_by_op(group), device).unfused_kernels[0].resources["tensor_cores"] == uses_cublas
+@pytest.mark.parametrize(
+    ("override", "major", "baseline", "is_tf32"),
+    [("1", 9, "TF32", 1), ("0", 9, "no TF32", 0), ("1", 7, "no TF32", 0)],
+)
+def test_float32_is_tf32_on_both_sides_or_on_neither(
+    stand_in, device, monkeypatch, override, major, baseline, is_tf32
+):
+    monkeypatch.setenv("NVIDIA_TF32_OVERRIDE", override)
+    stand_in.PROPERTIES.update(major=major, minor=5 * (major == 7))
+    device = open_cuda(0, device.cache_dir)
+    measurement = outcome_of(op_by_op(family_cases.matmul_gelu("f32", 20, 24, 8)), device)
+    assert device.versions["baseline"] == f"cuBLAS 13.0.0, cuDNN 9.0.0, {baseline}"
+    for kernel in (measurement.fused_kernels[0], measurement.unfused_kernels[0]):
+        assert kernel.resources["tensor_cores"] == kernel.is_inexact == ("TF32" in kernel.launch) == is_tf32
 
 
-def test_without_cublas_a_matmul_gets_no_weaker_baseline(stand_in, device):
-    class Missing(SimpleNamespace):
-        @property
-        def cublas(self):
-            raise ImportError("libcublas.so.13")
+@pytest.mark.parametrize(
+    ("library_us", "is_refused", "fused"),
+    [
+        (30, False, "cuBLAS, 24 x 20 x 8 with bias and relu"),
+        (50, False, "Tensor Cores"),
+        (30, True, "Tensor Cores"),
+    ],
+)
+def test_the_fused_side_is_the_quicker_of_ours_and_an_epilogue(
+    stand_in, device, library_us, is_refused, fused
+):
+    stand_in.LIBRARY_US, stand_in.cublas_lt.refuses = library_us, lambda epilogue: is_refused and epilogue > 1
+    measurement = outcome_of(op_by_op(family_cases.matmul_relu("bf16", 20, 24, 8)), device)
+    assert fused in measurement.fused_kernels[0].launch
 
-    stand_in.cuda = Missing(**vars(stand_in.cuda))
-    assert "cuBLAS" in outcome_of(op_by_op(family_cases.matmul_gelu("f16", 3, 8, 6)), device).reason
+
+@pytest.mark.parametrize(
+    ("library_us", "cudnn", "baseline"),
+    [
+        (1, "works", "cuDNN"),
+        (90, "works", "Tensor Cores"),
+        (1, "refuses", "Tensor Cores"),
+        (1, "absent", "Tensor Cores"),
+    ],
+)
+def test_a_convolution_takes_the_quicker_of_cudnn_and_ours(stand_in, device, library_us, cudnn, baseline):
+    stand_in.LIBRARY_US, stand_in.cudnn.refuses = library_us, lambda: cudnn == "refuses"
+    if cudnn == "absent":
+        libraries.LOADED["cudnn"] = None
+    device = open_cuda(0, device.cache_dir)
+    sliding = {"strides": (1, 1), "dilations": (1, 1), "pads": (0,) * 4}
+    nodes = cases.node("Conv", "x0 x1 ", **sliding), cases.node("Relu", "v0")
+    group = cases.chain("f16", [(1, 3, 7, 7), (20, 3, 3, 3)], *nodes, weights="x1")
+    kernel = outcome_of(op_by_op(group), device).unfused_kernels[0]
+    assert baseline in kernel.launch and ("cudnn_version" in kernel.resources) == (baseline == "cuDNN")
+    assert ("no cuDNN" in device.versions["baseline"]) == (cudnn == "absent")
 
 
-def test_a_host_that_cannot_keep_ahead_gives_no_time(stand_in, device):
-    stand_in.PYTHON_GAP_US = 1e6
-    assert "could not queue" in outcome_of(op_by_op(family_cases.matmul_gelu("f16", 3, 8, 6)), device).reason
+def test_a_matmul_that_cublas_refuses_gets_no_weaker_baseline(stand_in, device):
+    stand_in.cublas_lt.refuses = lambda epilogue: True
+    assert "cublasLt" in outcome_of(op_by_op(family_cases.matmul_gelu("f16", 3, 8, 6)), device).reason
 
 
 def test_an_index_out_of_range_is_an_error_and_not_a_crash(device):
@@ -185,3 +207,32 @@ def test_an_illegal_access_costs_one_sample(device):
     assert (counts.measured, counts.failures) == (1, 1)
     assert (failure.sample, failure.kind) == (broken, "crash") and "700" in failure.message
     assert label.sample == SWIGLU and label.fused_kernel.resources["occupancy"] == 1
+
+
+class BrokenDevice(CudaDevice):
+    def kernel(self, group):
+        kernel = super().kernel(group)
+        return replace(kernel, source=f"{kernel.source}no such words\n")
+
+
+def test_when_every_kernel_fails_it_stops_and_shows_the_first_whole(device):
+    samples = [op_by_op(cases.bias_relu("f32", rows, 4)) for rows in range(2, 30)]
+    with LabelStore() as store:
+        with pytest.raises(FusemineError, match="8 samples in a row failed on STAND-IN") as raised:
+            profile(samples, BrokenDevice(**vars(device)), store)
+        assert len(store.failures(device.info)) == 8
+        for part in ("x0: f32[2,4]", "compile error", "NVRTC's log", "kernel.cu(", "__global__ void"):
+            assert part in str(raised.value)
+        # They may have been the machine's doing, so they are not held against a mended one.
+        assert profile(samples[:1], device, store).measured == 1
+
+
+@pytest.mark.slow
+def test_a_gpu_that_stops_working_stops_the_run(device):
+    broken = [op_by_op(cases.bias_relu("f32", 5, 4 * n)) for n in range(1, 10)]
+    with LabelStore() as store:
+        with pytest.raises(
+            FusemineError, match=r"(?s)crash: CUDARuntimeError.*700.*Used \d+ registers.*4096 \+"
+        ):
+            profile([SWIGLU, *broken], SabotagedDevice(**vars(device)), store)
+        assert len(store.labels(device.info)) == 1

@@ -12,7 +12,7 @@ from gpu_profiler.backends.cuda import nvrtc
 from gpu_profiler.backends.cuda.device import resources_of
 from gpu_profiler.backends.cuda.nvrtc import CudaCompileError, NvrtcMissing, compile_cuda
 from gpu_profiler.backends.cuda.occupancy import occupancy, read_resources
-from kernelgen.cuda.kernel import cuda_kernel
+from kernelgen.cuda.kernel import TENSOR_CORES, cuda_kernel
 from kernelgen.lower.group import can_lower
 from opgraph.fusion.families import FAMILIES
 from tests.gpu_profiler.backends.cuda.zoo_kernels import every, report, zoo_groups
@@ -110,6 +110,31 @@ def test_products_compile_to_plain_multiply_adds_without_spills(tmp_path, name, 
     cubin = compile_cuda(kernel.source, sm, tmp_path)
     assert "fma.rn.f32" in cubin.ptx and "mma" not in cubin.ptx and ".local" not in cubin.ptx
     assert resources_of(kernel.variants[0], cubin, sm).spill_bytes == 0
+
+
+@pytest.mark.parametrize(
+    ("dtype", "instruction"),
+    [
+        ("f16", "m16n8k16.row.col.f32.f16"),
+        ("bf16", "m16n8k16.row.col.f32.bf16"),
+        ("f32", "m16n8k8.row.col.f32.tf32"),
+    ],
+)
+def test_tensor_core_products_copy_their_operands_and_keep_their_totals_in_registers(
+    tmp_path, dtype, instruction
+):
+    for group in (
+        family_cases.matmul_gelu(dtype, 512, 256, 128),
+        family_cases.attention(dtype, 2, 256, 256, 64),
+    ):
+        kernel = cuda_kernel(group, TENSOR_CORES, tuned=False)
+        cubin = compile_cuda(kernel.source, 80, tmp_path)
+        assert f"mma.sync.aligned.{instruction}" in cubin.ptx and "cp.async.cg" in cubin.ptx
+        assert ("ldmatrix" in cubin.ptx) == (dtype != "f32") and ".local" not in cubin.ptx
+        resources = resources_of(kernel.variants[0], cubin, 80)
+        assert (
+            resources.spill_bytes == 0 and resources.registers <= 168 and resources.shared_bytes <= 44 << 10
+        )
 
 
 @pytest.mark.slow

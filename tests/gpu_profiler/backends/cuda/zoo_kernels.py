@@ -1,15 +1,17 @@
 """Compiles the CUDA kernels of the groups in the zoo's core, at every launch shape."""
 
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from itertools import groupby
 
 from discovery.mining.mine import mine
 from fusemine.workspace.shipped import ZOO_CORE
 from gpu_profiler.backends.cuda.device import resources_of
 from gpu_profiler.backends.cuda.nvrtc import CudaCompileError, compile_cuda
-from kernelgen.cuda.kernel import cuda_kernel
+from kernelgen.cuda.kernel import TENSOR_CORES, cuda_kernel
 
 SMALL_GROUP_OPS = 16
+EVERYTHING = replace(TENSOR_CORES, cublas=True, cudnn=True)
 
 
 def zoo_groups():
@@ -27,7 +29,7 @@ def every(step, groups):
 
 def compiled(group, sm, cache_dir):
     """The resources of each launch shape, or the compiler's complaint."""
-    kernel = cuda_kernel(group, cublas=True)
+    kernel = cuda_kernel(group, EVERYTHING)
     try:
         cubin = compile_cuda(kernel.source, sm, cache_dir)
     except CudaCompileError as error:

@@ -12,36 +12,15 @@ from dataclasses import dataclass, field, replace
 
 from kernelgen.cuda.emit_matmul_tile import loads_under
 from kernelgen.cuda.flatten_loops import flat_index
-from kernelgen.cuda.launch_types import Gemm, Matrix
+from kernelgen.cuda.launch_types import Activation, Gemm, Matrix
+from kernelgen.cuda.libraries.epilogue import epilogue_of
+from kernelgen.cuda.libraries.plan import MOST_ELEMENTS, LibraryPlan
 from kernelgen.ir.contraction import Contraction, Loops, Product, contraction_of, left_key
 from kernelgen.ir.indices import Index, Var
-from kernelgen.ir.loop_nest import Access, Expr, Nest, Pass, Stage, Store, load, operands_first
+from kernelgen.ir.loop_nest import Access, Expr, Nest, Pass, Stage, Store, load
 from kernelgen.ir.substitute import substituted
 from opgraph.ops.dims import size_of
-from opgraph.ops.kinds import CONTRACTIONS
-from opgraph.ops.tensors import FLOATS, TensorType
-
-_MOST_ELEMENTS = 1 << 30
-"""In one scratch buffer, or along one side of a call: beyond it, 32 bits would not do."""
-
-
-@dataclass
-class BlasPlan:
-    setup: list[Stage] = field(default_factory=list)
-    """Copies of constant weights, made once."""
-    before: list[Stage] = field(default_factory=list)
-    gemms: list[Gemm] = field(default_factory=list)
-    after: list[Stage] = field(default_factory=list)
-    scratch: dict[str, TensorType] = field(default_factory=dict)
-
-    @property
-    def weight_buffers(self) -> frozenset[str]:
-        return frozenset(x.access.buffer for stage in self.setup for one in stage.passes for x in one.stores)
-
-    @property
-    def description(self) -> str:
-        calls = (f"{f'{x.batch} x ' * (x.batch > 1)}{x.m} x {x.n} x {x.k}" for x in self.gemms)
-        return f"cuBLAS, {' and '.join(calls)}"
+from opgraph.ops.tensors import TensorType
 
 
 @dataclass(frozen=True)
@@ -101,13 +80,13 @@ class _Problem:
         return _extents((*self.result_sides, self.product.k))
 
 
-def blas_plan(nest: Nest) -> BlasPlan | None:
-    """None if the group has run-time sizes, mixed types, no matrix product, or too large a one."""
+def blas_plan(nest: Nest, dtype: str, tf32: bool, epilogues: bool) -> LibraryPlan | None:
+    """For a static group whose products are all of `dtype`. None if it has none, or too large a one.
+
+    With `epilogues`, a call may add a bias and apply an activation. cuBLAS cannot do that at every shape.
+    """
     group = nest.group
-    dtypes = {group.types[x.inputs[0]].dtype for x in group.nodes if x.kind in CONTRACTIONS}
-    if group.symbols or len(dtypes) != 1 or not dtypes <= FLOATS:
-        return None
-    planner = _Planner(dtypes.pop(), group.constants)
+    planner = _Planner(dtype, group.constants, tf32, epilogues)
     contractions = []
     for stage in nest.stages:
         if contraction := contraction_of(stage) or (group.family != "conv" and _with_a_vector(stage)):
@@ -118,17 +97,22 @@ def blas_plan(nest: Nest) -> BlasPlan | None:
         contractions = [min(_arrangements(contractions[0]), key=planner.elements_copied)]
     planner.add(contractions)
     plan = planner.plan
-    lengths = [x.elements for x in plan.scratch.values()] + [max(x.batch, x.m, x.n, x.k) for x in plan.gemms]
-    return plan if plan.gemms and max(lengths) <= _MOST_ELEMENTS else None
+    lengths = [x.elements for x in plan.scratch.values()]
+    lengths += [max(x.batch, x.m, x.n, x.k) for x in plan.calls if isinstance(x, Gemm)]
+    return plan if plan.calls and max(lengths) <= MOST_ELEMENTS else None
 
 
+@dataclass
 class _Planner:
-    def __init__(self, dtype: str, constants: frozenset[str]) -> None:
-        self.plan, self._dtype, self._constants = BlasPlan(), dtype, constants
+    _dtype: str
+    _constants: frozenset[str]
+    _tf32: bool
+    _epilogues: bool
+    plan: LibraryPlan = field(default_factory=LibraryPlan)
 
     def elements_copied(self, contraction: Contraction) -> int:
         """What it would move besides the product itself, each time that it runs."""
-        trial = _Planner(self._dtype, self._constants)
+        trial = replace(self, plan=LibraryPlan())
         trial.add([contraction])
         return sum(
             x.elements for name, x in trial.plan.scratch.items() if name not in trial.plan.weight_buffers
@@ -189,24 +173,21 @@ class _Planner:
         return view
 
     def _stores_directly(self, problem: _Problem, a: _View, b: _View) -> bool:
-        """Makes the call, if the epilogue is one that BLAS has: a scale, and an addend put there first."""
+        """Makes the call, if it has such an epilogue. An addend that is no bias is put there first."""
         contraction, sides = problem.contraction, problem.result_sides
         if contraction.stores[1:] or contraction.products[1:]:
             return False
-        [store], total = contraction.stores, problem.product.total
-        c, addends = (
-            _view(store.access, sides),
-            [x for x in store.value.args if total not in operands_first([x])],
-        )
-        scaled = store.value
-        if scaled.op == "add" and len(addends) == 1:
-            [scaled] = [x for x in scaled.args if x not in addends]
-        alpha = _scale_of(scaled, total)
-        if not c or c.dtype != self._dtype or not alpha or not _lie_apart(c):
+        [store] = contraction.stores
+        c, epilogue = _view(store.access, sides), epilogue_of(store.value, problem.product.total)
+        if not c or c.dtype != self._dtype or not epilogue or not _lie_apart(c):
             return False
-        if adds := scaled is not store.value:
-            self.plan.before.append(_stage(sides, [Store(store.access, addends[0])]))
-        self._call(a, b, c, alpha, float(adds))
+        if epilogue.activation and not self._epilogues:
+            return False
+        addend = epilogue.addend
+        bias = _bias_buffer(addend, c, sides) if addend and self._epilogues else ""
+        if addend and not bias:
+            self.plan.before.append(_stage(sides, [Store(store.access, addend)]))
+        self._call(a, b, c, epilogue.alpha, float(bool(addend) and not bias), bias, epilogue.activation)
         return True
 
     def _scratch(self, dtype: str, extents: tuple[int, ...], by_columns: bool) -> _View:
@@ -215,13 +196,24 @@ class _Planner:
         strides = (1, rows) if by_columns else (columns, 1)
         return _View(name, dtype, extents, (rows * columns * (batch > 1), *strides))
 
-    def _call(self, a: _View, b: _View, c: _View, alpha: float = 1.0, beta: float = 0.0) -> None:
+    def _call(
+        self,
+        a: _View,
+        b: _View,
+        c: _View,
+        alpha: float = 1.0,
+        beta: float = 0.0,
+        bias: str = "",
+        activation: Activation = "",
+    ) -> None:
         if c.matrix and c.matrix.transposed:
             # BLAS writes by columns, so it is given the transposed product.
             a, b, c = b.turned, a.turned, c.turned
         assert a.matrix and b.matrix and c.matrix
         batch, m, n = c.extents
-        self.plan.gemms.append(Gemm(a.matrix, b.matrix, c.matrix, batch, m, n, a.extents[2], alpha, beta))
+        shape = batch, m, n, a.extents[2]
+        gemm = Gemm(a.matrix, b.matrix, c.matrix, *shape, alpha, beta, bias, activation, self._tf32)
+        self.plan.calls.append(gemm)
 
 
 def _bundles(problems: Sequence[_Problem]) -> Iterator[tuple[list[_Problem], bool]]:
@@ -270,6 +262,15 @@ def _view(access: Access, sides: Sequence[Loops]) -> _View | None:
     return view if view.matrix and view.access(sides, (0, 0, 0)) == access else None
 
 
+def _bias_buffer(addend: Expr, c: _View, sides: Sequence[Loops]) -> str:
+    """The addend's buffer, if that has just an element for each place along the result's lines."""
+    along = sides[2 if c.matrix and c.matrix.transposed else 1]
+    is_bias = addend.op == "load" and addend.detail == Access(
+        addend.detail.buffer, c.dtype, flat_index(along)
+    )
+    return addend.detail.buffer if is_bias else ""
+
+
 def _lie_apart(view: _View) -> bool:
     """Whether each matrix of a batch ends before the next starts, as cuBLAS asks of its results."""
     (batch, rows, columns), (step, down, across) = view.extents, view.strides
@@ -284,14 +285,6 @@ def _runs_down(index: Index, sides: Sequence[Loops]) -> bool:
         return size_of(loops[-1].extent, {}) / stride**2 if stride else 0
 
     return run(sides[1]) > run(sides[2])
-
-
-def _scale_of(value: Expr, total: Expr) -> float | None:
-    """`alpha`, if `value` is `alpha * total`."""
-    if value is total:
-        return 1.0
-    numbers = [arg.value for arg in value.args if arg.op == "const"]
-    return numbers[0] if value.op == "mul" and total in value.args and numbers else None
 
 
 def _stage(sides: Sequence[Loops], stores: Sequence[Store]) -> Stage:

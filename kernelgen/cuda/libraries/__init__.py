@@ -1,0 +1,1 @@
+"""Plans that leave a group's products to cuBLAS or cuDNN."""

@@ -1,0 +1,1 @@
+"""Matmuls, convolutions and attention with `mma.sync`, for float16, bfloat16 and TF32."""
