@@ -24,7 +24,7 @@ from fusemine.api.budget import checked_budget_s
 from fusemine.approval.rules_in_use import RulesInUse, rules_in_use
 from fusemine.workspace import shipped
 from fusemine.workspace.workspace import Workspace
-from gpu_profiler.backends.registry import open_device, pick_target
+from gpu_profiler.backends.registry import backend_of, open_device, pick_target
 from gpu_profiler.labels.label import DeviceInfo
 from gpu_profiler.labels.parquet import import_labels
 from gpu_profiler.labels.store import LabelStore
@@ -76,14 +76,22 @@ def evaluate(
         LabelStore(workspace.labels) as labels,
         PlanStore(workspace.plans) as plans,
     ):
-        device = open_device(pick_target(target, tell), threads, gpu, cache)
-        if not budget_s and not plans.count(device.info):
-            raise FusemineError(f"{workspace.root} holds no timed plans for {device.info}. Give a --budget.")
+        target = pick_target(target, tell)
+        if budget_s or backend_of(target).runs_on_host:
+            device = open_device(target, threads, gpu, cache)
+            info: DeviceInfo | None = device.info
+        else:
+            # The timings may have come home from another machine's GPU.
+            device, info = None, max(labels.devices(target), key=plans.count, default=None)
+        if info is None or not (budget_s or plans.count(info)):
+            raise FusemineError(
+                f"{workspace.root} holds no timed plans for {info or target}. Give a --budget."
+            )
         if budget_s:
-            tell(f"Measuring on {device.info}, for up to {budget_s:g} s.")
-        mining = mine(models, dims, target=device.info.target, cache_dir=cache, progress=progress)
-        evaluated, description, seen = _evaluated(mining, given, labels, device.info, seed, progress)
-        evaluator = Evaluator(mining.models, plans, device.info, device, progress)
+            tell(f"Measuring on {info}, for up to {budget_s:g} s.")
+        mining = mine(models, dims, target=target, cache_dir=cache, progress=progress)
+        evaluated, description, seen = _evaluated(mining, given, labels, info, seed, progress)
+        evaluator = Evaluator(mining.models, plans, info, device, progress)
         try:
             report = evaluator.judge(evaluated.policies, budget_s, seed)
         except KeyboardInterrupt as interrupt:
