@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from gpu_profiler.backends.backend import CompilerBackend
+from gpu_profiler.backends.registry import backend_of
 from gpu_profiler.measure.device import Device
 from hostutil.errors import FusemineError, ModelError
 from hostutil.user_cache import get_or_build_files
@@ -37,7 +38,8 @@ class InductorBackend(CompilerBackend):
         self.source_suffix = "cpp" if self.runs_on_host else "py"
         self.by_default = _ALWAYS + ", or holds an exp, log, sigmoid or tanh" * self.runs_on_host + "."
         if not self.runs_on_host:
-            self.huge_bytes = (32 << 20, 128 << 20)
+            gpu = backend_of(device_type)
+            self.swept_bytes, self.swept_dtypes = gpu.swept_bytes, gpu.swept_dtypes
 
     @cached_property
     def version(self) -> str:

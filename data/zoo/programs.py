@@ -18,7 +18,8 @@ FOLDERS = {
     "mined": """
         adamw arcface bert bloom conformer convnext dac deberta deepseek din dit flux gat gemma3 gpt2 levit
         llama_decode llama_prefill lstm mamba2 mobilenet_v3 nnunet patchtst preprocessing swin t5 unet_block
-        vocos whisper_encoder xvector
+        vocos whisper_encoder xvector bert_bfloat16 convnext_bfloat16 llama_prefill_bfloat16
+        mobilenet_v3_bfloat16 t5_bfloat16
     """,
     "held_out": """
         convbert densenet fastspeech2 focalnet gpt_neox lfm2 mobilevit modernbert moonshine mpnet ssdlite
@@ -26,6 +27,8 @@ FOLDERS = {
     """,
 }
 """No architecture is in both."""
+HALF = "_bfloat16"
+"""Any name may end in this."""
 
 
 def program_bytes(recipe: Recipe, batch: int, dtype: torch.dtype) -> bytes:
@@ -59,19 +62,21 @@ def main() -> None:
     parser.add_argument("names", nargs="*", metavar="NAME", help=", ".join(folders))
     parser.add_argument("--output", type=Path, metavar="DIR", help="in place of the shipped folders")
     parser.add_argument("--batch", type=int, default=1, help="how many times over to take the inputs")
-    parser.add_argument("--dtype", choices=("float32", "bfloat16"), default="float32")
     options = parser.parse_args()
     names = options.names or list(folders)
-    if unknown := [name for name in names if name not in folders]:
+    if unknown := [name for name in names if name.removesuffix(HALF) not in folders]:
         parser.error(f"no program {', '.join(unknown)}; choose from {', '.join(folders)}")
     torch.set_num_threads(1)
     warnings.simplefilter("ignore")
     logging.disable(logging.WARNING)
-    for recipe in (recipe for recipe in RECIPES if recipe.name in names):
-        folder = options.output or Path(__file__).parents[1] / "programs" / folders[recipe.name]
+    recipes = {recipe.name: recipe for recipe in RECIPES}
+    for name in names:
+        plain = name.removesuffix(HALF)
+        folder = options.output or Path(__file__).parents[1] / "programs" / folders[plain]
         folder.mkdir(parents=True, exist_ok=True)
-        content = program_bytes(recipe, options.batch, getattr(torch, options.dtype))
-        print(recipe.name, f"{(folder / f'{recipe.name}.pt2').write_bytes(content):,} bytes", flush=True)
+        dtype = torch.float32 if name == plain else torch.bfloat16
+        size = (folder / f"{name}.pt2").write_bytes(program_bytes(recipes[plain], options.batch, dtype))
+        print(name, f"{size:,} bytes", flush=True)
 
 
 if __name__ == "__main__":

@@ -136,7 +136,7 @@ class Prepared:
                 self.device,
                 budget_s=self.budget_s,
                 seed=seed,
-                shipped_labels=shipped.label_files(),
+                shipped_labels=shipped.label_files(self.mining.target),
                 earlier=self._earlier_rules(store),
                 turned_down=turned_down(self.workspace),
                 plans=plans,

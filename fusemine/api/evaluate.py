@@ -113,7 +113,7 @@ def _evaluated(
     seed: int,
     progress: Progress,
 ) -> tuple[LearnedPolicies, str, dict[str, float]]:
-    files = shipped.label_files()
+    files = shipped.label_files(info.target)
     if given is None:
         own = _source(labels, info, files)
         whose = "the shipped labels" if own.shipped else "the workspace's labels"

@@ -113,7 +113,7 @@ def _options(rules: RulesInUse, target: str, warn: Callable[[str], None]) -> Opt
 
 
 def _labelled_models(workspace: Workspace, target: str) -> set[str]:
-    sources = [read_labels(file) for file in shipped.label_files() if file.stem == target]
+    sources = [read_labels(file) for file in shipped.label_files(target)]
     with LabelStore(workspace.labels if workspace.labels.exists() else None) as store:
         sources += [(store.labels(device), store.origins()) for device in store.devices(target)]
     found = (origins.get(label.sample.key, ()) for labels, origins in sources for label in labels)

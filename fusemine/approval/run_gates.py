@@ -58,7 +58,7 @@ def labels_for(workspace: Workspace, target: str) -> Labelled:
     """Those that a discovery would learn from without measuring."""
     with LabelStore(workspace.labels if workspace.labels.exists() else None) as store:
         try:
-            source = stored_source(store, target, shipped.label_files())
+            source = stored_source(store, target, shipped.label_files(target))
         except FusemineError:
             if store.devices(target):
                 raise

@@ -26,5 +26,6 @@ def models_for(target: str) -> Path:
     return PROGRAMS if target in TARGETS and TARGETS[target].compiler else ZOO
 
 
-def label_files() -> list[Path]:
-    return sorted(LABELS.glob("*.parquet"))
+def label_files(target: str = "*") -> list[Path]:
+    """Each is named after its target."""
+    return sorted(LABELS.glob(f"{target}.parquet"))
