@@ -117,7 +117,7 @@ def seeded_feeds(path: Path, dims: Mapping[str, int], given_file: Path | None = 
 
 
 def _profile(side: Side, limit_s: float | None = None) -> Counter[tuple[str, str]]:
-    """Microseconds by op type and node name, from ONNX Runtime's profiler, in the median of a few runs."""
+    """Microseconds by op type and node name, from ONNX Runtime's profiler: the least of a few runs."""
     with scratch_folder() as folder:
         session = side.session(folder / "profile")
         for _ in range(_WARM_RUNS + _PROFILED_RUNS):
@@ -129,7 +129,9 @@ def _profile(side: Side, limit_s: float | None = None) -> Counter[tuple[str, str
             runs.append(Counter())
         elif event["name"].endswith(_NODE_EVENT) and event["args"]["op_name"] not in _CONTROL_FLOW:
             runs[-1][event["args"]["op_name"], event["name"].removesuffix(_NODE_EVENT)] += event["dur"]
-    return sorted(runs[_WARM_RUNS:-1], key=Counter.total)[_PROFILED_RUNS // 2]
+    timed = runs[_WARM_RUNS:-1]
+    nodes = dict.fromkeys(node for each in timed for node in each)
+    return Counter({node: min(each[node] for each in timed) for node in nodes})
 
 
 def outside_ms(times_ms: Mapping[str, float], stock_ms: Mapping[str, float] | None = None) -> float:
