@@ -6,6 +6,7 @@ import time
 from dataclasses import asdict
 from typing import TYPE_CHECKING
 
+from matplotlib import rc_context
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
@@ -65,8 +66,10 @@ def comparison_note(report: Report) -> str:
     return "\n\n".join(paragraphs)
 
 
+@rc_context({"font.size": 7})
 def _plots(comparison: Comparison, title: str) -> Figure:
-    figure = Figure(figsize=(11, max(4, 1 + 0.3 * len(comparison.by_model))), layout="constrained")
+    """As wide as a run's description on a laptop."""
+    figure = Figure(figsize=(6.1, max(2.2, 0.7 + 0.12 * len(comparison.by_model))), layout="constrained")
     figure.suptitle(f"Regret, {title}")
     overall, by_model = figure.subplots(1, 2)
     _overall(overall, comparison)
@@ -89,7 +92,7 @@ def _by_model(axes: Axes, comparison: Comparison) -> None:
     for name in (name for name in comparison.overall.policies if name != "never"):
         regrets = [100 * scores.policies[name].regret.value for scores in comparison.by_model.values()]
         style = {"marker": "o", "color": "black", "fillstyle": "none"} if name == "rules" else {"marker": "|"}
-        axes.plot(regrets, places, linestyle="", markersize=9, label=name, **style)  # type: ignore[arg-type]
+        axes.plot(regrets, places, linestyle="", markersize=6, label=name, **style)  # type: ignore[arg-type]
     axes.set_yticks(places, list(comparison.by_model), parse_math=False)
     axes.set(xlabel="% over the best plans' time")
     axes.invert_yaxis()
