@@ -5,17 +5,19 @@ from __future__ import annotations
 import csv
 import io
 import re
+from collections.abc import Sequence
+from dataclasses import replace
 
 import pandas as pd
 
-from discovery.metrics.results import Candidate
-from discovery.review.page.build import Rivals, case_of, labels_of, page_of, typical_match
+from discovery.review.page.build import Built, case_of
 from discovery.review.page.markdown import visible
 from discovery.review.page.model import PAGE_FILE, Page
 from discovery.review.page.pattern_figure import pattern_svg
 from discovery.review.page.speedup_plot import plot_svg
 from discovery.review.queue import RULE_FILE
-from discovery.review.run_description import PATTERN_FILE, PLOT_FILE
+from discovery.review.run_description import PATTERN_FILE, plot_file
+from gpu_profiler.backends.kernel_body import body_of
 from gpu_profiler.backends.registry import backend_of
 from kernelgen.ir.loop_nest import Unsupported
 from opgraph.fusion.group import Group
@@ -25,20 +27,22 @@ from rule_export.language.printer import format_rules
 LABELS_FILE = "labels.csv"
 
 
-def page_and_files(candidate: Candidate, device: str, rivals: Rivals) -> tuple[Page, dict[str, str]]:
-    rule = candidate.rule
-    labels = labels_of(rule, candidate.basis) if candidate.basis else None
-    page = page_of(candidate, labels, device, rivals)
-    files = {
+def page_and_files(rule: Rule, built: Built) -> tuple[Page, dict[str, str]]:
+    page, files = built.page, {}
+    if source := built.example and _source(rule, built.example, page.device):
+        page = replace(page, kernel=body_of(source, built.example))
+        # MLflow shows a file only if it knows its suffix.
+        suffix = f"{backend_of(rule.target).source_suffix}.txt"
+        files = {f"kernel.{suffix}": source, f"body.{suffix}": page.kernel}
+    if len(built.labels):
+        files[LABELS_FILE] = _labels_text(built.labels, [plot.feature for plot in page.plots])
+    return page, {
         RULE_FILE: format_rules([rule]),
         PAGE_FILE: page.to_text(),
         PATTERN_FILE: pattern_svg(rule, page.example),
+        **{plot_file(number): plot_svg(rule, plot) for number, plot in enumerate(page.plots)},
+        **files,
     }
-    if typical := typical_match(candidate, labels):
-        files |= _kernel_file(rule, typical[0].group, device)
-    if page.plot:
-        files |= {PLOT_FILE: plot_svg(rule, page.plot), **_labels_file(rule, labels, page.plot.feature)}
-    return page, files
 
 
 def judging_keys(labels_file: str) -> set[str]:
@@ -47,21 +51,18 @@ def judging_keys(labels_file: str) -> set[str]:
     return {row["sample_key"] for row in rows if (row["matched"], row["unseen"]) != ("1", "0")}
 
 
-def _kernel_file(rule: Rule, group: Group, device: str) -> dict[str, str]:
+def _source(rule: Rule, group: Group, device: str) -> str:
     """Empty for a rule that makes no kernel."""
-    if rule.rewrite in ("fold", "keep"):
-        return {}
-    backend = backend_of(rule.target)
+    if rule.rewrite == "fold" or (rule.rewrite == "keep" and not rule.overrules):
+        return ""
     try:
-        # MLflow shows a file only if it knows its suffix.
-        return {f"kernel.{backend.source_suffix}.txt": backend.source(group, device)}
+        return backend_of(rule.target).source(group, device)
     except Unsupported:
-        return {}
+        return ""
 
 
-def _labels_file(rule: Rule, labels: pd.DataFrame, plotted: str) -> dict[str, str]:
+def _labels_text(labels: pd.DataFrame, features: Sequence[str]) -> str:
     """The matched labels first, and of those the worst."""
-    features = list(dict.fromkeys([plotted, *(condition.feature for condition in rule.guard)]))
     text = io.StringIO()
     table = csv.writer(text, lineterminator="\n")
     table.writerow(
@@ -86,4 +87,4 @@ def _labels_file(rule: Rule, labels: pd.DataFrame, plotted: str) -> dict[str, st
                 label.sample.key,
             ]
         )
-    return {LABELS_FILE: text.getvalue()}
+    return text.getvalue()

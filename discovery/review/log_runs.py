@@ -10,26 +10,41 @@ from typing import TYPE_CHECKING
 from discovery.evaluation.log_mlflow import log_comparison
 from discovery.metrics.results import Candidate, Discovery
 from discovery.review.attachments import page_and_files
+from discovery.review.discovery_description import discovery_note
 from discovery.review.mlflow_store import CANDIDATES, DISCOVERIES, Store
-from discovery.review.page.build import Rivals
+from discovery.review.page.build import Built, build_page
+from discovery.review.page.overlaps import Rivals
+from discovery.review.page.text import SAVED_METRIC, already_in
 from discovery.review.page.training_plots import plots_of
-from discovery.review.queue import Entry, read_queue
-from discovery.review.run_description import address_of, candidate_note, discovery_note
+from discovery.review.queue import read_queue
+from discovery.review.ranking import (
+    KIND_TAG,
+    SHARED_TAG,
+    approved_in,
+    kind_word,
+    rank_queue,
+    saved_ms,
+    shared_text,
+)
+from discovery.review.run_description import address_of, candidate_note
 from discovery.review.run_tags import (
     APPROVED,
+    COMPILERS_TAG,
     GATES_TAG,
     GATES_WAITING,
     ID_PARAM,
     NOTE_TAG,
     OUTDATED_TAG,
     PENDING,
-    note_with_alerts,
+    page_address,
     retag,
     run_status,
     runs_by_id,
     runs_of,
+    shown_tags,
     status_of,
 )
+from discovery.review.sites import Sites
 from discovery.review.team_server import Unreachable
 from gpu_profiler.labels.label import DeviceInfo
 from hostutil.errors import FusemineError
@@ -43,7 +58,6 @@ if TYPE_CHECKING:
 
 _MAX_PARAM_CHARS = 6000
 _QUEUE_DECIMALS = 4
-_LAST_RANK = 999
 _ABANDONED_AFTER_S = 3600
 _STAGE = "logging to MLflow"
 
@@ -65,45 +79,54 @@ def log_discovery(
 
 
 def queue_candidate(
-    store: Store, candidate: Candidate, device: DeviceInfo | None, tags: Mapping[str, str]
+    store: Store,
+    candidate: Candidate,
+    device: DeviceInfo | None,
+    tags: Mapping[str, str],
+    sites: Sites | None = None,
+    library: Sequence[Rule] = (),
 ) -> None:
-    """Queues one rule outside a discovery, at the head of the queue, unless it is there already."""
-    rivals = Rivals([candidate], _approved(read_queue(store)))
+    """Queues one rule outside a discovery, unless it is there already."""
+    rivals = Rivals([candidate], [*library, *approved_in(read_queue(store))])
     with store.locked("logging"), store.client() as client:
         for run in (queued := runs_by_id(client).get(candidate.rule.id, [])):
             retag(client, run, {name: value for name, value in tags.items() if name not in run.data.tags})
         if not queued:
+            built = build_page(candidate, str(device or ""), rivals, sites)
             run = client.create_run(store.experiment(client, CANDIDATES), run_name=candidate.rule.name)
-            _log_candidate(store, client, run, candidate, 0, str(device or ""), rivals, "", tags)
+            _log_candidate(store, client, run, candidate, built, 0, "", tags)
+    rank_queue(store, read_queue(store), {rule.id for rule in library})
 
 
 def _log_discovery(store: Store, discovery: Discovery, progress: Progress, library: Sequence[Rule]) -> None:
-    total = len(discovery.candidates)
-    progress(_STAGE, 0, total, "")
     entries = read_queue(store)
+    library = [*library, *approved_in(entries)]
     turned_down = {entry.id for entry in entries if entry.status not in (PENDING, APPROVED)}
     standing = [candidate for candidate in discovery.candidates if candidate.rule.id not in turned_down]
-    rivals = Rivals(standing, [*library, *_approved(entries)])
+    sites = Sites(discovery.mining, library, [candidate.rule for candidate in standing], progress)
+    rivals, total = Rivals(standing, library), len(discovery.candidates)
+    progress(_STAGE, 0, total, "")
     with store.locked("logging"), store.client() as client:
         _delete_abandoned(store, client)
-        page = _log_overview(client, store.experiment(client, DISCOVERIES), discovery)
-        experiment = store.experiment(client, CANDIDATES)
-        queued = runs_by_id(client)
+        name = f"{discovery.target} discovery, {time.strftime('%Y-%m-%d %H:%M')}"
+        overview = client.create_run(store.experiment(client, DISCOVERIES), run_name=name)
+        experiment, queued = store.experiment(client, CANDIDATES), runs_by_id(client)
+        files = _log_overview(client, overview.info.run_id, discovery)
         for rank, candidate in enumerate(discovery.candidates, start=1):
             rule = candidate.rule
             if rule.id not in queued:
                 queued[rule.id] = [client.create_run(experiment, run_name=rule.name)]
             if status_of(queued[rule.id]) == PENDING:
+                built = build_page(candidate, str(discovery.device), rivals, sites)
                 for run in queued[rule.id]:
-                    _log_candidate(
-                        store, client, run, candidate, rank, str(discovery.device), rivals, page, {}
-                    )
+                    _log_candidate(store, client, run, candidate, built, rank, page_address(overview), {})
             progress(_STAGE, rank, total, "")
         _mark_outdated(client, queued, discovery)
-
-
-def _approved(entries: Iterable[Entry]) -> list[Rule]:
-    return [e.rule for e in entries if e.rule and e.status == APPROVED and run_status(e.tags) == "FINISHED"]
+    rank_queue(store, read_queue(store), {rule.id for rule in library})
+    queue = read_queue(store)
+    with store.client() as client:
+        plots = [address_of(overview.info.run_id, file) for file in files]
+        client.set_tag(overview.info.run_id, NOTE_TAG, discovery_note(discovery, queue, experiment, plots))
 
 
 def _delete_abandoned(store: Store, client: MlflowClient) -> None:
@@ -122,17 +145,14 @@ def _mark_outdated(client: MlflowClient, queued: Mapping[str, Sequence[Run]], di
     for rule_id, reason in reasons.items():
         for run in queued.get(rule_id, ()):
             retag(client, client.get_run(run.info.run_id), {OUTDATED_TAG: reason})
-            client.log_metric(run.info.run_id, "rank", _LAST_RANK)
     for run in (run for candidate in discovery.candidates for run in queued[candidate.rule.id]):
         if OUTDATED_TAG in run.data.tags:
             retag(client, client.get_run(run.info.run_id), {OUTDATED_TAG: None})
 
 
-def _log_overview(client: MlflowClient, experiment: str, discovery: Discovery) -> str:
-    """Gives the address of the run's page."""
+def _log_overview(client: MlflowClient, run: str, discovery: Discovery) -> list[str]:
+    """Gives the files of the plots that say something."""
     training = discovery.training
-    name = f"{discovery.target} discovery, {time.strftime('%Y-%m-%d %H:%M')}"
-    run = client.create_run(experiment, run_name=name).info.run_id
     plots = plots_of(training)
     for file, figure in plots.items():
         client.log_figure(run, figure, file)
@@ -162,11 +182,12 @@ def _log_overview(client: MlflowClient, experiment: str, discovery: Discovery) -
         "speedup": discovery.speedup,
     }
     curves = {name: [value] for name, value in metrics.items()}
-    files = [*plots, *(log_comparison(client, run, discovery.comparison) if discovery.comparison else ())]
-    note = discovery_note(discovery, (address_of(run, file) for file in files))
+    report = discovery.comparison
+    regrets = log_comparison(client, run, report) if report else []
+    files = [*(regrets if report and report.plain and report.plain.is_telling else ()), *plots]
     losses = {"training_loss": training.training_loss, "held_out_loss": training.held_out_loss}
-    _finish(client, run, params, {**curves, **losses}, {NOTE_TAG: note}, "FINISHED")
-    return f"#/experiments/{experiment}/runs/{run}"
+    _finish(client, run, params, {**curves, **losses}, {}, "FINISHED")
+    return files
 
 
 def _log_candidate(
@@ -174,14 +195,13 @@ def _log_candidate(
     client: MlflowClient,
     run: Run,
     candidate: Candidate,
+    built: Built,
     rank: int,
-    device: str,
-    rivals: Rivals,
     discovery_page: str,
     tags: Mapping[str, str],
 ) -> None:
     rule = candidate.rule
-    page, files = page_and_files(candidate, device, rivals)
+    page, files = page_and_files(rule, built)
     store.attach(run, files)
     # Params cannot change, so they hold only what the id covers, and keep its first spelling.
     params = {
@@ -191,26 +211,16 @@ def _log_candidate(
         "guard": format_guard(rule.guard),
         "rewrite": rule.rewrite,
     }
-    figures = {
-        "rank": rank,
-        "speedup": candidate.speedup,
-        "gain_us": rule.evidence.gain_us if rule.evidence else None,
-        "worst_speedup": candidate.worst_speedup,
-        "worst_case": page.worst.speedup if page.worst else None,
-        "peak_memory": candidate.peak_memory,
-        "op_by_op_speedup": candidate.op_by_op_speedup,
-        "precision": candidate.precision,
-        "loss_share": candidate.loss_share,
-        "support": candidate.support,
-        "coverage": candidate.coverage,
-        "coverage_added": page.coverage_added,
-    }
-    metrics = {name: round(value, _QUEUE_DECIMALS) for name, value in figures.items() if value is not None}
-    run_page = f"#/experiments/{run.info.experiment_id}/runs/{run.info.run_id}"
-    note = candidate_note(candidate, page, metrics, files, run_page, discovery_page)
+    metrics = {"rank": rank, **{name: round(value, _QUEUE_DECIMALS) for name, value in built.metrics.items()}}
     # MLflow shows a column only for a tag that some run has.
-    own = {GATES_TAG: run.data.tags.get(GATES_TAG, GATES_WAITING), **tags, "mlflow.runName": rule.name}
-    own[NOTE_TAG] = note_with_alerts({**run.data.tags, **own, NOTE_TAG: note})
+    own = {GATES_TAG: run.data.tags.get(GATES_TAG, GATES_WAITING), KIND_TAG: kind_word(rule), **tags}
+    own["mlflow.runName"] = rule.name
+    if page.compilers:
+        own[COMPILERS_TAG] = already_in(page.compilers)
+    if page.saving:
+        metrics[SAVED_METRIC], own[SHARED_TAG] = saved_ms(page.saving.shared_us, ()), shared_text(page.saving)
+    note = candidate_note(candidate, page, metrics, files, page_address(run), discovery_page)
+    own |= shown_tags({**run.data.tags, **own, NOTE_TAG: note})
     curves = {name: [value] for name, value in metrics.items()}
     _finish(client, run.info.run_id, {} if run.data.params else params, curves, own, run_status(own))
 

@@ -1,4 +1,4 @@
-"""The tags of a candidate's run, and what follows from them: its status, and the alerts on its page."""
+"""The tags of a candidate's run, and what follows from them: its status, and the state on its page."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING
 
-from discovery.gates.result import GateResult, all_passed
+from discovery.gates.result import APPROVAL, GateResult, all_passed
 from discovery.review.mlflow_store import CANDIDATES
 from discovery.review.page.markdown import paragraphs, span
 
@@ -30,6 +30,27 @@ MAX_NOTE_CHARS = 8000
 """What MLflow keeps of a tag."""
 RESULTS_TAG = "mlflow.fusemine.gates"
 """MLflow's pages hide the tags that start with its name."""
+DECIDED_TAG = "decided"
+"""The last decision on the rule, from the library's log."""
+VERSION_TAG = "mlflow.fusemine.version"
+"""The rule's status in the library, and the number of the version that gave it that."""
+STATE_TAG, COMPILERS_TAG = "state", "already_in"
+
+_AT_THE_GATES, _HELD_BACK = "at the gates", "held back"
+LOOKS = {
+    PENDING: ("○", "#b7791f"),
+    _AT_THE_GATES: ("◔", "#2272b4"),
+    _HELD_BACK: ("⚠", "#d9590b"),
+    APPROVED: ("✔", "#1a7f4b"),
+    REJECTED: ("✖", "#d0342c"),
+    REVOKED: ("↺", "#8a4fbf"),
+}
+"""Each state's sign and colour."""
+_IN_THE_LIBRARY = {
+    APPROVED: "In the library since",
+    REJECTED: "Logged in library",
+    REVOKED: "Taken out in library",
+}
 
 
 def retag(client: MlflowClient, run: Run, changes: Mapping[str, str | None]) -> None:
@@ -38,7 +59,7 @@ def retag(client: MlflowClient, run: Run, changes: Mapping[str, str | None]) -> 
 
     old = run.data.tags
     new = {name: value for name, value in {**old, **changes}.items() if value is not None}
-    new[NOTE_TAG] = note_with_alerts(new)
+    new |= shown_tags(new)
     changed = [RunTag(name, value[:MAX_NOTE_CHARS]) for name, value in new.items() if old.get(name) != value]
     if changed:
         client.log_batch(run.info.run_id, tags=changed)
@@ -55,18 +76,48 @@ def run_status(tags: Mapping[str, str]) -> str:
     return "FAILED" if decision_in(tags) == APPROVED and not all_passed(gates_in(tags)) else "FINISHED"
 
 
-def note_with_alerts(tags: Mapping[str, str]) -> str:
-    """The note, under a quote for each thing that has happened to the rule since it was written."""
+def shown_tags(tags: Mapping[str, str]) -> dict[str, str]:
+    """Those that follow from the others: the state, its colour, and the quote above the note."""
+    state = _state_of(tags)
+    sign, colour = LOOKS[state]
     body = tags.get(NOTE_TAG, "")
     while body.startswith("> **"):
         body = body.partition("\n\n")[2]
+    gates = (gate for gate in gates_in(tags) if gate.name != APPROVAL and state in (APPROVED, _HELD_BACK))
     alerts = [
-        *((f"The {g.name} gate: {g.word}.", g.reason) for g in gates_in(tags) if not g.passed),
+        *((f"The {g.name} gate: {g.word}.", g.reason) for g in sorted(gates, key=lambda g: bool(g.passed))),
         ("Outdated:", tags.get(OUTDATED_TAG)),
         ("New evidence:", tags.get(NEW_EVIDENCE_TAG)),
     ]
-    quotes = "\n".join(f"> **{what}** {span(why)}" for what, why in alerts if why)
-    return paragraphs(quotes, body)[:MAX_NOTE_CHARS]
+    lines = [f"**{sign} {state.capitalize()}.** {_outcome(state, tags)}".strip()]
+    lines += [f"**{what}** {span(why)}" for what, why in alerts if why]
+    note = paragraphs("\n".join(f"> {line}" for line in lines), body)[:MAX_NOTE_CHARS]
+    return {NOTE_TAG: note, STATE_TAG: f"{sign} {state}", "mlflow.runColor": colour}
+
+
+def _state_of(tags: Mapping[str, str]) -> str:
+    decision = decision_in(tags)
+    if decision != APPROVED:
+        return decision if decision in (REJECTED, REVOKED) else PENDING
+    if not all_passed(gates := gates_in(tags)):
+        return _HELD_BACK
+    return APPROVED if gates or tags.get(VERSION_TAG, "").startswith(APPROVED) else _AT_THE_GATES
+
+
+def _outcome(state: str, tags: Mapping[str, str]) -> str:
+    if state == _AT_THE_GATES:
+        return "It is approved, and enters the library once it has passed them."
+    if state == _HELD_BACK:
+        return "It is approved, but not in the library. Approve it again to retry."
+    status, _, version = tags.get(VERSION_TAG, "").partition(" ")
+    if status != state or state not in _IN_THE_LIBRARY or not version.isdecimal():
+        return ""
+    record = f", {span(tags[DECIDED_TAG])}" if tags.get(DECIDED_TAG, "").startswith(state) else ""
+    return f"{_IN_THE_LIBRARY[state]} version {version}{record}."
+
+
+def page_address(run: Run) -> str:
+    return f"#/experiments/{run.info.experiment_id}/runs/{run.info.run_id}"
 
 
 def runs_by_id(client: MlflowClient) -> dict[str, list[Run]]:

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import json
 import os
 import socket
+import sys
 import warnings
 from collections.abc import Callable
 from contextlib import suppress
@@ -11,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from discovery.review.mlflow_store import Store, quieten_mlflow
-from discovery.review.run_tags import ID_PARAM, NOTE_TAG, REVIEW_TAG
+from discovery.review.run_tags import ID_PARAM, LOOKS, NOTE_TAG, REVIEW_TAG
 from hostutil.errors import FusemineError
 
 _HOST = "127.0.0.1"
@@ -59,6 +61,8 @@ def serve(store: Store, listener: socket.socket, on_decision: Callable[[str], No
         _MLFLOW_SGI_NAME="uvicorn",
     )
     quieten_mlflow()
+    # Requests try to import this plugin, which fails halfway, and others meanwhile find half of it.
+    sys.modules["mlflow.server.auth"] = None  # type: ignore[assignment]
     # uvicorn raises the signal again once it has shut down.
     with suppress(KeyboardInterrupt), warnings.catch_warnings(action="ignore"):
         import uvicorn
@@ -78,6 +82,8 @@ def _add_to_pages() -> None:
 
     page = Path(str(app.static_folder), "index.html").read_text(encoding="utf-8")
     additions = Path(__file__).with_name("buttons.html").read_text(encoding="utf-8")
+    colours = json.dumps({state: colour for state, (_, colour) in LOOKS.items()})
+    additions = f"<script>const COLOURS = {colours};</script>{additions}"
     app.view_functions["serve"] = lambda: page.replace("</body>", f"{additions}</body>")
 
 

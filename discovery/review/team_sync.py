@@ -12,6 +12,7 @@ from discovery.review.run_tags import (
     PENDING,
     REJECTED,
     REVIEW_TAG,
+    page_address,
     retag,
     run_status,
     runs_by_id,
@@ -79,8 +80,10 @@ def _copy_candidates(
     notes = "".join(run.data.tags.get(NOTE_TAG, "") for run in chosen)
     moved: dict[str, str] = {}
     for run in (run for run in discoveries if run.info.run_id in notes):
-        copy = _copy(store, own, team, run, DISCOVERIES, {})
-        moved[_address(run)] = _address(copy)
+        queues = chosen[0].info.experiment_id, store.experiment(team, CANDIDATES)
+        old, new = (f"#/experiments/{experiment}/runs?" for experiment in queues)
+        copy = _copy(store, own, team, run, DISCOVERIES, {old: new})
+        moved[page_address(run)] = page_address(copy)
     for run in chosen:
         _copy(store, own, team, run, CANDIDATES, moved)
 
@@ -111,7 +114,3 @@ def _copy(
     status = run_status(tags) if experiment == CANDIDATES else "FINISHED"
     team.set_terminated(copy.info.run_id, status, run.info.end_time)
     return copy
-
-
-def _address(run: Run) -> str:
-    return f"experiments/{run.info.experiment_id}/runs/{run.info.run_id}"

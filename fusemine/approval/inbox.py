@@ -15,9 +15,19 @@ from copy import deepcopy
 from discovery.gates.result import all_passed
 from discovery.review.mlflow_store import Store
 from discovery.review.queue import Entry, read_queue, record_gates, set_tags
-from discovery.review.run_tags import APPROVED, NEW_EVIDENCE_TAG, PENDING, REJECTED, REVIEW_TAG, REVOKED
+from discovery.review.ranking import rank_queue
+from discovery.review.run_tags import (
+    APPROVED,
+    DECIDED_TAG,
+    NEW_EVIDENCE_TAG,
+    PENDING,
+    REJECTED,
+    REVIEW_TAG,
+    REVOKED,
+    VERSION_TAG,
+)
 from fusemine.approval.ledger import Track, Waiting, read_ledger, write_ledger
-from fusemine.approval.tags import DECIDED_TAG, GUARD_TAG, WHO_TAG, WHY_TAG, catching_up, last_changes
+from fusemine.approval.tags import GUARD_TAG, WHO_TAG, WHY_TAG, catching_up, last_changes
 from fusemine.terminal import console
 from fusemine.workspace.git import NO_BRANCH, branch_of, user
 from fusemine.workspace.workspace import Workspace
@@ -88,6 +98,8 @@ class Inbox:
             if self._waits_for(entry, APPROVED) and entry.id in self.held and GUARD_TAG not in entry.tags:
                 self._close(entry)
         self._show()
+        if rank_queue(self._store, self.entries, self.held):
+            self._entries = None
 
     def pass_on(self, original: Entry, edit: Entry) -> None:
         """The approval that waits for `original` was given to its edit."""
@@ -227,10 +239,11 @@ class Inbox:
             if not self._store.team and (has_changed or standing == APPROVED) and entry.status != standing:
                 self._tag(entry, standing)
             change = self._changes.get(entry.id)
-            if not waiting and change and change.who and track.tag == standing:
-                self._set(entry, {DECIDED_TAG: f"{standing} by {change.who}: {change.why}"})
+            if not waiting and change and track.tag == standing:
+                record = {DECIDED_TAG: f"{standing} by {change.who}: {change.why}"} if change.who else {}
+                self._set(entry, {VERSION_TAG: f"{standing} {change.number}", **record})
             elif has_changed and not self._store.team:
-                self._set(entry, {DECIDED_TAG: None})
+                self._set(entry, {DECIDED_TAG: None, VERSION_TAG: None})
 
     def _tag(self, entry: Entry, status: str) -> None:
         set_tags(self._store, entry.runs, {REVIEW_TAG: None if status == PENDING else status})

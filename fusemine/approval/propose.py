@@ -13,12 +13,15 @@ from discovery.review.attachments import LABELS_FILE, judging_keys
 from discovery.review.log_runs import queue_candidate
 from discovery.review.mlflow_store import Store
 from discovery.review.queue import read_queue
+from discovery.review.run_tags import PENDING
+from discovery.review.sites import Sites
 from fusemine.approval.run_gates import labels_for
 from fusemine.approval.tags import EDITED_FROM_TAG
 from fusemine.workspace.mined_models import last_mined
 from fusemine.workspace.workspace import Workspace
 from hostutil.errors import FusemineError
 from rule_export.language.ast import Rule
+from rule_export.library.library import Library
 
 _SUFFIX = "_edited"
 
@@ -48,8 +51,17 @@ def queue_rules(
     mining = {target: _last_mining(workspace, target) for target in targets}
     candidates = [scored(rule, labelled[rule.target], mining[rule.target], original) for rule in rules]
     tags = {EDITED_FROM_TAG: original.rule.id} if original else {}
+    store, library = Store(workspace.mlflow), Library(workspace.library).rules()
+    others = [entry.rule for entry in read_queue(store) if entry.rule and entry.status == PENDING]
+    # An edit takes its original's place.
+    library, others = (
+        [r for r in some if not original or r.id != original.rule.id] for some in (library, others)
+    )
+    proposed = [*others, *(candidate.rule for candidate in candidates)]
+    sites = {target: Sites(mined, library, proposed) for target, mined in mining.items() if mined}
     for candidate in candidates:
-        queue_candidate(Store(workspace.mlflow), candidate, labelled[candidate.rule.target].device, tags)
+        target = candidate.rule.target
+        queue_candidate(store, candidate, labelled[target].device, tags, sites.get(target), library)
     return candidates
 
 

@@ -12,7 +12,7 @@ from pathlib import Path
 from discovery.gates.result import GateResult, all_passed
 from discovery.review.mlflow_store import Store
 from discovery.review.queue import Entry, record_decision, record_gates, set_tags
-from discovery.review.run_tags import APPROVED, PENDING, REJECTED, REVOKED
+from discovery.review.run_tags import APPROVED, COMPILERS_TAG, PENDING, REJECTED, REVOKED
 from fusemine.approval.sync_decisions import Decision, Warn, admit, held_back, revoke, update_library
 from fusemine.approval.tags import WHO_TAG, WHY_TAG, last_changes
 from fusemine.terminal.console import count
@@ -54,6 +54,8 @@ class Listed:
     gates: tuple[GateResult, ...] = ()
     revoked_at: float = 0
     """Seconds since 1970."""
+    already_in: str = ""
+    """The other compilers that make its fusions."""
 
 
 @dataclass(frozen=True)
@@ -164,7 +166,8 @@ def decide(
 
 
 def _listed(entry: Entry, rule: Rule, status: str, revoked_at: float = 0) -> Listed:
-    return Listed(rule, status, entry.metrics, entry.runs, entry.outdated, entry.gates, revoked_at)
+    compilers = entry.tags.get(COMPILERS_TAG, "")
+    return Listed(rule, status, entry.metrics, entry.runs, entry.outdated, entry.gates, revoked_at, compilers)
 
 
 def _revoked(library: Library) -> Iterator[Listed]:

@@ -77,6 +77,12 @@ def notice_decision(workspace: Workspace, run: str) -> None:
         inbox.notice({entry.id for entry in inbox.entries})
 
 
+def settle_decisions(workspace: Workspace) -> bool:
+    """Takes rejections to the library at once. Gives whether any approval waits for the gates."""
+    with _settled(workspace) as inbox:
+        return any(_is_approved(inbox, entry) for entry in inbox.entries)
+
+
 def admit(workspace: Workspace, approvals: Sequence[Decision], warn: Warn) -> Results:
     """Runs the gates, and adds the rules that pass. An edit waits for the rule that it replaces."""
     if not approvals:

@@ -17,8 +17,6 @@ GUARD_TAG = "guard"
 """Where a reviewer types a new guard."""
 EDITED_FROM_TAG, EDITED_AS_TAG = "edited_from", "edited_as"
 WHO_TAG, WHY_TAG = "reviewer", "reason"
-DECIDED_TAG = "decided"
-"""The last decision on the rule, from the library's log."""
 
 _SEEN_TAG = "mlflow.fusemine.seen"
 """MLflow's pages hide the tags that start with its name."""

@@ -135,7 +135,7 @@ def _report(workspace: Workspace, candidates: Sequence[Candidate]) -> list[dict[
         console.say(f"{item.status} {item.rule.id} {item.rule.name}")
         if candidate.support:
             console.say(
-                f"  On {console.count(candidate.support, 'label')}, {candidate.precision:.0%} won, "
+                f"  On {console.count(candidate.support, 'unseen label')}, {candidate.precision:.0%} won, "
                 f"{candidate.loss_share:.0%} lost. Speedup {candidate.speedup:.2f}x, "
                 f"and at worst {candidate.worst_speedup:.2f}x."
             )

@@ -2,7 +2,6 @@
 
 from collections import Counter
 from collections.abc import Iterator
-from functools import partial
 from typing import Annotated, Any
 
 import typer
@@ -21,14 +20,15 @@ def review(
         ),
     ] = None,
 ) -> Iterator[dict[str, Any]]:
-    """Serve the queue in MLflow, on loopback, until Ctrl-C.
+    """Serve the queue in MLflow, on loopback, and run the gates on what is approved, until Ctrl-C.
 
     If MLFLOW_TRACKING_URI names a team's server, it prints the queue's address there, and serves nothing.
     """
     from discovery.review.mlflow_store import Store
     from discovery.review.server import address_of, listen, serve
     from discovery.review.team_server import is_served
-    from fusemine.approval.sync_decisions import notice_decision, update_library
+    from fusemine.approval.gatekeeper import acting_on_decisions
+    from fusemine.approval.sync_decisions import update_library
 
     store = Store(workspace.mlflow)
     if is_served(store.team):
@@ -40,8 +40,9 @@ def review(
         result = _announce(workspace, address_of(listener))
         console.say("Ctrl-C stops the server.")
         yield result
-        serve(store, listener, partial(notice_decision, workspace))
-    # The gates may take minutes, so they are left to the next command.
+        with acting_on_decisions(workspace) as on_decision:
+            serve(store, listener, on_decision)
+    # Gates that were cut short are left to the next command.
     statuses = Counter(entry.status for entry in update_library(workspace, lambda _: None, gates=False))
     console.say(
         f"\nStopped. {', '.join(f'{n} {status}' for status, n in sorted(statuses.items())) or 'No rules'}."
@@ -84,6 +85,7 @@ def _announce(workspace: Workspace, server: str) -> dict[str, Any]:
     address = server + queue_path(store)
     console.say(f"The review queue, with {console.count(pending, 'pending candidate')}, is at\n")
     console.say(f"    {address}\n")
+    console.say('It opens on the fusions. The view "Single ops" has the replacements of one op.')
     console.say("A decision is the tag `review`, with the value `approved` or `rejected`.")
-    console.say(f"`{console.command_line(workspace, 'export')}` then runs the gates, and gives the rules.")
+    console.say(f"`{console.command_line(workspace, 'export')}` gives the rules that then pass the gates.")
     return {"url": address, "tracking_uri": store.tracking_uri, "pending": pending}

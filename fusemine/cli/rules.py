@@ -126,26 +126,41 @@ def check(
 
 
 def print_table(listed: Sequence[Listed]) -> None:
-    from discovery.review.page.text import percent, percent_of, times
+    from discovery.review.page.text import SAVED_METRIC, milliseconds, times
+    from discovery.review.ranking import FUSION, SINGLE_OP, kind_word
     from discovery.review.run_description import summary
 
-    console.table(
-        ["id", "status", "target", ">speedup", ">memory", ">precision", ">support", ">coverage", "rule"],
-        (
+    for kind, title in ((FUSION, "fusion"), (SINGLE_OP, "replacement of a single op")):
+        rows = [
             [
                 item.rule.id,
                 item.status,
                 item.rule.target,
+                milliseconds(item.metrics.get(SAVED_METRIC)),
                 times(item.metrics.get("speedup")),
-                times(item.metrics.get("peak_memory")),
-                percent_of(item.metrics.get("precision"), item.metrics.get("support", 0)),
+                times(item.metrics.get("worst_case")),
                 f"{item.metrics['support']:,.0f}" if "support" in item.metrics else "n/a",
-                percent(item.metrics.get("coverage")),
+                item.already_in or "-",
                 textwrap.shorten(summary(item.rule), _SUMMARY_CHARS, placeholder=" ..."),
             ]
             for item in listed
-        ),
-    )
+            if kind_word(item.rule) == kind
+        ]
+        if rows:
+            headings = [
+                "id",
+                "status",
+                "target",
+                ">saves",
+                ">speedup",
+                ">worst",
+                ">labels",
+                "already in",
+                title,
+            ]
+            console.table(headings, rows)
+            console.say()
+    console.say("saves: an estimate for one run of each mined model, beyond the library. ~: our imitation.")
 
 
 def rule_json(item: Listed) -> dict[str, Any]:

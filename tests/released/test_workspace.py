@@ -12,6 +12,7 @@ import fusemine
 from discovery.evaluation.timing_store import PlanStore
 from discovery.review.mlflow_store import Store
 from discovery.review.queue import read_queue, set_tags
+from discovery.review.saved_view import queue_path
 from fusemine.cli import export, labels, library, rules
 from fusemine.workspace.workspace import Workspace
 from gpu_profiler.labels.parquet import read_labels, read_latencies
@@ -93,7 +94,26 @@ def test_a_narrower_guard_shows_no_more_than_its_original(workspace, tmp_path):
 
     record.write_text(record.read_text().replace("/srv/team", str(tmp_path)))
     same, narrower = edited("elements >= 1"), edited("elements >= 1024")
-    assert all(same[name] == before[name] for name in ("coverage", "support", "precision", "speedup"))
-    assert 0 < narrower["coverage"] < before["coverage"] and narrower["support"] <= before["support"]
+    assert same["coverage"] == before["coverage"]
+    assert all(same[f"unseen_{name}"] == before[name] for name in ("support", "speedup"))
+    assert 0 < narrower["coverage"] < before["coverage"] and narrower["unseen_support"] <= before["support"]
     (tmp_path / "models" / "gate.onnxtxt").unlink()
     assert "coverage" not in edited("elements >= 2048")
+
+
+def test_its_queue_gets_its_lists_and_states_and_keeps_its_pages(workspace):
+    store = Store(workspace.mlflow)
+    before = {entry.id: entry.tags["mlflow.note.content"] for entry in read_queue(store)}
+    rules.list_(workspace)
+    queue_path(store)
+    now = {entry.id: entry.tags for entry in read_queue(store)}
+    assert [now[key]["state"] for key in (APPROVED, REJECTED, PENDING)] == [
+        "✔ approved",
+        "✖ rejected",
+        "○ pending",
+    ]
+    assert "In the library since version" in now[APPROVED]["mlflow.note.content"].partition("\n")[0]
+    for key, tags in now.items():
+        assert tags["kind"] in ("fusion", "single op") and tags["mlflow.note.content"].endswith(
+            before[key][-500:]
+        )

@@ -30,6 +30,11 @@ class Roofline:
         return self.launch_us + max(self.compute_and_memory_us(work))
 
 
+def typical_roofline(target: str) -> Roofline:
+    """Round figures for one server core, or for a data-centre GPU, where nothing has been measured."""
+    return Roofline(1, 3e4, 1.5e4) if backend_of(target).runs_on_host else Roofline(5, 1e7, 1.5e6)
+
+
 def probes(target: str) -> dict[str, Group]:
     """Each is bound by one constant when it runs op by op."""
     return {

@@ -1,109 +1,81 @@
-"""Makes each candidate's page out of the labels and matches behind its figures."""
+"""Makes a candidate's page. All on it comes from one set: the device's labels that its pattern speaks for."""
 
 from __future__ import annotations
 
+import statistics
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
-import numpy as np
 import pandas as pd
 
+from discovery.intervals import MIN_CASES
 from discovery.learning.match_table import Matcher
-from discovery.metrics.basis import Basis
 from discovery.metrics.label_regret import fired
 from discovery.metrics.results import Candidate
-from discovery.review.page.model import Case, Overlap, Page, Plot, Point, Worst
-from featurize import features_of
-from featurize.features import FEATURES
+from discovery.review.page.model import Case, Page, Worst
+from discovery.review.page.overlaps import Rivals
+from discovery.review.page.saving import compiler_shares, saved_us, saving_of, site_savings
+from discovery.review.page.thresholds import plots_of
+from discovery.review.sites import MOST_CONTEXT_OPS, Site, Sites
 from gpu_profiler.labels.label import Label, Origin
+from opgraph.fusion.group import Group
 from opgraph.fusion.sample import Sample
-from rule_export.language.ast import Condition, Rule
-from rule_export.match.rule_match import matches
+from rule_export.language.ast import OpPattern
+from rule_export.match.rule_match import matches, pattern_matches
 
-_MOST_POINTS = 400
-_SIZE = "bytes_moved"
-_NO_THRESHOLD = ("vendor_parts",)
-"""It says which decision a rule is about, and not where that decision turns."""
+_NO_LABELS = pd.DataFrame({"label": [], "matched": pd.Series([], dtype=bool)})
 
 
-class Rivals:
-    """The rules that a candidate may overlap: the approved ones, and the other candidates."""
-
-    def __init__(self, candidates: Sequence[Candidate], approved: Iterable[Rule]) -> None:
-        """`candidates` are best first."""
-        target = {candidate.rule.target for candidate in candidates}
-        self._approved = {r.id: r for r in approved if r.target in target and r.rewrite != "keep"}
-        self._rules = {c.rule.id: c.rule for c in candidates} | self._approved
-        self._hits = {c.rule.id: set(c.basis.hits) for c in candidates if c.basis}
-        if unjudged := [rule for rule in self._approved.values() if rule.id not in self._hits]:
-            samples = {key: hit.sample for c in candidates if c.basis for key, hit in c.basis.hits.items()}
-            features = {key: features_of(sample) for key, sample in samples.items()}
-            for rule in unjudged:
-                self._hits[rule.id] = {k for k, s in samples.items() if matches(rule, s, features[k])}
-
-    def of(self, rule: Rule, basis: Basis) -> tuple[float, tuple[Overlap, ...]]:
-        """The coverage that the rule adds, and its overlaps, largest first."""
-
-        def places(keys: Iterable[str]) -> int:
-            return sum(basis.hits[key].frequency for key in keys)
-
-        own, ranked = set(basis.hits), list(self._rules)
-        ahead = {*self._approved, *ranked[: ranked.index(rule.id) if rule.id in ranked else None]}
-        shared = {other: own & keys for other, keys in self._hits.items() if other != rule.id}
-        added = own.difference(*(keys for other, keys in shared.items() if other in ahead))
-        overlaps = (
-            Overlap(other, self._rules[other].name, other in self._approved, places(keys) / places(own))
-            for other, keys in shared.items()
-            if places(keys)
-        )
-        return places(added) / max(basis.places, 1), tuple(sorted(overlaps, key=lambda o: -o.share))
+@dataclass(frozen=True)
+class Built:
+    page: Page
+    metrics: Mapping[str, float]
+    labels: pd.DataFrame
+    """The columns `matched` and `unseen` say whether the rule fires, and was learned without the label."""
+    example: Group | None
 
 
-def labels_of(rule: Rule, basis: Basis) -> pd.DataFrame:
-    """Those that the rule's pattern speaks for. The column `matched` says whether the rule fires."""
-    if basis.labels.empty:
-        return basis.labels
-    rows = basis.labels.iloc[Matcher(basis.labels).rows_of(replace(rule, guard=()))]
-    return rows.assign(matched=fired([rule], rows), unseen=rows.index.isin(basis.judged))
-
-
-def page_of(candidate: Candidate, labels: pd.DataFrame | None, device: str, rivals: Rivals) -> Page:
-    """`labels` are `labels_of` the candidate."""
-    page = Page(device, candidate.baseline, candidate.judged_on, dict.fromkeys(candidate.models, 0))
-    if basis := candidate.basis:
+def build_page(candidate: Candidate, device: str, rivals: Rivals, sites: Sites | None = None) -> Built:
+    rule, basis, labels = candidate.rule, candidate.basis, _labels_of(candidate)
+    matched = labels[labels["matched"]]
+    page = Page(
+        device,
+        candidate.baseline,
+        candidate.judged_on,
+        dict.fromkeys(candidate.models, 0),
+        verdicts=dict(Counter(label.verdict for label in matched["label"])),
+        worst=_worst(matched) if len(matched) else None,
+        resources=_most_resources(matched["label"]),
+        against_default=candidate.against_default,
+    )
+    if basis:
         models: Counter[str] = Counter()
         for origin in (origin for hit in basis.hits.values() for origin in hit.origins):
             models[origin.model] += origin.count
-        added, overlaps = rivals.of(candidate.rule, basis)
+        added, overlaps = rivals.of(rule, basis)
+        plots = plots_of(rule, labels, basis.answers)
         page = replace(
             page,
             models=dict(models.most_common()),
             coverage_added=added if basis.places else None,
             overlaps=overlaps,
+            plot=plots[0] if plots else None,
+            more_plots=tuple(plots[1:]),
         )
-    if labels is not None and len(labels):
-        page = replace(page, plot=_plot(candidate.rule, labels))
-        if len(matched := labels[labels["matched"]]):
-            page = replace(
-                page,
-                verdicts=dict(Counter(label.verdict for label in matched["label"])),
-                worst=_worst(matched),
-                resources=_most_resources(matched["label"]),
-            )
-    typical = typical_match(candidate, labels)
-    return replace(page, example=case_of(*typical)) if typical else page
-
-
-def typical_match(
-    candidate: Candidate, labels: pd.DataFrame | None
-) -> tuple[Sample, Sequence[Origin]] | None:
-    """The most frequent, and one with a label if there is any."""
-    if labels is not None and len(labels) and len(matched := labels[labels["matched"]]):
-        row = matched.iloc[int(matched["frequency"].argmax())]
-        return row["label"].sample, row["origins"]
-    hits = candidate.basis.hits.values() if candidate.basis else ()
-    return next(((h.sample, h.origins) for h in sorted(hits, key=lambda hit: -hit.frequency)), None)
+    savings: Mapping[Site, float] = {}
+    # Our planner takes no decision where a veto holds, so no site tells what that saves.
+    if sites and (rule.rewrite != "keep" or rule.overrules):
+        savings = site_savings(rule, sites.of(rule), matched)
+        saving = saving_of(rule, savings, matched, sites)
+        page = replace(
+            page, saving=saving, compilers=compiler_shares(savings or _unplanned(candidate, matched), sites)
+        )
+    sample, example = _example(candidate, matched, savings) or (None, None)
+    page = replace(page, example=example)
+    return Built(
+        page, _metrics(candidate, page, list(matched["label"])), labels, sample.group if sample else None
+    )
 
 
 def case_of(sample: Sample, origins: Sequence[Origin]) -> Case:
@@ -115,6 +87,93 @@ def case_of(sample: Sample, origins: Sequence[Origin]) -> Case:
         tuple(map(str, inputs)),
         origin.model if origin.own_shapes or not origin.architecture else f"{origin.model}, resized",
     )
+
+
+def _labels_of(candidate: Candidate) -> pd.DataFrame:
+    """A veto's have their sides swapped, so that for every rule a speedup is what the rule brings."""
+    rule, basis = candidate.rule, candidate.basis
+    if basis is None or basis.labels.empty:
+        return _NO_LABELS
+    if isinstance(rule.pattern, OpPattern) or rule.rewrite == "keep":  # A person's may be of any kind.
+        rows = basis.labels.loc[[pattern_matches(rule.pattern, each) for each in basis.labels["sample"]]]
+        fires = [matches(rule, row["sample"], row) for row in rows.to_dict("records")]
+    else:
+        rows = basis.labels.iloc[Matcher(basis.labels).rows_of(replace(rule, guard=()))]
+        fires = list(fired([rule], rows))
+    if rows.empty:
+        return _NO_LABELS
+    if rule.rewrite == "keep":
+        rows = rows.assign(label=list(map(_swapped, rows["label"])))
+    return rows.assign(matched=fires, unseen=rows.index.isin(basis.judged))
+
+
+def _swapped(label: Label) -> Label:
+    return replace(
+        label,
+        fused_rounds_us=label.unfused_rounds_us,
+        unfused_rounds_us=label.fused_rounds_us,
+        fused_peak_bytes=label.unfused_peak_bytes,
+        unfused_peak_bytes=label.fused_peak_bytes,
+    )
+
+
+def _metrics(candidate: Candidate, page: Page, labels: Sequence[Label]) -> dict[str, float]:
+    """What MLflow's panel shows. A figure that was not measured is left out."""
+    figures = {
+        "support": len(labels),
+        "unseen_support": candidate.support,
+        "unseen_precision": candidate.precision if candidate.support >= MIN_CASES else None,
+        "unseen_speedup": candidate.speedup,
+        "op_by_op_speedup": candidate.op_by_op_speedup,
+        "coverage": candidate.coverage,
+        "coverage_added": page.coverage_added,
+    }
+    if page.worst:
+        figures |= dict.fromkeys(("worst_speedup", "worst_case"), page.worst.speedup)
+        figures["speedup"] = statistics.geometric_mean(1 if x.verdict == "tie" else x.speedup for x in labels)
+        figures["gain_us"] = statistics.median(map(saved_us, labels))
+    if len(labels) >= MIN_CASES:
+        figures["precision"], figures["loss_share"] = (
+            page.verdicts.get(verdict, 0) / len(labels) for verdict in ("win", "loss")
+        )
+    if peaks := [
+        x.fused_peak_bytes / x.unfused_peak_bytes
+        for x in labels
+        if x.fused_peak_bytes and x.unfused_peak_bytes
+    ]:
+        figures["peak_memory"] = statistics.geometric_mean(peaks)
+    return {name: value for name, value in figures.items() if value is not None}
+
+
+def _example(
+    candidate: Candidate, matched: pd.DataFrame, savings: Mapping[Site, float]
+) -> tuple[Sample, Case] | None:
+    """The site that saves most, and one with a label if there is any. Without a site, a frequent match."""
+    labels = dict(zip(matched.index, matched["label"], strict=True))
+    if savings:
+        site = max(savings, key=lambda x: (x.sample.key in labels, savings[x] * x.places.total()))
+        sample, origins, nodes = site.sample, [Origin(site.model, "", 1, True)], site.nodes
+    elif labels:
+        row = matched.iloc[int(matched["frequency"].argmax())]
+        sample, origins, nodes = row["sample"], row["origins"], ()
+    elif candidate.basis and candidate.basis.hits:
+        hit = max(candidate.basis.hits.values(), key=lambda each: each.frequency)
+        sample, origins, nodes = hit.sample, list(hit.origins), ()
+    else:
+        return None
+    label = labels.get(sample.key)
+    times_us = (label.unfused_us, label.fused_us) if label else None
+    return sample, replace(case_of(sample, origins), nodes=nodes, times_us=times_us)
+
+
+def _unplanned(candidate: Candidate, matched: pd.DataFrame) -> dict[Site, float]:
+    """Other compilers are asked about its mined or labelled matches, if no plan has any."""
+    found = [(hit.sample, hit.frequency) for hit in candidate.basis.hits.values()] if candidate.basis else []
+    return {
+        Site(sample, "", context=(sample.group, sample.parts, False), places=Counter({"": places})): 0
+        for sample, places in found or [(label.sample, 1) for label in matched["label"]]
+        if not sample.is_single_op and len(sample.group.working_nodes) <= MOST_CONTEXT_OPS
+    }
 
 
 def _worst(matched: pd.DataFrame) -> Worst:
@@ -133,26 +192,3 @@ def _most_resources(labels: Iterable[Label]) -> Mapping[str, float]:
     for name, value in (item for label in labels for item in label.fused_kernel.resources.items()):
         found[name] = (min if name == "occupancy" else max)(found.get(name, value), value)
     return {name: value for name, value in found.items() if value and not name.endswith("version")}
-
-
-def _plot(rule: Rule, labels: pd.DataFrame) -> Plot | None:
-    matcher, every = Matcher(labels), np.arange(len(labels))
-
-    def without(feature: str) -> pd.DataFrame:
-        return labels.iloc[matcher.where([c for c in rule.guard if c.feature != feature], every)]
-
-    features = dict.fromkeys(c.feature for c in rule.guard if has_threshold(c))
-    feature = max(features, key=lambda name: len(without(name)), default=_SIZE)
-    rows = without(feature)
-    points = [
-        Point(float(value), round(label.speedup, 4), label.verdict, bool(matched))
-        for value, label, matched in zip(rows[feature], rows["label"], rows["matched"], strict=True)
-    ]
-    # Thinned evenly by speedup, from the worst match on, so that the picture stays true.
-    points.sort(key=lambda point: (not point.matched, point.verdict != "loss", point.speedup))
-    return Plot(feature, tuple(points[:: 1 + len(points) // _MOST_POINTS])) if points else None
-
-
-def has_threshold(condition: Condition) -> bool:
-    unit = FEATURES[condition.feature].unit
-    return unit not in ("category", "flag") and condition.feature not in _NO_THRESHOLD

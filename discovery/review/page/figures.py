@@ -8,7 +8,7 @@ import warnings
 from matplotlib import style
 from matplotlib.figure import Figure
 
-INK, FAINT, RULED, ACCENT, TINT = "#1f272d", "#5f7281", "#d1d9e1", "#2272b4", "#eef5fc"
+INK, FAINT, RULED, ACCENT, TINT = "#1f272d", "#5f7281", "#d1d9e1", "#2272b4", "#e6f0fa"
 
 _PIXELS_PER_INCH = 96
 """A browser's."""
@@ -28,7 +28,7 @@ page_style = style.context(["default", _STYLE])
 
 
 def new_figure(width_px: float, height_px: float) -> Figure:
-    return Figure(figsize=(width_px / _PIXELS_PER_INCH, height_px / _PIXELS_PER_INCH))
+    return Figure((width_px / _PIXELS_PER_INCH, height_px / _PIXELS_PER_INCH), _PIXELS_PER_INCH)
 
 
 def svg_of(figure: Figure) -> str:

@@ -22,5 +22,10 @@ def span(value: object, chars: int = _MAX_SPAN_CHARS) -> str:
     return f"`{shortened(text, chars) or '?'}`"
 
 
+def escaped(text: str) -> str:
+    """Sentences, in which no sign is markup."""
+    return re.sub(r"[^\w ,;]|_", lambda sign: f"&#{ord(sign[0])};", visible(" ".join(text.split())))
+
+
 def paragraphs(*texts: str) -> str:
     return "\n\n".join(filter(None, texts))

@@ -27,9 +27,13 @@ class Point:
 @dataclass(frozen=True)
 class Plot:
     feature: str
-    """The one whose condition turns the most labels away, or a size if the guard has no threshold."""
+    """One of the guard's, or a size if there is no guard."""
     points: tuple[Point, ...]
     """The labels that meet the guard's other conditions."""
+    answers: tuple[tuple[float, float], ...] = ()
+    """Along the feature, the share of such samples, by worth, in which the classifier is for the rule."""
+    categories: tuple[str, ...] = ()
+    """If the feature is one, values are positions here."""
 
 
 @dataclass(frozen=True)
@@ -41,6 +45,10 @@ class Case:
     inputs: tuple[str, ...]
     """Their types and shapes, largest first."""
     model: str
+    nodes: tuple[str, ...] = ()
+    """Their names in the model, where those are known."""
+    times_us: tuple[float, float] | None = None
+    """Of an example that has a label: without the rule, and with it."""
 
 
 @dataclass(frozen=True)
@@ -67,6 +75,21 @@ class Overlap:
 
 
 @dataclass(frozen=True)
+class Saving:
+    """In one run of each planned model, with the other candidates in place."""
+
+    planned_models: int
+    models: int
+    places: int
+    timed_places: int
+    """Those with a label of their own. At the others it is an estimate."""
+    most_us: Mapping[str, float]
+    """By the models where it saves most."""
+    shared_us: Mapping[str, float]
+    """All of it, by the ids of the other rules that would save the same, with spaces between."""
+
+
+@dataclass(frozen=True)
 class Page:
     device: str
     baseline: str
@@ -80,10 +103,20 @@ class Page:
     overlaps: tuple[Overlap, ...] = ()
     worst: Worst | None = None
     example: Case | None = None
-    """Its most frequent match."""
     resources: Mapping[str, float] = field(default_factory=dict)
     """The most that the compiler reported of any matched kernel, such as `registers`."""
     plot: Plot | None = None
+    more_plots: tuple[Plot, ...] = ()
+    saving: Saving | None = None
+    compilers: Mapping[str, float] = field(default_factory=dict)
+    """For each, the share of the rule's gain that comes from fusions which it makes too."""
+    against_default: str = ""
+    kernel: str = ""
+    """The example's, without its helpers."""
+
+    @property
+    def plots(self) -> tuple[Plot, ...]:
+        return (self.plot, *self.more_plots) if self.plot else ()
 
     def to_text(self) -> str:
         return json.dumps({"format": FORMAT, **asdict(self)})

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from discovery.review.page.model import Plot, Point
 from featurize.features import FEATURES
@@ -22,12 +22,15 @@ class Axis:
     ticks: Sequence[float]
     end: float = math.inf
     """Larger values are drawn here."""
+    names: Sequence[str] = ()
+    """Of the ticks."""
 
 
 def plot_layout(rule: Rule, plot: Plot) -> tuple[list[Condition], list[Point], Axis, Axis]:
-    conditions = [c for c in rule.guard if c.feature == plot.feature and math.isfinite(float(c.value))]
+    conditions = [c for c in rule.guard if c.feature == plot.feature]
     points = [p for p in plot.points if 0 < p.speedup < math.inf and math.isfinite(p.value)]
-    values = [*(p.value for p in points), *(float(c.value) for c in conditions)] or [0]
+    values = [*(p.value for p in points), *(x for x, _ in plot.answers), *thresholds_of(conditions)] or [0]
+    across = _across(plot.feature, values) if FEATURES[plot.feature].has_thresholds else _slots(plot, values)
     speedups = sorted([0.8, 1.25, *(point.speedup for point in points)])
     # A few huge wins would flatten the rest. Losses are never cut off.
     end = max(4, 2 * speedups[int(0.95 * (len(speedups) - 1))])
@@ -38,7 +41,13 @@ def plot_layout(rule: Rule, plot: Plot) -> tuple[list[Condition], list[Point], A
     step = math.ceil((high - low) / 6)
     ticks = [2.0**n for n in range(math.ceil(low), math.floor(high) + 1) if n % step == 0]
     ticks += [x for x in (0.67, 0.8, 1.25, 1.5) if high - low < 2 and low <= math.log2(x) <= high]
-    return conditions, points, _across(plot.feature, values), Axis(lambda x: place(min(x, end)), ticks, end)
+    names = [plot.categories[int(x)] if plot.categories else amount(plot.feature, x) for x in across.ticks]
+    return conditions, points, replace(across, names=names), Axis(lambda x: place(min(x, end)), ticks, end)
+
+
+def thresholds_of(conditions: Iterable[Condition]) -> list[float]:
+    numbers = (float(c.value) for c in conditions if FEATURES[c.feature].has_thresholds)
+    return list(filter(math.isfinite, numbers))
 
 
 def beyond(points: Iterable[Point], up: Axis, mark: str) -> str:
@@ -46,11 +55,17 @@ def beyond(points: Iterable[Point], up: Axis, mark: str) -> str:
     return f"   {mark} up to {most:,.0f}x" if most > up.end else ""
 
 
+def _slots(plot: Plot, values: Sequence[float]) -> Axis:
+    """A category, a flag or a small count gets as much room for each of its values."""
+    ticks = list(map(float, range(len(plot.categories)))) or sorted({0.0, 1.0, *values})
+    return Axis(lambda value: (ticks.index(value) + 0.5) / len(ticks), ticks)
+
+
 def _across(feature: str, values: Sequence[float]) -> Axis:
     positive = [value for value in values if value > 0]
     low, high = min(values), max(values)
     is_whole = FEATURES[feature].is_whole
-    if positive and high > _WIDE_RANGE * min(positive):
+    if positive and high > _WIDE_RANGE * min(positive) and FEATURES[feature].unit != "share":
         base = 2.0 if is_whole else 10.0
         first, last = math.floor(math.log(min(positive), base)), math.floor(math.log(high, base) + 1e-9)
         step = max(math.ceil((last - first) / 5), 1)

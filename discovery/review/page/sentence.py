@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from featurize.features import FEATURES
+from opgraph.targets import TARGETS
 from rule_export.language.ast import OP_CLASSES, AttentionPattern, Condition, MergePattern, OpPattern, Rule
 from rule_export.language.printer import format_value
 
@@ -28,7 +29,15 @@ _CLAUSES = {
     "working_set": "the tensors that it touches take {}",
     "bytes_saved": "that saves {} of memory traffic",
     "saved_share": "that saves {} of the memory traffic",
+    "peak_bytes_saved": "that lowers the peak memory by {}",
+    "output_shapes": "its outputs have {} different shapes",
+    "strided_reads": "strided reads come to {} times its largest value",
+    "producer_intensity": "the first does {} flops for each byte",
+    "consumer_intensity": "the second does {} flops for each byte",
+    "producer_ops": "the first has {} ops",
+    "consumer_ops": "the second has {} ops",
     "edge_bytes": "what passes between them takes {}",
+    "flops": "it does {} flops",
     "arithmetic_intensity": "it does {} flops for each byte",
     "max_op_cost": "its costliest op takes {} instructions",
     "recompute": "an op then runs {} times as often",
@@ -90,6 +99,11 @@ def _action(rule: Rule) -> str:
         return f"Run {op} as our own kernel, in place of the runtime's"
     if rule.rewrite == "fold":
         return "Fold constant scales and shifts into the weights of the convolution before them"
+    if rule.overrules and isinstance(pattern, MergePattern) and not pattern.siblings:
+        first, second = (_GROUPS.get(name, f"a {name}") for name in (pattern.first, pattern.second))
+        return (
+            f"Store the result of {first}, which {TARGETS[rule.target].compiler} would inline into {second}"
+        )
     subject = _subject(rule)
     if rule.rewrite == "keep":
         return f"Never fuse {subject}"

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 from discovery.review.page.model import Case, Plot
 from discovery.review.page.pattern_boxes import boxes_of
-from discovery.review.page.plot_layout import amount, beyond, plot_layout
+from discovery.review.page.plot_layout import beyond, plot_layout, thresholds_of
 from rule_export.language.ast import Rule
 from rule_export.language.printer import format_guard
 
@@ -54,19 +54,22 @@ def plot_lines(rule: Rule, plot: Plot) -> list[str]:
     for point in reversed(points):
         mark = "^" if point.speedup > up.end else _MARKS.get(point.verdict, "?")
         cells[line_of(point.speedup)][column_of(point.value)] = mark if point.matched else "."
-    thresholds = {column_of(float(condition.value)) for condition in conditions}
+    thresholds = set(map(column_of, thresholds_of(conditions)))
     for line, column in ((line, column) for line in cells for column in thresholds):
         line[column] = "|" if line[column] in " -." else line[column]
     names = {line_of(tick): f"{tick:.3g}x" for tick in (*up.ticks, 1)}
     scale = ""
-    for tick in across.ticks:
-        name = amount(plot.feature, tick)
+    for tick, name in zip(across.ticks, across.names, strict=True):
         if (start := 8 + column_of(tick) - len(name) // 2) > len(scale):
             scale = scale.ljust(start) + name
-    marked = f", | at {format_guard(conditions)}" if conditions else " (the guard has no threshold)"
+    marked = f", {'| at' if thresholds else 'for'} {format_guard(conditions)}" if conditions else ""
+    answers = [" "] * _COLUMNS
+    for value, share in plot.answers:
+        answers[column_of(value)] = "Y" if share > 0.5 else "n"
     return [
         f"measured speedup against {plot.feature}{marked}",
         *(f"{names.get(at, ''):>6}  {''.join(line)}".rstrip() for at, line in enumerate(cells)),
         scale,
+        *[f"{'':8}{''.join(answers)}  the classifier: Y or n"] * bool(plot.answers),
         f"{'':8}+ win   = tie   x loss   . not matched{beyond(points, up, '^')}",
     ]

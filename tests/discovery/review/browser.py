@@ -15,7 +15,7 @@ FLAGS = (
     *("--disable-component-update", "--disable-sync", "--disable-dev-shm-usage", "--no-proxy-server"),
     "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
 )
-WIDTH, HEIGHT = 1440, 800
+WIDTH, HEIGHT = 1366, 768
 """What a laptop's browser shows of a page."""
 
 

@@ -7,7 +7,9 @@ from dataclasses import replace
 from functools import cache
 from pathlib import Path
 
-from discovery.dataset.table import label_table
+import numpy as np
+
+from discovery.dataset.table import label_table, sample_table
 from discovery.learning.training import Training
 from discovery.metrics.basis import Basis
 from discovery.metrics.results import Candidate, Discovery
@@ -21,6 +23,7 @@ from opgraph.fusion.group import cut
 from opgraph.fusion.sample import op_by_op
 from rule_export.language.parser import parse_rules
 from rule_export.match.rule_match import matches
+from tests.fusemine.running import write_graph
 from tests.graphs import Builder
 
 RULES = parse_rules("""
@@ -58,17 +61,31 @@ def basis_of(rule):
     origins = {label.sample.key: (Origin(HOSTILE, "a", 2, True),) for label in labels}
     origins[labels[-1].sample.key] += (Origin("=bert", "b", 3, True),)
     hits = {x.sample.key: Mined(x.sample, origins[x.sample.key]) for x in labels if matches(rule, x.sample)}
-    return Basis(label_table(labels, origins), frozenset(list(origins)[3:]), hits, 20)
+    asked = sample_table([silu(2**n) for n in range(2, 20)])
+    answers = asked.assign(answer=np.where(asked["bytes_saved"] >= 4096, 2.0, -1.0))
+    return Basis(label_table(labels, origins), frozenset(list(origins)[3:]), hits, 20, answers)
 
 
-def discovery(rules=RULES, speedup=1.5):
+@cache
+def mined(target="cpu"):
+    """One model with SiLUs: two of a length that has a label, and one of twice that, which has none."""
+    folder = Path(tempfile.mkdtemp())
+    atexit.register(shutil.rmtree, folder)
+    lengths = {"a": 65536, "b": 65536, "c": 131072}
+    inputs, outputs = (", ".join(f"float[{n}] {x}{end}" for x, n in lengths.items()) for end in ("", "_out"))
+    body = (f"[{x}_gate] {x}_s = Sigmoid({x}) [{x}_mul] {x}_out = Mul({x}, {x}_s)" for x in lengths)
+    path = write_graph(folder / "gates.onnxtxt", f"({inputs}) => ({outputs})", "\n".join(body))
+    return mine([path], target=target, jobs=0)
+
+
+def discovery(rules=RULES, speedup=1.5, target="cpu"):
     candidate = Candidate(
         rule=rules[0],
         kind="merge",
         judged_on="held-out architectures",
         baseline="its two parts",
-        support=40,
-        precision=0.9,
+        support=2,
+        precision=None,
         loss_share=0.0,
         speedup=speedup,
         worst_speedup=None,
@@ -90,12 +107,12 @@ def discovery(rules=RULES, speedup=1.5):
         importance={"bytes_saved": 0.7, "recompute": 0.3},
     )
     return Discovery(
-        target="cpu",
-        device=DEVICE,
+        target=target,
+        device=replace(DEVICE, target=target),
         shipped_labels=False,
         seed=0,
         budget_s=10,
-        mining=mine([Path(__file__).parents[2] / "cases" / "attention" / "scaled_softmax.onnxtxt"]),
+        mining=mined(target),
         counts=Counts(measured=120),
         wins=90,
         ties=20,

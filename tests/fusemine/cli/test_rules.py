@@ -63,7 +63,12 @@ def exported(workspace):
 
 
 def statuses(workspace):
-    return [item["status"] for item in rules.list_(workspace)]
+    """In the order in which they were queued, since a rule's rank falls as others enter the library."""
+    order = {each.id: at for at, each in enumerate(RULES)}
+    return [
+        item["status"]
+        for item in sorted(rules.list_(workspace), key=lambda x: order.get(x["id"], len(order)))
+    ]
 
 
 def test_nothing_is_approved_until_someone_decides(workspace):
@@ -85,7 +90,7 @@ def test_approve_export_roll_back_export_gives_the_earlier_bytes(workspace):
     assert exported(workspace) != earlier
     assert library.rollback(workspace, "1", "too soon")["removed"] == (later,)
     assert exported(workspace) == earlier
-    assert statuses(workspace) == ["revoked", "pending", "approved", "pending"]
+    assert statuses(workspace) == ["pending", "approved", "pending", "revoked"]
     log = library.log(workspace)
     assert [(v["version"], v["who"], v["why"]) for v in log] == [
         (1, "Ada", "looks right"),
