@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from fusemine.approval.rules_in_use import RulesInUse
 from gpu_profiler.backends.cpu.backend import has_kernel
 from gpu_profiler.backends.registry import backend_of
+from kernelgen.lower.group import can_lower
 from opgraph.graph import Graph
 from opgraph.targets import DEFAULT_TARGET
 from rule_export.planner.plan import Plan
@@ -15,15 +16,15 @@ from rule_export.planner.plan_graph import fuse_all, plan_by_rules
 TARGET = DEFAULT_TARGET
 
 
-def plan_for(graph: Graph, rules: RulesInUse | None, explained: bool = True) -> Plan:
+def plan_for(graph: Graph, rules: RulesInUse | None, explained: bool = True, target: str = TARGET) -> Plan:
     if rules is None:
-        return fuse_all(graph, TARGET, buildable=has_kernel)
+        return fuse_all(graph, target, buildable=has_kernel if target == TARGET else can_lower)
     return plan_by_rules(
         graph,
         rules.rules,
-        TARGET,
+        target,
         starter=rules.starter,
-        buildable=backend_of(TARGET).can_build,
+        buildable=backend_of(target).can_build,
         explained=explained,
     )
 

@@ -1,10 +1,9 @@
-"""`explain`: what `apply` would fuse, what it would not, and why."""
+"""`explain`: where a model's time goes, what `apply` would fuse of it, and why not the rest."""
 
 from __future__ import annotations
 
-from collections import Counter
-from collections.abc import Iterable, Sequence
-from itertools import groupby
+from functools import cache
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -15,17 +14,22 @@ from fusemine.cli.apply import FuseAll, NoStarter, Raw, RulesFile, choose_rules
 from fusemine.terminal import console
 from fusemine.workspace.workspace import Workspace
 from hostutil.errors import FusemineError
+from opgraph.targets import DEFAULT_TARGET, TARGETS
 
 if TYPE_CHECKING:
-    from pathlib import Path
-
     import onnx_ir as ir
 
-    from opgraph.graph import Graph
-    from rule_export.planner.plan import PlannedGroup, Refusal
+    from rule_export.language.ast import Rule
 
-_Entry = dict[str, Any]
-_ROWS = 20
+_ROWS = 8
+
+_All = Annotated[bool, typer.Option("--all", help=f"Show more than {_ROWS} rows of a table.")]
+_Html = Annotated[
+    Path | None, typer.Option("--html", metavar="FILE", help="Also write the plan as one page.")
+]
+_OURS = [name for name, target in TARGETS.items() if not target.compiler]
+_Target = Annotated[str, typer.Option("--target", metavar="|".join(_OURS), help="Whose rules plan.")]
+_NoMeasure = Annotated[bool, typer.Option("--no-measure", help="Run nothing, and estimate the times.")]
 
 
 def explain(
@@ -36,149 +40,104 @@ def explain(
     fuse_all: FuseAll = False,
     raw: Raw = False,
     dim: options.Dims = None,
-    every_row: Annotated[
-        bool, typer.Option("--all", help=f"Show more than {_ROWS} rows of a table.")
-    ] = False,
+    every_row: _All = False,
+    target: _Target = DEFAULT_TARGET,
+    html: _Html = None,
+    no_measure: _NoMeasure = False,
 ) -> dict[str, Any]:
-    """Say what `apply` would fuse, what it would not, and why. Needs no weights."""
+    """Say where the time goes, what would be fused, and why not the rest. Needs no weights and no GPU."""
     from fusemine.api.plan import plan_for
-    from opgraph.files.read_model import read_model
+    from fusemine.explain.as_json import as_json
+    from fusemine.explain.explanation import Explanation
+    from fusemine.explain.node_times import estimated_times, measured_times
+    from fusemine.explain.reasons import BENCH, DISCOVER, FUSE_ALL, MODEL, Reasons, Step
+    from fusemine.explain.terminal import report_lines
+    from gpu_profiler.backends.registry import backend_of, pick_target
     from opgraph.onnx_io.importer import import_decomposed
     from ort_backend.sessions import nchwc_block
+    from rule_export.planner.facts import Facts
 
-    dims = parse_dims(dim)
-    chosen, description = choose_rules(workspace, rules, no_starter, fuse_all)
-    source = read_model(model) if raw else _optimised(model, workspace)
+    dims, target = parse_dims(dim), pick_target(target.lower(), console.note)
+    if compiler := TARGETS[target].compiler:
+        raise FusemineError(
+            f"{compiler} makes its own plan for {target}; `fusemine bench --compiler` times it"
+        )
+    if html:
+        _require_writable(html)
+    chosen, description = choose_rules(workspace, rules, no_starter, fuse_all, target)
+    is_applied = backend_of(target).follows_runtime
+    source, is_optimised = _read(model, workspace, optimise=is_applied and not raw)
     imported = import_decomposed(source, dims, symbolic=True, nchwc_block=nchwc_block())
     for note in console.size_notes(dims, imported.dims, imported.defaulted):
-        console.note(note)
+        _note(note)
     graph = imported.graph
-    plan = plan_for(graph, chosen)
-    result = {
-        "groups": [_group(graph, group) for group in plan.groups],
-        "refused": [_refusal(graph, each) for each in plan.refusals if each.kind != "uncovered"],
-        "uncovered": [_refusal(graph, each) for each in plan.refusals if each.kind == "uncovered"],
-        "opaque": [
-            {"op": node.op, "at": next(filter(None, node.outputs), ""), "reason": node.opaque}
-            for node in graph.nodes
-            if node.opaque
-        ],
-    }
-    _report(result, None if every_row else _ROWS)
-    return {"rules": description, **result}
+    plan, facts = plan_for(graph, chosen, target=target), Facts(graph, TARGETS[target].limits)
+    times = estimated_times(facts, target)
+    if is_optimised and not no_measure:
+        try:
+            with workspace.cache() as cache_dir:
+                times = measured_times(model, imported, times, cache_dir)
+        except FusemineError as error:
+            _note(f"{error}\nSo the times are estimated.")
+
+    sized = [model, *(f"--dim={given}" for given in dim or ())]
+    flags = {"--raw": raw, "--no-starter": no_starter, "--fuse-all": fuse_all, f"--rules={rules}": rules}
+    aimed = [f"--target={target}"]
+    more = {DISCOVER: aimed, BENCH: [flag for flag, is_given in flags.items() if is_given], FUSE_ALL: aimed}
+
+    @cache
+    def command(step: Step) -> str:
+        words = [each for word in step.words for each in (sized if word is MODEL else [word])]
+        return console.command_line(workspace, *words, *more.get(step, ()))
+
+    library, pending = (chosen.rules, _pending(workspace, target)) if chosen and not rules else ((), [])
+    reasons = Reasons(facts, plan.refusals, library, pending)
+    explanation = Explanation(graph, plan, times, reasons, target, command)
+    last = [BENCH] * is_applied if plan.groups else [FUSE_ALL] * bool(chosen)
+    console.say("\n".join(report_lines(explanation, last, None if every_row else _ROWS)))
+    if html:
+        from fusemine.explain.html_page import html_page
+        from hostutil.atomic_files import write_atomically
+
+        write_atomically(html, html_page(explanation, f"{model.name} on {target}", description), [model])
+        console.say(f"\nWrote {html}.")
+    return {"rules": description, **as_json(explanation, plan)}
 
 
-def _optimised(model: Path, workspace: Workspace) -> ir.Model:
+def _read(model: Path, workspace: Workspace, optimise: bool) -> tuple[ir.Model, bool]:
     """As written if ONNX Runtime cannot load it, as with a custom op: what could fuse is still of use."""
     from opgraph.files.read_model import read_model
     from ort_backend.load.optimize_cache import optimised_structure
 
+    if not optimise:
+        return read_model(model), False
     with workspace.cache() as cache_dir:
         try:
-            return read_model(optimised_structure(model, cache_dir))
+            return read_model(optimised_structure(model, cache_dir)), True
         except FusemineError as error:
             written = read_model(model)
-            console.note(
-                f"{error}\nSo `apply` refuses this model, and it is explained as written, as by --raw."
-            )
-            return written
+            _note(f"{error}\nSo `apply` refuses this model, and it is explained as written, as by --raw.")
+            return written, False
 
 
-def _group(graph: Graph, group: PlannedGroup) -> _Entry:
-    from opgraph.fusion.families import family_of
+def _pending(workspace: Workspace, target: str) -> list[Rule]:
+    from discovery.review.mlflow_store import Store
+    from discovery.review.queue import read_queue
+    from discovery.review.run_tags import PENDING
 
-    return _place(graph, group.nodes) | {
-        "family": family_of(graph, group.nodes),
-        "rewrite": group.rewrite,
-        "ops": [graph.nodes[at].op for at in group.nodes],
-        "rules": [rule.name for rule in group.rules],
-        "gain_us": group.gain_us if any(rule.evidence for rule in group.rules) else None,
-    }
+    entries = (entry for entry in read_queue(Store(workspace.mlflow)) if entry.status == PENDING)
+    return [entry.rule for entry in entries if entry.rule and entry.rule.target == target]
 
 
-def _refusal(graph: Graph, refusal: Refusal) -> _Entry:
-    from rule_export.language.printer import format_pattern
-
-    return _place(graph, refusal.parts[-1]) | {
-        "pattern": format_pattern(refusal.pattern) if refusal.pattern else None,
-        "parts": [[graph.nodes[at].op for at in part] for part in refusal.parts],
-        "kind": refusal.kind,
-        "rule": refusal.rule.name if refusal.rule else None,
-        "reason": refusal.reason,
-        "bytes_saved": refusal.bytes_saved,
-    }
+def _require_writable(page: Path) -> None:
+    """A slip of the shell must not put the page in a model's place."""
+    if page.is_dir() or not page.parent.is_dir():
+        raise FusemineError(f"{page}: give --html a file in a folder that exists")
+    if page.is_file() and page.suffix.lower() not in (".html", ".htm"):
+        raise FusemineError(f"{page}: exists and is no .html file, so it is left as it is; give another name")
 
 
-def _place(graph: Graph, nodes: Sequence[int]) -> _Entry:
-    value = next(filter(None, graph.nodes[nodes[-1]].outputs), "")
-    return {"at": value, "body": graph.nodes[nodes[-1]].body or None, "type": str(graph.types.get(value, ""))}
+def _note(text: str) -> None:
+    from fusemine.explain.terminal import wrapped
 
-
-def _report(result: dict[str, list[_Entry]], limit: int | None) -> None:
-    groups = sorted(result["groups"], key=lambda entry: -(entry["gain_us"] or 0))
-    gain_us = sum(entry["gain_us"] or 0 for entry in groups)
-    expected = f", with an expected gain of {gain_us:,.0f} us a run" if gain_us else ""
-    _table(
-        f"Fused: {console.count(len(groups), 'group')}{expected}",
-        ["family", "ops", "type", "rules", ">gain each"],
-        [
-            ((_family(e), _ops(e["ops"]), e["type"], ", ".join(e["rules"]), _gain(e["gain_us"])), e["at"])
-            for e in groups
-        ],
-        limit,
-    )
-    _table(
-        f"Refused: {console.count(len(result['refused']), 'merge')}",
-        ["pattern", "parts", "type", "refused by", "rule", "why"],
-        [
-            ((e["pattern"] or "-", _parts(e), e["type"], e["kind"], e["rule"] or "-", e["reason"]), e["at"])
-            for e in result["refused"]
-        ],
-        limit,
-    )
-    _table(
-        f"No rule covers {console.count(len(result['uncovered']), 'place')}, costliest first",
-        ["pattern", "parts", "type", ">bytes to save each"],
-        [
-            ((e["pattern"] or "-", _parts(e), e["type"], f"{e['bytes_saved']:,}"), e["at"])
-            for e in result["uncovered"]
-        ],
-        limit,
-    )
-    _table(
-        f"Left to ONNX Runtime whatever the rules: {console.count(len(result['opaque']), 'op')}",
-        ["op", "why"],
-        [((e["op"], e["reason"]), e["at"]) for e in result["opaque"]],
-        limit,
-    )
-
-
-def _table(
-    title: str, columns: list[str], rows: list[tuple[tuple[str, ...], str]], limit: int | None
-) -> None:
-    """Rows are cells and a place. A model repeats its layers, so equal cells share a line."""
-    console.say(f"\n{title}.")
-    counts, first = Counter(cells for cells, _ in rows), dict(reversed(rows))
-    if counts:
-        lines = [(count, *cells, first[cells]) for cells, count in counts.items()]
-        console.table([">count", *columns, "first at"], lines[:limit])
-    if limit and len(counts) > limit:
-        console.say(f"... and {len(counts) - limit} more; --all shows them.")
-
-
-def _ops(ops: Iterable[str]) -> str:
-    return " ".join(op if count == 1 else f"{op}*{count}" for op, count in Counter(ops).items())
-
-
-def _parts(entry: _Entry) -> str:
-    """Many equal siblings are given once, with their number."""
-    runs = ((ops, len(list(run))) for ops, run in groupby(map(_ops, entry["parts"])))
-    return " | ".join(f"{count} x ({ops})" if count > 2 else " | ".join([ops] * count) for ops, count in runs)
-
-
-def _family(entry: _Entry) -> str:
-    return f"{entry['family']}{', folded' if entry['rewrite'] == 'fold' else ''}"
-
-
-def _gain(gain_us: float | None) -> str:
-    return "-" if gain_us is None else f"{gain_us:,.1f} us"
+    console.note("\n".join(line for paragraph in text.splitlines() for line in wrapped(paragraph)))
