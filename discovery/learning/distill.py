@@ -140,7 +140,7 @@ def _ranges(guard: Guard, rows: pd.DataFrame, importance: Mapping[str, float]) -
     """
     names = {_SIZE, *(condition.feature for condition in guard)}
     if (rows["edge_bytes"] > 0).any() and not any(name.startswith("recompute") for name in names):
-        names.add("recompute")
+        names.add("recompute_per_byte")
     return tuple(
         Range(
             name,

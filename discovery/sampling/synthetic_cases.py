@@ -59,13 +59,20 @@ class _Sketch:
         )
 
 
-def exponentials_under_a_broadcast(count: int, small: Sequence[int], large: Sequence[int]) -> Sample:
+def exponentials_under_a_broadcast(
+    count: int, small: Sequence[int], large: Sequence[int], then: str = ""
+) -> Sample:
+    """`then` names a reduction over rows, or Transpose, that follows the broadcast."""
     s = _Sketch()
     value = s.input(*small)
     for _ in range(count):
         value = s.op("Exp", s.op("Neg", s.op("Abs", value)))
     s.end_part()
-    s.op("Add", value, s.input(*large))
+    value = s.op("Add", value, s.input(*large))
+    if then == "Transpose":
+        s.op(then, value, perm=(1, 0, *range(2, len(large))))
+    elif then:
+        s.op(then, value, axes=(len(large) - 1,))
     return s.sample()
 
 
@@ -128,6 +135,14 @@ def hard_cases(mining: Mining) -> Iterator[Mined]:
 
 def _kinds() -> list[tuple[str, Iterator[Sample]]]:
     broadcasts = [((1, 512), (256, 512)), ((1, 64, 64), (4, 64, 64)), ((256, 1), (256, 512))]
+    # These save many bytes too, which elsewhere is a sure sign of a win.
+    large = [
+        ((n, 512), (copies, n, 512)) for copies, n in ((8, 256), (16, 160), (2, 1024), (4, 512), (32, 64))
+    ]
+
+    def broadcast_into(*ops: str) -> Iterator[Sample]:
+        return (exponentials_under_a_broadcast(n, *b, op) for b, n, op in product(large, (4, 1, 2), ops))
+
     images = [(2, 64, 56, 2), (4, 32, 28, 1), (2, 128, 27, 2), (8, 16, 14, 1)]
     rows = [(2, 256, 384), (4, 784, 96), (4, 2048, 8), (3, 1024, 5), (2, 8, 1024), (4, 512, 33)]
     updates = [(64, 1024), (8, 64), (16, 16384), (32, 256), (4, 1024), (64, 16), (2, 262144), (16, 1024)]
@@ -136,6 +151,8 @@ def _kinds() -> list[tuple[str, Iterator[Sample]]]:
     sides = [("Relu", "MaxPool", ""), ("", "MaxPool", "Relu"), ("Sigmoid", "AveragePool", "")]
     return [
         ("pointwise", (exponentials_under_a_broadcast(n, *b) for n, b in product((4, 1), broadcasts))),
+        ("reduce", broadcast_into("Softmax", "ReduceSum")),
+        ("layout", broadcast_into("Transpose")),
         ("window", (concat_into_max_pool(*image) for image in images)),
         ("reduce", (concat_into_layer_norm(*row) for row in rows)),
         ("horizontal", (small_updates(*update) for update in updates)),

@@ -2,11 +2,13 @@
 
 import pytest
 
+from fusemine.workspace import shipped
 from opgraph.fusion.families import FAMILIES, family_of
 from opgraph.fusion.sample import sample_of
 from opgraph.targets import TARGETS
 from rule_export.language.ast import AttentionPattern, Rule
 from rule_export.language.printer import format_pattern
+from rule_export.lint.check import load_rules
 from rule_export.match.rule_match import class_pattern_of, matches, rewrite_of
 from rule_export.planner.enumerate_decisions import decisions_in
 from rule_export.planner.plan_graph import fuse_all, plan_by_rules
@@ -274,3 +276,23 @@ def test_decisions_cover_both_answers_to_attention():
         map(format_pattern, patterns)
     )
     assert "pointwise -> pointwise" not in map(format_pattern, patterns)
+
+
+@pytest.mark.parametrize("rows", [8, 256, 2048])
+@pytest.mark.parametrize(
+    ("op", "attrs"),
+    [
+        ("Neg", {}),
+        ("Softmax", {"axes": (2,)}),
+        ("ReduceSum", {"axes": (2,)}),
+        ("Transpose", {"perm": (1, 0, 2)}),
+    ],
+)
+def test_no_starter_rule_computes_a_costly_chain_again_under_a_broadcast(rows, op, attrs):
+    b = Builder()
+    costly = b.op("Tanh", b.op("Erf", b.op("Exp", b.input(rows, 512))))
+    b.op(op, b.op("Add", costly, b.input(12, rows, 512)), **attrs)
+    assert plan_by_rules(b.graph(), load_rules(shipped.RULES / "cpu.rules"), "cpu").order == (
+        (0, 1, 2),
+        (3, 4),
+    )
