@@ -63,10 +63,20 @@ def label_table(labels: Iterable[Label], origins: Mapping[str, Sequence[Origin]]
         trust=1.0,
         fused_peak_bytes=[label.fused_peak_bytes or 0 for label in known],
         unfused_peak_bytes=[label.unfused_peak_bytes or 0 for label in known],
-        without_tensor_cores=[label.fused_kernel.resources.get("tensor_cores") == 0 for label in known],
+        without_tensor_cores=list(map(_forfeits_tensor_cores, known)),
+        without_cudnn=list(map(_lacks_cudnn, known)),
         origins=found,
         **_where_found(found),
     )
+
+
+def _forfeits_tensor_cores(label: Label) -> bool:
+    fused, *unfused = (x.resources.get("tensor_cores") for x in (label.fused_kernel, *label.unfused_kernels))
+    return fused == 0 and 1 in unfused
+
+
+def _lacks_cudnn(label: Label) -> bool:
+    return label.sample.group.family == "conv" and "no cuDNN" in label.versions.get("baseline", "")
 
 
 def _winning_rivals(label: Label, single_ops: Mapping[str, Label]) -> list[Label]:

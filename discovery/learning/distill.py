@@ -111,8 +111,10 @@ def _with_evidence(
 
 
 def _notes(rows: pd.DataFrame, is_one_sided: bool) -> Iterator[str]:
-    if rows["without_tensor_cores"].any():
-        yield "The fused side ran without Tensor Cores, while cuBLAS was free to use them."
+    if forfeits := rows["without_tensor_cores"].sum():
+        yield f"In {forfeits:,} of its {len(rows):,} labels, only the unfused side used Tensor Cores."
+    if rows["without_cudnn"].any():
+        yield "Its convolutions were not timed against cuDNN, which was not installed."
     if shipped := rows["is_prior"].sum():
         yield f"{shipped:,} of its {len(rows):,} labels came with fusemine."
     if is_one_sided:

@@ -67,6 +67,8 @@ def time_regions(setting: Setting) -> Iterator[Finding]:
 
             policies["given"] = RulePolicy(load_rules(setting.rules_file), device.info.target)
         evaluator = Evaluator(_mined(setting, progress).models, plans, device.info, device, progress)
+        # Planning what an earlier run timed is charged to no budget, so it comes before the time is reckoned.
+        evaluator.judge(policies, 0)
         report = evaluator.judge(policies, max(0.0, setting.left_s * (1 - _REPORTING_SHARE) - _WIND_DOWN_S))
         yield Finding("plans", {"measured": report.measured, "stored": plans.count(device.info)})
     if not report.roofline:

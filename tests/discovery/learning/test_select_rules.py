@@ -17,7 +17,8 @@ from discovery.sampling.epilogues import with_epilogues
 from discovery.sampling.queue import in_order
 from discovery.starter import read_source, starter_rules
 from featurize import features_of
-from gpu_profiler.labels.label import DeviceInfo, Origin
+from fusemine.gpu_check.family_cases import conv_relu
+from gpu_profiler.labels.label import DeviceInfo, KernelInfo, Origin
 from gpu_profiler.labels.parquet import export_labels
 from gpu_profiler.labels.store import LabelStore
 from opgraph.fusion.sample import library_parts, op_by_op, sample_of
@@ -129,6 +130,17 @@ def test_fusing_into_a_conv_is_kept_apart_from_folding():
     )
     assert sorted(rule.rewrite for rule in rules) == ["fold", "fuse"]
     assert not list(overlaps(rules))
+
+
+def test_a_rule_s_note_tells_what_its_gpu_baseline_had():
+    def label(size):
+        made = label_of(op_by_op(conv_relu("f16", (1, 8, size, size), (8, 8, 3, 3))), 1.3)
+        fused, conv = (KernelInfo("", {"tensor_cores": uses}) for uses in (int(size > 5), 1))
+        return replace(made, fused_kernel=fused, unfused_kernels=(conv,), versions={"baseline": "no cuDNN"})
+
+    labels = list(map(label, range(4, 12)))
+    [rule] = rules_from(label_table(labels, {each.sample.key: ORIGINS for each in labels}))
+    assert "In 2 of its 8 labels, only the unfused" in rule.evidence.note and "cuDNN" in rule.evidence.note
 
 
 def test_chances_are_calibrated_although_mistakes_are_weighted():
