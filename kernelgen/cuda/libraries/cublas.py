@@ -42,7 +42,9 @@ class _View:
     @property
     def matrix(self) -> Matrix | None:
         """None unless its columns, or else its rows, are contiguous and do not overlap."""
-        for transposed, view in ((False, self), (True, self.turned)):
+        ways = [(False, self), (True, self.turned)]
+        # A single row is best taken as a column, along which a bias can be added.
+        for transposed, view in reversed(ways) if self.extents[1] == self.strides[2] == 1 else ways:
             (_, rows, columns), (step, down, across) = view.extents, view.strides
             leading = across if columns > 1 else rows
             if (down == 1 or rows == 1) and leading >= rows and step >= 0:

@@ -64,6 +64,12 @@ def test_a_lone_gemm_keeps_a_call_without_the_epilogue_for_when_that_is_refused(
     ]
 
 
+def test_a_single_row_takes_its_bias_in_the_call_too(folder):
+    groups = {"gemm": cases.gemm("f16", 1, 24, 8), "relu": cases.matmul_relu("f32", 1, 24, 8)}
+    assert [calls_of(group)[0][0].bias for group in groups.values()] == ["x2", "x2"]
+    assert problems_in(groups, folder, orders=ONE_ORDER, cublas=True) == {}
+
+
 def test_cudnn_runs_only_a_lone_convolution():
     image, weights = (1, 4, 6, 6), (6, 4, 3, 3)
     assert [steps for _, steps in calls_of(cases.conv("f16", image, weights), Convolution)] == [2]
