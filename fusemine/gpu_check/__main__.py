@@ -21,6 +21,7 @@ from gpu_profiler.labels.parquet import export_labels
 from gpu_profiler.labels.store import LabelStore
 from hostutil.errors import FusemineError
 from hostutil.scratch import scratch_folder
+from rule_export.language.ast import Rule
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -39,14 +40,23 @@ def main(arguments: Sequence[str] | None = None) -> int:
     if missing := [path for path in (*options.models, options.rules) if path and not path.exists()]:
         parser.error(f"{missing[0]}: no such file or folder")
     try:
+        rules = _rules_in(options.rules) if options.rules else []
         with scratch_folder() as cache:
             device = open_cuda(options.device, cache)
-            failures = check(device, options.models, options.out, options.budget, rules_file=options.rules)
+            failures = check(device, options.models, options.out, options.budget, rules=rules)
     except (FusemineError, OSError) as error:
         print(f"gpu-check: {error}", file=sys.stderr)
         return 1
     print(f"{failures or 'No'} failure{'s' * (failures != 1)}. The report is {options.out / 'report.md'}")
     return int(failures > 0)
+
+
+def _rules_in(path: Path) -> list[Rule]:
+    from rule_export.lint.check import load_rules
+
+    if not find_spec("lark"):
+        raise FusemineError(f"{path}: reading rules needs lark: pip install lark, or leave out --rules")
+    return list(load_rules(path))
 
 
 def check(
@@ -55,7 +65,7 @@ def check(
     folder: Path,
     budget_s: float,
     steps: Sequence[Step] = STEPS,
-    rules_file: Path | None = None,
+    rules: Sequence[Rule] = (),
 ) -> int:
     """Gives the number of failures. The report is written again after each finding."""
     ends_at = time.monotonic() + budget_s
@@ -77,7 +87,7 @@ def check(
     try:
         for step in steps:
             step_ends_at = ends_at - (1 - step.budget_share) * (ends_at - time.monotonic())
-            for finding in findings_of(step, Setting(device, models, folder, step_ends_at, rules_file)):
+            for finding in findings_of(step, Setting(device, models, folder, step_ends_at, rules)):
                 keep(step.title, finding)
     except KeyboardInterrupt:
         keep("Interrupted", failure("Ctrl-C", "the later steps were not run"))

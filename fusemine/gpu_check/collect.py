@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import replace
+from dataclasses import asdict, replace
 from typing import TYPE_CHECKING
 
 from fusemine.gpu_check.findings import Finding, failure
@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 _WIND_DOWN_S = 8
 """Left at the end of a step, for the last batch and for counting."""
 _REPORTING_SHARE = 0.1
-"""Of the time for plans, what is left for planning the regions that the budget did not reach."""
+"""Of the time for plans, what is left for the count of the regions that were judged."""
 
 
 def label_models(setting: Setting) -> Iterator[Finding]:
@@ -34,13 +34,8 @@ def label_models(setting: Setting) -> Iterator[Finding]:
             yield failure(skipped.path.name, skipped.reason)
         counts = label(mining, device, store, max(0.0, setting.left_s - _WIND_DOWN_S), progress)
         faults = store.failures(device.info)
-    figures = {
-        name: getattr(counts, name) for name in ("measured", "reused", "failures", "unsupported", "too_large")
-    }
-    yield Finding(
-        f"{len(mining.models)} models",
-        {**figures, "labels_per_s": counts.measured / max(counts.elapsed_s, 1e-3)},
-    )
+    rate = counts.measured / max(counts.elapsed_s, 1e-3)
+    yield Finding(f"{len(mining.models)} models", {**asdict(counts), "labels_per_s": rate})
     for fault in {fault.kind: fault for fault in faults}.values():
         ops = " ".join(node.op for node in fault.sample.group.nodes)
         yield replace(
@@ -62,10 +57,8 @@ def time_regions(setting: Setting) -> Iterator[Finding]:
         PlanStore(workspace.plans) as plans,
     ):
         policies = likely_policies(labels.labels(device.info))
-        if setting.rules_file:
-            from rule_export.lint.check import load_rules
-
-            policies["given"] = RulePolicy(load_rules(setting.rules_file), device.info.target)
+        if setting.rules:
+            policies["given"] = RulePolicy(setting.rules, device.info.target)
         evaluator = Evaluator(_mined(setting, progress).models, plans, device.info, device, progress)
         # Planning what an earlier run timed is charged to no budget, so it comes before the time is reckoned.
         evaluator.judge(policies, 0)

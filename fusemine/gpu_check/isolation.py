@@ -13,6 +13,7 @@ from typing import TypeVar
 from fusemine.gpu_check.findings import Finding, failure
 from gpu_profiler.backends.cuda.device import CudaDevice
 from hostutil.worker import Crash, Worker
+from rule_export.language.ast import Rule
 
 CASE_S = 60.0
 """A case that is silent for longer has hung."""
@@ -28,7 +29,8 @@ class Setting:
     """The workspace that gets the labels and the timed plans."""
     ends_at: float
     """By `time.monotonic`, which all processes share."""
-    rules_file: Path | None = None
+    rules: Sequence[Rule] = ()
+    """Whose plans to time, besides the usual ones."""
     begun: frozenset[str] = frozenset()
     """The cases that an earlier process of this step took up."""
 

@@ -167,13 +167,12 @@ class BatchRunner(Generic[Tag]):
     def _job(self, trial: Trial) -> Job | Outcome:
         # A GPU takes milliseconds for what would take the reference minutes.
         period = period_of(trial.group) if self._device.lock_name != HOST else None
-        verified, arena_bytes = (
-            replace(trial, group=period.group, free=None) if period else trial,
-            trial.layout.nbytes,
-        )
+        verified = replace(trial, group=period.group, free=None) if period else trial
+        arena_bytes = trial.layout.nbytes
         for needed, limit in (
             (arena_bytes, self._device.memory_bytes),
             (verified.reference_bytes + verified.layout.nbytes, self._caps.host_bytes),
+            # The host still holds a large sample's inputs and outputs, a few times over.
             (arena_bytes, max(self._caps.host_bytes, memory_bytes() // 8)),
         ):
             if needed > limit:

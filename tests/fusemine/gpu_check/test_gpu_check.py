@@ -38,6 +38,12 @@ def test_no_gpu_is_a_clear_error(stand_in, monkeypatch, tmp_path, capsys):
     assert "no CUDA device answers" in capsys.readouterr().err and not (tmp_path / "out").exists()
 
 
+def test_a_bad_rule_file_stops_it_before_the_gpu_is_used(tmp_path, capsys):
+    (tmp_path / "bad.rules").write_text("rule {")
+    assert gpu_check.main(["--out", str(tmp_path / "out"), "--rules", str(tmp_path / "bad.rules")]) == 1
+    assert "bad.rules:1" in capsys.readouterr().err
+
+
 def small_families(setting):
     """The real samples would take the harness hours."""
     groups = [family_cases.matmul_gelu("f32", 5, 8, 6), family_cases.embedding_sum("f32", 9, 4, 2, 3)]
@@ -172,5 +178,7 @@ def test_it_starts_with_little_but_cupy():
     absent = "pyarrow typer rich networkx pandas scipy sklearn xgboost mlflow lark pytest onnxruntime"
     script = f"import sys; sys.modules.update(dict.fromkeys({absent.split()})); "
     script += "import fusemine.gpu_check.__main__; assert 'onnx' not in sys.modules; "
-    script += "import discovery.sampling.label_budget, gpu_profiler.measure.timing_process"
+    script += "import discovery.sampling.label_budget, gpu_profiler.measure.timing_process; "
+    script += "del sys.modules['networkx']; "
+    script += "import discovery.evaluation.evaluator, fusemine.gpu_check.likely_policies"
     subprocess.run([sys.executable, "-c", script], check=True, cwd=ROOT)

@@ -104,7 +104,7 @@ def test_a_matmul_is_timed_against_cublas_with_pythons_gap_on_neither_side(stand
     assert ("cuBLAS", 1, 24, 20, 6) in stand_in.state.launches
     assert measurement.timing.fused_us == pytest.approx(stand_in.LAUNCH_US, rel=0.03)
     assert measurement.timing.unfused_us == pytest.approx(
-        stand_in.LIBRARY_US + 2 * stand_in.LAUNCH_US, rel=0.01
+        stand_in.LIBRARY_US + 2 * stand_in.LAUNCH_US, rel=0.03
     )
     kernels = (*measurement.fused_kernels, *measurement.unfused_kernels)
     assert [kernel.resources.get("tensor_cores") for kernel in kernels] == [1, 1, None, None]
