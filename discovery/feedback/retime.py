@@ -13,7 +13,8 @@ from discovery.dataset.decision_kind import DecisionKind, decision_kind_of
 from discovery.feedback.rule_record import RuleRecord
 from discovery.mining.mine import Mined, structure_of
 from discovery.sampling.label_budget import label_samples
-from discovery.sampling.queue import MAX_ELEMENTS, elements_in, estimated_us, round_robin
+from discovery.sampling.label_cost import MAX_ELEMENTS, elements_in, estimated_us
+from discovery.sampling.queue import round_robin
 from featurize import features_of
 from gpu_profiler.labels.label import Failure, Label
 from gpu_profiler.labels.store import LabelStore

@@ -11,12 +11,11 @@ import pandas as pd
 
 from discovery.dataset.decision_kind import decision_kind_of
 from discovery.mining.mine import Mined, Mining, Model, structure_of
+from discovery.sampling.label_cost import Cost, label_cost
 from discovery.sampling.queue import (
-    Cost,
     Stream,
     distinct,
     in_order,
-    label_cost,
     weighted_merge,
     with_other_sizes,
 )

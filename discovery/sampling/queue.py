@@ -11,44 +11,37 @@ import heapq
 import math
 import random
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from itertools import islice, zip_longest
 
 from discovery.dataset.decision_kind import decision_kind_of
-from discovery.mining.enumerate_merges import MAX_OPS
 from discovery.mining.mine import Mined, Mining, structure_of
 from discovery.sampling.device_sweeps import device_sweeps
 from discovery.sampling.epilogues import with_epilogues
 from discovery.sampling.family_sweeps import FAMILY_SWEEPS, sweeps_key
 from discovery.sampling.free_sizes import at_other_sizes
+from discovery.sampling.label_cost import Cost, cost_s, elements_in, host_cost_s, products_in
 from discovery.sampling.shape_sweeps import (
     BROADCAST_SWEEPS,
     SINGLE_OP_SWEEPS,
     SWEEPS,
     Resize,
     Sweep,
-    largest_bytes,
     swept,
 )
 from discovery.sampling.synthetic_cases import hard_cases
 from featurize import features_of
-from featurize.features import Value
 from featurize.group_class import PLAIN
 from gpu_profiler.backends.registry import backend_of
 from opgraph.fusion.sample import Sample
-from opgraph.ops.dims import product, size_of
-from opgraph.ops.kinds import CONTRACTIONS
 from opgraph.ops.table import OPS
 from opgraph.ops.tensors import FLOATS
 from opgraph.targets import TARGETS, Limits
-from opgraph.type_inference import geometry_of
 
 LEADING_PATTERNS = 12
 PATTERN_OPS = range(3, 17)
 """Two ops are a merge, and a reviewer cannot read a pattern of many more than a dozen."""
-MAX_ELEMENTS = 2**26
-"""Over all of a group's values, which verifying holds as float64. A larger sample is only swept."""
 DENSE_OP_WEIGHT = 2.5
 """A matmul, conv or attention itself moves more of a model's time than any one merge around it."""
 _LEAST_FAMILY_SHARE = 0.06
@@ -58,14 +51,7 @@ _SEED_DOUBLINGS = 3
 _MORE_SIZES, _MORE_DENSE_SIZES = 2, 1
 _QUICK_ELEMENTS, _QUICK_PRODUCTS = 2**23, 4e8
 
-# What a label costs, roughly. These only order the samples.
-_LABEL_S, _SINGLE_OP_S, _OP_S, _ELEMENT_S = 0.07, 0.08, 0.003, 22e-9
-_DENSE_LABEL_S, _PRODUCT_S = 0.22, 0.8e-9
-_COPIED_BYTE_S = 2e-9
-_BYTES_A_US, _FLOPS_A_US = 3e4, 4e4
-
 Stream = Iterator[Mined]
-Cost = Callable[[Mined], float]
 
 
 def in_order(mining: Mining, seed: int = 0, other_sizes: bool = True) -> Stream:
@@ -135,14 +121,14 @@ def with_other_sizes(samples: Iterable[Mined]) -> Stream:
     def followed(mined: Mined) -> Stream:
         yield mined
         others = filter(_is_quick, at_other_sizes(mined.sample))
-        for sample in islice(others, _MORE_DENSE_SIZES if _products_in(mined.sample) else _MORE_SIZES):
+        for sample in islice(others, _MORE_DENSE_SIZES if products_in(mined.sample) else _MORE_SIZES):
             yield replace(at_other_shapes(mined), sample=sample)
 
     return distinct(each for mined in samples for each in followed(mined))
 
 
 def _is_quick(sample: Sample) -> bool:
-    return elements_in(sample) <= _QUICK_ELEMENTS and _products_in(sample) <= _QUICK_PRODUCTS
+    return elements_in(sample) <= _QUICK_ELEMENTS and products_in(sample) <= _QUICK_PRODUCTS
 
 
 def at_other_shapes(mined: Mined) -> Mined:
@@ -154,34 +140,6 @@ def leading_patterns(mining: Mining) -> list[list[Mined]]:
     sized = (mined for mined in mining.patterns if len(mined.sample.parts) in PATTERN_OPS)
     structures = _grouped(_by_utility(sized), lambda mined: structure_of(mined.sample.group))
     return sorted(structures, key=lambda members: -sum(map(_utility, members)))[:LEADING_PATTERNS]
-
-
-def elements_in(sample: Sample) -> int:
-    return sum(tensor.elements for tensor in sample.group.types.values())
-
-
-def _products_in(sample: Sample) -> int:
-    """Multiplications of its matmuls and convs."""
-    group = sample.group
-    dense = (node for node in group.nodes if node.kind in CONTRACTIONS)
-    return sum(size_of(product(geometry_of(node, group.types).loops), {}) for node in dense)
-
-
-def estimated_us(features: Mapping[str, Value]) -> float:
-    """About how long a sample runs. This only says which ones to measure first."""
-    return float(features["bytes_moved"]) / _BYTES_A_US + float(features["flops"]) / _FLOPS_A_US
-
-
-def cost_s(mined: Mined) -> float:
-    """About how long its label takes."""
-    streaming_s = (
-        _LABEL_S
-        + _SINGLE_OP_S * mined.sample.is_single_op
-        + _OP_S * min(len(mined.sample.group.nodes), MAX_OPS)
-        + _ELEMENT_S * elements_in(mined.sample)
-    )
-    products = _products_in(mined.sample)
-    return streaming_s + (_DENSE_LABEL_S + _PRODUCT_S * products if products else 0)
 
 
 def _weights(classes: Sequence[Sequence[Mined]]) -> list[float]:
@@ -294,18 +252,7 @@ def _shared_out(streams: Iterable[Stream]) -> Stream:
     return weighted_merge((1, stream) for stream in streams)
 
 
-def _host_cost_s(mined: Mined) -> float:
-    return cost_s(mined) if elements_in(mined.sample) <= MAX_ELEMENTS else math.inf
-
-
-def label_cost(target: str) -> Cost:
-    """About how many seconds a label takes. It is infinite for a sample that is too large to measure."""
-    if backend_of(target).swept_bytes:
-        return lambda mined: _LABEL_S + _COPIED_BYTE_S * largest_bytes(mined.sample.group)
-    return _host_cost_s
-
-
-def weighted_merge(shares: Iterable[tuple[float, Stream]], cost: Cost = _host_cost_s) -> Stream:
+def weighted_merge(shares: Iterable[tuple[float, Stream]], cost: Cost = host_cost_s) -> Stream:
     """Interleaves streams so that, at any point, each has had about its share of the time."""
 
     def stamped(share: float, stream: Stream) -> Iterator[tuple[float, Mined]]:
