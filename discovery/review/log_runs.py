@@ -217,7 +217,7 @@ def _log_candidate(
     own["mlflow.runName"] = rule.name
     if page.compilers:
         own[COMPILERS_TAG] = already_in(page.compilers)
-    if page.saving:
+    if page.saving and page.saving.is_known:
         metrics[SAVED_METRIC], own[SHARED_TAG] = saved_ms(page.saving.shared_us, ()), shared_text(page.saving)
     note = candidate_note(candidate, page, metrics, files, page_address(run), discovery_page)
     own |= shown_tags({**run.data.tags, **own, NOTE_TAG: note})

@@ -88,6 +88,11 @@ class Saving:
     shared_us: Mapping[str, float]
     """All of it, by the ids of the other rules that would save the same, with spaces between."""
 
+    @property
+    def is_known(self) -> bool:
+        """Not of a rule that has places, but neither a label nor evidence."""
+        return bool(self.shared_us) or not self.places
+
 
 @dataclass(frozen=True)
 class Page:

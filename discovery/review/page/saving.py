@@ -59,7 +59,7 @@ def saving_of(rule: Rule, savings: Mapping[Site, float], matched: pd.DataFrame, 
         places=sum(site.places.total() for site in savings),
         timed_places=sum(site.places.total() for site in savings if site.sample.key in matched.index),
         most_us=dict(sorted(by_model.items(), key=lambda item: -item[1])[:_MOST_MODELS]),
-        shared_us=dict(shared),
+        shared_us=dict(shared) if len(matched) or rule.evidence else {},
     )
 
 

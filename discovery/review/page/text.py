@@ -54,16 +54,19 @@ def already_in(compilers: Mapping[str, float]) -> str:
 def verdict_facts(page: Page, metrics: Mapping[str, float], quote: Quote, stress: Quote) -> dict[str, str]:
     """What a decision turns on: the gain, over what, and the worst loss."""
     found = {}
-    if page.saving and SAVED_METRIC in metrics:
-        saving = page.saving
+    if (saving := page.saving) and not saving.is_known:
+        found["Gain"] = (
+            f"Not known: it acts at {count(saving.places, 'place')}, but nothing like them was timed."
+        )
+    elif saving and SAVED_METRIC in metrics:
+        places = count(saving.places, "place")
+        source = f"of its {places}, {saving.timed_places:,} have a label"
+        if not page.verdicts:
+            source = f"its {places} are scaled from the labels of other devices"
         found["Gain"] = (
             f"about {stress(milliseconds(metrics[SAVED_METRIC]))} beyond what the library saves, summed "
             f"over {count(saving.planned_models, 'mined model')}, at one run each. "
-        ) + (
-            f"An estimate: of its {count(saving.places, 'place')}, {saving.timed_places:,} have a label."
-            if saving.places
-            else "It takes no decision in their plans."
-        )
+        ) + (f"An estimate: {source}." if saving.places else "It takes no decision in their plans.")
     if "speedup" in metrics:
         counts = ", ".join(f"{page.verdicts.get(v, 0):,} {v}" for v in ("win", "tie", "loss"))
         labels = count(sum(page.verdicts.values()), "label")
@@ -146,7 +149,7 @@ def _worst_case(page: Page, quote: Quote, stress: Quote) -> str:
 
 
 def _models(page: Page, metrics: Mapping[str, float], quote: Quote) -> str:
-    if page.saving and page.saving.places:
+    if page.saving and page.saving.shared_us:
         most = [f"{_name(model, quote)} ({_us(us)})" for model, us in page.saving.most_us.items()]
         total = milliseconds(sum(page.saving.shared_us.values()) / 1000)
         where = f"in {count(page.saving.models, 'model')}, most in {listing(most)}"

@@ -277,3 +277,10 @@ def test_a_run_holds_its_page_a_kernel_that_compiles_and_its_labels(tmp_path):
 def test_a_rule_that_no_plan_uses_is_still_set_beside_the_compilers():
     [page] = pages([rule_of("pointwise -> pointwise", "elements <= 1024")])
     assert page.saving.places == 0 and page.compilers["TVM-style"] == 1
+
+
+def test_a_rule_without_a_label_or_evidence_is_given_no_gain():
+    rule = rule_of("pointwise -> pointwise", "elements > 65536")
+    [page] = pages([rule])
+    assert page.saving.places == 1 and not page.saving.is_known
+    assert "**Gain:** Not known" in note_of(rule)
