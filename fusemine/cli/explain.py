@@ -94,12 +94,13 @@ def explain(
     reasons = Reasons(facts, plan.refusals, library, pending)
     explanation = Explanation(graph, plan, times, reasons, target, command)
     last = [BENCH] * is_applied if plan.groups else [FUSE_ALL] * bool(chosen)
-    console.say("\n".join(report_lines(explanation, last, None if every_row else _ROWS)))
-    if html:
+    if html:  # First, since a reader such as `head` may leave early.
         from fusemine.explain.html_page import html_page
         from hostutil.atomic_files import write_atomically
 
         write_atomically(html, html_page(explanation, f"{model.name} on {target}", description), [model])
+    console.say("\n".join(report_lines(explanation, last, None if every_row else _ROWS)))
+    if html:
         console.say(f"\nWrote {html}.")
     return {"rules": description, **as_json(explanation, plan)}
 
