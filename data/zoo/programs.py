@@ -1,11 +1,9 @@
 """Rebuild the PyTorch programs in ../programs from the zoo's recipes: all of them, or those named."""
 
 import argparse
-import io
 import logging
 import os
 import warnings
-import zipfile
 from pathlib import Path
 
 os.environ.update(HF_HUB_DISABLE_TELEMETRY="1")  # Read by the imports below.
@@ -13,6 +11,8 @@ os.environ.update(HF_HUB_DISABLE_TELEMETRY="1")  # Read by the imports below.
 import torch
 from exporting import SEED, Positional
 from recipes import RECIPES, Recipe
+
+from opgraph.pytorch.weightless import weightless_bytes
 
 FOLDERS = {
     "mined": """
@@ -32,28 +32,13 @@ HALF = "_bfloat16"
 
 
 def program_bytes(recipe: Recipe, batch: int, dtype: torch.dtype) -> bytes:
-    """Each parameter is one number with strides of 0, which stands for weights that are left out."""
     torch.manual_seed(SEED)
     model = recipe.model()
     inputs = (torch.cat([x.to(dtype) if x.is_floating_point() else x] * batch) for x in model.inputs.values())
     with torch.no_grad():
         module = Positional(model.module, list(model.inputs)).eval().to(dtype)
         program = torch.export.export(module, tuple(inputs))
-    for name, weight in program.named_parameters():
-        program.state_dict[name] = torch.nn.Parameter(weight.new_zeros(()).expand(weight.shape))
-    for graph_module in program.graph_module.modules():
-        for node in graph_module.graph.nodes:
-            node.meta = {key: node.meta[key] for key in ("val", "nn_module_stack") if key in node.meta}
-    program.example_inputs = None
-    torch.export.save(program, saved := io.BytesIO())
-    return _deflated(saved)
-
-
-def _deflated(saved: io.BytesIO) -> bytes:
-    with zipfile.ZipFile(saved) as source, zipfile.ZipFile(packed := io.BytesIO(), "w") as target:
-        for name in (name for name in source.namelist() if not name.endswith("serialization_id")):
-            target.writestr(zipfile.ZipInfo(name), source.read(name), zipfile.ZIP_DEFLATED)
-    return packed.getvalue()
+    return weightless_bytes(program)
 
 
 def main() -> None:

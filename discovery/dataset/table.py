@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from dataclasses import replace
 from typing import Any
 
 import pandas as pd
@@ -106,10 +105,7 @@ def as_seen_by(rule: Rule, table: pd.DataFrame) -> pd.DataFrame:
     """With the sides swapped if the rule overrules a compiler, so that a win is always the rule's."""
     if not rule.overrules:
         return table
-    labels = [
-        replace(x, fused_rounds_us=x.unfused_rounds_us, unfused_rounds_us=x.fused_rounds_us)
-        for x in table["label"]
-    ]
+    labels = [label.swapped() for label in table["label"]]
     return table.assign(
         label=labels,
         verdict=[label.verdict for label in labels],

@@ -52,7 +52,8 @@ class Retimed:
 def costliest(rules: Sequence[Rule], mined: Iterable[Mined]) -> dict[str, list[Mined]]:
     """By rule id, a few of the samples that it matches, one of each structure before a second of any.
 
-    Those that `apply` meets stand for all the others, if there are any. A veto has no side to time.
+    Those that `apply` meets stand for all the others, if there are any. A veto has no side to time,
+    unless it overrules a compiler.
     """
     by_decision_kind: defaultdict[DecisionKind, list[tuple[Mined, Features]]] = defaultdict(list)
     for each in mined:
@@ -60,7 +61,7 @@ def costliest(rules: Sequence[Rule], mined: Iterable[Mined]) -> dict[str, list[M
             by_decision_kind[decision_kind_of(each.sample)].append((each, features_of(each.sample)))
     chosen, time_us = {}, cache(lambda sample: estimated_us(features_of(sample)))
     for rule in rules:
-        matched = [] if rule.rewrite == "keep" else _matched(rule, by_decision_kind, rules)
+        matched = _matched(rule, by_decision_kind, rules) if rule.rewrite != "keep" or rule.overrules else []
         matched = [each for each in matched if each.applied] or matched
         matched.sort(key=lambda each: (-each.frequency * time_us(each.sample), each.sample.key))
         seen: Counter[str] = Counter()
@@ -68,7 +69,9 @@ def costliest(rules: Sequence[Rule], mined: Iterable[Mined]) -> dict[str, list[M
         for each in matched[: 20 * SAMPLES_A_RULE]:
             seen[structure := structure_of(each.sample.group)] += 1
             turns.append((seen[structure], len(turns), each))
-        timeable = (each for *_, each in sorted(turns) if lowers_to_strides(each.sample.shipped))
+        timeable = (
+            each for *_, each in sorted(turns) if rule.overrules or lowers_to_strides(each.sample.shipped)
+        )
         chosen[rule.id] = list(islice(timeable, SAMPLES_A_RULE))
     return chosen
 
@@ -89,7 +92,8 @@ def retime(
         with _EmptyStore(store) as fresh:
             counts = label_samples(stage, (m.sample for m in wanted), device, fresh, seconds, progress)
             labels = {each.sample.key: each for each in fresh.labels(device.info)}
-        found = {rule.id: _record(chosen[rule.id], labels) for rule in some}
+        swapped = {key: label.swapped() for key, label in labels.items()}
+        found = {rule.id: _record(chosen[rule.id], swapped if rule.overrules else labels) for rule in some}
         return {rule_id: record for rule_id, record in found.items() if record}, counts.elapsed_s
 
     first, spent_s = timed(rules, "timing rules", _FIRST_SHARE * budget_s)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -105,11 +104,7 @@ class DeviceTimer:
             if not isinstance(outcome, Measurement):
                 self._attempts[change].append(outcome)
                 return
-            timing = outcome.timing
-            if _is_reversed(change):
-                timing = replace(
-                    timing, fused_rounds_us=timing.unfused_rounds_us, unfused_rounds_us=timing.fused_rounds_us
-                )
+            timing = outcome.timing.swapped() if _is_reversed(change) else outcome.timing
             self._attempts[change].append(timing)
             if not _is_slower(timing):
                 self._store.add(self._device.info, _key(change), Timed((), 0, timing, "", *self._tools))

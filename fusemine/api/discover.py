@@ -29,8 +29,8 @@ from hostutil.atomic_files import write_atomically
 from hostutil.progress import Progress, silent
 from opgraph.files.find_models import find_models
 from opgraph.files.read_model import model_bytes
-from opgraph.pytorch.modules import TorchModel, as_file, is_torch_model
-from opgraph.targets import DEFAULT_TARGET
+from opgraph.pytorch.modules import TorchModel, as_file, as_program, is_torch_model
+from opgraph.targets import DEFAULT_TARGET, TARGETS
 
 if TYPE_CHECKING:
     from discovery.metrics.results import Discovery
@@ -183,22 +183,25 @@ def discover(
     # A `Sequential` is one model, though it has items.
     is_several = isinstance(models, Iterable) and not (isinstance(models, str) or is_torch_model(models))
     listed = cast(Iterable[_Model], models if is_several else [models])
-    paths = [_lasting_file(model, example_inputs, dynamic_shapes, home) for model in listed]
+    paths = [_lasting_file(model, example_inputs, dynamic_shapes, home, target) for model in listed]
     with prepare(home, paths, dims or {}, target, budget_s, threads, device, scheduler=scheduler) as prepared:
         return prepared.discover(seed, silent)[1]
 
 
 def _lasting_file(
-    model: _Model, example_inputs: object, dynamic_shapes: object, workspace: Workspace
+    model: _Model, example_inputs: object, dynamic_shapes: object, workspace: Workspace, target: str
 ) -> Path:
     """The gates read a mined model again, so the workspace keeps an object's graph, without its weights."""
     if isinstance(model, str | os.PathLike):
         return Path(model)
-    with as_file(model, example_inputs, dynamic_shapes) as (path, _):
-        graph = model_bytes(path)
+    if target in TARGETS and TARGETS[target].compiler:
+        name, graph = f"{type(model).__name__}.pt2", as_program(model, example_inputs, dynamic_shapes)
+    else:
+        with as_file(model, example_inputs, dynamic_shapes) as (path, _):
+            name, graph = path.name, model_bytes(path)
     workspace.create()
     with workspace.cache():
-        kept = workspace.root / "cache" / "modules" / hashlib.sha256(graph).hexdigest()[:12] / path.name
+        kept = workspace.root / "cache" / "modules" / hashlib.sha256(graph).hexdigest()[:12] / name
         kept.parent.mkdir(parents=True, exist_ok=True)
         write_atomically(kept, graph)
     return kept

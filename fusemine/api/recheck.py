@@ -11,13 +11,16 @@ from pathlib import Path
 from discovery.feedback.retime import Retimed, costliest, retime
 from discovery.mining.mine import Mined, mine
 from fusemine.approval.rules_in_use import Warn, revoke
-from fusemine.workspace.mined_models import mined_models
+from fusemine.workspace import shipped
+from fusemine.workspace.mined_models import MinedModel, mined_models
 from fusemine.workspace.workspace import Workspace
 from gpu_profiler.backends.registry import open_device
 from gpu_profiler.labels.label import DeviceInfo
 from gpu_profiler.labels.store import LabelStore
 from hostutil.errors import FusemineError
 from hostutil.progress import Progress
+from opgraph.pytorch.pt2_files import is_pt2
+from opgraph.targets import TARGETS
 from rule_export.language.ast import Rule
 
 DEFAULT_BUDGET_S = 180.0
@@ -53,7 +56,9 @@ def measure(
         device = open_device(target, threads, gpu, cache_dir)
         warn(f"Measuring on {device.info}, for up to {budget_s:g} s.")
         chosen = costliest(rules, _mined(workspace, target, cache_dir, progress, warn))
-        if unmatched := [rule for rule in rules if not chosen[rule.id] and rule.rewrite != "keep"]:
+        if unmatched := [
+            rule for rule in rules if not chosen[rule.id] and (rule.rewrite != "keep" or rule.overrules)
+        ]:
             chosen |= costliest(unmatched, _labelled(store, target))
         retimed = retime(rules, chosen, device, store, budget_s, progress)
     losers = [each for each in retimed if each.loses and revoking]
@@ -67,7 +72,10 @@ def measure(
 
 def _mined(workspace: Workspace, target: str, cache_dir: Path, progress: Progress, warn: Warn) -> list[Mined]:
     by_dims = defaultdict(list)
-    for model in mined_models(workspace, warn):
+    models = mined_models(workspace, warn)
+    if TARGETS[target].compiler:
+        models = [model for model in models if is_pt2(model.path)] or [MinedModel(shipped.PROGRAMS, {})]
+    for model in models:
         by_dims[tuple(sorted(model.dims.items()))].append(model.path)
     found: dict[str, Mined] = {}
     for dims, paths in by_dims.items():

@@ -95,7 +95,7 @@ def import_csv(workspace: Workspace, file: Path) -> dict[str, Any]:
 
 
 def _outcome(retimed: Retimed) -> str:
-    if retimed.rule.rewrite == "keep":
+    if retimed.rule.rewrite == "keep" and not retimed.rule.overrules:
         return "not timed: it is a veto"
     if not retimed.samples:
         return "not timed: it matches nothing in the mined models or the labels"

@@ -5,9 +5,9 @@ from __future__ import annotations
 import math
 import statistics
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Literal
+from typing import Literal, Self
 
 from opgraph.fusion.sample import Sample
 from opgraph.targets import DEFAULT_TARGET
@@ -59,6 +59,10 @@ class Timing:
     @property
     def speedup(self) -> float:
         return self.unfused_us / self.fused_us
+
+    def swapped(self) -> Self:
+        """As one sees it whose change is to keep the parts apart."""
+        return replace(self, fused_rounds_us=self.unfused_rounds_us, unfused_rounds_us=self.fused_rounds_us)
 
     @property
     def difference(self) -> float:

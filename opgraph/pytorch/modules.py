@@ -32,16 +32,10 @@ def as_file(model: object, example_inputs: Any, dynamic_shapes: Any) -> Iterator
     `example_inputs` are positional, or by name in a mapping. Errors call an object by its class.
     """
     name = type(model).__name__
-    is_module = is_torch_model(model) and isinstance(model, sys.modules["torch"].nn.Module)
-    if not is_module and (example_inputs is not None or dynamic_shapes is not None):
-        raise FusemineError("example_inputs and dynamic_shapes are only for a torch.nn.Module")
+    _check(model, example_inputs, dynamic_shapes)
     if isinstance(model, str | os.PathLike):
         yield Path(model), None
         return
-    if not is_torch_model(model):
-        raise FusemineError(f"a model is a path, a torch.nn.Module or an ExportedProgram, and not a {name}")
-    if is_module and example_inputs is None:
-        raise FusemineError(f"{name}: a module is exported by running it; give example_inputs")
     with scratch_folder() as folder, called(name, target := folder / f"{name}.onnx"):
         try:
             program = _export(model, example_inputs, dynamic_shapes, target)
@@ -50,14 +44,43 @@ def as_file(model: object, example_inputs: Any, dynamic_shapes: Any) -> Iterator
         yield target, _saved_inputs(program, folder / "inputs.npz")
 
 
+def as_program(model: object, example_inputs: Any, dynamic_shapes: Any) -> bytes:
+    """An object as a .pt2 file without its parameters. The arguments are those of `as_file`."""
+    _check(model, example_inputs, dynamic_shapes)
+    import torch
+
+    from opgraph.pytorch.export import failing_as
+    from opgraph.pytorch.weightless import weightless_bytes
+
+    with failing_as(f"{type(model).__name__}: PyTorch cannot export it"):
+        if isinstance(model, torch.nn.Module):
+            model = torch.export.export(model, *_arguments(example_inputs), dynamic_shapes=dynamic_shapes)
+        return weightless_bytes(model)
+
+
+def _check(model: object, example_inputs: Any, dynamic_shapes: Any) -> None:
+    name = type(model).__name__
+    is_module = is_torch_model(model) and isinstance(model, sys.modules["torch"].nn.Module)
+    if not is_module and (example_inputs is not None or dynamic_shapes is not None):
+        raise FusemineError("example_inputs and dynamic_shapes are only for a torch.nn.Module")
+    if not (is_torch_model(model) or isinstance(model, str | os.PathLike)):
+        raise FusemineError(f"a model is a path, a torch.nn.Module or an ExportedProgram, and not a {name}")
+    if is_module and example_inputs is None:
+        raise FusemineError(f"{name}: a module is exported by running it; give example_inputs")
+
+
+def _arguments(example_inputs: Any) -> tuple[tuple[Any, ...], dict[str, Any] | None]:
+    if isinstance(example_inputs, Mapping):
+        return (), dict(example_inputs)
+    return tuple(example_inputs) if isinstance(example_inputs, tuple | list) else (example_inputs,), None
+
+
 def _export(model: object, example_inputs: Any, dynamic_shapes: Any, target: Path) -> Any:
     exporter_versions()
     from opgraph.pytorch.export import export_onnx
 
-    if isinstance(example_inputs, Mapping):
-        return export_onnx(model, target, kwargs=dict(example_inputs), dynamic_shapes=dynamic_shapes)
-    args = example_inputs if isinstance(example_inputs, tuple | list) else [example_inputs]
-    return export_onnx(model, target, *args, dynamic_shapes=dynamic_shapes)
+    args, kwargs = _arguments(example_inputs)
+    return export_onnx(model, target, *args, kwargs=kwargs, dynamic_shapes=dynamic_shapes)
 
 
 def _saved_inputs(program: Any, file: Path) -> Path | None:

@@ -2,6 +2,7 @@
 
 import pytest
 
+import fusemine
 from gpu_profiler.backends.registry import open_device
 from gpu_profiler.labels.store import LabelStore
 from gpu_profiler.profile import profile
@@ -58,8 +59,20 @@ def test_a_discovery_gives_rules_that_pass_the_gates_and_change_the_kernels(prog
     assert "no rule for Inductor is approved" in error_of(tmp_path, "export", "--format", "inductor")
     assert run(tmp_path, "rules", "approve", rule_id).returncode == 0
     assert run_json(tmp_path, "export", "--format", "inductor", "-o", "rules.py")["rules"] == 1
+    retimed = run(tmp_path, "rules", "check", "--measure", "--target", TARGET, "--budget", 60)
+    assert retimed.returncode == 0 and " win" in retimed.stdout
     timed = run_json(tmp_path, "bench", program, "--compiler", "inductor", "--no-starter", "--seconds", 0)
     assert timed["fused_kernels"] > timed["baseline_kernels"] == 1 and timed["fused_error"] < 1e-6
+
+
+def test_a_module_is_mined_without_its_weights(torch, tmp_path):
+    model = torch.nn.Sequential(torch.nn.Linear(256, 256), torch.nn.RMSNorm(256))
+    weights = model[0].weight.detach().clone()
+    found = fusemine.discover(
+        model, example_inputs=torch.randn(512, 256), target=TARGET, budget_s=0, workspace=tmp_path
+    )
+    [kept] = tmp_path.rglob("Sequential.pt2")
+    assert found.coverage == 1 and kept.stat().st_size < 20_000 and torch.equal(weights, model[0].weight)
 
 
 def test_evaluate_compares_whole_programs_and_skips_what_it_cannot_read(program, tmp_path):
