@@ -85,7 +85,7 @@ def main():
     parser.add_argument("--backward", action="store_true", help="time a training step")
     parser.add_argument("--seconds", type=float, default=8, help="for each program's rounds")
     parser.add_argument("--cache", type=Path, help="keeps the sites' kernels for the next run")
-    options = parser.parse_args()
+    options = parser.parse_intermixed_args()
     if options.step == "search" and not find_models(options.programs):
         parser.error("give .pt2 files, or folders that hold some")
     with scratch_folder() as scratch:

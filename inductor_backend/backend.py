@@ -21,8 +21,8 @@ from opgraph.fusion.group import Group
 from opgraph.fusion.sample import Sample
 from opgraph.pytorch.pt2_files import is_pt2, naming
 from rule_export.exporters import standalone
+from rule_export.exporters.module.compilers import KNOWN_TORCH
 
-KNOWN_TORCH = "2.13"
 _READERS = ("programs.py", "sites.py"), ("fx_sites.py", "fx_reader.py")
 """The files that decide a program's samples: of this package, and of an exported module."""
 

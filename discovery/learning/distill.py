@@ -57,9 +57,8 @@ def distil(table: pd.DataFrame, distiller: Distiller, most: int, places: int) ->
     used = [name for name in FEATURES if name in classifier.importance and name not in unknown]
     selection = Selection(Matcher(samples), classifier.answers(samples), used, veto, vetoes_for)
     rules: list[Rule] = []
-    is_one_sided = ("win" if vetoes_for else "loss") not in set(table["verdict"]) and len(
-        decisions(table)
-    ) > 0
+    against_rules = "win" if vetoes_for else "loss"
+    is_one_sided = against_rules not in set(table["verdict"]) and len(decisions(table)) > 0
     for pick in sorted(selection.pick(most, distiller.earlier), key=lambda pick: pick.scope is not None):
         learned = tuple(c for c in pick.rule.guard if pick.scope and c not in pick.scope.guard)
         taken = {rule.name for rule in (*rules, *(distiller.earlier if pick.scope else ()))}

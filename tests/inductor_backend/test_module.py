@@ -97,7 +97,6 @@ def test_free_sizes_stay_free(torch, compiled):
 
 
 def test_another_pytorch_is_refused(torch, monkeypatch):
-    module = exported(store())
     monkeypatch.setattr(torch, "__version__", "2.14.0")
-    with pytest.raises(RuntimeError, match=r"PyTorch 2\.13, and this is 2\.14\.0"):
-        module.options()
+    with pytest.raises(ImportError, match=r"PyTorch 2\.13, and this is 2\.14\.0"):
+        exported(store())

@@ -106,6 +106,13 @@ def test_only_what_inductor_inlines_is_mined(torch):
     assert found == {"aten.cos.default": True, "aten.exp.default": False}
 
 
+def test_gathered_rows_that_are_summed_are_a_site(torch):
+    from inductor_backend.sites import samples_in
+
+    graph, _ = graph_of(lambda table, ids: (table[ids].sum(1),), torch.ones(9, 16), torch.ones(4, 5).long())
+    assert [features_of(sample)["bag_size"] for _, sample in samples_in(graph)] == [5]
+
+
 def test_free_sizes_are_decided_at_those_given(torch, tmp_path):
     class Scaled(torch.nn.Module):
         def forward(self, x, angles):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from opgraph.ops.table import OPS
 from opgraph.targets import TARGETS
@@ -30,6 +30,8 @@ class Compiler:
     """False if it generates every kernel, and so has no library kernel to replace."""
     measured_in: str = ""
     """The `Target.compiler` whose rules it takes."""
+    checks: Mapping[str, str] = field(default_factory=dict)
+    """Code to put after a line of the imports."""
 
 
 MISSING_FEATURES: Mapping[str, str] = {}
@@ -50,6 +52,17 @@ _NOT_IN_RELAX = """
     QuickGelu BiasGelu FastGelu SimplifiedLayerNormalization SkipLayerNormalization
     SkipSimplifiedLayerNormalization
 """
+
+
+KNOWN_TORCH = "2.13"
+_TORCH_CHECK = f"""
+if not torch.__version__.startswith("{KNOWN_TORCH}."):
+    raise ImportError(
+        f"These rules need the Inductor of PyTorch {KNOWN_TORCH}, and this is {{torch.__version__}}. "
+        "Compile without them, or export them from a fusemine that knows that version.")
+
+"""
+"""It comes before any import that another version may lack."""
 
 
 def _in_relax(call: Call) -> Call:
@@ -102,6 +115,7 @@ is stored instead. A pattern names the class of the ops that compute it, and the
         ("fx_sites", "fx_reader", "inductor_hooks", "inductor_options"),
         ("options",),
         measured_in="Inductor",
+        checks={"import torch\n": _TORCH_CHECK},
     ),
 }
 

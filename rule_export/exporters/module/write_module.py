@@ -62,6 +62,8 @@ def write_module(
         {name for rule in kept for name in features_of(rule)},
         {phase for rule in kept for phase in _phases(rule)},
     )
+    for line, check in compiler.checks.items():
+        imports = imports.replace(line, line + check)
     bodies[_RULES] = bodies[_RULES].replace(f'TARGET = "{TARGET}"', f'TARGET = "{target}"')
     bodies[_RULES] = bodies[_RULES].replace(_LISTS, "\n".join([*lines, ""]))
     sections = "\n".join(f"# ---- {title} ----\n{body}" for title, body in bodies.items())

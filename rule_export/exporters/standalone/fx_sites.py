@@ -101,7 +101,8 @@ def reads_of(value: Node, roles: dict[Node, str], is_wide: bool = False) -> Iter
 
 def sites_in(graph: Graph) -> Iterator[Site]:
     """The graph falls into chains, each the ops that compute one value and nothing else. A site is a chain
-    whose value is broadcast or read in several ways, with the chains that read it.
+    whose value is broadcast or read in several ways, with the chains that read it. So are gathered rows that
+    are reduced, since the reduction's loop would look up each index again for every column.
 
     No site depends on what is decided for another. Readers after a further matmul or other unknown op are
     left out: they lie in other kernels, and storing could only spare them more work.
@@ -118,6 +119,8 @@ def sites_in(graph: Graph) -> Iterator[Site]:
         ways = {(ends.get(reader), view) for reader, view, _ in own}
         is_inlined = roles[node] == "inlined" and all(end for end, _ in ways) and bool(ways)
         is_repeated = len(ways) > 1 or any(is_broadcast for *_, is_broadcast in own)
+        is_bag = aten_name(node) in ("embedding", "index") and any(roles[r] == "reduce" for r, *_ in own)
+        is_repeated = is_repeated or is_bag
         ends[node] = ends[own[0][0]] if is_inlined and not is_repeated else node
         repeated += [node] * (is_inlined and is_repeated)
     chains: dict[Node, list[Node]] = {}

@@ -8,7 +8,6 @@ from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any
 
-import torch
 from torch.fx import Graph, Node
 
 from rule_export.exporters.standalone.features import Merge
@@ -18,7 +17,6 @@ from rule_export.exporters.standalone.graph import class_of
 from rule_export.exporters.standalone.inductor_hooks import storing
 from rule_export.exporters.standalone.library import LIBRARY, UNREVIEWED, Rule
 
-KNOWN_TORCH = "2.13"
 SOURCE_DIGEST = hashlib.sha256(__spec__.loader.get_data(__file__)).hexdigest()  # type: ignore[union-attr]
 
 
@@ -36,9 +34,5 @@ def values_to_store(rules: Sequence[Rule], graph: Graph) -> Iterator[Node]:
 
 def options(rules: Sequence[Rule] | None = None) -> dict[str, Any]:
     """For `torch.compile(model, options=options())`. `rules` may be some of those above."""
-    if not torch.__version__.startswith(f"{KNOWN_TORCH}."):
-        raise RuntimeError(
-            f"These rules rest on the internals of Inductor in PyTorch {KNOWN_TORCH}, and this is "
-            f"{torch.__version__}. Compile without them, or export them from a fusemine that knows it.")
     rules = [*LIBRARY, *UNREVIEWED] if rules is None else list(rules)
     return storing(partial(values_to_store, rules), " ".join([SOURCE_DIGEST, *(rule.id for rule in rules)]))
