@@ -24,8 +24,8 @@ from rule_export.language.ast import Rule
 DEFAULT = "default"
 
 _LOADS, _LEAST_ROUNDS = 4, 2
-_AS_CLOSE, _FEW_ROUNDINGS = 3, 8
-"""An error is rounding up to so many times the default's, or so many of the type's last digit."""
+_AS_CLOSE, _FEW_ROUNDINGS, _ROUNDING = 3, 8, 1e-5
+"""An error is rounding up to so many times the default's, so many of the type's last digit, or so much."""
 _ENVIRONMENT = {"MALLOC_MMAP_THRESHOLD_": str(32 << 20), "MALLOC_TRIM_THRESHOLD_": str(1 << 30)}
 """glibc then keeps freed buffers. Otherwise page faults come and go with the order of allocations."""
 
@@ -43,9 +43,11 @@ class Comparison:
         return summary([np.log(load[:, columns, int(in_kernels)].clip(1e-9)) for load in self.rounds])
 
     def is_right(self, side: str) -> bool:
-        """Whether it is as close to eager as the default is."""
+        """Whether each output is as close to eager's as the default's is."""
         default = self.built[DEFAULT]
-        return self.built[side].error <= max(_AS_CLOSE * default.error, _FEW_ROUNDINGS * default.epsilon)
+        least = max(_FEW_ROUNDINGS * default.epsilon, _ROUNDING)
+        pairs = zip(self.built[side].errors, default.errors, strict=True)
+        return all(own <= max(_AS_CLOSE * theirs, least) for own, theirs in pairs)
 
 
 def ruled(rules: Sequence[Rule], starter: Sequence[Rule] = ()) -> Options:

@@ -53,7 +53,7 @@ class CompiledModel:
         errors = [error_of(got, wanted) for got, wanted in zip(results, self._eager, strict=True)]
         return Built(
             metrics.generated_kernel_count - before,
-            max(errors, default=0),
+            errors,
             max((torch.finfo(x.dtype).eps for x in self._eager if x.is_floating_point()), default=0),
             self._program.sizes,
             self._program.has_weights,

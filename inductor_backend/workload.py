@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -29,9 +29,13 @@ class Workload:
 class Built:
     kernels: int
     """Loop nests or Triton kernels that Inductor generated."""
-    error: float
-    """Against eager: the largest, as a share of its output's largest magnitude."""
+    errors: Sequence[float]
+    """For each output, the largest against eager, as a share of that output's largest magnitude."""
     epsilon: float
     """Of the coarsest type among the outputs."""
     sizes: Mapping[str, int]
     has_weights: bool
+
+    @property
+    def error(self) -> float:
+        return max(self.errors, default=0)

@@ -96,8 +96,8 @@ def require_right(models: Mapping[str, Comparison]) -> None:
     for name, each in models.items():
         if not each.is_right(RULES):
             raise FusemineError(
-                f"do not use these rules on {name}: its error against eager goes from "
-                f"{each.built[DEFAULT].error:.1e} to {each.built[RULES].error:.1e}"
+                f"do not use these rules on {name}: an output moves away from eager's. "
+                f"The largest error is {each.built[RULES].error:.1e}, and was {each.built[DEFAULT].error:.1e}"
             )
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import io
+import warnings
 import zipfile
 from typing import Any
 
@@ -21,11 +22,17 @@ def weightless_bytes(program: Any) -> bytes:
     }
     bare = copy.copy(program)
     bare._state_dict = {name: empty.get(id(value), value) for name, value in program.state_dict.items()}
-    bare._graph_module, bare._example_inputs = copy.deepcopy(program.graph_module), None
-    for graph_module in bare.graph_module.modules():
-        for node in graph_module.graph.nodes:
-            node.meta = {key: node.meta[key] for key in _KEPT_NOTES if key in node.meta}
-    torch.export.save(bare, saved := io.BytesIO())
+    bare._example_inputs = None
+    # The graph is not copied, since that renames nodes.
+    notes = {node: node.meta for module in program.graph_module.modules() for node in module.graph.nodes}
+    try:
+        for node, own in notes.items():
+            node.meta = {key: own[key] for key in _KEPT_NOTES if key in own}
+        with warnings.catch_warnings(action="ignore", category=UserWarning):  # That no weight is whole.
+            torch.export.save(bare, saved := io.BytesIO())
+    finally:
+        for node, own in notes.items():
+            node.meta = own
     with zipfile.ZipFile(saved) as source, zipfile.ZipFile(packed := io.BytesIO(), "w") as target:
         for name in (name for name in source.namelist() if not name.endswith("serialization_id")):
             target.writestr(zipfile.ZipInfo(name), source.read(name), zipfile.ZIP_DEFLATED)

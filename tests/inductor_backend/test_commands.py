@@ -93,7 +93,9 @@ def test_wrong_results_under_the_rules_are_an_error(torch):
         wanted = torch.tensor([1.0, -torch.inf, 100.0])
         sides = {"default": wanted * (1 + 2e-7), "rules": torch.tensor(got)}
         return {
-            "m": Comparison({k: Built(1, error(x, wanted), 1.2e-7, {}, True) for k, x in sides.items()}, [])
+            "m": Comparison(
+                {k: Built(1, [0.5, error(x, wanted)], 1.2e-7, {}, True) for k, x in sides.items()}, []
+            )
         }
 
     require_right(with_error([1.00001, -torch.inf, 100.0]))
