@@ -59,7 +59,7 @@ class Extractor:
         self._processes = MiningProcesses(local_jobs, cache_dir)
         self._share_bytes = memory_bytes() // max(1, local_jobs)
         self._large = threading.Lock()
-        self.cache = cache_dir and MiningCache(cache_dir)
+        self.cache = MiningCache(cache_dir) if cache_dir else None
 
     def extracted(self, files: Iterable[Path]) -> Generator[Extracted, None, None]:
         """One for each file, in their order. Call it once."""
