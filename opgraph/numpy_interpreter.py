@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 
@@ -11,7 +11,8 @@ from opgraph.ops.table import OPS
 from opgraph.ops.tensors import DTYPES, FLOATS, Array
 from opgraph.type_inference import aligned_shapes, operand_names
 
-Disturbance = Callable[[Node, Array], Array]
+Disturbance = Callable[[Node, Sequence[Array], Array], Array]
+"""Takes a node, its operands and one of its results."""
 
 
 def evaluate(graph: Graph, feeds: Mapping[str, Array], disturb: Disturbance | None = None) -> list[Array]:
@@ -24,14 +25,15 @@ def evaluate(graph: Graph, feeds: Mapping[str, Array], disturb: Disturbance | No
     }
     with np.errstate(all="ignore"):
         for at, node in enumerate(graph.nodes):
-            results = OPS[node.op].reference(*_operands(graph, node, values), **node.attrs)
+            operands = _operands(graph, node, values)
+            results = OPS[node.op].reference(*operands, **node.attrs)
             for name, result in zip(
                 node.outputs, results if isinstance(results, tuple) else [results], strict=False
             ):
                 tensor = graph.types[name]
                 values[name] = _widened(result, tensor.dtype).reshape(tensor.extents)
                 if disturb and tensor.dtype in FLOATS:
-                    values[name] = disturb(node, values[name])
+                    values[name] = disturb(node, operands, values[name])
             for name in filter(None, set(node.inputs)):
                 if graph.consumers[name][-1] == at and name not in graph.outputs:
                     del values[name]

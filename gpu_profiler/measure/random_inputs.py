@@ -155,7 +155,7 @@ def _evaluate_if_fit(graph: Graph, feeds: Mapping[str, Array]) -> list[Array]:
         if not ((low <= values) & (values <= high)).all() or denormal.any():
             raise _UnfitInputs(names)
 
-    def watch(node: Node, result: Array) -> Array:
+    def watch(node: Node, _: object, result: Array) -> Array:
         check(node.outputs, result)
         return result
 

@@ -24,6 +24,7 @@ from opgraph.ops.kinds import CONTRACTIONS
 from opgraph.ops.numpy_pointwise import cast
 from opgraph.ops.table import OPS
 from opgraph.ops.tensors import DTYPES, FLOATS, Array
+from opgraph.type_inference import operand_names
 
 _TOLERANCE = {"f32": 1e-5, "f16": 1e-3, "bf16": 8e-3}
 """Relative to an element plus the output's small elements. For the half types it is one ulp."""
@@ -36,6 +37,7 @@ _CANCEL_AGAINST_ONE = {
     *("Elu", "Selu", "Celu", "HardSigmoid", "HardSwish", "LogSoftmax"),
 }
 """These may get a small result as the difference of two terms near 1, with the error of those."""
+_CENTRING = ("LayerNormalization", "InstanceNormalization", "SkipLayerNormalization")
 _SUMMING_KINDS = ("reduce", "window", *CONTRACTIONS)
 _PLAIN_TERMS = 1024
 """A float32 dot of so many terms, summed one by one, errs by less than its large results' tolerance."""
@@ -185,6 +187,16 @@ def _small(array: Array, quantile: float = 0.25) -> float:
     return float(sizes[int(sizes.size * quantile)]) if sizes.size else 0.0
 
 
+def _subtracted_mean(node: Node, operands: Sequence[Array]) -> Array | float:
+    """What a norm takes off each element, in the units of its result. Rounding it shifts a whole row."""
+    if node.op not in _CENTRING:
+        return 0
+    named, axes = dict(zip(operand_names(node), operands, strict=True)), node.attrs["axes"]
+    rows = operands[0] + named.get("skip", 0) + named.get("shift", 0)
+    spread = np.sqrt(rows.var(axes, keepdims=True) + node.attrs["epsilon"])
+    return np.asarray(np.abs(rows.mean(axes, keepdims=True) / spread * named["scale"]))
+
+
 class _Disturbance:
     """One disturbed run. Runs come in pairs of opposite sign, so that one of them crosses a step nearby."""
 
@@ -200,7 +212,7 @@ class _Disturbance:
             return array
         return self._moved(array.astype(np.float64), _FLOAT32_DISTURBANCE, 0)
 
-    def result(self, node: Node, result: Array) -> Array:
+    def result(self, node: Node, operands: Sequence[Array], result: Array) -> Array:
         if node.kind in ("layout", "view"):
             return result
         dtype, relative = self._graph.types[node.outputs[0]].dtype, _FLOAT32_DISTURBANCE
@@ -213,6 +225,7 @@ class _Disturbance:
         # An op of several steps may cancel inside, so its error follows its usual result, and not each one.
         usual = _small(result, 0.5) if node.kind in _SUMMING_KINDS or OPS[node.op].cost > 1 else 0
         absolute = relative * max(usual, 0.5 * (node.op in _CANCEL_AGAINST_ONE))
+        absolute += _FLOAT32_DISTURBANCE * _subtracted_mean(node, operands)
         if dtype != "f32":
             # Real rounding has a bias that noise lacks, but only values that a side stores are rounded.
             if self._pair == 0 or self._rng.random() < 0.3:
@@ -223,7 +236,7 @@ class _Disturbance:
         moved = np.clip(self._moved(result, relative, absolute), -largest, largest)
         return np.where(np.abs(result) > largest, result * np.inf, moved)
 
-    def _moved(self, array: Array, relative: float, absolute: float) -> Array:
+    def _moved(self, array: Array, relative: float, absolute: Array | float) -> Array:
         """Zeros and infinities stay as they are."""
         noise = np.clip(normal_values(array.shape, self._rng), -1, 1) * self._scale
         return np.asarray(

@@ -21,7 +21,7 @@ def group_of(build, *shapes, dtype="f32"):
 def rounded_at_each_op(group, feeds):
     """What the op-by-op side gives at best."""
 
-    def rounded(node, result):
+    def rounded(node, _, result):
         return numpy_pointwise.cast(result, group.types[node.outputs[0]].dtype)
 
     outputs = evaluate(group, feeds, rounded)
@@ -60,6 +60,19 @@ def test_an_op_that_cancels_inside_passes_where_all_its_results_are_small():
     verifier = Verifier(group_of(lambda op, x: op("Gelu", op("Sub", op("Mul", x, 0.1), 3.7)), (999,)))
     x = verifier.inputs[0] * np.float32(0.1) - np.float32(3.7)
     assert verifier.mismatch([x / 2 * (1 + numpy_pointwise.erf(x / np.sqrt(2)).astype(np.float32))]) == ""
+
+
+@pytest.mark.parametrize("extent", [2, 3])
+@pytest.mark.parametrize("norm", ["LayerNormalization", "SkipLayerNormalization"])
+def test_a_norm_of_rows_with_little_spread_may_round_their_mean(norm, extent):
+    terms = [(40_000, extent)] * (1 + norm.startswith("Skip"))
+    group = group_of(lambda op, *xs: op(norm, *xs, epsilon=1e-12, **ROWS), *terms, (extent,), (extent,))
+    verifier = Verifier(group)
+    *xs, scale, bias = verifier.inputs
+    centred = sum(xs) - sum(xs).mean(1, keepdims=True)
+    normed = centred / np.sqrt((centred * centred).mean(1, keepdims=True) + np.float32(1e-12))
+    assert verifier.mismatch([normed * scale + bias]) == ""
+    assert "wrong" in verifier.mismatch([normed * scale * np.float32(1.0001) + bias])
 
 
 def with_last(array, value):
