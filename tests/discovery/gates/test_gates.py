@@ -141,7 +141,7 @@ def test_a_veto_must_stop_something(workspace):
 def test_a_rule_may_match_only_a_mined_model_or_only_over_the_starter_rules(workspace, tmp_path):
     body = "a = Add(x, y)\nb = Abs(a)\nc = Neg(b)\nd = Max(c, y)"
     own = write_graph(tmp_path / "own.onnxtxt", "(float[N,512] x, float[N,512] y) => (float[N,512] d)", body)
-    long = rule("long", EDGE, "ops >= 3")
+    long = rule("long", EDGE, "ops >= 4")
     assert verdicts(gate(workspace, long)) == [(True, False)]
     record_models(workspace, [own], {"N": 64})
     (tmp_path / "cpu.rules").write_text(

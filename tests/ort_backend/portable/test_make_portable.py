@@ -17,7 +17,6 @@ from gpu_profiler.backends.cpu.compiler import ISAS, Compiler, find_compiler
 from hostutil.errors import FusemineError
 from ort_backend.emit import custom_op_library
 from ort_backend.emit.replace_groups import without_fallbacks
-from ort_backend.portable import twin
 from ort_backend.portable.plain_ops import in_plain_ops
 from ort_backend.sessions import nchwc_block
 from tests.ort_backend.applied import (
@@ -198,20 +197,21 @@ def test_a_kernel_that_fails_for_one_instruction_set_costs_its_group(source, mon
 
 @pytest.mark.slow
 def test_a_twin_with_a_wrong_kernel_is_left_to_the_runtime_and_still_shares_the_weights(source, monkeypatch):
-    sound = twin.fused_op
+    sound, home = custom_op_library.c_kernel, nchwc_block()
 
     def unsound(group, lanes):
-        op = sound(group, lanes)
-        kernel = replace(op.kernel, source=op.kernel.source.replace("parts) {", "parts) { return 0;", 1))
-        return replace(op, kernel=kernel) if group.family == "conv" else op
+        kernel = sound(group, lanes)
+        if group.family != "conv" or any(node.attrs.get("block") == home for node in group.nodes):
+            return kernel
+        return replace(kernel, source=kernel.source.replace("parts) {", "parts) { return 0;", 1))
 
-    monkeypatch.setattr(twin, "fused_op", unsound)
+    monkeypatch.setattr(custom_op_library, "c_kernel", unsound)
     applied = apply(source, "unsound.onnx", portable=True)
     assert any(
         "3 of the groups stay unfused. For the first, the kernel agrees with neither" in note
         for note in applied.notes
     )
-    assert applied.model.stat().st_size < 1.5 * source.stat().st_size
+    assert applied.model.stat().st_size < 1.3 * apply(source, "native.onnx").model.stat().st_size
     for model in (in_other_block(applied), applied.model):
         assert_right(session_of(model, applied.library, optimise=True), source)
 
@@ -231,7 +231,7 @@ def test_blocked_ops_in_a_loop_get_a_twin_too(tmp_path):
     path = saved(model, tmp_path / "loop.onnx")
     applied = apply(path, portable=True)
     assert applied.groups and not any("stay unfused" in note for note in applied.notes)
-    assert applied.model.stat().st_size < 1.8 * path.stat().st_size
+    assert applied.model.stat().st_size < 1.8 * apply(path, "native.onnx").model.stat().st_size
     for model in (in_other_block(applied), applied.model):
         for library in (applied.library, None):
             assert_right(session_of(model, library, optimise=True), path)
