@@ -224,8 +224,8 @@ class _Disturbance:
             relative += _INEXACT_DISTURBANCE[dtype] * self._is_inexact
         # An op of several steps may cancel inside, so its error follows its usual result, and not each one.
         usual = _small(result, 0.5) if node.kind in _SUMMING_KINDS or OPS[node.op].cost > 1 else 0
-        absolute = relative * max(usual, 0.5 * (node.op in _CANCEL_AGAINST_ONE))
-        absolute += _FLOAT32_DISTURBANCE * _subtracted_mean(node, operands)
+        row_shift = _FLOAT32_DISTURBANCE * _subtracted_mean(node, operands)
+        absolute = row_shift + relative * max(usual, 0.5 * (node.op in _CANCEL_AGAINST_ONE))
         if dtype != "f32":
             # Real rounding has a bias that noise lacks, but only values that a side stores are rounded.
             if self._pair == 0 or self._rng.random() < 0.3:
