@@ -38,6 +38,7 @@ _CANCEL_AGAINST_ONE = {
 }
 """These may get a small result as the difference of two terms near 1, with the error of those."""
 _CENTRING = ("LayerNormalization", "InstanceNormalization", "SkipLayerNormalization")
+_RESIZING = ("Resize", "NchwcUpsample")
 _SUMMING_KINDS = ("reduce", "window", *CONTRACTIONS)
 _PLAIN_TERMS = 1024
 """A float32 dot of so many terms, summed one by one, errs by less than its large results' tolerance."""
@@ -197,6 +198,14 @@ def _subtracted_mean(node: Node, operands: Sequence[Array]) -> Array | float:
     return np.asarray(np.abs(rows.mean(axes, keepdims=True) / spread * named["scale"]))
 
 
+def _farthest_position(node: Node, operands: Sequence[Array]) -> float:
+    """Of a linear resize, in the units of its result. Rounding a position shifts the weights of its taps."""
+    if node.op not in _RESIZING or node.attrs["mode"] != "linear":
+        return 0
+    ratios = zip(operands[0].shape, node.attrs["up"], node.attrs["down"], strict=True)
+    return max((extent for extent, up, down in ratios if up != down), default=0) * _small(operands[0], 0.5)
+
+
 class _Disturbance:
     """One disturbed run. Runs come in pairs of opposite sign, so that one of them crosses a step nearby."""
 
@@ -224,8 +233,8 @@ class _Disturbance:
             relative += _INEXACT_DISTURBANCE[dtype] * self._is_inexact
         # An op of several steps may cancel inside, so its error follows its usual result, and not each one.
         usual = _small(result, 0.5) if node.kind in _SUMMING_KINDS or OPS[node.op].cost > 1 else 0
-        row_shift = _FLOAT32_DISTURBANCE * _subtracted_mean(node, operands)
-        absolute = row_shift + relative * max(usual, 0.5 * (node.op in _CANCEL_AGAINST_ONE))
+        shift = _FLOAT32_DISTURBANCE * (_subtracted_mean(node, operands) + _farthest_position(node, operands))
+        absolute = shift + relative * max(usual, 0.5 * (node.op in _CANCEL_AGAINST_ONE))
         if dtype != "f32":
             # Real rounding has a bias that noise lacks, but only values that a side stores are rounded.
             if self._pair == 0 or self._rng.random() < 0.3:

@@ -1,10 +1,14 @@
 """Right and wrong kernels are written here in float32 NumPy, which rounds as a real kernel does."""
 
+from fractions import Fraction
+
 import numpy as np
+import onnxruntime
 import pytest
 
 from gpu_profiler.measure.verify import Verifier
 from opgraph.numpy_interpreter import evaluate
+from opgraph.onnx_io.exporter import to_onnx
 from opgraph.ops import numpy_pointwise
 from opgraph.ops.tensors import DTYPES
 from tests.graphs import Builder
@@ -73,6 +77,20 @@ def test_a_norm_of_rows_with_little_spread_may_round_their_mean(norm, extent):
     normed = centred / np.sqrt((centred * centred).mean(1, keepdims=True) + np.float32(1e-12))
     assert verifier.mismatch([normed * scale + bias]) == ""
     assert "wrong" in verifier.mismatch([normed * scale * np.float32(1.0001) + bias])
+
+
+@pytest.mark.parametrize("before", ["Neg", "Relu"])
+@pytest.mark.parametrize("coordinates", ["align_corners", "half_pixel", "asymmetric"])
+@pytest.mark.parametrize(("extent", "count"), [(148, 296), (296, 518), (1000, 3000), (1500, 700)])
+def test_a_linear_resize_may_round_its_positions_as_onnx_runtime_does(extent, count, coordinates, before):
+    down, up = Fraction(extent, count).as_integer_ratio()
+    resize = {"mode": "linear", "coordinates": coordinates, "up": (1, 1, 2, up), "down": (1, 1, 1, down)}
+    verifier = Verifier(group_of(lambda op, x: op("Resize", op(before, x), **resize), (1, 8, 5, extent)))
+    session = onnxruntime.InferenceSession(to_onnx(verifier.graph).SerializeToString())
+    (result,) = session.run(None, {session.get_inputs()[0].name: verifier.inputs[0]})
+    assert verifier.mismatch([result]) == ""
+    hundredth_of_a_pixel_on = result + np.float32(0.01) * (np.roll(result, -1, 3) - result)
+    assert "wrong" in verifier.mismatch([hundredth_of_a_pixel_on])
 
 
 def with_last(array, value):
