@@ -45,8 +45,8 @@ class _UnfitInputs(Exception):
 def draw_inputs(graph: Graph, seed: int = 0) -> tuple[dict[str, Array], list[Array]]:
     """Inputs for a static graph, and its outputs by the reference.
 
-    Where a value comes out NaN, too large or denormal, the inputs behind it take the next kind of draw.
-    If no draw helps, the one that got furthest is used.
+    Where a value comes out NaN, too large or denormal, or an index outside its table, the inputs behind it
+    take the next kind of draw. If no draw helps, the one that got furthest is used.
     """
     variances = {
         value
@@ -162,7 +162,10 @@ def _evaluate_if_fit(graph: Graph, feeds: Mapping[str, Array]) -> list[Array]:
     for name, array in feeds.items():
         if graph.types[name].dtype in FLOATS:
             check((name,), array)
-    return evaluate(graph, feeds, watch)
+    try:
+        return evaluate(graph, feeds, watch)
+    except IndexError:
+        raise _UnfitInputs(node.inputs[1] for node in graph.nodes if node.kind == "gather") from None
 
 
 def _allowed_range(graph: Graph, names: tuple[str, ...]) -> tuple[float, float]:

@@ -181,3 +181,14 @@ def test_inputs_follow_the_seed():
     first, again, other = (Verifier(group, seed).inputs[0] for seed in (1, 1, 2))
     assert (first == again).all()
     assert (first != other).all()
+
+
+@pytest.mark.parametrize("rows", [2, 3, 40])
+def test_indices_that_the_group_computes_stay_inside_their_table(rows):
+    b = Builder()
+    row, column = b.input(64, dtype="i64"), b.input(64, dtype="i64")
+    b.op("Gather", b.input(rows * 128, 8), b.op("Add", b.op("Mul", row, 128), column))
+    verifier = Verifier(b.group())
+    (picked,) = evaluate(verifier.graph, verifier.feeds)
+    assert len(np.unique(picked, axis=0)) > 1
+    assert verifier.mismatch([picked.astype(np.float32)]) == ""
