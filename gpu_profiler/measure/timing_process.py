@@ -92,5 +92,6 @@ def _outcomes(device: Device[Any], jobs: Sequence[Job]) -> Iterator[Outcome]:
             yield KernelFault("crash", f"{type(error).__name__}: {error}")
         except FusemineError:
             raise
-        except Exception:
-            yield KernelFault("crash", traceback.format_exc().strip())
+        except Exception as error:
+            # Reports show the first line alone.
+            yield KernelFault("crash", f"{type(error).__name__}: {error}\n{traceback.format_exc().strip()}")

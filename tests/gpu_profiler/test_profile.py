@@ -24,7 +24,7 @@ from gpu_profiler.measure.device import KernelFault
 from gpu_profiler.measure.measure import Job, Refusal, run_job
 from gpu_profiler.measure.timer_lock import timer_lock
 from gpu_profiler.measure.trial import Trial, trial_of
-from gpu_profiler.profile import Counts, compare_plans, measure, profile
+from gpu_profiler.profile import Counts, compare_plans, measure, profile, run_trials
 from hostutil.cores import usable_cores
 from hostutil.errors import FusemineError
 from opgraph.files.read_model import read_model
@@ -77,6 +77,16 @@ def test_labels_are_made_once_and_again_only_when_stale(cpu, store):
         0,
         0,
     ]
+
+
+def test_an_unforeseen_error_is_named_in_the_first_line_of_its_failure(cpu):
+    b = Builder()
+    b.op("Gather", b.input(8, 4), b.op("Add", b.input(16, dtype="i64"), 1000))
+    singles = op_by_op(b.group()).parts
+    (fault,) = run_trials([Trial(b.group(), singles, singles)], cpu)
+    cause, _, rest = fault.message.partition("\n")
+    assert "out of bounds" in cause
+    assert "Traceback" in rest
 
 
 @pytest.mark.slow
