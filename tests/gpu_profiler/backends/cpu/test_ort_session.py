@@ -5,6 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+from gpu_profiler.backends.cpu import ort_session
 from gpu_profiler.backends.cpu.cache_cooling import cooling_for
 from gpu_profiler.backends.cpu.ort_ops import vendor_ops
 from gpu_profiler.backends.registry import open_device
@@ -78,14 +79,16 @@ def test_the_clock_runs_while_the_vendors_op_does(threads, cache_dir):
     assert long.unfused_us > max(8 * short.unfused_us, 64 * 64 * 4096 / multiply_adds_a_us)
 
 
-def test_independent_parts_each_pay_for_a_node(cache_dir):
+def test_independent_parts_each_pay_for_a_node(cache_dir, monkeypatch):
+    models, real = [], ort_session.session_of
+    monkeypatch.setattr(ort_session, "session_of", lambda model, to: models.append(model) or real(model, to))
     b = Builder()
     for _ in range(32):
         b.op("Neg", b.input(8))
-    timing = measured(trial_of(op_by_op(b.group())), cache_dir).timing
-    least_node_us = 0.03
-    assert timing.unfused_us > 32 * least_node_us
-    assert timing.speedup > 1.2
+    assert measured(trial_of(op_by_op(b.group())), cache_dir).timing.subtracted_us == 0
+    fused, unfused = ([len(node.input) for node in model.graph.node if node.input] for model in models)
+    assert set(fused) == {32}
+    assert unfused == [1] * 32 * len(fused)
 
 
 def test_a_fold_is_the_vendors_convolution_alone(cache_dir):
