@@ -85,7 +85,10 @@ def test_independent_parts_each_pay_for_a_node(cache_dir, monkeypatch):
     b = Builder()
     for _ in range(32):
         b.op("Neg", b.input(8))
-    assert measured(trial_of(op_by_op(b.group())), cache_dir).timing.subtracted_us == 0
+    timing = measured(trial_of(op_by_op(b.group())), cache_dir).timing
+    least_node_us = 0.03
+    assert timing.unfused_us > 32 * least_node_us
+    assert timing.subtracted_us == 0
     fused, unfused = ([len(node.input) for node in model.graph.node if node.input] for model in models)
     assert set(fused) == {32}
     assert unfused == [1] * 32 * len(fused)
